@@ -1,0 +1,189 @@
+"""Argument checks.
+
+A wrong shape or dtype raises at trace time. A wrong value raises when it is concrete. When it is
+traced, `checkify` reports it, and the caller must see to it that nothing is corrupted.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import checkify
+
+from jaxops import _dtypes
+
+
+def is_traced(x: Any) -> bool:
+    """Whether the value is out of Python's reach: a tracer, or spread over other processes."""
+    if isinstance(x, jax.core.Tracer):
+        return True
+    return isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated)
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic)
+
+
+def report(ok: Any, message: str) -> None:
+    """Fails under `checkify` unless all of `ok` holds, and costs nothing otherwise."""
+
+    @jax.jit
+    def check(ok: jax.Array) -> None:
+        checkify.debug_check(ok, message.replace("{", "{{").replace("}", "}}"))
+
+    ok = jnp.all(ok)
+    if jax.config.jax_enable_checks:  # type: ignore[attr-defined]
+        return check(ok)
+    # debug_check compiles to nothing, but declares an effect, and a function with an effect loses
+    # jit's fast dispatch. checkify finds the check without the declaration.
+    (call,) = jax.make_jaxpr(check)(ok).eqns
+    body = call.params["jaxpr"]
+    if body.jaxpr is body:
+        body = body.replace(effects=frozenset())
+    else:
+        body = body.replace(jaxpr=body.jaxpr.replace(effects=frozenset()))
+    call.primitive.bind(ok, **call.params | {"jaxpr": body})
+
+
+def _numeric(name: str, x: Any) -> Any:
+    """`x` as a JAX or NumPy array, with no value narrowed yet."""
+    if not is_array(x):
+        leaves = jax.tree.leaves(x) if isinstance(x, list | tuple | range) else [x]
+        if not all(is_array(v) or isinstance(v, int | float | complex | range) for v in leaves):
+            raise TypeError(f"{name} must be a numeric array, but is a {type(x).__name__}")
+        try:
+            x = jnp.asarray(x) if any(map(is_traced, leaves)) else np.asarray(x)
+        except ValueError as error:
+            raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    if x.dtype == object and all(isinstance(v, int) for v in x.flat):
+        raise ValueError(f"{name} holds an integer that does not fit in 64 bits")
+    if not (jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool):
+        raise TypeError(f"{name} must be a numeric array, but has dtype {x.dtype}")
+    return x
+
+
+def as_array(name: str, x: Any, like: Any = None) -> Any:
+    """`x` as an array of a dtype that JAX keeps. Python numbers take the dtype `like` if they can.
+
+    NumPy input stays NumPy, so that converting it is no computation of its own.
+    """
+    if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.number):
+        return x
+    array = _numeric(name, x)
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if like is not None and not is_array(x):
+        kinds = "if" if _dtypes.is_inexact(like) else "i"
+        if dtype.kind in kinds or (_dtypes.is_complex(like) and dtype.kind == "c"):
+            dtype = jnp.dtype(like)
+    if dtype == array.dtype:
+        return array
+    narrowed = array.astype(dtype)
+    if dtype.kind in "iu" and not is_traced(array) and not np.array_equal(narrowed, array):
+        raise ValueError(f"{name} holds integers that do not fit in {dtype}")
+    return narrowed
+
+
+def _scalar(name: str, x: Any, kinds: tuple[Any, ...], expected: str) -> Any:
+    x = _numeric(name, x)
+    if x.shape != ():
+        raise ValueError(f"{name} must be a scalar, but has shape {x.shape}")
+    if not any(jnp.issubdtype(x.dtype, kind) for kind in kinds):
+        raise TypeError(f"{name} must be {expected}, but has dtype {x.dtype}")
+    return x
+
+
+def real_scalar(
+    name: str, x: Any, low: float = -np.inf, high: float = np.inf
+) -> tuple[Any, jax.Array | None]:
+    """A finite number in [low, high], and whether it is one (None if that is certain)."""
+    x = _scalar(name, x, (jnp.floating, jnp.integer), "a real number")
+    rule = f"{name} must be finite" + (f" and in [{low:g}, {high:g}]" if low > -np.inf else "")
+    if is_traced(x):
+        x = x.astype(_dtypes.wide(x.dtype) if _dtypes.is_inexact(x.dtype) else float)
+        ok = jnp.isfinite(x) & (x >= low) & (x <= high)
+        report(ok, rule)
+        return x, ok
+    value = float(x)
+    if not (np.isfinite(value) and low <= value <= high):
+        raise ValueError(f"{rule}, but is {value}")
+    return value, None
+
+
+def int32_scalar(name: str, x: Any, low: int = _dtypes.INT32_MIN) -> tuple[Any, Any]:
+    """An int32 of at least `low`, and whether it is one."""
+    x = _scalar(name, x, (jnp.integer,), "an integer")
+    rule = f"{name} must be in [{low}, {_dtypes.INT32_MAX}]"
+    if is_traced(x):
+        if x.dtype == jnp.int32 and low == _dtypes.INT32_MIN:
+            return x, True
+        x, fits = _dtypes.to_int32(x)
+        ok = fits & (x >= low)
+        report(ok, rule)
+        return x, ok
+    if not low <= int(x) <= _dtypes.INT32_MAX:
+        raise ValueError(f"{rule}, but is {int(x)}")
+    return np.int32(x), True
+
+
+def bool_scalar(name: str, x: Any) -> Any:
+    return _scalar(name, x, (jnp.bool_,), "a bool")
+
+
+def flag(name: str, x: Any) -> bool:
+    """A bool that shapes the computation, and so cannot be traced."""
+    if not isinstance(x, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, but is {x!r}")
+    return bool(x)
+
+
+def integer_vector(name: str, x: Any) -> Any:
+    """A vector of integers, of whatever width it came in."""
+    vector = _numeric(name, x)
+    if vector.ndim != 1:
+        raise ValueError(f"{name} must be a vector, but has shape {vector.shape}")
+    if vector.size == 0 and not is_array(x):
+        return np.zeros(0, np.int32)
+    if not jnp.issubdtype(vector.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, but has dtype {vector.dtype}")
+    return vector
+
+
+def partial_shape(name: str, shape: Any) -> tuple[int | None, ...]:
+    """A static shape, in which None stands for an unknown size."""
+    try:
+        return tuple(None if size is None else operator.index(size) for size in shape)
+    except TypeError:
+        raise TypeError(f"{name} must be a sequence of static integers, but is {shape}") from None
+
+
+def shapes_agree(a: Sequence[int | None], b: Sequence[int | None]) -> bool:
+    return len(a) == len(b) and all(
+        x is None or y is None or x == y for x, y in zip(a, b, strict=True)
+    )
+
+
+def same_shape(name: str, shape: tuple[Any, ...], other: str, expected: tuple[Any, ...]) -> None:
+    if not shapes_agree(shape, expected):
+        raise ValueError(f"{name} has shape {shape}, but {other} has {expected}")
+
+
+def inexact(name: str, dtype: Any) -> None:
+    if not _dtypes.is_inexact(dtype):
+        raise TypeError(f"{name} must have a floating or complex dtype, but has {dtype}")
+
+
+def same_kind(name: str, dtype: Any, other: str, expected: Any) -> None:
+    """Both real floats or both complex, of any width."""
+    if not _dtypes.is_inexact(dtype) or _dtypes.is_complex(dtype) != _dtypes.is_complex(expected):
+        raise TypeError(f"{name} has dtype {dtype}, but {other} has {expected}")
+
+
+def param_like(name: str, x: Any) -> Any:
+    """A floating or complex param, of which only the shape, dtype and sharding will be used."""
+    if not isinstance(x, jax.ShapeDtypeStruct):
+        x = as_array(name, x)
+    inexact(name, x.dtype)
+    return x

@@ -1,0 +1,51 @@
+"""The dtypes that arithmetic runs in."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+INT32_MIN = -(2**31)
+INT32_MAX = 2**31 - 1
+
+
+def is_inexact(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
+
+
+def is_complex(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.complexfloating)
+
+
+def wide(dtype: Any) -> np.dtype:
+    """float32 for a narrower float; any other dtype unchanged."""
+    dtype = jnp.dtype(dtype)
+    return jnp.dtype(jnp.float32) if is_inexact(dtype) and dtype.itemsize < 4 else dtype
+
+
+def real(dtype: Any) -> np.dtype:
+    """The dtype of the real part."""
+    return jnp.finfo(dtype).dtype
+
+
+def widen(x: jax.Array) -> jax.Array:
+    return x.astype(wide(x.dtype))
+
+
+def abs_sq(x: jax.Array) -> jax.Array:
+    return x.real * x.real + x.imag * x.imag if is_complex(x.dtype) else x * x
+
+
+def to_int32(x: Any) -> tuple[jax.Array, jax.Array]:
+    """Integers of any width as int32, saturated and never wrapped, and which of them fit."""
+    x = jnp.asarray(x)
+    limits = jnp.iinfo(x.dtype)
+    low, high = max(limits.min, INT32_MIN), min(limits.max, INT32_MAX)
+    clipped = x if (low, high) == (limits.min, limits.max) else jnp.clip(x, low, high)
+    return clipped.astype(jnp.int32), clipped == x
+
+
+def increment(count: jax.Array, when: Any = True) -> jax.Array:
+    """Adds 1 to an int32 counter where `when` holds, stopping at the largest int32."""
+    return count + ((count < INT32_MAX) & when).astype(jnp.int32)

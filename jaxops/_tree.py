@@ -1,0 +1,98 @@
+"""Lining pytrees up leaf by leaf, and picking the leaves that are tables."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax.tree_util import KeyPath, keystr
+
+PyTree: TypeAlias = Any
+Tables: TypeAlias = Any
+"""A key name or several, a boolean prefix tree, or a function from the params to such a tree."""
+
+
+def is_absent(x: Any) -> bool:
+    """None, or a record with no fields such as `optax.MaskedNode`."""
+    return x is None or (isinstance(x, tuple) and getattr(x, "_fields", None) == ())
+
+
+def key_names(path: KeyPath) -> list[str]:
+    return [keystr((key,), simple=True) for key in path]
+
+
+class Layout:
+    """The structure of one argument, against which the others are flattened."""
+
+    def __init__(self, name: str, tree: PyTree, is_leaf: Callable[[Any], bool] | None = None):
+        items, treedef = jax.tree.flatten_with_path(tree, is_leaf)
+        self.treedef: Any = treedef
+        self.name = name
+        self.keys = [path for path, _ in items]
+        self.paths = [keystr(path) for path in self.keys]
+        self.leaves = [leaf for _, leaf in items]
+
+    def flatten(self, name: str, tree: PyTree) -> list[Any]:
+        """What `tree` holds in the place of each leaf."""
+        try:
+            return self.treedef.flatten_up_to(tree)
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"{name} does not have the structure of {self.name}{self._difference(tree)}: "
+                f"{str(error)[:300]}"
+            ) from None
+
+    def unflatten(self, leaves: Any) -> PyTree:
+        return jax.tree.unflatten(self.treedef, leaves)
+
+    def _difference(self, tree: PyTree) -> str:
+        items = jax.tree.leaves_with_path(tree, lambda x: x is None or hasattr(x, "shape"))
+        found = [keystr(path) for path, _ in items]
+        missing = [path for path in self.paths if path and path not in found]
+        extra = [path for path in found if path and path not in self.paths]
+        parts = [f"{word} {', '.join(paths[:5])}" for word, paths in
+                 (("missing", missing), ("unexpected", extra)) if paths]  # fmt: skip
+        return f" ({'; '.join(parts)})" if parts else ""
+
+
+def table_names(tables: Tables) -> list[str]:
+    """The key names that `tables` consists of; empty if it is a mask."""
+    if isinstance(tables, str):
+        return [tables]
+    if isinstance(tables, list | tuple | set | frozenset):
+        return list(tables) if all(isinstance(name, str) for name in tables) else []
+    return []
+
+
+def pick_tables(tables: Tables, layout: Layout) -> list[bool]:
+    """Whether each leaf is a table."""
+    # A mask built from an equinox module is callable too, but has bools for leaves.
+    if callable(tables) and all(map(callable, jax.tree.leaves(tables))):
+        tables = tables(layout.unflatten(layout.leaves))
+    listing = f"the paths in {layout.name} are: {', '.join(layout.paths) or '(none)'}"
+    if names := table_names(tables):
+        keys = [key_names(path) for path in layout.keys]
+        for name in names:
+            if not any(name in path for path in keys):
+                raise ValueError(f"tables names {name!r}, which matches no key; {listing}")
+        return [any(name in path for name in names) for path in keys]
+    picked = _spread(tables, layout)
+    if not any(picked):
+        raise ValueError(f"tables picks no leaf; {listing}")
+    return picked
+
+
+def _spread(mask: PyTree, layout: Layout) -> list[bool]:
+    prefix = Layout("tables", mask, is_leaf=lambda x: x is None)
+    positions = layout.unflatten(range(len(layout.leaves)))
+    picked = []
+    for path, value, covered in zip(
+        prefix.paths, prefix.leaves, prefix.flatten(layout.name, positions), strict=True
+    ):
+        if value is not None and not isinstance(value, bool | np.bool_):
+            raise TypeError(
+                f"tables{path} is {value!r}; expected key names, a tree of bools, "
+                "or a function that returns one"
+            )
+        picked += [bool(value)] * len(jax.tree.leaves(covered))
+    return picked

@@ -1,0 +1,1 @@
+"""Row-sparse values, merging their ids, and reading and writing rows."""

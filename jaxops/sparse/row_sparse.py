@@ -1,0 +1,230 @@
+"""The row-sparse array."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import GetAttrKey
+from jax.typing import ArrayLike
+
+from jaxops import _checks, _dtypes
+from jaxops.sparse import guard, mesh
+from jaxops.sparse.ids import PAD, check_ids
+from jaxops.sparse.merge import merge
+from jaxops.sparse.rows import add_rows
+
+_LEAF_KEYS = tuple(map(GetAttrKey, ("_tripwire", "_guard", "indices", "values")))
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class RowSparse:
+    """An array that is zero outside the listed rows: TensorFlow's `IndexedSlices`.
+
+    `table + rows` adds the rows to a dense table, which is all that `optax.apply_updates` needs.
+    It is a pytree, so it crosses `jit`, `scan`, `vmap` and `shard_map`. Leaf-by-leaf arithmetic,
+    which is what a stock optax transform does, would corrupt the indices and raises instead.
+
+    Args:
+        indices: A vector of row ids. They may repeat (the values then sum), be in any order or be
+            `PAD`. A traced id out of range counts as `PAD`; it never wraps or clamps.
+        values: One row for each id, of shape `(len(indices), *shape[1:])`.
+        shape: The shape of the dense array. `shape[0]` is None or -1 if the row count is unknown.
+
+    Raises:
+        ValueError: If the shapes disagree or a concrete id is out of range.
+        TypeError: If the indices are not integers or the values are not numbers.
+
+    Examples:
+        >>> rows = jaxops.RowSparse([2, 0, 2], [1.0, 5.0, 3.0], shape=(4,))
+        >>> print(rows.to_dense())
+        [5. 0. 4. 0.]
+        >>> print(jnp.ones(4) + rows)
+        [6. 1. 5. 1.]
+    """
+
+    __slots__ = ("_guards", "_indices", "_shape", "_values")
+    __array_ufunc__ = None  # Makes `numpy_table + rows` call __radd__.
+
+    def __init__(self, indices: Any, values: Any, shape: Sequence[int | None]):
+        self._shape = table_shape("shape", shape)
+        ids, rows = check_rows("indices", indices, "values", values, "shape", self._shape)
+        self._indices, self._values = jnp.asarray(ids), jnp.asarray(rows)
+        self._guards = guard.new_guards(ids.shape)
+
+    @property
+    def indices(self) -> jax.Array:
+        """The row ids, as int32."""
+        return self._indices
+
+    @property
+    def values(self) -> jax.Array:
+        """One row for each id."""
+        return self._values
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """The shape of the dense array, starting with None if the row count is unknown."""
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the values."""
+        return self._values.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The rank of the dense array."""
+        return len(self._shape)
+
+    def to_dense(self) -> jax.Array:
+        """The dense array, which costs the whole table. Repeats are summed in float32 or wider."""
+        if self.shape[0] is None:
+            raise ValueError("to_dense needs a known row count; add the rows to a table instead")
+        return _to_dense(unbatched("rows", self))
+
+    def coalesce(self) -> "RowSparse":
+        """The same array and length, with each row listed once.
+
+        Rows come in order of first appearance, followed by `PAD` with zero values.
+        """
+        return _coalesce(unbatched("rows", self))
+
+    def __add__(self, other: "ArrayLike | RowSparse") -> Any:
+        unbatched("rows", self)
+        if isinstance(other, RowSparse):
+            _checks.same_shape("the right operand", other.shape, "the left", self.shape)
+            if other.dtype != self.dtype:
+                raise TypeError(f"cannot add rows of dtypes {self.dtype} and {other.dtype}")
+            return concatenate([self, unbatched("rows", other)])
+        table = _checks.as_array("table", other)
+        check_gradient("rows", self, "table", table.shape)
+        if _dtypes.is_inexact(table.dtype):
+            _checks.same_kind("rows", self.dtype, "table", table.dtype)
+        elif table.dtype != self.dtype:
+            raise TypeError(f"rows has dtype {self.dtype}, but table has {table.dtype}")
+        return _add_rows(table, self.indices, self.values)
+
+    __radd__ = __add__
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        raise TypeError("a RowSparse is not converted implicitly; call .to_dense()")
+
+    def __repr__(self) -> str:
+        return f"RowSparse(indices={self.indices!r}, values={self.values!r}, shape={self.shape})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unchecked, (self.indices, self.values, self.shape)
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        return (*self._guards, self._indices, self._values), self._shape
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        leaves, shape = self.tree_flatten()
+        return list(zip(_LEAF_KEYS, leaves, strict=True)), shape
+
+    @classmethod
+    def tree_unflatten(cls, shape: tuple[Any, ...], leaves: Sequence[Any]) -> "RowSparse":
+        rows = object.__new__(cls)
+        tripwire, key, rows._indices, rows._values = leaves
+        rows._guards, rows._shape = guard.rearm(tripwire, key), shape
+        return rows
+
+
+def is_sparse(x: Any) -> bool:
+    return isinstance(x, RowSparse)
+
+
+def unchecked(indices: Any, values: Any, shape: tuple[Any, ...]) -> RowSparse:
+    """A `RowSparse` from parts that are known to fit together."""
+    return RowSparse.tree_unflatten(shape, (*guard.new_guards(indices.shape), indices, values))
+
+
+def concatenate(parts: Sequence[RowSparse]) -> RowSparse:
+    """The sum of row-sparse arrays of one shape, as the list of all their rows."""
+    shape = next((part.shape for part in parts if part.shape[0] is not None), parts[0].shape)
+    if len(parts) == 1:
+        return parts[0]
+    return unchecked(
+        jnp.concatenate([mesh.replicate(part.indices) for part in parts]),
+        jnp.concatenate([mesh.replicate(part.values) for part in parts]),
+        shape,
+    )
+
+
+def table_shape(name: str, shape: Any) -> tuple[Any, ...]:
+    """A table's shape, with None for an unknown row count."""
+    sizes = _checks.partial_shape(name, shape)
+    if not sizes:
+        raise ValueError(f"{name} must have rank 1 or more to have rows, but has shape ()")
+    num_rows = None if sizes[0] == -1 else sizes[0]
+    if (num_rows or 0) < 0 or any(size is None or size < 0 for size in sizes[1:]):
+        raise ValueError(f"only the row count may be unknown in {name}, but it is {sizes}")
+    if (num_rows or 0) > PAD:
+        raise ValueError(f"{name} has {num_rows} rows, but int32 ids reach only {PAD}")
+    return (num_rows, *sizes[1:])
+
+
+def check_rows(
+    ids_name: str,
+    ids: Any,
+    name: str,
+    values: Any,
+    owner: str,
+    shape: tuple[Any, ...],
+    like: Any = None,
+) -> tuple[Any, Any]:
+    """Ids and values as arrays, checked against each other and the shape of the table `owner`."""
+    ids = check_ids(ids_name, ids, shape[0])
+    rows = _checks.as_array(name, values, like)
+    if rows.dtype == bool:
+        raise TypeError(f"{name} must hold numbers, but has dtype bool")
+    if rows.shape == ids.shape == (0,) and not _checks.is_array(values):
+        rows = rows.reshape(0, *shape[1:])
+    if rows.shape[:1] != ids.shape:
+        raise ValueError(f"{name} has shape {rows.shape}, but {ids_name} lists {len(ids)} rows")
+    if rows.shape[1:] != shape[1:]:
+        raise ValueError(f"{name} has rows of shape {rows.shape[1:]}, but {owner} has {shape[1:]}")
+    return ids, rows
+
+
+def check_gradient(
+    name: str, grad: Any, owner: str, shape: tuple[Any, ...], like: Any = None
+) -> Any:
+    """A dense or row-sparse gradient, checked against the shape of `owner`."""
+    if not is_sparse(grad):
+        grad = _checks.as_array(name, grad, like)
+    elif shape and grad.shape[1:] != shape[1:]:
+        raise ValueError(f"{name} has rows of shape {grad.shape[1:]}, but {owner} has {shape[1:]}")
+    _checks.same_shape(name, grad.shape, owner, shape)
+    if is_sparse(grad):
+        unbatched(name, grad)
+        if grad.shape[0] is None:
+            check_ids(f"{name}.indices", grad.indices, shape[0])
+    return grad
+
+
+def unbatched(name: str, rows: RowSparse) -> RowSparse:
+    """Refuses the stack of row-sparse arrays that `vmap` or `scan` returns."""
+    if rows.indices.ndim != 1:
+        raise ValueError(
+            f"{name} is a stack of RowSparse arrays, with indices of shape {rows.indices.shape}; "
+            "map over it with jax.vmap, or sum it with jaxops.accumulate_map"
+        )
+    return rows
+
+
+_add_rows = jax.jit(add_rows)
+
+
+@jax.jit
+def _to_dense(rows: RowSparse) -> jax.Array:
+    zeros = jnp.zeros(rows.shape, _dtypes.wide(rows.dtype))
+    return add_rows(zeros, rows.indices, rows.values).astype(rows.dtype)
+
+
+@jax.jit
+def _coalesce(rows: RowSparse) -> RowSparse:
+    ids, values, _ = merge(rows.indices, rows.values, rows.shape[0])
+    return unchecked(ids, values.astype(rows.dtype), rows.shape)

@@ -1,0 +1,102 @@
+"""Reading and writing rows of a table without copying it.
+
+An id out of range never wraps: a write drops it, and a read returns some other row, which the
+caller must ignore.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops import _dtypes
+from jaxops._tree import PyTree
+from jaxops.sparse import mesh
+from jaxops.sparse.ids import is_row
+from jaxops.sparse.merge import Merged, merge
+
+
+def per_row(x: jax.Array, rows: Any) -> jax.Array:
+    """`x`, which has one entry a row, shaped to broadcast against `rows`."""
+    return lax.expand_dims(x, range(x.ndim, rows.ndim))
+
+
+def read_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
+    if table.shape[0] == 0:
+        return jnp.zeros((*ids.shape, *table.shape[1:]), table.dtype)
+    return table.at[ids].get(
+        mode="clip", wrap_negative_indices=False, out_sharding=mesh.rows_sharding(table)
+    )
+
+
+def write_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    """Overwrites the rows of distinct ids."""
+    rows = rows.astype(table.dtype)
+    if table.dtype == jnp.bfloat16 and table.size and rows.size and not mesh.is_sharded(table):
+        return lax.platform_dependent(table, ids, rows, cpu=_write_one_by_one, default=_scatter)
+    return _scatter(table, ids, rows)
+
+
+def add_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    """Adds to rows. Ids may repeat; a half-precision row is rounded once."""
+    if _dtypes.wide(table.dtype) == table.dtype:
+        return _scatter(table, mesh.replicate(ids), mesh.replicate(rows.astype(table.dtype)), "add")
+    ids, rows, _ = merge(ids, rows, table.shape[0])
+    return write_rows(table, ids, read_rows(table, ids).astype(rows.dtype) + rows)
+
+
+def _scatter(table: jax.Array, ids: jax.Array, rows: jax.Array, method: str = "set") -> jax.Array:
+    return getattr(table.at[ids], method)(
+        mesh.place(rows, mesh.rows_sharding(table)),
+        mode="drop",
+        wrap_negative_indices=False,
+        out_sharding=mesh.table_sharding(table),
+    )
+
+
+def _write_one_by_one(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    # For a bfloat16 scatter, XLA's CPU compiler in JAX 0.10 converts the whole table to float32.
+    # A loop cannot skip a write, and reading the table inside it makes a copy. So padding repeats
+    # the first real write or, if there is none, rewrites a row with what it holds.
+    is_real = is_row(ids, len(table))
+    first = jnp.argmax(is_real, keepdims=True)
+    spare_id = jnp.clip(ids[first], 0, len(table) - 1)
+    spare_row = jnp.where(is_real.any(), rows[first], read_rows(table, spare_id))
+    items = jnp.where(is_real, ids, spare_id), jnp.where(per_row(is_real, rows), rows, spare_row)
+
+    def write(table: jax.Array, item: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        return lax.dynamic_update_index_in_dim(table, item[1], item[0], 0), None
+
+    return lax.scan(write, mesh.vary(table, mesh.varying_axes(jax.typeof(rows))), items)[0]
+
+
+def after(ids: jax.Array, earlier: PyTree) -> jax.Array:
+    """`ids` unchanged, but computed from every array in `earlier`.
+
+    XLA updates a table in place only if every read of the old table is certain to come before the
+    write; otherwise it copies the table. A write at these ids has to wait for `earlier`. An
+    `optimization_barrier` does not have that effect in JAX 0.10.
+    """
+    axes = mesh.varying_axes(jax.typeof(ids))
+    for x in jax.tree.leaves(earlier):
+        is_number = jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool
+        if is_number and x.size and mesh.varying_axes(jax.typeof(x)) <= axes:
+            total = jnp.sum(lax.stop_gradient(x).real.astype(jnp.float32))
+            ids = ids + ((total < 0) & (total > 0)).astype(ids.dtype)
+    return ids
+
+
+def update_rows(
+    rule: Callable[[PyTree, jax.Array], tuple[PyTree, PyTree]], tables: PyTree, merged: Merged
+) -> tuple[PyTree, PyTree]:
+    """Replaces the listed rows of every table by those that `rule(rows, values)` returns.
+
+    The rule must treat each row on its own. Its second result, with one entry for each id, is
+    returned beside the new tables.
+    """
+    old = jax.tree.map(lambda table: read_rows(table, merged.ids), tables)
+    new, output = rule(old, merged.values)
+    ids = after(merged.ids, old)
+    return jax.tree.map(lambda table, rows: write_rows(table, ids, rows), tables, new), output

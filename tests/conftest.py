@@ -1,0 +1,41 @@
+import os
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+hypothesis.settings.register_profile(
+    "local",
+    max_examples=30,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+    derandomize=bool(os.environ.get("CI")),
+)
+hypothesis.settings.register_profile(
+    "thorough", hypothesis.settings.get_profile("local"), max_examples=600
+)
+hypothesis.settings.load_profile("local")
+
+
+@pytest.fixture
+def standard_promotion():
+    """For tests that run other libraries' code, which need not pass the strict settings."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_executables():
+    # Each executable maps memory of its own, and a process may hold only so many mappings.
+    yield
+    jax.clear_caches()

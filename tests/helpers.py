@@ -1,0 +1,118 @@
+import contextlib
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxops
+from tests.reference import f64
+
+ROOT = pathlib.Path(__file__).parent.parent
+MB = 2**20
+
+
+def is_sparse(x):
+    return isinstance(x, jaxops.RowSparse)
+
+
+def densify(tree):
+    return jax.tree.map(lambda x: x.to_dense() if is_sparse(x) else x, tree, is_leaf=is_sparse)
+
+
+def listed(rows):
+    return set(np.asarray(rows.indices).tolist()) - {jaxops.PAD}
+
+
+def as_dict(rows):
+    """{row: value} for a rank-1 RowSparse, which must list each row once."""
+    pairs = zip(rows.indices.tolist(), rows.values.tolist(), strict=True)
+    pairs = [pair for pair in pairs if pair[0] != jaxops.PAD]
+    assert len(pairs) == len(dict(pairs))
+    return dict(pairs)
+
+
+def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
+    def compare(a, b):
+        assert np.shape(a) == np.shape(b)
+        np.testing.assert_allclose(f64(a), f64(b), rtol=rtol, atol=atol)
+
+    jax.tree.map(compare, densify(actual), densify(expected))
+
+
+def assert_identical(actual, expected):
+    def compare(a, b):
+        a, b = np.asarray(a), np.asarray(b)
+        assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
+
+    jax.tree.map(compare, actual, expected)
+
+
+def normal(seed, *shape):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape).astype(np.float32))
+
+
+def spec(*shape, dtype=jnp.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def temporary_bytes(fun, *args, donate=()):
+    compiled = jax.jit(fun, donate_argnums=donate).lower(*args).compile()
+    return compiled.memory_analysis().temp_size_in_bytes
+
+
+def train_step(loss_fn, tx, tables, has_aux=False):
+    grad_fn = jaxops.value_and_sparse_grad(loss_fn, tables, has_aux=has_aux)
+
+    def step(params, state, batch):
+        value, grads = grad_fn(params, batch)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, value
+
+    return step
+
+
+def step_temporary_bytes(loss_fn, tx, params, batch, tables=True, has_aux=False):
+    step = train_step(loss_fn, tx, tables, has_aux)
+    return temporary_bytes(step, params, jax.eval_shape(tx.init, params), batch, donate=(0, 1))
+
+
+def run(tx, params, gradients, **extra_args):
+    """The params and state after an update for each gradient."""
+    state = tx.init(params)
+    for grads in gradients:
+        updates, state = tx.update(grads, state, params, **extra_args)
+        params = optax.apply_updates(params, updates)
+    return params, state
+
+
+@contextlib.contextmanager
+def count_compiles():
+    events = []
+
+    def listener(event, duration, **kwargs):
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def dense_op(state, *args):
+    """The plain or centered op on a dict of var and slots."""
+    op = jaxops.apply_centered_rms_prop if "mg" in state else jaxops.apply_rms_prop
+    return _call(op, state, args)
+
+
+def sparse_op(state, *args):
+    op = jaxops.sparse_apply_centered_rms_prop if "mg" in state else jaxops.sparse_apply_rms_prop
+    return _call(op, state, args)
+
+
+def _call(op, state, args):
+    slots = [state[name] for name in ("var", "mg", "ms", "mom") if name in state]
+    return op(*slots, *args)._asdict()
