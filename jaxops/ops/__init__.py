@@ -1,0 +1,1 @@
+"""TensorFlow's RMSProp, accumulator and sum ops as pure functions."""

@@ -1,0 +1,275 @@
+"""ApplyRMSProp and its centered and sparse variants."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxops import _checks, _dtypes
+from jaxops._tree import Layout, PyTree, is_absent
+from jaxops.ops.rms_prop_rule import Hyperparameters, Slots, check_hyperparameters, rms_prop_step
+from jaxops.sparse.merge import merge
+from jaxops.sparse.row_sparse import check_gradient, check_rows, is_sparse, table_shape
+from jaxops.sparse.rows import update_rows
+
+
+class RMSPropResult(NamedTuple):
+    """The new variable and slots."""
+
+    var: PyTree
+    ms: PyTree
+    mom: PyTree
+
+
+class CenteredRMSPropResult(NamedTuple):
+    """The new variable and slots of a centered update."""
+
+    var: PyTree
+    mg: PyTree
+    ms: PyTree
+    mom: PyTree
+
+
+def apply_rms_prop(
+    var: PyTree,
+    ms: PyTree,
+    mom: PyTree,
+    lr: ArrayLike,
+    rho: ArrayLike,
+    momentum: ArrayLike,
+    epsilon: ArrayLike,
+    grad: PyTree,
+    use_locking: bool = False,
+) -> RMSPropResult:
+    """One RMSProp step: TensorFlow's `ApplyRMSProp`.
+
+    ```text
+    ms  = rho * ms + (1 - rho) * |grad|^2
+    mom = momentum * mom + lr * grad / sqrt(ms + epsilon)
+    var = var - mom
+    ```
+
+    Unlike TensorFlow, arithmetic is at least float32, and a complex gradient contributes its
+    squared modulus. A traced hyperparameter out of range leaves everything unchanged.
+
+    Args:
+        var: An array or a pytree of arrays, floating or complex.
+        ms: The running mean square, like `var`. It may be real for a complex `var`.
+        mom: The momentum, like `var`.
+        lr: The learning rate.
+        rho: The decay of `ms`, in [0, 1].
+        momentum: The decay of `mom`, at least 0.
+        epsilon: Added under the root, at least 0.
+        grad: The gradient, like `var`. A `RowSparse` leaf updates only the rows that it lists, and
+            a None leaf nothing. Slots and gradient may be float32 for a half-precision `var`.
+        use_locking: Accepted for ports. A pure update is atomic either way.
+
+    Returns:
+        The named tuple `(var, ms, mom)`, each in the dtype it came in.
+
+    Raises:
+        ValueError: If shapes or structures differ, or a concrete hyperparameter is out of range.
+        TypeError: If dtypes differ or are not floating or complex.
+
+    Examples:
+        >>> var, ms, mom = jaxops.apply_rms_prop(1.0, 1.0, 0.0, 0.1, 0.9, 0.0, 1e-10, 3.0)
+        >>> print(f"{var:.4f} {ms:.4f} {mom:.4f}")
+        0.7764 1.8000 0.2236
+    """
+    hyper = check_hyperparameters(lr, rho, momentum, epsilon)
+    return RMSPropResult(**_apply(var, {"ms": ms, "mom": mom}, hyper, grad, use_locking))
+
+
+def apply_centered_rms_prop(
+    var: PyTree,
+    mg: PyTree,
+    ms: PyTree,
+    mom: PyTree,
+    lr: ArrayLike,
+    rho: ArrayLike,
+    momentum: ArrayLike,
+    epsilon: ArrayLike,
+    grad: PyTree,
+    use_locking: bool = False,
+) -> CenteredRMSPropResult:
+    """One centered RMSProp step: TensorFlow's `ApplyCenteredRMSProp`.
+
+    ```text
+    mg  = rho * mg + (1 - rho) * grad
+    ms  = rho * ms + (1 - rho) * |grad|^2
+    mom = momentum * mom + lr * grad / sqrt(max(ms - |mg|^2, 0) + epsilon)
+    var = var - mom
+    ```
+
+    `mg` is the running mean of the gradient, like `var`. The other arguments and the errors are
+    those of `apply_rms_prop`. TensorFlow does not clamp the variance, and so can reach NaN.
+
+    Returns:
+        The named tuple `(var, mg, ms, mom)`.
+
+    Examples:
+        >>> new = jaxops.apply_centered_rms_prop(1.0, 0.0, 1.0, 0.0, 0.1, 0.9, 0.0, 1e-10, 3.0)
+        >>> print(f"{new.var:.4f} {new.mg:.4f}")
+        0.7706 0.3000
+    """
+    hyper = check_hyperparameters(lr, rho, momentum, epsilon)
+    slots = {"mg": mg, "ms": ms, "mom": mom}
+    return CenteredRMSPropResult(**_apply(var, slots, hyper, grad, use_locking))
+
+
+def sparse_apply_rms_prop(
+    var: PyTree,
+    ms: PyTree,
+    mom: PyTree,
+    lr: ArrayLike,
+    rho: ArrayLike,
+    momentum: ArrayLike,
+    epsilon: ArrayLike,
+    grad: PyTree,
+    indices: PyTree,
+    use_locking: bool = False,
+) -> RMSPropResult:
+    """`apply_rms_prop` on the listed rows: TensorFlow's `SparseApplyRMSProp`.
+
+    `grad` holds one row for each id in `indices`. For a pytree `var`, `indices` is one vector for
+    all leaves or a pytree of vectors. Unlisted rows stay bit-identical, and a listed row is updated
+    even if its gradient is zero. `PAD` and traced ids out of range are skipped.
+
+    Repeated ids are summed first, as TensorFlow's optimizer does. Its raw op takes a step for each.
+
+    Returns:
+        The named tuple `(var, ms, mom)`.
+
+    Raises:
+        ValueError: As `apply_rms_prop`, and if a concrete id is out of range.
+
+    Examples:
+        >>> ones, zeros = jnp.ones(3), jnp.zeros(3)
+        >>> new = jaxops.sparse_apply_rms_prop(
+        ...     ones, ones, zeros, 0.1, 0.9, 0.0, 1e-10, grad=[1.0, 2.0], indices=[1, 1]
+        ... )
+        >>> print(new.var.round(3))
+        [1.    0.776 1.   ]
+    """
+    hyper = check_hyperparameters(lr, rho, momentum, epsilon)
+    return RMSPropResult(**_apply(var, {"ms": ms, "mom": mom}, hyper, grad, use_locking, indices))
+
+
+def sparse_apply_centered_rms_prop(
+    var: PyTree,
+    mg: PyTree,
+    ms: PyTree,
+    mom: PyTree,
+    lr: ArrayLike,
+    rho: ArrayLike,
+    momentum: ArrayLike,
+    epsilon: ArrayLike,
+    grad: PyTree,
+    indices: PyTree,
+    use_locking: bool = False,
+) -> CenteredRMSPropResult:
+    """`apply_centered_rms_prop` on the listed rows: TensorFlow's `SparseApplyCenteredRMSProp`.
+
+    `grad` and `indices` are as in `sparse_apply_rms_prop`.
+
+    Returns:
+        The named tuple `(var, mg, ms, mom)`.
+
+    Examples:
+        >>> ones, zeros = jnp.ones(3), jnp.zeros(3)
+        >>> new = jaxops.sparse_apply_centered_rms_prop(
+        ...     ones, zeros, ones, zeros, 0.1, 0.9, 0.0, 1e-10, grad=[3.0], indices=[2]
+        ... )
+        >>> print(new.mg.round(3))
+        [0.  0.  0.3]
+    """
+    hyper = check_hyperparameters(lr, rho, momentum, epsilon)
+    slots = {"mg": mg, "ms": ms, "mom": mom}
+    return CenteredRMSPropResult(**_apply(var, slots, hyper, grad, use_locking, indices))
+
+
+class _Leaf(NamedTuple):
+    var: Any
+    slots: Slots
+    grad: Any
+    ids: Any
+
+
+_NO_INDICES = object()
+
+
+def _apply(
+    var: PyTree,
+    slots: dict[str, PyTree],
+    hyper: Hyperparameters,
+    grad: PyTree,
+    use_locking: bool,
+    indices: PyTree = _NO_INDICES,
+) -> dict[str, PyTree]:
+    _checks.flag("use_locking", use_locking)
+    layout = Layout("var", var, is_leaf=is_sparse)
+    columns = {name: layout.flatten(name, tree) for name, tree in slots.items()}
+    grads = layout.flatten("grad", grad)
+    ids = _ids_per_leaf(layout, indices)
+    leaves = [
+        _check_leaf(path, layout.leaves[i], {k: v[i] for k, v in columns.items()}, grads[i], ids[i])
+        for i, path in enumerate(layout.paths)
+    ]
+    results = _update(hyper, leaves)
+    return {"var": layout.unflatten(var for var, _ in results)} | {
+        name: layout.unflatten(getattr(new, name) for _, new in results) for name in slots
+    }
+
+
+def _ids_per_leaf(layout: Layout, indices: PyTree) -> list[Any]:
+    is_list = isinstance(indices, list | tuple) and all(
+        isinstance(i, int | float) or getattr(i, "ndim", None) == 0 for i in indices
+    )
+    if is_list or jax.tree_util.all_leaves([indices]):
+        return [indices] * len(layout.leaves)
+    return layout.flatten("indices", indices)
+
+
+def _check_leaf(path: str, var: Any, slots: dict[str, Any], grad: Any, ids: Any) -> _Leaf:
+    owner = f"var{path}"
+    var = _checks.as_array(owner, var, like=jnp.result_type(float) if type(var) is int else None)
+    _checks.inexact(owner, var.dtype)
+
+    def check_dtype(name: str, x: Any) -> None:
+        allowed = {var.dtype, _dtypes.wide(var.dtype)}
+        if x.dtype not in allowed and not (name == "ms" and x.dtype == _dtypes.real(var.dtype)):
+            raise TypeError(f"{name}{path} has dtype {x.dtype}, but {owner} has {var.dtype}")
+
+    for name in slots:
+        slots[name] = _checks.as_array(name + path, slots[name], var.dtype)
+        _checks.same_shape(name + path, slots[name].shape, owner, var.shape)
+        check_dtype(name, slots[name])
+    checked = Slots(slots["ms"], slots["mom"], slots.get("mg"))
+    if is_absent(grad):
+        return _Leaf(var, checked, None, None)
+    if ids is _NO_INDICES:
+        grad = check_gradient(f"grad{path}", grad, owner, var.shape, var.dtype)
+        ids, grad = (grad.indices, grad.values) if is_sparse(grad) else (None, grad)
+    else:
+        shape = table_shape(owner, var.shape)
+        ids, grad = check_rows("indices", ids, f"grad{path}", grad, owner, shape, var.dtype)
+    check_dtype("grad", grad)
+    return _Leaf(var, checked, grad, ids)
+
+
+@jax.jit
+def _update(hyper: Hyperparameters, leaves: list[_Leaf]) -> list[tuple[jax.Array, Slots]]:
+    def rule(state: tuple[jax.Array, Slots], grad: jax.Array) -> tuple[Any, None]:
+        var, slots = state
+        slots, step = rms_prop_step(hyper, slots, grad)
+        return ((var.astype(step.dtype) - step).astype(var.dtype), slots), None
+
+    def update(var: jax.Array, slots: Slots, grad: Any, ids: Any) -> tuple[jax.Array, Slots]:
+        if grad is None:
+            return var, slots
+        if ids is None:
+            return rule((var, slots), grad)[0]
+        return update_rows(rule, (var, slots), merge(ids, grad, len(var)))[0]
+
+    return [update(*leaf) for leaf in leaves]

@@ -1,0 +1,1 @@
+"""optax gradient transformations."""
