@@ -1,0 +1,1 @@
+"""Jaxpr interpreters: the only code that depends on the JAX version."""

@@ -1,0 +1,126 @@
+"""Rules that rebuild calls, loops and branches around their rewritten bodies."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxops.autodiff import jaxprs, liveness
+from jaxops.autodiff.program import Program, View, materialize, refuse_dense_use, split_by_site
+from jaxops.sparse import mesh
+from jaxops.sparse.ids import PAD
+
+Views = Sequence[View | None]
+Rewrite = Callable[[Any, Views, Sequence[bool]], Program]
+
+
+def _jit(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -> Program:
+    return rewrite(eqn.params["jaxpr"], views, live)
+
+
+def _remat(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -> Program:
+    body = rewrite(eqn.params["jaxpr"], views, live)
+    prevent_cse = bool(np.any(eqn.params["prevent_cse"]))
+
+    def run(tables: Sequence[Any], args: Sequence[Any], zeros: Sequence[Any]) -> tuple[list, list]:
+        @functools.partial(jax.checkpoint, prevent_cse=prevent_cse, policy=eqn.params["policy"])
+        def call(arrays: list, zeros: list) -> tuple[list, list]:
+            results, ids = body.run(tables, _with_views(arrays, views), zeros)
+            return _without_views(tables, results, body.views), ids
+
+        results, ids = call(_without_views(tables, args, views), list(zeros))
+        return _with_views(results, body.views), ids
+
+    return body._replace(run=run)
+
+
+def _cond(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -> Program:
+    branches = [rewrite(branch, views[1:], live) for branch in eqn.params["branches"]]
+    choices = zip(*(branch.views for branch in branches), strict=True)
+    outputs = [options[0] if len(set(options)) == 1 else None for options in choices]
+    for branch in branches:
+        refuse_dense_use(_dropped(branch.views, outputs), live, "cond, which returns it")
+
+    def run(tables: Sequence[Any], args: Sequence[Any], zeros: Sequence[Any]) -> tuple[list, list]:
+        def call(taken: int) -> tuple[list, list]:
+            own_zeros = split_by_site(branches, zeros)[taken]
+            results, own_ids = branches[taken].run(tables, args[1:], own_zeros)
+            ids: list[jax.Array] = []
+            for branch in branches:
+                ids += own_ids if branch is branches[taken] else map(_no_rows, branch.sites)
+            return _without_views(tables, results, outputs), ids
+
+        calls = [functools.partial(call, taken) for taken in range(len(branches))]
+        results, ids = lax.switch(args[0], calls)
+        return _with_views(results, outputs), ids
+
+    return Program(run, outputs, [site for branch in branches for site in branch.sites])
+
+
+def _scan(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -> Program:
+    closed, length = eqn.params["jaxpr"], eqn.params["length"]
+    num_consts, num_carry = jaxprs.scan_split(eqn)
+    first_x = num_consts + num_carry
+    live_inputs, live = liveness.loop_liveness(closed, num_consts, num_carry, live)
+
+    # A table stays a view if it is a constant, or a carry that the body hands on unchanged.
+    carry = list(views[num_consts:first_x])
+    while True:
+        inputs = [*views[:num_consts], *carry, *[None] * (len(views) - first_x)]
+        refuse_dense_use(_dropped(views, inputs), live_inputs, "scan, as its xs or changing carry")
+        body = rewrite(closed, inputs, live)
+        unchanged = [a if a == b else None for a, b in zip(carry, body.views, strict=False)]
+        if unchanged == carry:
+            break
+        carry = unchanged
+    outputs = [*carry, *[None] * (len(live) - num_carry)]
+    refuse_dense_use(_dropped(body.views, outputs), live, "scan, which returns it")
+
+    def run(tables: Sequence[Any], args: Sequence[Any], zeros: Sequence[Any]) -> tuple[list, list]:
+        args = _without_views(tables, args, inputs)
+
+        def step(state: list, item: tuple[list, list]) -> tuple[list, Any]:
+            operands = _with_views([*args[:num_consts], *state, *item[0]], inputs)
+            results, ids = body.run(tables, operands, item[1])
+            results = _without_views(tables, results, outputs)
+            return results[:num_carry], (results[num_carry:], ids)
+
+        state, (ys, ids) = lax.scan(
+            step,
+            args[num_consts:first_x],
+            (args[first_x:], list(zeros)),
+            length,
+            reverse=eqn.params["reverse"],
+            unroll=eqn.params["unroll"],
+        )
+        return _with_views([*state, *ys], outputs), ids
+
+    sites = [site._replace(ids_shape=(length, *site.ids_shape)) for site in body.sites]
+    return Program(run, outputs, sites)
+
+
+RULES = {"jit": _jit, "remat2": _remat, "cond": _cond, "scan": _scan}
+
+
+def _no_rows(site: Any) -> jax.Array:
+    return mesh.vary(jnp.full(site.ids_shape, PAD, jnp.int32), site.varying_axes)
+
+
+def _dropped(views: Views, kept: Views) -> list[View | None]:
+    """The views that have to become arrays."""
+    return [view if keep is None else None for view, keep in zip(views, kept, strict=True)]
+
+
+def _without_views(tables: Sequence[Any], values: Sequence[Any], kept: Views) -> list[Any]:
+    """Values that JAX can carry: None for the views in `kept`, and arrays for the rest."""
+    pairs = zip(values, kept, strict=True)
+    return materialize(tables, [value if view is None else None for value, view in pairs])
+
+
+def _with_views(values: Sequence[Any], kept: Views) -> list[Any]:
+    return [value if view is None else view for value, view in zip(values, kept, strict=True)]

@@ -1,0 +1,74 @@
+"""Reading and evaluating jaxprs in the same way on every supported JAX version."""
+
+import contextlib
+import pathlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+
+_LIBRARIES = {"jax", "jaxops", "optax", "flax", "equinox", "haiku", "jaxtyping"}
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr and its constants. JAX 0.10 keeps them in a wrapper, and later versions do not."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def scan_split(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many operands of a scan are constants, and how many are carried.
+
+    JAX 0.12 has no parameters for these, but only scanned values gain an axis outside the body.
+    """
+    body, _ = open_jaxpr(eqn.params["jaxpr"])
+
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    num_carry = unstacked(eqn.outvars, body.outvars)
+    return unstacked(eqn.invars, body.invars) - num_carry, num_carry
+
+
+class Environment(dict[Any, Any]):
+    """The values of a jaxpr's variables."""
+
+    def read(self, atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, Literal) else self[atom] for atom in atoms]
+
+    def write(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
+        self.update(zip(variables, values, strict=True))
+
+
+@contextlib.contextmanager
+def context_of(eqn: JaxprEqn) -> Iterator[None]:
+    """Gives new operations the source line, name scope and mesh of `eqn`."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
+        yield
+
+
+def bind(eqn: JaxprEqn, args: Sequence[Any], **changes: Any) -> list[Any]:
+    """Applies the equation's primitive, with its own parameters except for `changes`."""
+    params: Any = eqn.primitive.get_bind_params(eqn.params | changes)
+    result = eqn.primitive.bind(*args, **params)
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def user_line(eqn: JaxprEqn) -> str | None:
+    """The innermost line of the user's code that led to `eqn`, if its traceback has one."""
+    traceback: Any = eqn.source_info.traceback
+    standard_library = pathlib.Path(contextlib.__file__).parent
+    for frame in traceback.frames if traceback else ():
+        path = pathlib.Path(frame.file_name)
+        if path.parent != standard_library and _top_package(path) not in _LIBRARIES:
+            return f"{path.name}:{frame.line_num}"
+    return None
+
+
+def _top_package(path: pathlib.Path) -> str | None:
+    packages = [folder.name for folder in path.parents if (folder / "__init__.py").is_file()]
+    return packages[-1] if packages else None

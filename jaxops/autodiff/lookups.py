@@ -1,0 +1,175 @@
+"""Rules for the operations that read rows of a table.
+
+Each works out which rows its operation reads, and how to get the operation's result from those rows
+alone, mostly by replaying it on them.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxops import _dtypes
+from jaxops.autodiff import jaxprs
+from jaxops.autodiff.program import Program, Site, View
+from jaxops.sparse import mesh
+from jaxops.sparse.ids import PAD
+from jaxops.sparse.rows import read_rows
+
+_Mode = lax.GatherScatterMode
+
+
+class _Read(NamedTuple):
+    ids: jax.Array
+    """The rows to read, all in range."""
+    listed: jax.Array
+    """The same, with `PAD` for those whose gradient the operation drops."""
+    finish: Callable[[jax.Array], jax.Array]
+
+
+class _Rule(NamedTuple):
+    num_ids: int
+    plan: Callable[..., _Read]
+    """Takes the operands after the table."""
+
+
+def lookup(eqn: JaxprEqn, view: View, is_live: bool) -> Program | None:
+    """The program for `eqn`, whose first operand is a table; None if it is no lookup."""
+    make_rule = _RULES.get(eqn.primitive.name)
+    rule = make_rule and make_rule(eqn, _aval(eqn.invars[0]).shape)
+    if not rule:
+        return None
+    result = _aval(eqn.outvars[0])
+    has_site = is_live and not view.is_frozen
+
+    def run(tables: Sequence[Any], args: Sequence[Any], zeros: Sequence[Any]) -> tuple[list, list]:
+        table = tables[view.table]
+        read = rule.plan(*map(mesh.replicate_if_explicit, args[1:]))
+        with mesh.context_of(table):
+            rows = read_rows(table, mesh.enter(read.ids))
+            rows = mesh.vary(rows, mesh.varying_axes(result))
+            if has_site:
+                # Subtracting keeps the sign of a zero in the table, which adding would lose.
+                rows = rows - (-zeros[0])
+            listed = [mesh.vary(mesh.enter(read.listed), mesh.varying_axes(result))]
+        rows = mesh.enter(rows)
+        for deferred in view.deferred:
+            if deferred.primitive.name == "convert_element_type":
+                rows = rows.astype(deferred.params["new_dtype"])
+        if view.is_frozen:
+            rows = lax.stop_gradient(rows)
+        return [mesh.place_as(read.finish(rows), result)], listed if has_site else []
+
+    site = Site(view.table, (rule.num_ids,), mesh.varying_axes(result))
+    return Program(run, [None], [site] if has_site else [])
+
+
+def _gather(eqn: JaxprEqn, shape: tuple[int, ...]) -> _Rule | None:
+    numbers, sizes, mode = (eqn.params[k] for k in ("dimension_numbers", "slice_sizes", "mode"))
+    if 0 not in numbers.start_index_map or _is_every_row(sizes[0], shape):
+        return None
+    column = numbers.start_index_map.index(0)
+    batch = _aval(eqn.invars[1]).shape[:-1]
+    result = _aval(eqn.outvars[0])
+    count, height = math.prod(batch), sizes[0]
+    last_starts = np.array(
+        [shape[axis] - sizes[axis] for axis in numbers.start_index_map], np.int32
+    )
+    is_whole_rows = (
+        sizes[1:] == shape[1:]
+        and not numbers.operand_batching_dims
+        and numbers.offset_dims == tuple(range(len(batch), result.ndim))
+    )
+
+    def plan(indices: jax.Array) -> _Read:
+        indices, _ = _dtypes.to_int32(indices)
+        clipped = jnp.clip(indices, 0, lax.expand_dims(last_starts, range(len(batch))))
+        inside = jnp.all(clipped == indices, axis=-1)
+        ids = clipped[..., column].reshape(count, 1) + np.arange(height, dtype=np.int32)[None]
+        # Only "clip" trains the row that it clamps to. The other modes drop the gradient.
+        listed = ids if mode == _Mode.CLIP else jnp.where(inside.reshape(count, 1), ids, PAD)
+        clamps = mode in (_Mode.CLIP, _Mode.PROMISE_IN_BOUNDS)
+
+        def finish(rows: jax.Array) -> jax.Array:
+            if result.size == 0:
+                return jnp.zeros(result.shape, result.dtype)
+            if is_whole_rows and clamps:
+                return rows.reshape(result.shape)
+            if is_whole_rows and mode == _Mode.FILL_OR_DROP:
+                fill = eqn.params["fill_value"]
+                keep = lax.expand_dims(inside, range(len(batch), result.ndim))
+                fill = jnp.asarray(np.nan if fill is None else fill, result.dtype)
+                return jnp.where(keep, rows.reshape(result.shape), fill)
+            starts = (height * jnp.arange(count, dtype=jnp.int32)).reshape(batch)
+            local = indices.at[..., column].set(starts if clamps else jnp.where(inside, starts, -1))
+            return _replay(eqn, [rows, local], indices_are_sorted=False)
+
+        return _Read(ids.ravel(), listed.ravel(), finish)
+
+    return _Rule(count * height, plan)
+
+
+def _dynamic_slice(eqn: JaxprEqn, shape: tuple[int, ...]) -> _Rule | None:
+    height = eqn.params["slice_sizes"][0]
+    if _is_every_row(height, shape):
+        return None
+
+    def plan(start: Any, *others: Any) -> _Read:
+        first = jnp.clip(_dtypes.to_int32(start)[0], 0, shape[0] - height)
+        ids = first + np.arange(height, dtype=np.int32)
+        return _Read(ids, ids, lambda rows: _replay(eqn, [rows, jnp.zeros_like(start), *others]))
+
+    return _Rule(height, plan)
+
+
+def _slice(eqn: JaxprEqn, shape: tuple[int, ...]) -> _Rule | None:
+    starts, limits = eqn.params["start_indices"], eqn.params["limit_indices"]
+    strides = eqn.params["strides"] or (1,) * len(shape)
+    height = len(range(starts[0], limits[0], strides[0]))
+    if _is_every_row(height, shape):
+        return None
+
+    def plan() -> _Read:
+        ids = starts[0] + strides[0] * lax.iota(jnp.int32, height)
+        window = (0, *starts[1:]), (height, *limits[1:]), (1, *strides[1:])
+        return _Read(ids, ids, lambda rows: lax.slice(rows, *window))
+
+    return _Rule(height, plan)
+
+
+def _only_row(eqn: JaxprEqn, shape: tuple[int, ...]) -> _Rule | None:
+    """flax's `Embed` broadcasts a table that has one row instead of indexing it."""
+    if shape[0] != 1 or len(eqn.invars) != 1:
+        return None
+
+    def plan() -> _Read:
+        ids = jnp.zeros(1, jnp.int32)
+        return _Read(ids, ids, lambda rows: _replay(eqn, [rows]))
+
+    return _Rule(1, plan)
+
+
+_RULES = {
+    "gather": _gather,
+    "dynamic_slice": _dynamic_slice,
+    "slice": _slice,
+    "broadcast_in_dim": _only_row,
+}
+
+
+def _is_every_row(height: int, shape: tuple[int, ...]) -> bool:
+    return height == shape[0] > 1
+
+
+def _replay(eqn: JaxprEqn, args: Sequence[Any], **changes: Any) -> jax.Array:
+    axes = mesh.varying_axes(eqn.outvars[0].aval)
+    return jaxprs.bind(eqn, [mesh.vary(x, axes) for x in args], **changes)[0]
+
+
+def _aval(atom: Any) -> Any:
+    return atom.aval

@@ -1,0 +1,92 @@
+"""Rewriting a jaxpr, equation by equation, so that its tables are only ever read by row."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxops import _dtypes
+from jaxops.autodiff import control_flow, jaxprs, liveness
+from jaxops.autodiff.lookups import lookup
+from jaxops.autodiff.program import (
+    DenseUse,
+    Program,
+    View,
+    materialize,
+    refuse_dense_use,
+    split_by_site,
+)
+
+# Operations that leave every value in its place, and whose derivative is the identity or zero.
+_DEFERRED = {
+    "convert_element_type",
+    "copy",
+    "name",
+    "pvary",
+    "reshard",
+    "sharding_constraint",
+    "stop_gradient",
+}
+
+
+def rewrite(closed: Any, views: Sequence[View | None], live_outputs: Sequence[bool]) -> Program:
+    """The program for a jaxpr whose inputs include the tables `views`.
+
+    Raises:
+        DenseUse: If a gradient from a live output reaches a table other than through a lookup.
+    """
+    jaxpr, consts = jaxprs.open_jaxpr(closed)
+    live = liveness.live_variables(jaxpr, live_outputs)
+    known = dict(zip(jaxpr.invars, views, strict=True))
+
+    def views_of(atoms: Sequence[Any]) -> list[View | None]:
+        return [None if isinstance(atom, Literal) else known.get(atom) for atom in atoms]
+
+    steps = []
+    for eqn in jaxpr.eqns:
+        try:
+            step = _rewrite_equation(eqn, views_of(eqn.invars), [v in live for v in eqn.outvars])
+        except DenseUse as use:
+            use.line = use.line or jaxprs.user_line(eqn)
+            raise
+        known.update(zip(eqn.outvars, step.views, strict=True))
+        steps.append(step)
+
+    def run(tables: Sequence[Any], args: Sequence[Any], zeros: Sequence[Any]) -> tuple[list, list]:
+        env = jaxprs.Environment()
+        env.write([*jaxpr.constvars, *jaxpr.invars], [*consts, *args])
+        ids = []
+        for eqn, step, own_zeros in zip(
+            jaxpr.eqns, steps, split_by_site(steps, zeros), strict=True
+        ):
+            with jaxprs.context_of(eqn):
+                results, own_ids = step.run(tables, env.read(eqn.invars), own_zeros)
+            env.write(eqn.outvars, results)
+            ids += own_ids
+        return env.read(jaxpr.outvars), ids
+
+    return Program(run, views_of(jaxpr.outvars), [site for step in steps for site in step.sites])
+
+
+def _rewrite_equation(eqn: JaxprEqn, views: Sequence[View | None], live: Sequence[bool]) -> Program:
+    name = eqn.primitive.name
+    if any(views):
+        if name in control_flow.RULES:
+            return control_flow.RULES[name](rewrite, eqn, views, live)
+        if views[0] and _can_wait(eqn):
+            view = dataclasses.replace(views[0], deferred=(*views[0].deferred, eqn))
+            return Program(lambda tables, args, zeros: ([view], []), [view])
+        if views[0] and (program := lookup(eqn, views[0], any(live))):
+            return program
+        # A custom derivative is never looked into: its rule, not its body, gives the gradient.
+        refuse_dense_use(views, liveness.live_operands(eqn, live), name)
+    return Program(
+        lambda tables, args, zeros: (jaxprs.bind(eqn, materialize(tables, args)), []),
+        [None] * len(eqn.outvars),
+    )
+
+
+def _can_wait(eqn: JaxprEqn) -> bool:
+    result: Any = eqn.outvars[0].aval if eqn.outvars else None
+    return eqn.primitive.name in _DEFERRED and _dtypes.is_inexact(result.dtype)

@@ -1,0 +1,205 @@
+"""Gradients that are row-sparse for the tables of an unmodified model."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops import _checks, _dtypes
+from jaxops._tree import Layout, PyTree, Tables, pick_tables
+from jaxops.autodiff.program import DenseUse, Site, View, materialize
+from jaxops.autodiff.rewrite import rewrite
+from jaxops.sparse import mesh
+from jaxops.sparse.collectives import gather_rows
+from jaxops.sparse.ids import PAD
+from jaxops.sparse.row_sparse import RowSparse, concatenate, table_shape, unchecked
+from jaxops.sparse.rows import after, per_row
+
+_REMEDIES = {
+    "custom_jvp_call": "look rows up outside the custom_jvp function, or leave it out of tables",
+    "custom_vjp_call": "look rows up outside the custom_vjp function, or leave it out of tables",
+    "while": "a while loop has no reverse derivative, so use scan, or fori_loop with fixed bounds",
+    "shard_map": "take the gradient inside the shard_map, or leave it out of tables",
+}
+
+
+def value_and_sparse_grad(
+    fun: Callable[..., Any], tables: Tables, *, has_aux: bool = False
+) -> Callable[..., tuple[Any, PyTree]]:
+    """`jax.value_and_grad`, with a `RowSparse` gradient for each table.
+
+    The gradient lists the rows that `fun` looks up and that can affect the loss, once for each
+    lookup. No table-sized array is made. Like `jax.grad`, the result traces `fun` at every call and
+    is meant to be used inside `jax.jit`.
+
+    Args:
+        fun: A function of the params, and of any other arguments, that returns a real scalar.
+        tables: Which leaves of the params are tables: a key name in their paths, several names, a
+            boolean prefix tree, or a function from the params to one.
+        has_aux: Whether `fun` returns `(loss, aux)`.
+
+    Returns:
+        A function with the arguments of `fun` that returns `(loss, grads)`, or
+        `((loss, aux), grads)`. `grads` has the structure of the first argument, with None for any
+        leaf that is not floating or complex.
+
+    Raises:
+        ValueError: When called, if `tables` matches nothing or the loss uses a table densely.
+        TypeError: When called, if the loss is not a real scalar.
+
+    Examples:
+        >>> def loss(params, ids):
+        ...     return params["embedding"][ids].sum()
+        >>> grad_fn = jaxops.value_and_sparse_grad(loss, tables="embedding")
+        >>> value, grads = grad_fn({"embedding": jnp.ones((1000, 2))}, jnp.array([7, 3]))
+        >>> print(value, grads["embedding"].indices)
+        4.0 [7 3]
+    """
+    if not callable(fun):
+        raise TypeError(f"fun must be callable, but is a {type(fun).__name__}")
+    has_aux = _checks.flag("has_aux", has_aux)
+
+    @functools.wraps(fun, updated=())
+    def value_and_grad(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+        def loss_and_aux(params: PyTree) -> tuple[Any, Any]:
+            return _check_result(fun(params, *args, **kwargs), has_aux)
+
+        (loss, aux), grads = _differentiate(loss_and_aux, params, tables)
+        return ((loss, aux) if has_aux else loss), grads
+
+    return value_and_grad
+
+
+def sparse_grad(
+    fun: Callable[..., Any], tables: Tables, *, has_aux: bool = False
+) -> Callable[..., PyTree]:
+    """`jax.grad`, with a `RowSparse` gradient for each table. See `value_and_sparse_grad`.
+
+    Returns:
+        A function with the arguments of `fun` that returns `grads`, or `(grads, aux)`.
+
+    Examples:
+        >>> grad_fn = jaxops.sparse_grad(lambda table: 3 * table[2], tables=True)
+        >>> print(grad_fn(jnp.ones(4)).to_dense())
+        [0. 0. 3. 0.]
+    """
+    value_and_grad = value_and_sparse_grad(fun, tables, has_aux=has_aux)
+
+    @functools.wraps(fun, updated=())
+    def grad(params: PyTree, /, *args: Any, **kwargs: Any) -> PyTree:
+        value, grads = value_and_grad(params, *args, **kwargs)
+        return (grads, value[1]) if has_aux else grads
+
+    return grad
+
+
+def _check_result(result: Any, has_aux: bool) -> tuple[Any, Any]:
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(f"with has_aux, fun must return (loss, aux), but returned {result}")
+    loss, aux = result if has_aux else (result, None)
+    if not (_is_differentiable(loss) and jnp.ndim(loss) == 0 and not jnp.iscomplexobj(loss)):
+        raise TypeError(f"fun must return a real scalar loss, but returned {loss}")
+    return loss, aux
+
+
+def _is_differentiable(x: Any) -> bool:
+    return _dtypes.is_inexact(x.dtype) if _checks.is_array(x) else isinstance(x, float | complex)
+
+
+def _differentiate(
+    fun: Callable[[PyTree], tuple[Any, Any]], params: PyTree, tables: Tables
+) -> tuple[tuple[Any, Any], PyTree]:
+    layout = Layout("params", params)
+    table_at, dense_at = _sort_leaves(layout, tables)
+    arrays = [jnp.asarray(layout.leaves[i]) for i in table_at]
+    dense = [layout.leaves[i] for i in dense_at]
+    jaxpr, rebuild_aux = _trace(fun, layout, [*table_at, *dense_at])
+
+    views = [View(table) for table in range(len(arrays))]
+    live = [True] + [False] * (len(jaxpr.out_avals) - 1)
+    try:
+        program = rewrite(jaxpr, [*views, *[None] * len(dense)], live)
+    except DenseUse as use:
+        raise ValueError(
+            f"params{layout.paths[table_at[use.table]]} is used densely by {use.operation} at "
+            f"{use.line or 'an unknown line'}; "
+            + _REMEDIES.get(use.operation, "leave it out of tables, or stop_gradient that use")
+        ) from None
+
+    def run(dense: list[Any], zeros: list[jax.Array]) -> tuple[jax.Array, tuple[list, list]]:
+        results, ids = program.run(arrays, [*views, *dense], zeros)
+        loss, *aux = materialize(arrays, results)
+        return loss, (aux, ids)
+
+    zeros = [_zeros(site, arrays[site.table]) for site in program.sites]
+    (loss, (aux, ids)), (dense_grads, row_grads) = jax.value_and_grad(run, (0, 1), has_aux=True)(
+        dense, zeros
+    )
+
+    grads = _replace([None] * len(layout.leaves), dense_at, dense_grads)
+    parts: list[list[RowSparse]] = [[] for _ in arrays]
+    for site, site_ids, values in zip(program.sites, ids, row_grads, strict=True):
+        site_ids = after(site_ids, (loss, aux, dense_grads, row_grads))
+        parts[site.table].append(_site_gradient(site, site_ids, values, arrays[site.table]))
+    for i, table, rows in zip(table_at, arrays, parts, strict=True):
+        grads[i] = concatenate(rows) if rows else _no_rows(table)
+    return (loss, rebuild_aux(aux)), layout.unflatten(grads)
+
+
+def _sort_leaves(layout: Layout, tables: Tables) -> tuple[list[int], list[int]]:
+    """The positions of the tables, and of the other leaves that have a gradient."""
+    table_at, dense_at = [], []
+    for i, is_table in enumerate(pick_tables(tables, layout)):
+        name, leaf = f"the table params{layout.paths[i]}", layout.leaves[i]
+        if is_table:
+            table_shape(name, _checks.param_like(name, leaf).shape)
+            table_at.append(i)
+        elif _is_differentiable(leaf):
+            dense_at.append(i)
+    return table_at, dense_at
+
+
+def _trace(
+    fun: Callable[[PyTree], tuple[Any, Any]], layout: Layout, inputs: Sequence[int]
+) -> tuple[Any, Callable[[Sequence[Any]], PyTree]]:
+    """The jaxpr from some leaves to the loss and the arrays in aux, and how to rebuild aux."""
+    aux: Any = None
+    traced: list[int] = []
+
+    def flat(*values: Any) -> list[Any]:
+        nonlocal aux, traced
+        loss, result = fun(layout.unflatten(_replace(layout.leaves, inputs, values)))
+        aux = Layout("aux", result)
+        traced = [i for i, leaf in enumerate(aux.leaves) if isinstance(leaf, jax.Array)]
+        outputs = [aux.leaves[i] for i in traced]
+        aux.leaves = _replace(aux.leaves, traced, [None] * len(traced))
+        return [loss, *outputs]
+
+    jaxpr = jax.make_jaxpr(flat)(*(layout.leaves[i] for i in inputs))
+    return jaxpr, lambda values: aux.unflatten(_replace(aux.leaves, traced, values))
+
+
+def _replace(items: Sequence[Any], positions: Sequence[int], values: Sequence[Any]) -> list[Any]:
+    new = dict(zip(positions, values, strict=True))
+    return [new.get(i, item) for i, item in enumerate(items)]
+
+
+def _zeros(site: Site, table: jax.Array) -> jax.Array:
+    # Zeros that did not vary with the ids would have their gradients summed over devices.
+    zeros = jnp.zeros((*site.ids_shape, *table.shape[1:]), table.dtype)
+    return mesh.vary(zeros, site.varying_axes)
+
+
+def _site_gradient(site: Site, ids: jax.Array, values: jax.Array, table: jax.Array) -> RowSparse:
+    values = jnp.where(per_row(ids != PAD, values), values, 0)
+    rows = unchecked(ids.ravel(), values.reshape(ids.size, *table.shape[1:]), table.shape)
+    # Inside shard_map, jax.grad sums over the axes along which the param is the same everywhere.
+    shared = site.varying_axes - mesh.varying_axes(jax.typeof(table))
+    return gather_rows(rows, tuple(sorted(shared))) if shared else rows
+
+
+def _no_rows(table: jax.Array) -> RowSparse:
+    values = jnp.zeros((0, *table.shape[1:]), table.dtype)
+    return unchecked(jnp.zeros(0, jnp.int32), values, table.shape)
