@@ -1,0 +1,218 @@
+"""Trains word vectors by skip-gram with negative sampling, at the cost of the rows touched.
+
+With no files, it reads the documentation and docstrings of Python's standard library.
+"""
+
+import argparse
+import functools
+import itertools
+import os
+import pathlib
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from corpus import CorpusError, index_words, read_text, split_words, standard_library_texts
+
+import jaxops
+
+WINDOW = 5
+NEGATIVES_PER_PAIR = 5
+SHARED_NEGATIVES = 64
+MIN_TOKENS = 200
+QUERIES = ["file", "integer", "socket", "exception", "king", "water", "red", "three"]
+
+Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
+Params = dict[str, jax.Array]
+
+
+def loss_fn(params: Params, batch: Batch) -> jax.Array:
+    """Plain JAX, with nothing that knows about sparse gradients."""
+    centers, contexts, noise = batch
+    words = params["word"][centers]
+    true_scores = jnp.sum(words * params["context"][contexts], axis=1)
+    noise_scores = words @ params["context"][noise].T
+    return (
+        jax.nn.softplus(-true_scores).mean()
+        + NEGATIVES_PER_PAIR * jax.nn.softplus(noise_scores).mean()
+    )
+
+
+def init_params(num_words: int, width: int, seed: int) -> Params:
+    word = jax.random.uniform(jax.random.key(seed), (num_words, width), minval=-0.5, maxval=0.5)
+    return {"word": word / width, "context": jnp.zeros((num_words, width))}
+
+
+def make_step(grad_fn: Callable[..., Any], tx: optax.GradientTransformation) -> Callable[..., Any]:
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(params: Params, state: Any, batch: Batch) -> tuple[Params, Any, jax.Array]:
+        loss, grads = grad_fn(params, batch)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, loss
+
+    return step
+
+
+def hold_out(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Training and held-out tokens. One passage in 20 is held out."""
+    passage = np.arange(len(tokens)) // min(200, len(tokens) // 20)
+    return tokens[passage % 20 != 10], tokens[passage % 20 == 10]
+
+
+def batches(tokens: np.ndarray, counts: np.ndarray, size: int, seed: int) -> Iterator[Batch]:
+    """Random (word, nearby word) pairs without end, with noise words that a batch shares."""
+    rng = np.random.default_rng(seed)
+    keep = np.sqrt(1e-4 * counts.sum() / counts)  # Thins out the most frequent words.
+    noise = counts**0.75 / np.sum(counts**0.75)
+    while True:
+        text = tokens[rng.random(len(tokens)) < keep[tokens]]
+        text = text if len(text) > 2 * WINDOW else tokens
+        shape = (max(len(text) // size, 16), size)
+        at = rng.integers(len(text), size=shape)
+        distance = rng.integers(1, rng.integers(1, WINDOW + 1, shape) + 1)
+        near = (at + distance * rng.choice([-1, 1], shape)) % len(text)
+        negatives = rng.choice(len(counts), (shape[0], SHARED_NEGATIVES), p=noise)
+        yield from zip(text[at], text[near], negatives.astype(np.int32), strict=True)
+
+
+def mean_loss(params: Params, data: Sequence[Batch]) -> float:
+    return float(np.mean([jax.jit(loss_fn)(params, batch) for batch in data]))
+
+
+def show_progress(done: int, total: int, loss: float) -> None:
+    bar = "#" * (30 * done // total)
+    end = "\r" if sys.stderr.isatty() and done < total else "\n"
+    print(
+        f"[{bar:<30}] {done}/{total} steps, loss {loss:.3f}", end=end, file=sys.stderr, flush=True
+    )
+
+
+def steps_per_second(
+    step: Callable[..., Any], params: Params, state: Any, data: Sequence[Batch], seconds: float
+) -> float:
+    params, state, _ = jax.block_until_ready(step(params, state, data[0]))
+    start, done = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < seconds:
+        params, state, _ = jax.block_until_ready(step(params, state, data[done % len(data)]))
+        done += 1
+    return done / elapsed
+
+
+def neighbours(vectors: np.ndarray, vocabulary: list[str], word: str, count: int = 6) -> list[str]:
+    at = vocabulary.index(word)
+    similarity = vectors @ vectors[at] / np.linalg.norm(vectors, axis=1)
+    return [vocabulary[i] for i in np.argsort(-similarity)[: count + 1] if i != at][:count]
+
+
+def save_vectors(path: pathlib.Path, vocabulary: list[str], vectors: np.ndarray) -> None:
+    """Writes word2vec's text format: the two sizes, then a word and its numbers on each line."""
+    with path.open("w", encoding="utf-8", newline="\n") as file:
+        print(*vectors.shape, file=file)
+        for word, vector in zip(vocabulary, vectors, strict=True):
+            print(word, *vector, file=file)
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("files", nargs="*", type=pathlib.Path, help="UTF-8, UTF-16 with BOM or Latin-1; may be .gz")
+    add("--steps", type=int, help="default: one for every 40 tokens, and at least 1,000")
+    add("--batch-size", type=int, default=512, help="word pairs in a step (default: %(default)s)")
+    add("--width", type=int, default=100, help="numbers in a vector (default: %(default)s)")
+    add("--learning-rate", type=float, default=0.01, help="falls to 0 (default: %(default)s)")
+    add("--min-count", type=int, default=2, help="drop rarer words (default: %(default)s)")
+    add("--seed", type=int, default=0)
+    add("--words", nargs="+", help="words to show the neighbours of")
+    add("--save", type=pathlib.Path, help="write the vectors here, in word2vec's text format")
+    add("--time", type=float, default=2, help="seconds to time each optimizer for; 0 skips it")
+    args = parser.parse_args(argv)
+    for name in ("steps", "batch_size", "width", "learning_rate", "min_count"):
+        if getattr(args, name) is not None and not 0 < getattr(args, name) < np.inf:
+            parser.error(f"--{name.replace('_', '-')} must be positive")
+    if args.seed < 0:
+        parser.error("--seed must not be negative")
+    return args
+
+
+def check_destination(path: pathlib.Path, inputs: Sequence[pathlib.Path]) -> None:
+    """Fails before training rather than after it."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise CorpusError(f"{path}: not a file name in an existing folder")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise CorpusError(f"{path}: no permission to write")
+    if path.resolve() in [file.resolve() for file in inputs]:
+        raise CorpusError(f"{path}: saving would overwrite an input file")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.save:
+        check_destination(args.save, args.files)
+    texts = map(read_text, args.files) if args.files else standard_library_texts()
+    vocabulary, tokens = index_words(texts, args.min_count)
+    if len(tokens) < MIN_TOKENS or len(vocabulary) < 2:
+        raise CorpusError(
+            f"too little text: {len(tokens)} tokens of {len(vocabulary)} words that occur at least "
+            f"{args.min_count} times; {MIN_TOKENS} tokens of 2 words are needed"
+        )
+    print(f"{len(tokens):,} tokens, {len(vocabulary):,} words")
+    counts = np.bincount(tokens)
+    train, held_out = (batches(t, counts, args.batch_size, args.seed) for t in hold_out(tokens))
+    test_data = list(itertools.islice(held_out, 100))
+
+    steps = args.steps or max(len(tokens) // 40, 1000)
+    schedule = optax.linear_schedule(args.learning_rate, 0, steps)
+    settings = {"decay": 0.99, "eps": 1e-10, "initial_scale": 1e-6}
+    tx = jaxops.rmsprop(schedule, **settings)
+    step = make_step(jaxops.value_and_sparse_grad(loss_fn, tables=["word", "context"]), tx)
+    new_params = functools.partial(init_params, len(vocabulary), args.width, args.seed)
+
+    params = new_params()
+    state = tx.init(params)
+    print(f"Held-out loss before: {mean_loss(params, test_data):.3f}", flush=True)
+    every = max(steps // (100 if sys.stderr.isatty() else 10), 1)
+    for done, batch in enumerate(itertools.islice(train, steps), 1):
+        params, state, loss = step(params, state, batch)
+        if (steps - done) % every == 0:
+            show_progress(done, steps, float(loss))
+    print(f"Held-out loss after:  {mean_loss(params, test_data):.3f}")
+
+    vectors = np.asarray(params["word"])
+    if args.save:
+        save_vectors(args.save, vocabulary, vectors)
+        print(f"Saved the vectors to {args.save}")
+    common = [
+        word for word in QUERIES if word in vocabulary and counts[vocabulary.index(word)] > 50
+    ]
+    for word in split_words(" ".join(args.words or common or vocabulary[:4])):
+        near = (
+            neighbours(vectors, vocabulary, word) if word in vocabulary else ["(not in the text)"]
+        )
+        print(f"  {word}: {', '.join(near)}")
+
+    if args.time > 0:
+        dense_tx = optax.rmsprop(schedule, **settings)
+        dense_step = make_step(jax.value_and_grad(loss_fn), dense_tx)
+        data = list(itertools.islice(train, 1000))
+        ours = steps_per_second(step, params, state, data, args.time)
+        params = new_params()
+        dense = steps_per_second(dense_step, params, dense_tx.init(params), data, args.time)
+        print(
+            f"Steps per second: jaxops {ours:,.0f}, jax.grad with optax.rmsprop {dense:,.0f} "
+            f"({ours / dense:.1f}x)"
+        )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        run(parse_arguments(argv))
+    except (CorpusError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""Every Python block in the manual and every docstring example runs."""
+
+import doctest
+import re
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import jaxops
+from tests.helpers import ROOT
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+PAGES = {
+    str(path.relative_to(ROOT)): blocks
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (blocks := re.findall(r"^```python\n(.*?)^```", path.read_text("utf-8"), re.M | re.S))
+}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_code_on_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    source = "\n".join(PAGES[page])
+    if "import tensorflow" in source:
+        pytest.importorskip("tensorflow")
+    assert "assert " in source, "a page must check its own results"
+    monkeypatch.chdir(tmp_path)
+    exec(compile(source, page, "exec"), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("name", [n for n in jaxops.__all__ if n != "PAD" and "Stat" not in n])
+def test_each_function_has_an_example_that_is_right(name):
+    names = {"jax": jax, "jnp": jnp, "optax": optax, "jaxops": jaxops}
+    runner = doctest.DocTestRunner()
+    for example in doctest.DocTestFinder().find(getattr(jaxops, name), name, globs=names):
+        runner.run(example)
+    assert runner.tries > 0
+    assert runner.failures == 0

@@ -1,0 +1,88 @@
+import gzip
+import re
+
+import corpus
+import numpy as np
+import pytest
+import word_vectors
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+TEXT = "Déjà vu, déjà lu.\nNaïve café\n"
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [
+        ("", "utf-8"),
+        ("", "latin-1"),
+        *[("\ufeff", f"utf-{n}") for n in ("8", "16le", "16be", "32le")],
+    ],
+)
+def test_every_way_of_saving_gives_the_same_words(tmp_path, mark, encoding, line_end, pack):
+    path = tmp_path / "text"
+    path.write_bytes(pack((mark + TEXT.replace("\n", line_end)).encode(encoding)))
+    assert corpus.split_words(corpus.read_text(path)) == [
+        "déjà",
+        "vu",
+        "déjà",
+        "lu",
+        "naïve",
+        "café",
+    ]
+
+
+def test_accents_stay_with_their_letters():
+    assert corpus.split_words("cafe\u0301 हिन्दी x2y") == ["café", "हिन्दी", "x", "y"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "No such file"),
+        (b"", "the file is empty"),
+        (b"\xef\xbb\xbf \r\n", "the file is empty"),
+        (gzip.compress(b"some text")[:-5], "ended before"),
+        (TEXT.encode("utf-16le"), "UTF-16 without a byte order mark"),
+        (b"a few a few words", "too little text"),
+    ],
+)
+def test_an_unusable_file_gets_a_one_line_error(tmp_path, content, message):
+    path = tmp_path / "text"
+    if content is not None:
+        path.write_bytes(content)
+    with pytest.raises(SystemExit, match=f"^error: [^\n]*{message}[^\n]*$"):
+        word_vectors.main([str(path)])
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("text", "overwrite"), ("no/out", "existing folder")]
+)
+def test_a_bad_destination_fails_before_training(tmp_path, name, message):
+    with pytest.raises(SystemExit, match=message):
+        word_vectors.main([str(tmp_path / "text"), "--save", str(tmp_path / name)])
+
+
+def test_it_learns_which_words_go_together_and_saves_them(tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    topics = [[topic + letter for letter in "abcdefg"] for topic in "pqrstuvw"]
+    text, saved = tmp_path / "text", tmp_path / "vectors"
+    text.write_text("\n".join(" ".join(rng.choice(topics[i % 8], 300)) for i in range(200)))
+    word_vectors.main([str(text), "--words", "Pa", "zz", "--save", str(saved), "--time", "0.01"])
+
+    output = capsys.readouterr()
+    before, after = map(float, re.findall(r"Held-out loss \w+: +(\S+)", output.out))
+    assert after < 0.6 * before
+    assert set(re.search("pa: (.*)", output.out)[1].split(", ")) == set(topics[0][1:])
+    assert "zz: (not in the text)" in output.out
+    assert re.search(r"Steps per second: jaxops [\d,]+, jax.grad with optax", output.out)
+    assert "1500/1500 steps" in output.err
+    header, *lines = saved.read_text().splitlines()
+    assert header == "56 100"
+    assert np.array([line.split()[1:] for line in lines], float).shape == (56, 100)
+
+
+def test_the_default_text_is_the_standard_library():
+    assert "assert" in corpus.split_words(next(corpus.standard_library_texts()))
