@@ -1,6 +1,22 @@
 """Row-sparse gradients, accumulators and RMSProp for JAX and optax."""
 
 from jaxops.autodiff.sparse_grad import sparse_grad, value_and_sparse_grad
+from jaxops.ops.accumulate_map import accumulate_map
+from jaxops.ops.accumulate_n import accumulate_n
+from jaxops.ops.accumulate_n import accumulate_n as accumulate_n_v2
+from jaxops.ops.accumulator import (
+    accumulator_apply_gradient,
+    accumulator_num_accumulated,
+    accumulator_set_global_step,
+    accumulator_take_gradient,
+    sparse_accumulator_apply_gradient,
+)
+from jaxops.ops.accumulator_state import (
+    AccumulatorState,
+    AccumulatorStatus,
+    conditional_accumulator,
+    sparse_conditional_accumulator,
+)
 from jaxops.ops.rms_prop import (
     apply_centered_rms_prop,
     apply_rms_prop,
@@ -9,17 +25,32 @@ from jaxops.ops.rms_prop import (
 )
 from jaxops.sparse.ids import PAD
 from jaxops.sparse.row_sparse import RowSparse
+from jaxops.transforms.accumulate_gradients import AccumulateGradientsState, accumulate_gradients
 from jaxops.transforms.rmsprop import RMSPropState, rmsprop
 
 __all__ = [
     "PAD",
+    "AccumulateGradientsState",
+    "AccumulatorState",
+    "AccumulatorStatus",
     "RMSPropState",
     "RowSparse",
+    "accumulate_gradients",
+    "accumulate_map",
+    "accumulate_n",
+    "accumulate_n_v2",
+    "accumulator_apply_gradient",
+    "accumulator_num_accumulated",
+    "accumulator_set_global_step",
+    "accumulator_take_gradient",
     "apply_centered_rms_prop",
     "apply_rms_prop",
+    "conditional_accumulator",
     "rmsprop",
+    "sparse_accumulator_apply_gradient",
     "sparse_apply_centered_rms_prop",
     "sparse_apply_rms_prop",
+    "sparse_conditional_accumulator",
     "sparse_grad",
     "value_and_sparse_grad",
 ]

@@ -175,6 +175,11 @@ def inexact(name: str, dtype: Any) -> None:
         raise TypeError(f"{name} must have a floating or complex dtype, but has {dtype}")
 
 
+def summable(name: str, dtype: Any) -> None:
+    if not jnp.issubdtype(dtype, jnp.number):
+        raise TypeError(f"{name} must hold numbers, but has dtype {dtype}")
+
+
 def same_kind(name: str, dtype: Any, other: str, expected: Any) -> None:
     """Both real floats or both complex, of any width."""
     if not _dtypes.is_inexact(dtype) or _dtypes.is_complex(dtype) != _dtypes.is_complex(expected):

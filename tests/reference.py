@@ -38,3 +38,50 @@ def sparse_rms_prop(state, lr, rho, momentum, epsilon, grad, ids):
         for name, value in rms_prop(old, lr, rho, momentum, epsilon, total).items():
             new[name][row] = value
     return new
+
+
+class Accumulator:
+    """An accumulator for one dense array and one table, with a plain dict for the rows."""
+
+    def __init__(self, num_rows, capacity, reduction, max_staleness, skip_nonfinite):
+        self.num_rows, self.capacity, self.reduction = num_rows, capacity, reduction
+        self.max_staleness, self.skip_nonfinite = max_staleness, skip_nonfinite
+        self.step = 0
+        self.refused = dict.fromkeys(["stale", "bad_index", "non_finite", "overflow"], 0)
+        self.clear()
+
+    def clear(self):
+        self.count, self.weight, self.dense, self.rows, self.row_weights = 0, 0, 0, {}, {}
+
+    def verdict(self, local_step, dense, ids, values, weight):
+        rows = row_sums(ids, values)
+        is_finite = np.isfinite(dense).all() and all(np.isfinite(v).all() for v in rows.values())
+        if local_step < self.step - self.max_staleness:
+            return "stale"
+        if not all(0 <= row < self.num_rows for row in rows):
+            return "bad_index"
+        if self.skip_nonfinite and weight and not is_finite:
+            return "non_finite"
+        return "overflow" if len(self.rows | rows) > self.capacity else "accepted"
+
+    def apply(self, local_step, dense, ids, values, weight):
+        verdict = self.verdict(local_step, dense, ids, values, weight)
+        if verdict != "accepted":
+            self.refused[verdict] += 1
+            return
+        self.count += 1
+        self.weight += weight
+        self.dense += weight * f64(dense) if weight else np.zeros_like(dense, float)
+        for row, value in row_sums(ids, values).items():
+            self.rows[row] = self.rows.get(row, 0) + (weight * value if weight else 0)
+            self.row_weights[row] = self.row_weights.get(row, 0) + weight
+
+    def take(self):
+        def divisor(own):
+            return {"sum": 1, "mean": own, "batch_mean": self.weight}[self.reduction] or 1
+
+        rows = {row: total / divisor(self.row_weights[row]) for row, total in self.rows.items()}
+        dense = self.dense / divisor(self.weight)
+        self.clear()
+        self.step += 1
+        return dense, rows

@@ -64,7 +64,7 @@ def materialize(tables: Sequence[jax.Array], values: Sequence[Any]) -> list[Any]
     def whole(view: View) -> jax.Array:
         array = tables[view.table]
         for eqn in view.deferred:
-            if len(eqn.invars) == 1:
+            if len(eqn.invars) == 1:  # Not accumulate_map's marker, which changes no value.
                 with jaxprs.context_of(eqn):
                     (array,) = jaxprs.bind(eqn, [array])
         return array

@@ -17,6 +17,7 @@ from jaxops.autodiff.program import (
     refuse_dense_use,
     split_by_site,
 )
+from jaxops.ops.accumulate_map import jaxops_wide_tangent
 
 # Operations that leave every value in its place, and whose derivative is the identity or zero.
 _DEFERRED = {
@@ -88,5 +89,8 @@ def _rewrite_equation(eqn: JaxprEqn, views: Sequence[View | None], live: Sequenc
 
 
 def _can_wait(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name == "custom_jvp_call":
+        body, _ = jaxprs.open_jaxpr(eqn.params["call_jaxpr"])
+        return body.debug_info.func_name == jaxops_wide_tangent.fun.__name__
     result: Any = eqn.outvars[0].aval if eqn.outvars else None
     return eqn.primitive.name in _DEFERRED and _dtypes.is_inexact(result.dtype)

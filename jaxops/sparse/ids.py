@@ -21,6 +21,16 @@ def in_range(ids: Any, num_rows: int | None) -> jax.Array:
     return jnp.where(is_row(ids, num_rows), ids, PAD)
 
 
+def take(x: jax.Array, positions: jax.Array) -> jax.Array:
+    """`x[positions]` for a batch-sized `x`. A position out of range reads the nearest entry."""
+    return x.at[positions].get(mode="clip", wrap_negative_indices=False)
+
+
+def put(x: jax.Array, positions: jax.Array, method: str, values: jax.Array) -> jax.Array:
+    """`x.at[positions].<method>(values)` for a batch-sized `x`, dropping those out of range."""
+    return getattr(x.at[positions], method)(values, mode="drop", wrap_negative_indices=False)
+
+
 def check_ids(name: str, ids: Any, num_rows: int | None) -> Any:
     """`ids` as an int32 vector. A traced id out of range stays out of range."""
     ids = _checks.integer_vector(name, ids)

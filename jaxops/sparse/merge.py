@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxops import _dtypes
 from jaxops.sparse import mesh
-from jaxops.sparse.ids import PAD, in_range
+from jaxops.sparse.ids import PAD, in_range, put, take
 
 
 class Merged(NamedTuple):
@@ -20,23 +20,34 @@ class Merged(NamedTuple):
     size: jax.Array
 
 
+class Groups(NamedTuple):
+    """Distinct ids as in `Merged`, and the position among them of each id given."""
+
+    ids: jax.Array
+    target: jax.Array
+    """The length for an id that is out of range."""
+    size: jax.Array
+
+
 @jax.jit(static_argnames="num_rows")
 def merge(ids: Any, values: Any, num_rows: int | None) -> Merged:
     """Sums the values of equal ids and drops those out of range. The length stays."""
-    ids = mesh.replicate(in_range(ids, num_rows))
+    ids, target, size = group(ids, num_rows)
     values = _dtypes.widen(mesh.replicate(values))
+    return Merged(ids, put(jnp.zeros_like(values), target, "add", values), size)
+
+
+@jax.jit(static_argnames="num_rows")
+def group(ids: Any, num_rows: int | None) -> Groups:
+    ids = mesh.replicate(in_range(ids, num_rows))
     length = len(ids)
     if length == 0:
-        return Merged(ids, values, jnp.int32(0))
+        return Groups(ids, ids, jnp.int32(0))
     first = lax.platform_dependent(ids, cpu=first_by_hashing, default=first_by_sorting)
     is_first = (first == jnp.arange(length, dtype=jnp.int32)) & (ids != PAD)
     seen = jnp.cumsum(is_first, dtype=jnp.int32)
-    target = jnp.where(ids == PAD, length, _take(seen, first) - 1)
-    return Merged(
-        _at(jnp.full_like(ids, PAD), target, "set", ids),
-        _at(jnp.zeros_like(values), target, "add", values),
-        seen[-1],
-    )
+    target = jnp.where(ids == PAD, length, take(seen, first) - 1)
+    return Groups(put(jnp.full_like(ids, PAD), target, "set", ids), target, seen[-1])
 
 
 def first_by_hashing(ids: jax.Array) -> jax.Array:
@@ -54,8 +65,8 @@ def first_by_hashing(ids: jax.Array) -> jax.Array:
         is_open = first == length
         bucket = ((ids.astype(jnp.uint32) * multiplier) >> (32 - bits)).astype(jnp.int32)
         empty = jnp.full(1 << bits, length, jnp.int32)
-        winner = _take(_at(empty, jnp.where(is_open, bucket, PAD), "min", positions), bucket)
-        first = jnp.where(is_open & (_take(ids, winner) == ids), winner, first)
+        winner = take(put(empty, jnp.where(is_open, bucket, PAD), "min", positions), bucket)
+        first = jnp.where(is_open & (take(ids, winner) == ids), winner, first)
         return multiplier * np.uint32(0x2C9277B5), first
 
     start = np.uint32(0x9E3779B1), jnp.full_like(ids, length)
@@ -67,12 +78,4 @@ def first_by_sorting(ids: jax.Array) -> jax.Array:
     positions = jnp.arange(len(ids), dtype=jnp.int32)
     ordered, origin = lax.sort_key_val(ids, positions)
     run_start = lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1), positions, 0))
-    return _at(jnp.zeros_like(ids), origin, "set", _take(origin, run_start))
-
-
-def _take(x: jax.Array, positions: jax.Array) -> jax.Array:
-    return x.at[positions].get(mode="clip", wrap_negative_indices=False)
-
-
-def _at(x: jax.Array, positions: jax.Array, method: str, values: jax.Array) -> jax.Array:
-    return getattr(x.at[positions], method)(values, mode="drop", wrap_negative_indices=False)
+    return put(jnp.zeros_like(ids), origin, "set", take(origin, run_start))

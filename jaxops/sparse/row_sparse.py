@@ -178,8 +178,7 @@ def check_rows(
     """Ids and values as arrays, checked against each other and the shape of the table `owner`."""
     ids = check_ids(ids_name, ids, shape[0])
     rows = _checks.as_array(name, values, like)
-    if rows.dtype == bool:
-        raise TypeError(f"{name} must hold numbers, but has dtype bool")
+    _checks.summable(name, rows.dtype)
     if rows.shape == ids.shape == (0,) and not _checks.is_array(values):
         rows = rows.reshape(0, *shape[1:])
     if rows.shape[:1] != ids.shape:

@@ -26,6 +26,9 @@ def per_row(x: jax.Array, rows: Any) -> jax.Array:
 def read_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
     if table.shape[0] == 0:
         return jnp.zeros((*ids.shape, *table.shape[1:]), table.dtype)
+    if table.dtype == jnp.bfloat16:
+        # JAX 0.10 on CPU gathers from a float32 conversion, which it would hoist out of a loop.
+        table, ids = lax.optimization_barrier((table, ids))
     return table.at[ids].get(
         mode="clip", wrap_negative_indices=False, out_sharding=mesh.rows_sharding(table)
     )

@@ -1,0 +1,117 @@
+"""A sum of computed terms whose memory does not grow with their number."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import mapped_aval
+
+from jaxops import _checks, _dtypes
+from jaxops._tree import Layout, PyTree
+from jaxops.sparse import mesh
+from jaxops.sparse.row_sparse import is_sparse, unchecked
+
+
+def accumulate_map(fn: Callable[[PyTree], PyTree], xs: PyTree) -> PyTree:
+    """The sum of `fn(x)` over the leading axis of `xs`, one term at a time.
+
+    Memory does not depend on the number of terms. That holds for the backward pass too, which
+    computes each term again instead of storing it. Half-precision sums run in float32, and so do
+    the gradients of half-precision arrays that `fn` closes over.
+
+    Args:
+        fn: A function that returns an array, a `RowSparse` or a pytree of them.
+        xs: An array, or a pytree of arrays with one leading size. A size of 0 gives zeros.
+
+    Returns:
+        The sum, in the terms' dtypes. A `RowSparse` leaf lists the rows of all its terms.
+
+    Raises:
+        ValueError: If the leaves of `xs` have no common leading size.
+        TypeError: If a term is bool.
+
+    Examples:
+        >>> def total(x):
+        ...     return jaxops.accumulate_map(lambda i: i * x, jnp.arange(1.0, 101.0))
+        >>> print(total(2.0), jax.grad(total)(2.0))
+        10100.0 5050.0
+    """
+    xs = _check_xs(xs)
+    item = jax.tree.map(lambda x: mapped_aval(len(x), 0, jax.typeof(x)), xs)
+    closed, term = jax.make_jaxpr(fn, return_shape=True)(item)
+    return _sum(closed.jaxpr, jax.tree.structure(term), list(closed.consts), jax.tree.leaves(xs))
+
+
+def _check_xs(xs: PyTree) -> PyTree:
+    layout = Layout("xs", xs)
+    if not layout.leaves:
+        raise ValueError("xs must hold at least one array")
+    first = jnp.shape(layout.leaves[0])
+    for path, leaf in zip(layout.paths, layout.leaves, strict=True):
+        if not _checks.is_array(leaf) or leaf.ndim == 0:
+            raise ValueError(f"xs{path} must be an array with a leading axis, but is {leaf!r}")
+        if leaf.shape[0] != first[0]:
+            raise ValueError(
+                f"xs{path} has leading size {len(leaf)}, but xs{layout.paths[0]} has {first[0]}"
+            )
+    return layout.unflatten(
+        _checks.as_array(f"xs{path}", leaf) if isinstance(leaf, np.ndarray) else leaf
+        for path, leaf in zip(layout.paths, layout.leaves, strict=True)
+    )
+
+
+@jax.custom_jvp
+def jaxops_wide_tangent(x: jax.Array, wide: jax.Array) -> jax.Array:
+    """`x`, with the tangent of its float32 copy, so that a loop sums its gradient in float32."""
+    return x
+
+
+@jaxops_wide_tangent.defjvp
+def _(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[Any, Any]:
+    return jaxops_wide_tangent(*primals), tangents[1].astype(primals[0].dtype)
+
+
+def _is_half(x: Any) -> bool:
+    return _checks.is_array(x) and _dtypes.is_inexact(x.dtype) and x.dtype.itemsize < 4
+
+
+@jax.jit(static_argnums=(0, 1))
+def _sum(jaxpr: Any, treedef: Any, consts: list[Any], xs: list[jax.Array]) -> PyTree:
+    wide = [_dtypes.widen(x) if _is_half(x) else None for x in consts]
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def compute(x: list[jax.Array]) -> PyTree:
+        closure = [
+            c if w is None else jaxops_wide_tangent(c, w) for c, w in zip(consts, wide, strict=True)
+        ]
+        return jax.tree.unflatten(treedef, jax.core.eval_jaxpr(jaxpr, closure, *x))
+
+    types = jax.tree.unflatten(treedef, [var.aval for var in jaxpr.outvars])
+    layout = Layout("fn(x)", types, is_leaf=is_sparse)
+    for path, leaf in zip(layout.paths, layout.leaves, strict=True):
+        _checks.summable(f"fn(x){path}", leaf.dtype)
+
+    def step(totals: list[Any], x: list[jax.Array]) -> tuple[list[Any], list[Any]]:
+        terms = layout.flatten("fn(x)", compute(x))
+        totals = [
+            t if t is None else t + _dtypes.widen(y) for t, y in zip(totals, terms, strict=True)
+        ]
+        return totals, [(y.indices, y.values) if is_sparse(y) else None for y in terms]
+
+    def finish(leaf: Any, total: Any, rows: Any) -> Any:
+        if not is_sparse(leaf):
+            return total.astype(leaf.dtype)
+        ids, values = (lax.collapse(mesh.replicate_if_explicit(x), 0, 2) for x in rows)
+        return unchecked(ids, values, leaf.shape)
+
+    zeros = [
+        None
+        if is_sparse(leaf)
+        else mesh.place_as(jnp.zeros(leaf.shape, _dtypes.wide(leaf.dtype)), leaf)
+        for leaf in layout.leaves
+    ]
+    return layout.unflatten(map(finish, layout.leaves, *lax.scan(step, zeros, xs)))

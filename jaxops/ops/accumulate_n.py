@@ -1,0 +1,155 @@
+"""AccumulateNV2: the sum of many terms that are never all in memory."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxops import _checks, _dtypes
+from jaxops._tree import Layout, PyTree
+from jaxops.sparse.row_sparse import RowSparse, check_gradient, concatenate, is_sparse, unbatched
+
+# A list is added this many terms at a time: few passes over memory, and a bounded compile.
+_TERMS_PER_CALL = 32
+
+
+def accumulate_n(
+    inputs: Iterable[PyTree], shape: Sequence[int | None] | None = None, name: str | None = None
+) -> PyTree:
+    """The elementwise sum of the inputs: TensorFlow's `AccumulateNV2`. Also `accumulate_n_v2`.
+
+    Terms are added from left to right, so the result is reproducible. Half precision is summed in
+    float32 and rounded once. Integers wrap. The sum has forward and reverse derivatives.
+
+    Args:
+        inputs: Arrays, `RowSparse` arrays or pytrees of them, all of one structure, shape and
+            numeric dtype. An iterator is consumed one item at a time, so that an eager call needs
+            memory for one item and the sum. Under `jit`, use `accumulate_map` for that.
+        shape: The shape that every leaf must have. None stands for any size. TensorFlow's op does
+            not check it.
+        name: A `jax.named_scope` for the additions.
+
+    Returns:
+        The sum, in the inputs' dtype. A leaf that is sparse in every term is a `RowSparse` that
+        lists all their rows.
+
+    Raises:
+        ValueError: If there are no inputs, or shapes or structures differ.
+        TypeError: If dtypes differ or are bool, or `inputs` is itself an array.
+
+    Examples:
+        >>> print(jaxops.accumulate_n(i * jnp.ones(2) for i in range(1, 101)))
+        [5050. 5050.]
+    """
+    if not isinstance(inputs, Iterable) or isinstance(inputs, Mapping) or _checks.is_array(inputs):
+        raise TypeError(f"inputs must be a list or an iterator, but is a {type(inputs).__name__}")
+    if shape is not None:
+        shape = _checks.partial_shape("shape", shape)
+        if any(size is not None and size < 0 for size in shape):
+            raise ValueError(f"shape must use None for an unknown size, but is {shape}")
+    is_stream = not isinstance(inputs, list | tuple)
+    total = None
+    # No enumerate(): it would keep the last item alive while the next is being made.
+    for term in inputs:
+        if total is None:
+            total = _Sum(term, shape, name)
+        if total.num_pending == _TERMS_PER_CALL:
+            total.add_pending(wait=False)
+        total.append(term)
+        del term
+        if is_stream:
+            total.add_pending(wait=True)
+    if total is None:
+        raise ValueError("inputs must hold at least one term, but is empty")
+    return total.result()
+
+
+class _Sum:
+    """A running sum. Each leaf has a dense total, dense terms not yet added, and sparse terms."""
+
+    def __init__(self, first: PyTree, shape: tuple[int | None, ...] | None, name: str | None):
+        self.layout = Layout("inputs[0]", first, is_leaf=is_sparse)
+        self.name = name
+        self.types = [
+            _term_type(f"inputs[0]{path}", leaf)
+            for path, leaf in zip(self.layout.paths, self.layout.leaves, strict=True)
+        ]
+        self.layout.leaves.clear()  # Or the first term would stay in memory.
+        for path, (leaf_shape, _) in zip(self.layout.paths, self.types, strict=True):
+            if shape is not None and not _checks.shapes_agree(leaf_shape, shape):
+                raise ValueError(f"inputs[0]{path} has shape {leaf_shape}, but shape is {shape}")
+        self.totals: list[Any] = [None] * len(self.types)
+        self.pending: list[list[Any]] = [[] for _ in self.types]
+        self.sparse: list[list[RowSparse]] = [[] for _ in self.types]
+        self.count = self.num_pending = 0
+
+    def append(self, term: PyTree) -> None:
+        name = f"inputs[{self.count}]"
+        for i, leaf in enumerate(self.layout.flatten(name, term)):
+            path, (shape, dtype) = self.layout.paths[i], self.types[i]
+            leaf = check_gradient(name + path, leaf, f"an earlier input{path}", shape, dtype)
+            if leaf.dtype != dtype:
+                raise TypeError(f"{name}{path} has dtype {leaf.dtype}, but inputs[0] has {dtype}")
+            if None in shape:
+                self.types[i] = leaf.shape, dtype
+            (self.sparse if is_sparse(leaf) else self.pending)[i].append(leaf)
+        self.count += 1
+        self.num_pending += 1
+
+    def add_pending(self, wait: bool) -> None:
+        with self._scope():
+            self.totals = _add_in_place(self.totals, self.pending)
+        self.pending, self.num_pending = [[] for _ in self.types], 0
+        if wait:
+            # Dispatch is asynchronous, and every queued addition keeps its term in memory.
+            jax.block_until_ready([x for x in self.totals if not isinstance(x, jax.core.Tracer)])
+
+    def result(self) -> PyTree:
+        with self._scope():
+            rows = [_concatenate_many(parts) if parts else None for parts in self.sparse]
+            dtypes = tuple(dtype for _, dtype in self.types)
+            dense = _finish(self.totals, self.pending, rows, dtypes)
+        return self.layout.unflatten(
+            r if d is None else d for d, r in zip(dense, rows, strict=True)
+        )
+
+    def _scope(self) -> Any:
+        return contextlib.nullcontext() if self.name is None else jax.named_scope(self.name)
+
+
+def _term_type(name: str, x: Any) -> tuple[tuple[Any, ...], Any]:
+    x = unbatched(name, x) if is_sparse(x) else _checks.as_array(name, x)
+    _checks.summable(name, x.dtype)
+    return x.shape, x.dtype
+
+
+def _add(totals: list[Any], pending: list[list[Any]]) -> list[Any]:
+    def add(total: Any, term: jax.Array) -> jax.Array:
+        return _dtypes.widen(term) if total is None else total + _dtypes.widen(term)
+
+    return [
+        functools.reduce(add, terms, total) for total, terms in zip(totals, pending, strict=True)
+    ]
+
+
+# The totals are buffers of our own, never the caller's.
+_add_in_place = jax.jit(_add, donate_argnums=0)
+
+
+@jax.jit(static_argnames="dtypes")
+def _finish(
+    totals: list[Any], pending: list[list[Any]], rows: list[Any], dtypes: tuple[Any, ...]
+) -> list[Any]:
+    return [
+        None if total is None else (total if sparse is None else total + sparse).astype(dtype)
+        for total, sparse, dtype in zip(_add(totals, pending), rows, dtypes, strict=True)
+    ]
+
+
+def _concatenate_many(parts: list[RowSparse]) -> RowSparse:
+    while len(parts) > 1:
+        starts = range(0, len(parts), _TERMS_PER_CALL)
+        parts = [concatenate(parts[i : i + _TERMS_PER_CALL]) for i in starts]
+    return parts[0]

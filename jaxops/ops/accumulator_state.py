@@ -1,0 +1,277 @@
+"""The accumulator record, and the functions that make one."""
+
+import dataclasses
+import enum
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxops import _checks, _dtypes
+from jaxops._tree import Layout, PyTree, Tables, key_names, pick_tables, table_names
+from jaxops.sparse import held_rows, mesh
+from jaxops.sparse.row_sparse import table_shape
+
+_REDUCTIONS = ("mean", "batch_mean", "sum")
+
+
+class AccumulatorStatus(enum.IntEnum):
+    """What became of the last gradient. If several refusals apply, the first listed here is given.
+
+    Attributes:
+        ACCEPTED: It was added, or none has come yet.
+        STALE: Its `local_step` was too old, or did not fit in int32.
+        BAD_INDEX: It listed a row that the table does not have, or had the wrong `gradient_shape`.
+        NON_FINITE: It held NaN or infinity under `skip_nonfinite`, or its weight was invalid.
+        OVERFLOW: Its rows did not fit in `capacity`.
+    """
+
+    ACCEPTED = 0
+    STALE = 1
+    BAD_INDEX = 2
+    NON_FINITE = 3
+    OVERFLOW = 4
+
+
+class Refusals(NamedTuple):
+    """How many gradients were refused for each reason, in the order of `AccumulatorStatus`."""
+
+    stale: jax.Array
+    bad_index: jax.Array
+    non_finite: jax.Array
+    overflow: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    shapes: tuple[tuple[Any, ...], ...]
+    dtypes: tuple[np.dtype, ...]
+    reduction: str
+    max_staleness: int
+    skip_nonfinite: bool
+
+
+class _NoFields(NamedTuple):
+    pass
+
+
+class Static(_NoFields):
+    """Settings held in the type of an empty named tuple.
+
+    JAX then treats them as structure, and orbax and flax, which both know named tuples, save
+    nothing for them and take them from the target when restoring.
+    """
+
+    value: ClassVar[Settings]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _static, (self.value,)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+@functools.cache
+def _static(settings: Settings) -> Static:
+    name = f"Static[{settings}]"  # JAX quotes it when two structures differ.
+    return type(name, (Static,), {"value": settings})()
+
+
+class AccumulatorState(NamedTuple):
+    """An accumulator. Its counters are int32, and stop at the largest one rather than wrap.
+
+    Attributes:
+        global_step: The step that gradients are judged against. Each take adds 1.
+        num_accumulated: The number of gradients held.
+        weight: Their total weight.
+        status: The `AccumulatorStatus` of the last gradient.
+        refused: Counts of refusals over the accumulator's life: `.stale`, `.bad_index`,
+            `.non_finite` and `.overflow`.
+        sums: The weighted sums, at least float32. A table's leaf is a record whose `.size` is the
+            number of rows held.
+        settings: The constructor's arguments. They are part of the structure, and are not saved.
+    """
+
+    global_step: jax.Array
+    num_accumulated: jax.Array
+    weight: jax.Array
+    status: jax.Array
+    refused: Refusals
+    sums: PyTree
+    settings: Static
+
+
+def conditional_accumulator(
+    like: PyTree,
+    *,
+    tables: Tables = None,
+    capacity: Any = None,
+    reduction: str = "mean",
+    max_staleness: int = 0,
+    skip_nonfinite: bool = False,
+) -> AccumulatorState:
+    """An empty accumulator for the gradients of a model: TensorFlow's `ConditionalAccumulator`.
+
+    Unlike TensorFlow's, one accumulator serves the whole model, so every variable averages the same
+    gradients, and it counts what it refuses.
+
+    Args:
+        like: A pytree of arrays or `jax.ShapeDtypeStruct`s with the gradients' shapes and dtypes.
+        tables: The leaves whose gradients are `RowSparse`, picked as in `value_and_sparse_grad`.
+        capacity: The number of distinct rows that a table can hold between takes. An int, a dict
+            from key names to ints, a prefix tree of ints, or one int for each name in `tables`.
+        reduction: In either letter case. `"mean"` divides each row by the weight of the gradients
+            that listed it, as TensorFlow does. `"batch_mean"` divides by all accepted weight, which
+            gives the gradient of one large batch. `"sum"` does not divide.
+        max_staleness: A gradient is stale if `local_step < global_step - max_staleness`.
+        skip_nonfinite: Whether to refuse a gradient that holds NaN or infinity.
+
+    Returns:
+        An `AccumulatorState` at step 0.
+
+    Raises:
+        ValueError: If `tables` matches nothing, a table has no capacity, or a setting is invalid.
+        TypeError: If a leaf is not floating or complex.
+
+    Examples:
+        >>> state = jaxops.conditional_accumulator({"w": jnp.zeros(2)})
+        >>> for g in (1.0, 3.0):
+        ...     state = jaxops.accumulator_apply_gradient(state, 0, {"w": jnp.full(2, g)})
+        >>> print(jaxops.accumulator_take_gradient(state, 2).gradient["w"])
+        [2. 2.]
+    """
+    layout = Layout("like", like)
+    leaves = [
+        _checks.param_like(f"like{path}", leaf)
+        for path, leaf in zip(layout.paths, layout.leaves, strict=True)
+    ]
+    capacities = _capacities(layout, tables, capacity)
+    for path, leaf, rows in zip(layout.paths, leaves, capacities, strict=True):
+        if rows is not None:
+            table_shape(f"the table like{path}", leaf.shape)
+    shapes = [leaf.shape for leaf in leaves]
+    return _new(layout, leaves, shapes, capacities, reduction, max_staleness, skip_nonfinite)
+
+
+def sparse_conditional_accumulator(
+    shape: Sequence[int | None],
+    dtype: DTypeLike = jnp.float32,
+    *,
+    capacity: int,
+    reduction: str = "mean",
+    max_staleness: int = 0,
+    skip_nonfinite: bool = False,
+) -> AccumulatorState:
+    """An empty accumulator for one table: TensorFlow's `SparseConditionalAccumulator`.
+
+    `shape` is the table's, starting with None or -1 if the row count is unknown. Memory and time
+    depend on `capacity` and the gradients, never on the row count. The other arguments and the
+    errors are those of `conditional_accumulator`.
+
+    Returns:
+        An `AccumulatorState` at step 0.
+
+    Examples:
+        >>> state = jaxops.sparse_conditional_accumulator((10**9, 64), capacity=1000)
+        >>> state.sums.values.shape
+        (1000, 64)
+    """
+    _checks.inexact("the accumulator", jnp.dtype(dtype))
+    like = jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(dtype))
+    shapes, capacities = [table_shape("shape", shape)], [_check_capacity(capacity)]
+    layout = Layout("like", like)
+    return _new(layout, [like], shapes, capacities, reduction, max_staleness, skip_nonfinite)
+
+
+def check_reduction(reduction: str) -> str:
+    if not isinstance(reduction, str) or reduction.lower() not in _REDUCTIONS:
+        raise ValueError(f"reduction must be one of {_REDUCTIONS}, but is {reduction!r}")
+    return reduction.lower()
+
+
+def _new(
+    layout: Layout,
+    leaves: Sequence[Any],
+    shapes: Sequence[tuple[Any, ...]],
+    capacities: Sequence[int | None],
+    reduction: str,
+    max_staleness: int,
+    skip_nonfinite: bool,
+) -> AccumulatorState:
+    settings = Settings(
+        tuple(shapes),
+        tuple(jnp.dtype(leaf.dtype) for leaf in leaves),
+        check_reduction(reduction),
+        _static_int("max_staleness", max_staleness, 0, _dtypes.INT32_MAX),
+        _checks.flag("skip_nonfinite", skip_nonfinite),
+    )
+    is_double = any(jnp.finfo(dtype).bits == 64 for dtype in settings.dtypes)
+    weight_dtype = jnp.float64 if is_double else jnp.float32
+
+    def no_sum(leaf: Any, shape: tuple[Any, ...], capacity: int | None) -> Any:
+        if capacity is None:
+            return mesh.full_like(leaf, 0, _dtypes.wide(leaf.dtype))
+        return held_rows.empty(capacity, shape[1:], _dtypes.wide(leaf.dtype), weight_dtype)
+
+    def zero() -> jax.Array:
+        return jnp.zeros((), jnp.int32)  # A buffer each, or the state could not be donated.
+
+    return AccumulatorState(
+        global_step=zero(),
+        num_accumulated=zero(),
+        weight=jnp.zeros((), weight_dtype),
+        status=zero(),
+        refused=Refusals._make(zero() for _ in Refusals._fields),
+        sums=layout.unflatten(map(no_sum, leaves, shapes, capacities)),
+        settings=_static(settings),
+    )
+
+
+def _capacities(layout: Layout, tables: Tables, capacity: Any) -> list[int | None]:
+    """The capacity of each leaf; None for a dense one."""
+    if (tables is None) != (capacity is None):
+        raise ValueError(
+            "tables and capacity go together: capacity is the number of distinct rows that a table "
+            "can hold between takes"
+        )
+    if tables is None or not layout.leaves:
+        return [None] * len(layout.leaves)
+    names = table_names(tables)
+    if isinstance(capacity, list | tuple) and isinstance(tables, list | tuple) and names:
+        if len(capacity) != len(names):
+            raise ValueError(f"capacity has {len(capacity)} entries, but tables has {len(names)}")
+        capacity = dict(zip(names, capacity, strict=True))
+    entries = [(key_names(keys), value) for keys, value in jax.tree.leaves_with_path(capacity)]
+
+    def find(keys: Any, path: str) -> int:
+        own = key_names(keys)
+        matches = [value for names, value in entries if names == own[: len(names)]]
+        matches = matches or [value for names, value in entries if set(names) <= set(own)]
+        if len(matches) != 1:
+            raise ValueError(f"capacity needs one entry for like{path}, but has {len(matches)}")
+        return _check_capacity(matches[0])
+
+    return [
+        find(keys, path) if is_table else None
+        for keys, path, is_table in zip(
+            layout.keys, layout.paths, pick_tables(tables, layout), strict=True
+        )
+    ]
+
+
+def _check_capacity(capacity: Any) -> int:
+    return _static_int("capacity", capacity, 1, held_rows.MAX_CAPACITY)
+
+
+def _static_int(name: str, value: Any, low: int, high: int) -> int:
+    if _checks.is_traced(value):
+        raise TypeError(f"{name} must be a static integer, but is traced; mark it as static")
+    _checks.int32_scalar(name, value, low)
+    if value > high:
+        raise ValueError(f"{name} must be at most {high}, but is {value}")
+    return operator.index(value)

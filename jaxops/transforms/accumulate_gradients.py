@@ -1,0 +1,177 @@
+"""Gradient accumulation with a staleness gate, around any optimizer."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxops import _checks
+from jaxops._tree import PyTree, Tables
+from jaxops.ops import admission
+from jaxops.ops.accumulator_state import AccumulatorState, check_reduction, conditional_accumulator
+from jaxops.sparse import mesh
+from jaxops.sparse.ids import PAD
+from jaxops.sparse.row_sparse import is_sparse, unchecked
+from jaxops.transforms.wrapping import check_transformation, jit_with_extra_args
+
+
+class AccumulateGradientsState(NamedTuple):
+    """The state of `accumulate_gradients`.
+
+    Attributes:
+        accumulator: An `AccumulatorState`, whose `global_step` is the number of updates so far.
+        inner_state: The state of the inner optimizer.
+        updated: Whether the last call ran the inner optimizer.
+    """
+
+    accumulator: AccumulatorState
+    inner_state: optax.OptState
+    updated: jax.Array
+
+
+def accumulate_gradients(
+    inner: optax.GradientTransformation,
+    num_required: ArrayLike | Callable[[Any], ArrayLike],
+    *,
+    tables: Tables = None,
+    capacity: Any = None,
+    reduction: str = "batch_mean",
+    max_staleness: ArrayLike = 0,
+    skip_nonfinite: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """Runs `inner` once for every `num_required` accepted gradients, on their reduction.
+
+    This is `optax.MultiSteps` and TensorFlow's `SyncReplicasOptimizer` in one. In between, updates
+    are zero, and neither `inner` nor its schedule advances. `update` takes three optional keywords,
+    and hands any others to `inner`:
+
+    - `local_step`: the `state.accumulator.global_step` at which the gradient was computed. Without
+      it the gradient is never stale.
+    - `weight`: the gradient's share of the mean, such as its number of examples. The default is 1.
+    - `flush`: whether to update now with whatever is held, as at the end of an epoch.
+
+    Under `jit`, a gradient whose rows overflow `capacity` is refused and counted in
+    `state.accumulator.refused.overflow`. `num_required` times the ids in a batch always suffices.
+
+    Args:
+        inner: The optimizer. With `tables` it must take `RowSparse` leaves, as `rmsprop` and `lazy`
+            do. It is given gradients in the params' dtypes.
+        num_required: The number of gradients in an update, or a schedule over the global step.
+        tables: As in `conditional_accumulator`.
+        capacity: As in `conditional_accumulator`.
+        reduction: As in `conditional_accumulator`. The default equals one large batch.
+        max_staleness: As in `conditional_accumulator`.
+        skip_nonfinite: As in `conditional_accumulator`.
+
+    Returns:
+        A transformation whose state is an `AccumulateGradientsState`.
+
+    Raises:
+        ValueError: If a setting is invalid. `update` raises as `accumulator_apply_gradient` does.
+
+    Examples:
+        >>> tx = jaxops.accumulate_gradients(optax.sgd(1.0), 2)
+        >>> update, state = tx.update(1.0, tx.init(0.0), weight=1)
+        >>> print(update, state.updated)
+        0.0 False
+        >>> update, state = tx.update(4.0, state, weight=3)
+        >>> print(update, state.updated)
+        -3.25 True
+    """
+    inner = check_transformation(inner)
+    reduction = check_reduction(reduction)
+    skip_nonfinite = _checks.flag("skip_nonfinite", skip_nonfinite)
+    staleness, staleness_ok = _checks.int32_scalar("max_staleness", max_staleness, 0)
+    if not callable(num_required):
+        _checks.int32_scalar("num_required", num_required, 1)
+
+    def init(params: PyTree) -> AccumulateGradientsState:
+        # max_staleness stays out of the state's structure, as inject_hyperparams may trace it.
+        accumulator = conditional_accumulator(
+            params,
+            tables=tables,
+            capacity=capacity,
+            reduction=reduction,
+            skip_nonfinite=skip_nonfinite,
+        )
+        return AccumulateGradientsState(accumulator, inner.init(params), jnp.zeros((), bool))
+
+    @jit_with_extra_args
+    def step(
+        submission: admission.Submission,
+        state: AccumulateGradientsState,
+        params: PyTree,
+        flush: jax.Array,
+        /,
+        **extra_args: Any,
+    ) -> tuple[PyTree, AccumulateGradientsState]:
+        accumulator = admission.admit(
+            state.accumulator, submission, jnp.where(staleness_ok, staleness, 0)
+        )
+        required = num_required(accumulator.global_step) if callable(num_required) else num_required
+        required, required_ok = _checks.int32_scalar("num_required", required, 1)
+        ready = required_ok & (accumulator.num_accumulated >= jnp.where(flush, 1, required))
+
+        @jax.jit
+        def emit(accumulator: AccumulatorState, old: optax.OptState) -> tuple[Any, ...]:
+            grads, accumulator = admission.take(accumulator, True)
+            updates, new = inner.update(grads, old, params, **extra_args)
+            new = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, old)
+            return _in_gradient_dtypes(updates, submission, accumulator), accumulator, new
+
+        def wait(accumulator: AccumulatorState, old: optax.OptState) -> tuple[Any, ...]:
+            types = emit.trace(accumulator, old)
+            updates, *_ = jax.tree.unflatten(types.out_tree, types.jaxpr.out_avals)
+            return jax.tree.map(_no_update, updates, is_leaf=is_sparse), accumulator, old
+
+        updates, *states = lax.cond(ready, emit, wait, accumulator, state.inner_state)
+        return updates, AccumulateGradientsState._make((*states, ready))
+
+    def update(
+        updates: PyTree,
+        state: AccumulateGradientsState,
+        params: PyTree = None,
+        *,
+        local_step: ArrayLike | None = None,
+        weight: ArrayLike = 1,
+        flush: ArrayLike = False,
+        **extra_args: Any,
+    ) -> tuple[PyTree, AccumulateGradientsState]:
+        leaves = admission.check_leaves(state.accumulator, "updates", updates)
+        submission = admission.submit(leaves, local_step, weight)
+        flush = _checks.bool_scalar("flush", flush)
+        updates, state = step(submission, state, params, flush, **extra_args)
+        admission.raise_on_overflow(state.accumulator)
+        return updates, state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _in_gradient_dtypes(
+    updates: PyTree, submission: admission.Submission, accumulator: AccumulatorState
+) -> PyTree:
+    def cast(update: Any, grad: Any) -> Any:
+        if update is None or grad is None:
+            return update
+        dtype = jax.tree.leaves(grad)[-1].dtype
+        if is_sparse(update):
+            return unchecked(update.indices, update.values.astype(dtype), update.shape)
+        return update.astype(dtype)
+
+    layout = admission.sums_layout(accumulator)
+    return layout.unflatten(
+        map(cast, layout.flatten("inner's updates", updates), submission.leaves)
+    )
+
+
+def _no_update(aval: Any) -> Any:
+    def full(aval: Any, fill: int) -> jax.Array:
+        return mesh.place_as(jnp.full(aval.shape, fill, aval.dtype), aval)
+
+    if is_sparse(aval):
+        return unchecked(full(aval.indices, PAD), full(aval.values, 0), aval.shape)
+    return full(aval, 0)

@@ -1,0 +1,58 @@
+"""What the transformations that wrap another one have in common."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+from jaxops import _checks
+
+
+def check_transformation(inner: Any) -> optax.GradientTransformationExtraArgs:
+    if not (hasattr(inner, "init") and hasattr(inner, "update")):
+        raise TypeError(
+            f"inner must be an optax transformation, such as optax.adam(0.1): {inner!r}"
+        )
+    return optax.with_extra_args_support(inner)
+
+
+class _ByIdentity:
+    """Makes an unhashable value usable as a static argument."""
+
+    def __init__(self, value: Any):
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, _ByIdentity) and other.value is self.value
+
+
+def jit_with_extra_args(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit(fun)`, except that keyword leaves other than arrays and numbers are static."""
+
+    @jax.jit(static_argnums=(0, 1))
+    def compiled(treedef: Any, static: tuple[Any, ...], traced: list[Any], *args: Any) -> Any:
+        unwrapped = (x.value if isinstance(x, _ByIdentity) else x for x in static)
+        leaves = [s if t is None else t for s, t in zip(unwrapped, traced, strict=True)]
+        return fun(*args, **jax.tree.unflatten(treedef, leaves))
+
+    def call(*args: Any, **extra_args: Any) -> Any:
+        leaves, treedef = jax.tree.flatten(extra_args)
+        traced = [x if _checks.is_array(x) or type(x) in (int, float) else None for x in leaves]
+        static = tuple(
+            _hashable(x) if t is None else None for x, t in zip(leaves, traced, strict=True)
+        )
+        return compiled(treedef, static, traced, *args)
+
+    return call
+
+
+def _hashable(x: Any) -> Any:
+    try:
+        hash(x)
+    except TypeError:
+        return _ByIdentity(x)
+    return x
