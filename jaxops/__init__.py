@@ -26,6 +26,7 @@ from jaxops.ops.rms_prop import (
 from jaxops.sparse.ids import PAD
 from jaxops.sparse.row_sparse import RowSparse
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState, accumulate_gradients
+from jaxops.transforms.lazy import lazy
 from jaxops.transforms.rmsprop import RMSPropState, rmsprop
 
 __all__ = [
@@ -46,6 +47,7 @@ __all__ = [
     "apply_centered_rms_prop",
     "apply_rms_prop",
     "conditional_accumulator",
+    "lazy",
     "rmsprop",
     "sparse_accumulator_apply_gradient",
     "sparse_apply_centered_rms_prop",

@@ -4,6 +4,7 @@ A wrong shape or dtype raises at trace time. A wrong value raises when it is con
 traced, `checkify` reports it, and the caller must see to it that nothing is corrupted.
 """
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -29,23 +30,25 @@ def is_array(x: Any) -> bool:
 
 def report(ok: Any, message: str) -> None:
     """Fails under `checkify` unless all of `ok` holds, and costs nothing otherwise."""
-
-    @jax.jit
-    def check(ok: jax.Array) -> None:
-        checkify.debug_check(ok, message.replace("{", "{{").replace("}", "}}"))
-
-    ok = jnp.all(ok)
+    ok, check = jnp.all(ok), _debug_check(message)
     if jax.config.jax_enable_checks:  # type: ignore[attr-defined]
         return check(ok)
     # debug_check compiles to nothing, but declares an effect, and a function with an effect loses
     # jit's fast dispatch. checkify finds the check without the declaration.
     (call,) = jax.make_jaxpr(check)(ok).eqns
-    body = call.params["jaxpr"]
-    if body.jaxpr is body:
-        body = body.replace(effects=frozenset())
-    else:
-        body = body.replace(jaxpr=body.jaxpr.replace(effects=frozenset()))
-    call.primitive.bind(ok, **call.params | {"jaxpr": body})
+    call.primitive.bind(ok, **call.params | {"jaxpr": _without_effects(call.params["jaxpr"])})
+
+
+@functools.lru_cache(maxsize=1024)
+def _debug_check(message: str) -> Any:
+    template = message.replace("{", "{{").replace("}", "}}")
+    return jax.jit(lambda ok: checkify.debug_check(ok, template))
+
+
+@functools.lru_cache(maxsize=1024)
+def _without_effects(closed: Any) -> Any:
+    jaxpr = closed.jaxpr.replace(effects=frozenset())
+    return jaxpr if closed.jaxpr is closed else closed.replace(jaxpr=jaxpr)
 
 
 def _numeric(name: str, x: Any) -> Any:

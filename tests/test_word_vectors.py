@@ -44,7 +44,7 @@ def test_accents_stay_with_their_letters():
         (None, "No such file"),
         (b"", "the file is empty"),
         (b"\xef\xbb\xbf \r\n", "the file is empty"),
-        (gzip.compress(b"some text")[:-5], "ended before"),
+        (gzip.compress(b"some text", mtime=0)[:-5], "ended before"),
         (TEXT.encode("utf-16le"), "UTF-16 without a byte order mark"),
         (b"a few a few words", "too little text"),
     ],

@@ -14,7 +14,7 @@ from jax import lax
 from jaxops import _dtypes
 from jaxops._tree import PyTree
 from jaxops.sparse import mesh
-from jaxops.sparse.ids import is_row
+from jaxops.sparse.ids import PAD, is_row
 from jaxops.sparse.merge import Merged, merge
 
 
@@ -26,6 +26,8 @@ def per_row(x: jax.Array, rows: Any) -> jax.Array:
 def read_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
     if table.shape[0] == 0:
         return jnp.zeros((*ids.shape, *table.shape[1:]), table.dtype)
+    if len(ids) == 1:
+        return read_rows(table, _with_spare(ids, PAD))[:1]
     if table.dtype == jnp.bfloat16:
         # JAX 0.10 on CPU gathers from a float32 conversion, which it would hoist out of a loop.
         table, ids = lax.optimization_barrier((table, ids))
@@ -51,12 +53,19 @@ def add_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 def _scatter(table: jax.Array, ids: jax.Array, rows: jax.Array, method: str = "set") -> jax.Array:
+    if len(ids) == 1:
+        ids, rows = _with_spare(ids, PAD), _with_spare(rows, 0)
     return getattr(table.at[ids], method)(
         mesh.place(rows, mesh.rows_sharding(table)),
         mode="drop",
         wrap_negative_indices=False,
         out_sharding=mesh.table_sharding(table),
     )
+
+
+def _with_spare(x: jax.Array, fill: int) -> jax.Array:
+    """XLA turns access to one row into a slice, and may move copies of that past `after`."""
+    return jnp.concatenate([x, jnp.full_like(x, fill)])
 
 
 def _write_one_by_one(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:

@@ -18,6 +18,8 @@ from jaxops.sparse.ids import PAD
 from jaxops.sparse.row_sparse import is_sparse, unchecked
 from jaxops.transforms.wrapping import check_transformation, jit_with_extra_args
 
+_OPAQUE: Any = object()
+
 
 class AccumulateGradientsState(NamedTuple):
     """The state of `accumulate_gradients`.
@@ -98,6 +100,12 @@ def accumulate_gradients(
             reduction=reduction,
             skip_nonfinite=skip_nonfinite,
         )
+        if type(params).__name__ == "_ParamsPlaceholder":
+            # optax.tree_map_params is asking which parts of the state mirror the params. A leaf
+            # marks a part that does not, and held rows do not.
+            accumulator = accumulator._replace(
+                settings=_OPAQUE, sums=params if tables is None else _OPAQUE
+            )
         return AccumulateGradientsState(accumulator, inner.init(params), jnp.zeros((), bool))
 
     @jit_with_extra_args

@@ -4,11 +4,13 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from flax import nnx
+from flax.training.train_state import TrainState
 
 import jaxops
-from tests.helpers import assert_close, is_sparse, listed
+from tests.helpers import MB, assert_close, is_sparse, listed, temporary_bytes
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -92,3 +94,79 @@ def test_a_tied_softmax_is_refused_at_the_line_in_the_model():
     params = Tied().init(jax.random.key(0), IDS)
     with pytest.raises(ValueError, match=r"\['embedding'\] is used densely .* test_frameworks.py"):
         jaxops.sparse_grad(Tied().apply, "embedding")(params, IDS)
+
+
+# A table of 3.2 MB, so that a copy of it shows.
+ROWS = 100_000
+TX = jaxops.lazy(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.02)))
+
+
+def error(predictions, ids):
+    return jnp.mean((predictions - ids) ** 2)
+
+
+def assert_learns_and_stays_sparse(losses, before, after, temporaries):
+    assert losses[-1] < 0.02 * losses[0]
+    assert jnp.flatnonzero((before != after).any(axis=1)).tolist() == [0, 3, 5]
+    assert temporaries < MB
+
+
+def test_flax_train_state():
+    params, apply = linen(rows=ROWS)
+    state = TrainState.create(apply_fn=apply, params=params, tx=TX)
+
+    @jax.jit
+    def step(state, ids):
+        grad_fn = jaxops.value_and_sparse_grad(
+            lambda p: error(state.apply_fn(p, ids), ids), "embedding"
+        )
+        loss, grads = grad_fn(state.params)
+        return state.apply_gradients(grads=grads), loss
+
+    losses = []
+    for _ in range(100):
+        state, loss = step(state, IDS)
+        losses.append(loss)
+    tables = (p["params"]["Embed_0"]["embedding"] for p in (params, state.params))
+    assert_learns_and_stays_sparse(losses, *tables, temporary_bytes(step, state, IDS, donate=0))
+
+
+def test_nnx_optimizer():
+    model = Nnx(ROWS)
+    optimizer = nnx.Optimizer(model, TX, wrt=nnx.Param)
+    before = jnp.copy(model.embed.embedding[...])
+
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(model, optimizer, ids):
+        graph, params, rest = nnx.split(model, nnx.Param, ...)
+        loss, grads = jaxops.value_and_sparse_grad(
+            lambda params: error(nnx.merge(graph, params, rest)(ids), ids), "embedding"
+        )(params)
+        optimizer.update(model, grads)
+        return loss
+
+    losses = [step(model, optimizer, IDS) for _ in range(100)]
+    memory = step.lower(model, optimizer, IDS).compile().memory_analysis()
+    after = model.embed.embedding[...]
+    assert_learns_and_stays_sparse(losses, before, after, memory.temp_size_in_bytes)
+
+
+def test_equinox_filter_jit():
+    model = Equinox(ROWS)
+    state, before = TX.init(eqx.filter(model, eqx.is_array)), jnp.copy(model.embedding.weight)
+
+    @eqx.filter_jit(donate="all-except-first")
+    def step(ids, model, state):
+        loss, grads = jaxops.value_and_sparse_grad(lambda m: error(m(ids), ids), "embedding")(model)
+        params, static = eqx.partition(model, eqx.is_array)
+        updates, state = TX.update(grads, state, params)
+        return eqx.combine(optax.apply_updates(params, updates), static), state, loss
+
+    losses = []
+    for _ in range(100):
+        model, state, loss = step(IDS, model, state)
+        losses.append(loss)
+    memory = step.lower(IDS, model, state).compile().compiled.memory_analysis()
+    assert_learns_and_stays_sparse(
+        losses, before, model.embedding.weight, memory.temp_size_in_bytes
+    )

@@ -93,6 +93,15 @@ def test_state_dtypes_survive_float32_gradients_for_bfloat16_params():
     assert_close(updates[:, 0], np.array([0, -0.1, 0, -0.1]), rtol=2**-6)
 
 
+@pytest.mark.parametrize(("tables", "capacity", "dtype"), [(None, None, "f2"), (True, 2, "f4")])
+def test_tree_map_params_reaches_dense_sums_but_not_held_rows(tables, capacity, dtype):
+    tx = accumulate_gradients(optax.sgd(0.1), 2, tables=tables, capacity=capacity)
+    sums = optax.tree_map_params(
+        tx, lambda x: x.astype("f2"), tx.init(jnp.ones(3))
+    ).accumulator.sums
+    assert (sums.values if tables else sums).dtype == dtype
+
+
 def test_an_overflow_raises_eagerly_and_is_counted_under_jit():
     tx = accumulate_gradients(jaxops.rmsprop(0.1), 1, tables=True, capacity=1)
     args = RowSparse([0, 1], [1.0, 1.0], (3,)), tx.init(jnp.ones(3))
@@ -116,7 +125,9 @@ def test_mistakes_are_named():
         accumulate_gradients(optax.sgd, 2)
 
 
-@pytest.mark.parametrize("inner", [jaxops.rmsprop(0.1, momentum=0.9)])
+@pytest.mark.parametrize(
+    "inner", [jaxops.rmsprop(0.1, momentum=0.9), jaxops.lazy(optax.adamw(0.1))]
+)
 @pytest.mark.parametrize("ids", [256, 2048])
 def test_the_donated_step_copies_no_table_on_either_branch(inner, ids):
     params = {"table": spec(10**6, 64), "w": spec(64)}

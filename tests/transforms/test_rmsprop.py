@@ -82,7 +82,7 @@ def test_mistakes_are_named():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("settings", [{}, {"momentum": 0.9}, {"momentum": 0.9, "centered": True}])
+@pytest.mark.parametrize("settings", [{}, {"catch_up": True}, {"momentum": 0.9, "centered": True}])
 def test_the_donated_step_needs_no_table_sized_memory(settings, dtype):
     def loss(params, ids):
         return jnp.tanh(params["embedding"][ids] @ params["w"]).sum()
@@ -90,3 +90,28 @@ def test_the_donated_step_needs_no_table_sized_memory(settings, dtype):
     params = {"embedding": spec(10**6, 64, dtype=dtype), "w": spec(64, 64, dtype=dtype)}
     tx = jaxops.rmsprop(0.1, **settings)
     assert step_temporary_bytes(loss, tx, params, spec(256, dtype="int32"), "embedding") < 2 * MB
+
+
+@pytest.mark.parametrize(("catch_up", "expected"), [(False, 1), (True, 0.829)])
+def test_catch_up_decays_a_row_for_the_steps_it_sat_out(catch_up, expected):
+    gradients = [RowSparse([row], [1.0], (2,)) for row in (0, 1, 1, 0)]
+    _, state = run(jaxops.rmsprop(0.1, catch_up=catch_up), jnp.ones(2), gradients)
+    assert_close(state.ms[0], expected)
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, jaxops.lazy], ids=["plain", "lazy"])
+@pytest.mark.parametrize("centered", [False, True])
+def test_catch_up_equals_the_dense_optimizer_over_200_steps(centered, wrap):
+    rng = np.random.default_rng(0)
+    sparse = [RowSparse(rng.integers(30, size=4), normal(i, 4, 3), (30, 3)) for i in range(200)]
+    dense = [rows.to_dense() for rows in sparse]
+    sparse[50] = dense[50]  # A leaf may be dense in one step and sparse in the next.
+    args = optax.linear_schedule(0.1, 0.01, 200), 0.9, 1e-10, 1.0, centered
+    ours, _ = run(wrap(jaxops.rmsprop(*args, catch_up=True)), jnp.ones((30, 3)), sparse)
+    theirs, _ = run(optax.rmsprop(*args[:4], centered=centered), jnp.ones((30, 3)), dense)
+    assert_close(ours, theirs, atol=1e-5)
+
+
+def test_catch_up_refuses_momentum():
+    with pytest.raises(ValueError, match="catch_up cannot be combined with momentum"):
+        jaxops.rmsprop(0.1, momentum=0.9, catch_up=True)
