@@ -19,7 +19,7 @@ from jaxops.autodiff import jaxprs
 from jaxops.autodiff.program import Program, Site, View
 from jaxops.sparse import mesh
 from jaxops.sparse.ids import PAD
-from jaxops.sparse.rows import read_rows
+from jaxops.sparse.rows import fetch_rows
 
 _Mode = lax.GatherScatterMode
 
@@ -51,7 +51,7 @@ def lookup(eqn: JaxprEqn, view: View, is_live: bool) -> Program | None:
         table = tables[view.table]
         read = rule.plan(*map(mesh.replicate_if_explicit, args[1:]))
         with mesh.context_of(table):
-            rows = read_rows(table, mesh.enter(read.ids))
+            rows = fetch_rows(table, mesh.enter(read.ids))
             rows = mesh.vary(rows, mesh.varying_axes(result))
             if has_site:
                 # Subtracting keeps the sign of a zero in the table, which adding would lose.

@@ -12,7 +12,7 @@ from jaxops._tree import Layout, PyTree
 from jaxops.sparse.row_sparse import RowSparse, check_gradient, concatenate, is_sparse, unbatched
 
 # A list is added this many terms at a time: few passes over memory, and a bounded compile.
-_TERMS_PER_CALL = 32
+_TERMS_PER_CALL = 8
 
 
 def accumulate_n(

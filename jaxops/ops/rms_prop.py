@@ -8,10 +8,9 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
 from jaxops._tree import Layout, PyTree, is_absent
-from jaxops.ops.rms_prop_rule import Hyperparameters, Slots, check_hyperparameters, rms_prop_step
-from jaxops.sparse.merge import merge
+from jaxops.ops.rms_prop_rule import Hyperparameters, check_hyperparameters, rms_prop_step
 from jaxops.sparse.row_sparse import check_gradient, check_rows, is_sparse, table_shape
-from jaxops.sparse.rows import update_rows
+from jaxops.sparse.update import Arrays, Store, update_rows, update_whole
 
 
 class RMSPropResult(NamedTuple):
@@ -149,8 +148,8 @@ def sparse_apply_rms_prop(
         >>> new = jaxops.sparse_apply_rms_prop(
         ...     ones, ones, zeros, 0.1, 0.9, 0.0, 1e-10, grad=[1.0, 2.0], indices=[1, 1]
         ... )
-        >>> print(new.var.round(3))
-        [1.    0.776 1.   ]
+        >>> print(*(f"{x:.3f}" for x in new.var))
+        1.000 0.776 1.000
     """
     hyper = check_hyperparameters(lr, rho, momentum, epsilon)
     return RMSPropResult(**_apply(var, {"ms": ms, "mom": mom}, hyper, grad, use_locking, indices))
@@ -181,8 +180,8 @@ def sparse_apply_centered_rms_prop(
         >>> new = jaxops.sparse_apply_centered_rms_prop(
         ...     ones, zeros, ones, zeros, 0.1, 0.9, 0.0, 1e-10, grad=[3.0], indices=[2]
         ... )
-        >>> print(new.mg.round(3))
-        [0.  0.  0.3]
+        >>> print(*(f"{x:.3f}" for x in new.mg))
+        0.000 0.000 0.300
     """
     hyper = check_hyperparameters(lr, rho, momentum, epsilon)
     slots = {"mg": mg, "ms": ms, "mom": mom}
@@ -190,8 +189,7 @@ def sparse_apply_centered_rms_prop(
 
 
 class _Leaf(NamedTuple):
-    var: Any
-    slots: Slots
+    arrays: Arrays
     grad: Any
     ids: Any
 
@@ -217,9 +215,7 @@ def _apply(
         for i, path in enumerate(layout.paths)
     ]
     results = _update(hyper, leaves)
-    return {"var": layout.unflatten(var for var, _ in results)} | {
-        name: layout.unflatten(getattr(new, name) for _, new in results) for name in slots
-    }
+    return {name: layout.unflatten(new[name] for new in results) for name in ("var", *slots)}
 
 
 def _ids_per_leaf(layout: Layout, indices: PyTree) -> list[Any]:
@@ -245,9 +241,9 @@ def _check_leaf(path: str, var: Any, slots: dict[str, Any], grad: Any, ids: Any)
         slots[name] = _checks.as_array(name + path, slots[name], var.dtype)
         _checks.same_shape(name + path, slots[name].shape, owner, var.shape)
         check_dtype(name, slots[name])
-    checked = Slots(slots["ms"], slots["mom"], slots.get("mg"))
+    arrays = {"var": var} | slots
     if is_absent(grad):
-        return _Leaf(var, checked, None, None)
+        return _Leaf(arrays, None, None)
     if ids is _NO_INDICES:
         grad = check_gradient(f"grad{path}", grad, owner, var.shape, var.dtype)
         ids, grad = (grad.indices, grad.values) if is_sparse(grad) else (None, grad)
@@ -255,21 +251,20 @@ def _check_leaf(path: str, var: Any, slots: dict[str, Any], grad: Any, ids: Any)
         shape = table_shape(owner, var.shape)
         ids, grad = check_rows("indices", ids, f"grad{path}", grad, owner, shape, var.dtype)
     check_dtype("grad", grad)
-    return _Leaf(var, checked, grad, ids)
+    return _Leaf(arrays, grad, ids)
 
 
 @jax.jit
-def _update(hyper: Hyperparameters, leaves: list[_Leaf]) -> list[tuple[jax.Array, Slots]]:
-    def rule(state: tuple[jax.Array, Slots], grad: jax.Array) -> tuple[Any, None]:
-        var, slots = state
-        slots, step = rms_prop_step(hyper, slots, grad)
-        return ((var.astype(step.dtype) - step).astype(var.dtype), slots), None
+def _update(hyper: Hyperparameters, leaves: list[_Leaf]) -> list[Arrays]:
+    def rule(store: Store, grad: jax.Array) -> None:
+        step = rms_prop_step(hyper, store, grad)
+        store.write("var", store.read("var").astype(step.dtype) - step)
 
-    def update(var: jax.Array, slots: Slots, grad: Any, ids: Any) -> tuple[jax.Array, Slots]:
+    def update(arrays: Arrays, grad: Any, ids: Any) -> Arrays:
         if grad is None:
-            return var, slots
+            return arrays
         if ids is None:
-            return rule((var, slots), grad)[0]
-        return update_rows(rule, (var, slots), merge(ids, grad, len(var)))[0]
+            return update_whole(rule, arrays, hyper.valid, grad)[0]
+        return update_rows(rule, arrays, hyper.valid, ids, grad)[0]
 
     return [update(*leaf) for leaf in leaves]

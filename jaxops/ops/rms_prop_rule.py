@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops import _checks, _dtypes
+from jaxops.sparse.update import Store
 
 
 class Hyperparameters(NamedTuple):
@@ -17,14 +18,6 @@ class Hyperparameters(NamedTuple):
     epsilon: Any
     valid: jax.Array | None
     """Whether the traced ones are in range; None when all were checked as concrete values."""
-
-
-class Slots(NamedTuple):
-    """The state of one array. `mom` is None without momentum, and `mg` unless centered."""
-
-    ms: Any
-    mom: Any
-    mg: Any
 
 
 def check_hyperparameters(
@@ -47,15 +40,14 @@ def check_hyperparameters(
 
 
 def rms_prop_step(
-    hyper: Hyperparameters, slots: Slots, grad: jax.Array, idle_steps: jax.Array | None = None
-) -> tuple[Slots, jax.Array]:
-    """The new slots in their own dtypes, and the step to subtract, at least float32.
+    hyper: Hyperparameters, slots: Store, grad: jax.Array, idle_steps: jax.Array | None = None
+) -> jax.Array:
+    """Updates the slot `ms`, and `mg` and `mom` if they exist. Returns the step to subtract.
 
-    `idle_steps` is the number of zero gradients to account for first. Invalid hyperparameters give
-    the old slots and a zero step.
+    `idle_steps` is the number of zero gradients to account for first.
     """
     dtype = _dtypes.wide(grad.dtype)
-    if jnp.finfo(slots.ms.dtype).bits > jnp.finfo(dtype).bits:
+    if jnp.finfo(slots.arrays["ms"].dtype).bits > jnp.finfo(dtype).bits:
         dtype = jnp.dtype(jnp.complex128 if _dtypes.is_complex(dtype) else jnp.float64)
     real = _dtypes.real(dtype)
     lr, rho, momentum, epsilon = (jnp.asarray(x, real) for x in hyper[:4])
@@ -63,17 +55,13 @@ def rms_prop_step(
     kept = rho if idle_steps is None else rho ** (idle_steps.astype(real) + 1)
 
     # TensorFlow's dense kernel has ms + (g^2 - ms) * (1 - rho), which can cancel to zero.
-    ms = variance = kept * slots.ms.real.astype(real) + (1 - rho) * _dtypes.abs_sq(grad)
-    mg = mom = None
-    if slots.mg is not None:
-        mg = kept.astype(dtype) * slots.mg.astype(dtype) + (1 - rho).astype(dtype) * grad
+    ms = kept * slots.read("ms").real.astype(real) + (1 - rho) * _dtypes.abs_sq(grad)
+    variance = slots.write("ms", ms)
+    if "mg" in slots:
+        mg = kept.astype(dtype) * slots.read("mg").astype(dtype) + (1 - rho).astype(dtype) * grad
         # Rounding alone takes the difference below zero when the gradient is steady.
-        variance = jnp.maximum(ms - _dtypes.abs_sq(mg), 0)
+        variance = jnp.maximum(variance - _dtypes.abs_sq(slots.write("mg", mg)), 0)
     step = lr.astype(dtype) * grad * lax.rsqrt(variance + epsilon).astype(dtype)
-    if slots.mom is not None:
-        step = mom = momentum.astype(dtype) * slots.mom.astype(dtype) + step
-
-    new = jax.tree.map(lambda old, new: new.astype(old.dtype), slots, Slots(ms, mom, mg))
-    if hyper.valid is None:
-        return new, step
-    return jax.tree.map(functools.partial(jnp.where, hyper.valid), (new, step), (slots, 0))
+    if "mom" in slots:
+        step = slots.write("mom", momentum.astype(dtype) * slots.read("mom").astype(dtype) + step)
+    return step if hyper.valid is None else jnp.where(hyper.valid, step, 0)

@@ -34,11 +34,15 @@ _KEY_TYPE = define_prng_impl(
 
 class _Tripwire(np.ndarray):
     real = imag = property(_refuse)
-    astype = conj = conjugate = sum = mean = max = min = clip = _refuse
+    conj = conjugate = sum = mean = max = min = clip = _refuse
+
+    def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
+        # JAX itself casts a NumPy argument to the dtype that it already has.
+        return self if np.dtype(dtype) == self.dtype else _refuse()
 
 
 def _tripwire(shape: tuple[int, ...]) -> np.ndarray:
-    return np.empty(shape, np.float32).view(_Tripwire)
+    return np.empty(shape, np.uint8).view(_Tripwire)
 
 
 def new_guards(shape: tuple[int, ...]) -> tuple[Any, Any]:

@@ -86,7 +86,7 @@ def add(
         return held
     positions = jnp.where(accept, placement.positions, PAD)
     new_positions = jnp.where(placement.is_new, positions, PAD)
-    destinations = jnp.where(target < len(ids), take(positions, target), PAD)
+    destinations = jnp.where(target != PAD, take(positions, target), PAD)
     return HeldRows(
         indices=put(held.indices, new_positions, "set", ids),
         values=put(held.values, destinations, "add", mesh.replicate(values)),

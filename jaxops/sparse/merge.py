@@ -25,16 +25,19 @@ class Groups(NamedTuple):
 
     ids: jax.Array
     target: jax.Array
-    """The length for an id that is out of range."""
+    """`PAD` for an id that is out of range."""
     size: jax.Array
 
 
-@jax.jit(static_argnames="num_rows")
-def merge(ids: Any, values: Any, num_rows: int | None) -> Merged:
-    """Sums the values of equal ids and drops those out of range. The length stays."""
+@jax.jit(static_argnames=("num_rows", "spare"))
+def merge(ids: Any, values: Any, num_rows: int | None, spare: int = 0) -> Merged:
+    """Sums the values of equal ids and drops those out of range. The length grows by `spare`."""
     ids, target, size = group(ids, num_rows)
     values = _dtypes.widen(mesh.replicate(values))
-    return Merged(ids, put(jnp.zeros_like(values), target, "add", values), size)
+    zeros = jnp.zeros_like(values, shape=(len(ids) + spare, *values.shape[1:]))
+    return Merged(
+        jnp.pad(ids, (0, spare), constant_values=PAD), put(zeros, target, "add", values), size
+    )
 
 
 @jax.jit(static_argnames="num_rows")
@@ -46,7 +49,7 @@ def group(ids: Any, num_rows: int | None) -> Groups:
     first = lax.platform_dependent(ids, cpu=first_by_hashing, default=first_by_sorting)
     is_first = (first == jnp.arange(length, dtype=jnp.int32)) & (ids != PAD)
     seen = jnp.cumsum(is_first, dtype=jnp.int32)
-    target = jnp.where(ids == PAD, length, take(seen, first) - 1)
+    target = jnp.where(ids == PAD, PAD, take(seen, first) - 1)
     return Groups(put(jnp.full_like(ids, PAD), target, "set", ids), target, seen[-1])
 
 

@@ -13,6 +13,10 @@ def _mesh_of(x: Any) -> Any:
     return jax.typeof(x).sharding.mesh
 
 
+def is_on_mesh(x: Any) -> bool:
+    return not (_mesh_of(x).empty and jax.sharding.get_abstract_mesh().empty)
+
+
 def is_sharded(x: Any) -> bool:
     """Whether the compiler may have split `x` over devices."""
     return any(

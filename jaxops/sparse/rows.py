@@ -4,7 +4,6 @@ An id out of range never wraps: a write drops it, and a read returns some other 
 caller must ignore.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from jaxops import _dtypes
 from jaxops._tree import PyTree
 from jaxops.sparse import mesh
 from jaxops.sparse.ids import PAD, is_row
-from jaxops.sparse.merge import Merged, merge
+from jaxops.sparse.merge import merge
 
 
 def per_row(x: jax.Array, rows: Any) -> jax.Array:
@@ -34,6 +33,19 @@ def read_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
     return table.at[ids].get(
         mode="clip", wrap_negative_indices=False, out_sharding=mesh.rows_sharding(table)
     )
+
+
+def fetch_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """`read_rows` for rows that will be kept, not fused into one consumer. No id is negative."""
+    rows = read_rows(table, ids)
+    if table.ndim == 1 or table.dtype not in (jnp.float32, jnp.float64):
+        return rows
+    # On a CPU, a bare gather copies rows one cache miss after another. With arithmetic fused in,
+    # the misses overlap. So divide by ones that XLA cannot see through. It would move anything
+    # cheaper, even a division by one number a row, into the consumers and leave the gather bare.
+    columns = lax.broadcasted_iota(jnp.int32, rows.shape, 1)
+    ones = (per_row(mesh.replicate_if_explicit(ids), rows) | columns) >= 0
+    return rows / ones.astype(rows.dtype)
 
 
 def write_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
@@ -98,17 +110,3 @@ def after(ids: jax.Array, earlier: PyTree) -> jax.Array:
             total = jnp.sum(lax.stop_gradient(x).real.astype(jnp.float32))
             ids = ids + ((total < 0) & (total > 0)).astype(ids.dtype)
     return ids
-
-
-def update_rows(
-    rule: Callable[[PyTree, jax.Array], tuple[PyTree, PyTree]], tables: PyTree, merged: Merged
-) -> tuple[PyTree, PyTree]:
-    """Replaces the listed rows of every table by those that `rule(rows, values)` returns.
-
-    The rule must treat each row on its own. Its second result, with one entry for each id, is
-    returned beside the new tables.
-    """
-    old = jax.tree.map(lambda table: read_rows(table, merged.ids), tables)
-    new, output = rule(old, merged.values)
-    ids = after(merged.ids, old)
-    return jax.tree.map(lambda table, rows: write_rows(table, ids, rows), tables, new), output

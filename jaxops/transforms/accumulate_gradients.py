@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 from jax.typing import ArrayLike
 
 from jaxops import _checks
@@ -15,6 +14,7 @@ from jaxops.ops import admission
 from jaxops.ops.accumulator_state import AccumulatorState, check_reduction, conditional_accumulator
 from jaxops.sparse import mesh
 from jaxops.sparse.ids import PAD
+from jaxops.sparse.loops import run_if
 from jaxops.sparse.row_sparse import is_sparse, unchecked
 from jaxops.transforms.wrapping import check_transformation, jit_with_extra_args
 
@@ -131,12 +131,11 @@ def accumulate_gradients(
             new = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, old)
             return _in_gradient_dtypes(updates, submission, accumulator), accumulator, new
 
-        def wait(accumulator: AccumulatorState, old: optax.OptState) -> tuple[Any, ...]:
-            types = emit.trace(accumulator, old)
-            updates, *_ = jax.tree.unflatten(types.out_tree, types.jaxpr.out_avals)
-            return jax.tree.map(_no_update, updates, is_leaf=is_sparse), accumulator, old
-
-        updates, *states = lax.cond(ready, emit, wait, accumulator, state.inner_state)
+        traced = emit.trace(accumulator, state.inner_state)
+        types = jax.tree.unflatten(traced.out_tree, traced.jaxpr.out_avals)
+        no_updates = jax.tree.map(_no_update, types[0], is_leaf=is_sparse)
+        waiting = jax.tree.map(mesh.place_as, (no_updates, accumulator, state.inner_state), types)
+        updates, *states = run_if(ready, lambda value: emit(*value[1:]), waiting)
         return updates, AccumulateGradientsState._make((*states, ready))
 
     def update(
@@ -177,9 +176,8 @@ def _in_gradient_dtypes(
 
 
 def _no_update(aval: Any) -> Any:
-    def full(aval: Any, fill: int) -> jax.Array:
-        return mesh.place_as(jnp.full(aval.shape, fill, aval.dtype), aval)
-
     if is_sparse(aval):
-        return unchecked(full(aval.indices, PAD), full(aval.values, 0), aval.shape)
-    return full(aval, 0)
+        return unchecked(
+            jnp.full(aval.indices.shape, PAD, jnp.int32), _no_update(aval.values), aval.shape
+        )
+    return jnp.zeros(aval.shape, aval.dtype)

@@ -11,9 +11,9 @@ from jaxops import _checks
 from jaxops._tree import Layout, PyTree
 from jaxops.autodiff.padding import MixesRows, Padded, ignoring_padding
 from jaxops.sparse.ids import PAD
-from jaxops.sparse.merge import Merged, merge
+from jaxops.sparse.merge import merge
 from jaxops.sparse.row_sparse import RowSparse, check_gradient, is_sparse, unchecked
-from jaxops.sparse.rows import after, per_row, read_rows, write_rows
+from jaxops.sparse.rows import after, fetch_rows, per_row, write_rows
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState
 from jaxops.transforms.wrapping import check_transformation, jit_with_extra_args
 
@@ -46,8 +46,8 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         >>> params = jnp.ones(3)
         >>> grads = jaxops.RowSparse([1], [5.0], (3,))
         >>> updates, state = tx.update(grads, tx.init(params), params)
-        >>> print(optax.apply_updates(params, updates).round(3))
-        [1.  0.9 1. ]
+        >>> print(*(f"{x:.3f}" for x in optax.apply_updates(params, updates)))
+        1.000 0.900 1.000
     """
     inner = check_transformation(inner)
 
@@ -114,11 +114,14 @@ def _update_rows(
             name = f"updates{layout.paths[i]}"
             _checks.same_shape(f"state{path}", slot.shape[:1], name, (num_rows[i],))
             num_rows[i] = len(slot)
-    merged = {i: _merge(table, num_rows[i]) for i, table in tables.items()}
+    merged = {
+        i: merge(t.grad.indices, t.grad.values, num_rows[i], t.length - len(t.grad.indices))
+        for i, t in tables.items()
+    }
 
     def touched(arrays: Sequence[Any], owners: Sequence[_Table | None]) -> list[Any]:
         pairs = zip(arrays, owners, strict=True)
-        return [x if t is None else read_rows(x, merged[t.position].ids) for x, t in pairs]
+        return [x if t is None else fetch_rows(x, merged[t.position].ids) for x, t in pairs]
 
     small_grads = [
         merged[i].values.astype(grad.dtype) if i in tables else grad
@@ -165,14 +168,6 @@ def _update_rows(
         length = len(table.grad.indices)
         updates[i] = unchecked(ids[i][:length], rows[:length], table.grad.shape)
     return layout.unflatten(updates), jax.tree.map_with_path(write_back, new_state)
-
-
-def _merge(table: _Table, num_rows: int | None) -> Merged:
-    ids, values = table.grad.indices, table.grad.values
-    if missing := table.length - len(ids):
-        ids = jnp.pad(ids, (0, missing), constant_values=PAD)
-        values = jnp.pad(values, [(0, missing)] + [(0, 0)] * (values.ndim - 1))
-    return merge(ids, values, num_rows)
 
 
 def _type(x: jax.Array, num_rows: int) -> Any:

@@ -1,6 +1,5 @@
 """RMSProp as an optax transformation, for any mix of dense and row-sparse gradients."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,11 +11,11 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
 from jaxops._tree import Layout, PyTree, is_absent
-from jaxops.ops.rms_prop_rule import Hyperparameters, Slots, check_hyperparameters, rms_prop_step
+from jaxops.ops.rms_prop_rule import Hyperparameters, check_hyperparameters, rms_prop_step
 from jaxops.sparse import mesh
-from jaxops.sparse.merge import merge
 from jaxops.sparse.row_sparse import check_gradient, is_sparse, unchecked
-from jaxops.sparse.rows import per_row, update_rows
+from jaxops.sparse.rows import after, per_row
+from jaxops.sparse.update import Arrays, Store, update_rows, update_whole
 
 _NAMES = ("learning_rate", "decay", "momentum", "eps")
 
@@ -75,8 +74,8 @@ def rmsprop(
         >>> tx = jaxops.rmsprop(0.1)
         >>> grads = {"table": jaxops.RowSparse([1], [3.0], (3,))}
         >>> updates, state = tx.update(grads, tx.init(params))
-        >>> print(optax.apply_updates(params, updates)["table"].round(3))
-        [1.    0.776 1.   ]
+        >>> print(*(f"{x:.3f}" for x in optax.apply_updates(params, updates)["table"]))
+        1.000 0.776 1.000
     """
     centered, catch_up = _checks.flag("centered", centered), _checks.flag("catch_up", catch_up)
     has_momentum = not (momentum is None or (isinstance(momentum, int | float) and momentum == 0))
@@ -123,7 +122,6 @@ def rmsprop(
         updates: PyTree, state: RMSPropState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, RMSPropState]:
         layout = Layout("state.ms", state.ms)
-        absent = [None] * len(layout.leaves)
         columns = {"ms": layout.leaves}
         for name, is_wanted in wanted.items():
             tree = getattr(state, name)
@@ -132,49 +130,40 @@ def rmsprop(
                     f"state.{name} is {'missing' if is_wanted else 'not needed'}: the state was "
                     "made with other settings of momentum, centered or catch_up"
                 )
-            columns[name] = layout.flatten(f"state.{name}", tree) if is_wanted else absent
-        leaves = [
-            _check_leaf(path, grad, Slots(ms, mom, mg), last_step)
-            for path, grad, ms, mom, mg, last_step in zip(
-                layout.paths, layout.flatten("updates", updates), *columns.values(), strict=True
-            )
+            if is_wanted:
+                columns[name] = layout.flatten(f"state.{name}", tree)
+        slots = [
+            dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
         ]
-        count, results = _update(hyper, schedule, state.count, leaves)
-        rows = [(*leaf.slots, leaf.last_step) for leaf in results]
-        trees = {
-            name: layout.unflatten(row[i] for row in rows)
-            for i, name in enumerate(columns)
-            if wanted.get(name, True)
-        }
-        return layout.unflatten(leaf.grad for leaf in results), state._replace(count=count, **trees)
+        grads = list(map(_check_leaf, layout.paths, layout.flatten("updates", updates), slots))
+        count, results = _update(hyper, schedule, state.count, grads, slots)
+        trees = {name: layout.unflatten(new[name] for _, new in results) for name in columns}
+        return layout.unflatten(step for step, _ in results), state._replace(count=count, **trees)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-class _Leaf(NamedTuple):
-    grad: Any
-    slots: Slots
-    last_step: Any
-
-
-def _check_leaf(path: str, grad: Any, slots: Slots, last_step: Any) -> _Leaf:
-    for name, slot in zip(("mom", "mg"), slots[1:], strict=True):
-        if slot is not None:
-            _checks.same_shape(f"state.{name}{path}", slot.shape, f"state.ms{path}", slots.ms.shape)
-    if not is_absent(grad):
-        name = f"updates{path}"
-        grad = check_gradient(name, grad, f"params{path}", slots.ms.shape, slots.ms.dtype)
-        _checks.inexact(name, grad.dtype)
-        for slot in jax.tree.leaves(slots[1:]):
-            _checks.same_kind(name, grad.dtype, f"params{path}", slot.dtype)
-    return _Leaf(grad, slots, last_step)
+def _check_leaf(path: str, grad: Any, slots: Arrays) -> Any:
+    if is_absent(grad):
+        return grad
+    name, ms = f"updates{path}", slots["ms"]
+    grad = check_gradient(name, grad, f"params{path}", ms.shape, ms.dtype)
+    _checks.inexact(name, grad.dtype)
+    for key in slots.keys() & {"mom", "mg"}:
+        _checks.same_shape(f"state.{key}{path}", slots[key].shape, f"state.ms{path}", ms.shape)
+        _checks.same_kind(name, grad.dtype, f"params{path}", slots[key].dtype)
+    return grad
 
 
 @jax.jit
 def _update(
-    hyper: Hyperparameters, schedule: Partial | None, count: jax.Array, leaves: list[_Leaf]
-) -> tuple[jax.Array, list[_Leaf]]:
-    """The new count and leaves, with updates in the place of gradients."""
+    hyper: Hyperparameters,
+    schedule: Partial | None,
+    count: jax.Array,
+    grads: list[Any],
+    slots: list[Arrays],
+) -> tuple[jax.Array, list[tuple[Any, Arrays]]]:
+    """The new count, and each leaf's update and new slots."""
     if schedule is not None:
         lr, ok = _checks.real_scalar("learning_rate(count)", schedule(count))
         if ok is not None:
@@ -182,25 +171,20 @@ def _update(
         hyper = hyper._replace(lr=lr)
     new_count = optax.safe_increment(count)
 
-    def rule(dtype: Any, state: tuple[Slots, Any], grad: jax.Array) -> tuple[Any, jax.Array]:
-        slots, last_step = state
-        idle_steps = None
-        if last_step is not None:
-            idle_steps = per_row(count - last_step, grad)
-            stamp = jnp.full_like(last_step, new_count)
-            last_step = stamp if hyper.valid is None else jnp.where(hyper.valid, stamp, last_step)
-        slots, step = rms_prop_step(hyper, slots, grad, idle_steps)
-        return (slots, last_step), (-step).astype(dtype)
+    def update(grad: Any, slots: Arrays) -> tuple[Any, Arrays]:
+        def rule(store: Store, values: jax.Array) -> jax.Array:
+            if "last_step" not in store:
+                return -rms_prop_step(hyper, store, values).astype(grad.dtype)
+            last_step = store.read("last_step")
+            step = rms_prop_step(hyper, store, values, per_row(count - last_step, values))
+            store.write("last_step", after(jnp.full_like(last_step, new_count), last_step))
+            return -step.astype(grad.dtype)
 
-    def update(grad: Any, *state: Any) -> _Leaf:
         if is_absent(grad):
-            return _Leaf(grad, *state)
+            return grad, slots
         if not is_sparse(grad):
-            state, step = rule(grad.dtype, state, grad)
-            return _Leaf(step, *state)
-        shape = state[0].ms.shape
-        merged = merge(grad.indices, grad.values, shape[0])
-        state, step = update_rows(functools.partial(rule, grad.dtype), state, merged)
-        return _Leaf(unchecked(merged.ids, step, grad.shape), *state)
+            return update_whole(rule, slots, hyper.valid, grad)[::-1]
+        slots, ids, step = update_rows(rule, slots, hyper.valid, grad.indices, grad.values)
+        return unchecked(ids, step, grad.shape), slots
 
-    return new_count, [update(*leaf) for leaf in leaves]
+    return new_count, list(map(update, grads, slots))

@@ -60,12 +60,14 @@ def test_sparse_on_all_rows_equals_dense(data, shape, centered, hyper):
     )
 
 
-@given(strategies.sparse_problems(), st.sampled_from([-0.0, np.nan, np.inf, 1e-42]))
-def test_unlisted_rows_are_bit_identical(problem, odd_value):
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@given(strategies.sparse_problems(), st.sampled_from([-0.0, np.nan, np.inf, 1e-39]))
+def test_unlisted_rows_are_bit_identical(dtype, problem, odd_value):
     state, hyper, grad, ids = problem
+    state = {name: x.astype(dtype) for name, x in state.items()}
     unlisted = np.setdiff1d(np.arange(len(state["var"])), ids)
     for x in state.values():
-        x[unlisted[:1]] = odd_value
+        x[unlisted] = odd_value
     for name, new in sparse_op(state, *hyper, grad, ids).items():
         assert_identical(np.asarray(new)[unlisted], state[name][unlisted])
 

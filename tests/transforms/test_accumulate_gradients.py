@@ -6,7 +6,7 @@ import pytest
 
 import jaxops
 from jaxops import RowSparse, accumulate_gradients
-from tests.helpers import MB, assert_close, normal, run, spec, step_temporary_bytes
+from tests.helpers import MB, assert_close, normal, run, spec, temporary_bytes, train_step
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -126,11 +126,21 @@ def test_mistakes_are_named():
 
 
 @pytest.mark.parametrize(
-    "inner", [jaxops.rmsprop(0.1, momentum=0.9), jaxops.lazy(optax.adamw(0.1))]
+    "inner",
+    [jaxops.rmsprop(0.1, momentum=0.9, centered=True), jaxops.lazy(optax.adamw(0.1))],
+    ids=["rmsprop", "lazy"],
 )
 @pytest.mark.parametrize("ids", [256, 2048])
-def test_the_donated_step_copies_no_table_on_either_branch(inner, ids):
+@pytest.mark.parametrize("in_scan", [False, True])
+def test_the_donated_step_copies_no_table_on_either_branch(inner, ids, in_scan):
     params = {"table": spec(10**6, 64), "w": spec(64)}
     tx = accumulate_gradients(inner, 4, tables="table", capacity=4 * ids)
-    batch = spec(ids, dtype="int32"), spec(ids)
-    assert step_temporary_bytes(mean_loss, tx, params, batch, "table") < 4 * MB * ids / 256
+    step = train_step(mean_loss, tx, "table")
+
+    def steps(carry, batches):
+        if in_scan:
+            return jax.lax.scan(lambda c, batch: (step(*c, batch)[:2], None), carry, batches)[0]
+        return step(*carry, (batches[0][0], batches[1][0]))[:2]
+
+    args = (params, jax.eval_shape(tx.init, params)), (spec(3, ids, dtype="i4"), spec(3, ids))
+    assert temporary_bytes(steps, *args, donate=0) < 4 * MB * ids / 256

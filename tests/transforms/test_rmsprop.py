@@ -83,13 +83,15 @@ def test_mistakes_are_named():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("settings", [{}, {"catch_up": True}, {"momentum": 0.9, "centered": True}])
-def test_the_donated_step_needs_no_table_sized_memory(settings, dtype):
+@pytest.mark.parametrize("ids", [256, 4000])
+def test_the_donated_step_needs_no_table_sized_memory(settings, dtype, ids):
     def loss(params, ids):
         return jnp.tanh(params["embedding"][ids] @ params["w"]).sum()
 
     params = {"embedding": spec(10**6, 64, dtype=dtype), "w": spec(64, 64, dtype=dtype)}
     tx = jaxops.rmsprop(0.1, **settings)
-    assert step_temporary_bytes(loss, tx, params, spec(256, dtype="int32"), "embedding") < 2 * MB
+    temporaries = step_temporary_bytes(loss, tx, params, spec(ids, dtype="int32"), "embedding")
+    assert temporaries < 2 * MB * ids / 256
 
 
 @pytest.mark.parametrize(("catch_up", "expected"), [(False, 1), (True, 0.829)])
