@@ -5,12 +5,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import jaxops
 from tests.reference import f64
 
 ROOT = pathlib.Path(__file__).parent.parent
 MB = 2**20
+# XLA's CPU compiler in JAX 0.10 converts a whole bfloat16 table to float32 to write a row of it.
+BFLOAT16_IN_PLACE = pytest.param(
+    "bfloat16", marks=pytest.mark.xfail(jax.__version_info__ < (0, 11), reason="XLA", strict=True)
+)
 
 
 def is_sparse(x):

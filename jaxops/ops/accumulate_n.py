@@ -12,7 +12,7 @@ from jaxops._tree import Layout, PyTree
 from jaxops.sparse.row_sparse import RowSparse, check_gradient, concatenate, is_sparse, unbatched
 
 # A list is added this many terms at a time: few passes over memory, and a bounded compile.
-_TERMS_PER_CALL = 8
+_TERMS_PER_CALL = 16
 
 
 def accumulate_n(
@@ -110,7 +110,10 @@ class _Sum:
         with self._scope():
             rows = [_concatenate_many(parts) if parts else None for parts in self.sparse]
             dtypes = tuple(dtype for _, dtype in self.types)
-            dense = _finish(self.totals, self.pending, rows, dtypes)
+            # A total's buffer can become the result only if their dtypes agree.
+            is_reusable = all(_dtypes.wide(dtype) == dtype for dtype in dtypes)
+            finish = _finish_in_place if is_reusable else _finish_anew
+            dense = finish(self.totals, self.pending, rows, dtypes)
         return self.layout.unflatten(
             r if d is None else d for d, r in zip(dense, rows, strict=True)
         )
@@ -134,11 +137,6 @@ def _add(totals: list[Any], pending: list[list[Any]]) -> list[Any]:
     ]
 
 
-# The totals are buffers of our own, never the caller's.
-_add_in_place = jax.jit(_add, donate_argnums=0)
-
-
-@jax.jit(static_argnames="dtypes")
 def _finish(
     totals: list[Any], pending: list[list[Any]], rows: list[Any], dtypes: tuple[Any, ...]
 ) -> list[Any]:
@@ -146,6 +144,12 @@ def _finish(
         None if total is None else (total if sparse is None else total + sparse).astype(dtype)
         for total, sparse, dtype in zip(_add(totals, pending), rows, dtypes, strict=True)
     ]
+
+
+# The totals are buffers of our own, never the caller's.
+_add_in_place = jax.jit(_add, donate_argnums=0)
+_finish_in_place = jax.jit(_finish, static_argnums=3, donate_argnums=0)
+_finish_anew = jax.jit(_finish, static_argnums=3)
 
 
 def _concatenate_many(parts: list[RowSparse]) -> RowSparse:

@@ -13,7 +13,7 @@ from jax import lax
 from jaxops import _dtypes
 from jaxops._tree import PyTree
 from jaxops.sparse import mesh
-from jaxops.sparse.ids import PAD, is_row
+from jaxops.sparse.ids import PAD
 from jaxops.sparse.merge import merge
 
 
@@ -50,10 +50,7 @@ def fetch_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
 
 def write_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     """Overwrites the rows of distinct ids."""
-    rows = rows.astype(table.dtype)
-    if table.dtype == jnp.bfloat16 and table.size and rows.size and not mesh.is_sharded(table):
-        return lax.platform_dependent(table, ids, rows, cpu=_write_one_by_one, default=_scatter)
-    return _scatter(table, ids, rows)
+    return _scatter(table, ids, rows.astype(table.dtype))
 
 
 def add_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
@@ -78,22 +75,6 @@ def _scatter(table: jax.Array, ids: jax.Array, rows: jax.Array, method: str = "s
 def _with_spare(x: jax.Array, fill: int) -> jax.Array:
     """XLA turns access to one row into a slice, and may move copies of that past `after`."""
     return jnp.concatenate([x, jnp.full_like(x, fill)])
-
-
-def _write_one_by_one(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-    # For a bfloat16 scatter, XLA's CPU compiler in JAX 0.10 converts the whole table to float32.
-    # A loop cannot skip a write, and reading the table inside it makes a copy. So padding repeats
-    # the first real write or, if there is none, rewrites a row with what it holds.
-    is_real = is_row(ids, len(table))
-    first = jnp.argmax(is_real, keepdims=True)
-    spare_id = jnp.clip(ids[first], 0, len(table) - 1)
-    spare_row = jnp.where(is_real.any(), rows[first], read_rows(table, spare_id))
-    items = jnp.where(is_real, ids, spare_id), jnp.where(per_row(is_real, rows), rows, spare_row)
-
-    def write(table: jax.Array, item: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        return lax.dynamic_update_index_in_dim(table, item[1], item[0], 0), None
-
-    return lax.scan(write, mesh.vary(table, mesh.varying_axes(jax.typeof(rows))), items)[0]
 
 
 def after(ids: jax.Array, earlier: PyTree) -> jax.Array:

@@ -12,7 +12,15 @@ from jax.experimental import checkify
 from jaxops import PAD, RowSparse
 from jaxops.sparse.merge import first_by_hashing, first_by_sorting
 from tests import reference, strategies
-from tests.helpers import MB, as_dict, assert_close, assert_identical, spec, temporary_bytes
+from tests.helpers import (
+    BFLOAT16_IN_PLACE,
+    MB,
+    as_dict,
+    assert_close,
+    assert_identical,
+    spec,
+    temporary_bytes,
+)
 
 
 def example():
@@ -172,7 +180,7 @@ def test_leafwise_arithmetic_raises_and_names_the_remedy(misuse, source, wrap):
         wrap(misuse)({"table": source()})
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("dtype", ["float32", "float16", BFLOAT16_IN_PLACE])
 def test_adding_to_a_donated_table_does_not_copy_it(dtype):
     def add(table, ids, values):
         return table + RowSparse(ids, values, table.shape)

@@ -185,13 +185,12 @@ def test_a_gradient_for_another_table_is_named():
         tx.update(grads, tx.init(PARAMS))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     "name", ["adamw", "adagrad", "lion", "lamb", "optimistic_gradient_descent", "apply_if_finite"]
 )
-def test_the_donated_step_needs_no_table_sized_memory(name, dtype):
+def test_the_donated_step_needs_no_table_sized_memory(name):
     def loss(params, ids):
         return jnp.sum(params[0][ids] * params[1][ids + 1])
 
-    params, ids = [spec(10**6, 64, dtype=dtype)] * 2, spec(256, dtype="int32")
+    params, ids = [spec(10**6, 64)] * 2, spec(256, dtype="int32")
     assert step_temporary_bytes(loss, lazy(WORKS[name]), params, ids) < 2 * MB

@@ -8,7 +8,15 @@ from hypothesis import given
 import jaxops
 from jaxops import RowSparse
 from tests import reference, strategies
-from tests.helpers import MB, assert_close, normal, run, spec, step_temporary_bytes
+from tests.helpers import (
+    BFLOAT16_IN_PLACE,
+    MB,
+    assert_close,
+    normal,
+    run,
+    spec,
+    step_temporary_bytes,
+)
 
 
 @given(strategies.sparse_problems())
@@ -81,7 +89,7 @@ def test_mistakes_are_named():
         jaxops.rmsprop(0.1, momentum=0.9).update(params, tx.init(params))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", BFLOAT16_IN_PLACE])
 @pytest.mark.parametrize("settings", [{}, {"catch_up": True}, {"momentum": 0.9, "centered": True}])
 @pytest.mark.parametrize("ids", [256, 4000])
 def test_the_donated_step_needs_no_table_sized_memory(settings, dtype, ids):

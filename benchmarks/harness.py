@@ -1,0 +1,121 @@
+"""Inputs and timing that all benchmarks share."""
+
+import dataclasses
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+ROUNDS = 10
+WARM_UP = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """The standard work, and any variation of it."""
+
+    rows: int = 1_000_000
+    width: int = 64
+    ids: int = 8192
+    distribution: str = "zipf"
+
+    def batches(self) -> Iterator[np.ndarray]:
+        """Fresh ids without end. Each call gives the same sequence."""
+        rng = np.random.default_rng(0)
+        cumulative, spread = _zipf(self.rows)
+        while True:
+            if self.distribution == "zipf":
+                yield spread[np.searchsorted(cumulative, rng.random(self.ids))]
+            elif self.distribution == "distinct":
+                yield rng.choice(self.rows, self.ids, replace=False).astype(np.int32)
+            else:
+                yield np.full(self.ids, rng.integers(self.rows), np.int32)
+
+    def stacks(self, height: int) -> Iterator[np.ndarray]:
+        batches = self.batches()
+        while True:
+            yield np.stack(list(itertools.islice(batches, height)))
+
+    def table(self) -> np.ndarray:
+        return 0.1 * normal(self.rows, self.width)
+
+
+@functools.cache
+def _zipf(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    cumulative = np.cumsum(np.arange(1, rows + 1) ** -1.1)
+    return cumulative / cumulative[-1], np.random.default_rng(1).permutation(rows).astype(np.int32)
+
+
+def normal(*shape: int, seed: int = 0) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def on_device(tree: Any) -> Any:
+    """Copies that XLA allocates. NumPy's own buffers may have huge pages, which no peer gets."""
+    return jax.block_until_ready(jax.tree.map(lambda x: jnp.copy(jnp.asarray(x)), tree))
+
+
+@dataclasses.dataclass
+class Contender:
+    """`call` does the work for one of `inputs`, and returns when it is finished."""
+
+    call: Callable[[Any], Any]
+    inputs: Iterator[Any] = dataclasses.field(default_factory=lambda: itertools.repeat(None))
+    result: Callable[[], Any] | None = None
+
+
+def donating(
+    step: Callable[[Any, Any], Any],
+    state: Any,
+    inputs: Iterator[Any],
+    result: Callable[[Any], Any] | None = None,
+) -> Contender:
+    """A JAX contender: `state = step(state, input)`, compiled, with the state donated."""
+    compiled = jax.jit(step, donate_argnums=0)
+
+    def call(item: Any) -> None:
+        nonlocal state
+        state = jax.block_until_ready(compiled(state, item))
+
+    return Contender(call, map(on_device, inputs), result and (lambda: result(state)))
+
+
+def race(contenders: dict[str, Contender], calls: int = 10) -> dict[str, np.ndarray]:
+    """The quartiles of each contender's milliseconds per call.
+
+    Contenders take turns, so that a busy machine slows them alike. Those that have a `result` run
+    the same algorithm, and must end up with the same one.
+    """
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for count in [WARM_UP] + [calls] * ROUNDS:
+        for name, contender in contenders.items():
+            items = list(itertools.islice(contender.inputs, count))
+            time.sleep(0.02)  # Lets the last contender's threads stop spinning.
+            for item in items:
+                start = time.perf_counter()
+                contender.call(item)
+                times[name].append(1e3 * (time.perf_counter() - start))
+    results = [np.asarray(c.result()) for c in contenders.values() if c.result]
+    for other in results[1:]:
+        np.testing.assert_allclose(other, results[0], rtol=1e-3, atol=1e-4)
+    return {name: np.percentile(ms[WARM_UP:], [25, 50, 75]) for name, ms in times.items()}
+
+
+def show(quartiles: np.ndarray) -> str:
+    low, median, high = (f"{float(f'{x:.3g}'):g}" for x in quartiles)
+    return f"{median} ({low}-{high})"
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(title: str, *columns: str) -> None:
+    print(f"\n### {title}\n")
+    row(*columns)
+    row(*["---"] * len(columns))
