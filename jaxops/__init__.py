@@ -23,6 +23,7 @@ from jaxops.ops.rms_prop import (
     sparse_apply_centered_rms_prop,
     sparse_apply_rms_prop,
 )
+from jaxops.sparse.collectives import psum
 from jaxops.sparse.ids import PAD
 from jaxops.sparse.row_sparse import RowSparse
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState, accumulate_gradients
@@ -48,6 +49,7 @@ __all__ = [
     "apply_rms_prop",
     "conditional_accumulator",
     "lazy",
+    "psum",
     "rmsprop",
     "sparse_accumulator_apply_gradient",
     "sparse_apply_centered_rms_prop",

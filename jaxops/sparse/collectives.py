@@ -1,13 +1,60 @@
 """Summing gradients over a mesh axis."""
 
 from collections.abc import Hashable
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import lax
 
-from jaxops.sparse.row_sparse import RowSparse, unchecked
+from jaxops import _checks, _dtypes
+from jaxops._tree import Layout, PyTree
+from jaxops.sparse import mesh
+from jaxops.sparse.row_sparse import RowSparse, is_sparse, unbatched, unchecked
+
+
+def psum(grads: PyTree, axis_name: Hashable) -> PyTree:
+    """`jax.lax.psum` for a tree of dense and row-sparse gradients.
+
+    A `RowSparse` leaf becomes the list of every device's rows, so nothing table-sized is sent. Half
+    precision is summed in float32.
+
+    Inside `shard_map`, the gradient of a replicated param is already summed over the devices, by
+    `value_and_sparse_grad` as by `jax.grad`. Use `psum` on per-device gradients: those of params
+    marked with `jax.lax.pcast(..., to="varying")`, or any under `check_vma=False`.
+
+    Args:
+        grads: A pytree of arrays and `RowSparse` arrays.
+        axis_name: A mapped axis, or a tuple of them.
+
+    Returns:
+        The sum, which is the same on every device.
+
+    Examples:
+        >>> def total(row):
+        ...     return jaxops.psum(jaxops.RowSparse(row[None], [1.0], (3,)), "i").to_dense()
+        >>> print(jax.vmap(total, axis_name="i")(jnp.array([2, 0, 2]))[0])
+        [1. 0. 2.]
+    """
+
+    def total(path: str, x: Any) -> Any:
+        if is_sparse(x):
+            return gather_rows(unbatched(f"grads{path}", x), axis_name)
+        x = _checks.as_array(f"grads{path}", x)
+        return jnp.asarray(lax.psum(_dtypes.widen(x), axis_name), x.dtype)
+
+    layout = Layout("grads", grads, is_leaf=is_sparse)
+    return layout.unflatten(map(total, layout.paths, layout.leaves))
 
 
 def gather_rows(rows: RowSparse, axis_name: Hashable) -> RowSparse:
     """The sum over the axis, as the list of every device's rows."""
-    ids, values = lax.all_gather((rows.indices, rows.values), axis_name, tiled=True, to="invarying")
+    names = axis_name if isinstance(axis_name, tuple | list) else (axis_name,)
+    # Like lax.psum, type the result as equal on all devices. An axis of vmap has no such types.
+    is_mesh_axis = set(names) <= set(jax.sharding.get_abstract_mesh().manual_axes)
+    parts = [rows.indices, rows.values]
+    if is_mesh_axis:
+        parts = [mesh.vary(x, frozenset(names)) for x in parts]
+    to = "invarying" if is_mesh_axis else "varying"
+    ids, values = lax.all_gather(parts, axis_name, tiled=True, to=to)
     return unchecked(ids, values, rows.shape)

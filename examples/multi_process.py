@@ -1,0 +1,83 @@
+"""Trains a table whose rows are spread over several processes, with `jax.distributed`.
+
+Start one copy for each process, here two on one machine:
+
+    python examples/multi_process.py --processes 2 --index 0 &
+    python examples/multi_process.py --processes 2 --index 1
+
+Every number of processes gives the same result.
+"""
+
+import argparse
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxops
+
+ROWS, WIDTH, BATCH, STEPS = 120_000, 16, 240, 100
+
+
+def loss_fn(params: Any, ids: jax.Array) -> jax.Array:
+    return jnp.mean((params["embedding"][ids] @ params["weights"] - jnp.sin(ids)) ** 2)
+
+
+def train() -> None:
+    mesh = jax.make_mesh((jax.device_count(),), ("devices",), (AxisType.Auto,))
+    split, whole = NamedSharding(mesh, P("devices")), NamedSharding(mesh, P())
+
+    # Each process makes only its own rows.
+    @functools.partial(jax.jit, out_shardings={"embedding": split, "weights": whole})
+    def init() -> Any:
+        table = 0.1 * jax.random.normal(jax.random.key(0), (ROWS, WIDTH))
+        return {"embedding": table, "weights": jnp.full(WIDTH, 0.25)}
+
+    tx = jaxops.lazy(optax.adam(0.02))
+    grad_fn = jaxops.value_and_sparse_grad(loss_fn, tables="embedding")
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(params: Any, state: Any, ids: jax.Array) -> tuple[Any, Any, jax.Array]:
+        loss, grads = grad_fn(params, ids)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, loss
+
+    rng = np.random.default_rng(0)
+    with jax.set_mesh(mesh):
+        params = init()
+        state = tx.init(params)
+        for i in range(STEPS + 1):
+            batch = 200 * rng.integers(ROWS // 200, size=BATCH, dtype=np.int32)
+            ids = jax.make_array_from_callback(batch.shape, split, batch.__getitem__)
+            params, state, loss = step(params, state, ids)
+            loss = float(loss)
+            if i % 25 == 0 and jax.process_index() == 0:
+                print(f"step {i}: loss {loss:.6e}")
+    held = sum(len(shard.data) for shard in params["embedding"].addressable_shards)
+    print(f"process {jax.process_index()} holds {held} of {ROWS} rows")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--index", type=int, default=0, help="of this process, from 0")
+    parser.add_argument("--coordinator", default="127.0.0.1:12355", help="address of process 0")
+    args = parser.parse_args()
+    if not 0 <= args.index < args.processes or BATCH % args.processes:
+        parser.error(f"--processes must divide {BATCH}, and --index must be below it")
+    if args.processes > 1:
+        jax.distributed.initialize(
+            args.coordinator, args.processes, args.index, coordinator_bind_address=args.coordinator
+        )
+    train()
+
+
+if __name__ == "__main__":
+    main()

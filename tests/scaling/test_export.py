@@ -1,0 +1,68 @@
+"""Everything lowers for CUDA and TPU. Nothing here runs on them."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import jaxops
+from tests.helpers import dense_op, sparse_op, spec, train_step
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+HYPER = (0.1, 0.9, 0.5, 1e-7)
+IDS = spec(4096, dtype="int32")
+
+
+def ops(table, ids):
+    rows, plain = table[ids], dict.fromkeys(["var", "ms", "mom"], table)
+    states = [plain, plain | {"mg": table}]
+    return [(dense_op(s, *HYPER, table), sparse_op(s, *HYPER, rows, ids)) for s in states]
+
+
+def sums(table, ids):
+    rows = jaxops.RowSparse(ids, table[ids], table.shape)
+    return jaxops.accumulate_n([table, rows.coalesce()]), jaxops.accumulate_map(jnp.sin, table)
+
+
+def accumulators(table, ids):
+    dense = jaxops.accumulator_set_global_step(jaxops.conditional_accumulator(table), ids[0])
+    dense = jaxops.accumulator_apply_gradient(dense, ids[1], table)
+    sparse = jaxops.sparse_conditional_accumulator(table.shape, table.dtype, capacity=5000)
+    sparse = jaxops.sparse_accumulator_apply_gradient(sparse, ids[1], ids, table[ids])
+    dense, sparse = (jaxops.accumulator_take_gradient(s, 1).gradient for s in (dense, sparse))
+    return dense + sparse
+
+
+def collectives(table, ids):
+    def total(ids):
+        return jaxops.psum(jaxops.RowSparse(ids, table[ids], table.shape), "x").to_dense()
+
+    mesh = jax.sharding.AbstractMesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
+    return jax.shard_map(total, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P())(ids)
+
+
+def step_of(tx):
+    step = train_step(lambda table, ids: jnp.sin(table[ids]).sum(), tx, True)
+    return lambda table, ids: step(table, tx.init(table), ids)[0]
+
+
+LAZY = jaxops.lazy(optax.adamw(0.1))
+PROGRAMS = {f.__name__: f for f in (ops, sums, accumulators, collectives)} | {
+    "rmsprop_step": step_of(jaxops.rmsprop(0.1, momentum=0.9)),
+    "lazy_step": step_of(LAZY),
+    "accumulate_step": step_of(jaxops.accumulate_gradients(LAZY, 2, tables=True, capacity=8192)),
+}
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_it_lowers(name, dtype, platform):
+    export = jax.export.export(jax.jit(PROGRAMS[name]), platforms=[platform])
+    text = export(spec(10_000, 64, dtype=dtype), IDS).mlir_module()
+    assert "stablehlo.scatter" in text
+    assert "callback" not in text
+    # CUDA takes the same branches, but JAX 0.12 exports its cumsum as a loop.
+    if platform == "tpu" and name in ("ops", "rmsprop_step", "lazy_step"):
+        assert "stablehlo.while" not in text, "a loop meant for CPUs reached an accelerator"
