@@ -23,6 +23,7 @@ from jaxops.ops.accumulate_map import jaxops_wide_tangent
 _DEFERRED = {
     "convert_element_type",
     "copy",
+    "device_put",
     "name",
     "pvary",
     "reshard",
@@ -92,5 +93,7 @@ def _can_wait(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name == "custom_jvp_call":
         body, _ = jaxprs.open_jaxpr(eqn.params["call_jaxpr"])
         return body.debug_info.func_name == jaxops_wide_tangent.fun.__name__
-    result: Any = eqn.outvars[0].aval if eqn.outvars else None
-    return eqn.primitive.name in _DEFERRED and _dtypes.is_inexact(result.dtype)
+    if eqn.primitive.name not in _DEFERRED or len(eqn.invars) != 1:
+        return False
+    result: Any = eqn.outvars[0].aval
+    return _dtypes.is_inexact(result.dtype)

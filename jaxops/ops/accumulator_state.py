@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxops import _checks, _dtypes
 from jaxops._tree import Layout, PyTree, Tables, key_names, pick_tables, table_names
 from jaxops.sparse import held_rows, mesh
-from jaxops.sparse.row_sparse import table_shape
+from jaxops.sparse.row_sparse import is_sparse, table_shape
 
 _REDUCTIONS = ("mean", "batch_mean", "sum")
 
@@ -145,7 +145,7 @@ def conditional_accumulator(
         >>> print(jaxops.accumulator_take_gradient(state, 2).gradient["w"])
         [2. 2.]
     """
-    layout = Layout("like", like)
+    layout = Layout("like", like, is_leaf=is_sparse)
     leaves = [
         _checks.param_like(f"like{path}", leaf)
         for path, leaf in zip(layout.paths, layout.leaves, strict=True)

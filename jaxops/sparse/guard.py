@@ -41,6 +41,17 @@ class _Tripwire(np.ndarray):
         return self if np.dtype(dtype) == self.dtype else _refuse()
 
 
+class Hinted(type):
+    """Puts the remedy in the class's repr.
+
+    A transform with state, such as `optax.adam`, fails before it reaches a guard: JAX finds a
+    `RowSparse` where the state has an array, and its error quotes the class.
+    """
+
+    def __repr__(cls) -> str:
+        return f"<class {_REMEDY}>"
+
+
 def _tripwire(shape: tuple[int, ...]) -> np.ndarray:
     return np.empty(shape, np.uint8).view(_Tripwire)
 

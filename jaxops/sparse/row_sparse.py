@@ -19,7 +19,7 @@ _LEAF_KEYS = tuple(map(GetAttrKey, ("_tripwire", "_guard", "indices", "values"))
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class RowSparse:
+class RowSparse(metaclass=guard.Hinted):
     """An array that is zero outside the listed rows: TensorFlow's `IndexedSlices`.
 
     `table + rows` adds the rows to a dense table, which is all that `optax.apply_updates` needs.

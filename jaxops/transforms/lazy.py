@@ -62,14 +62,14 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     def update(
         updates: PyTree, state: optax.OptState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, optax.OptState]:
-        if params is not None:
-            layout = _layout(updates)
-            for path, grad, param in zip(
-                layout.paths, layout.leaves, layout.flatten("params", params), strict=True
-            ):
-                if grad is not None and _checks.is_array(param):
-                    grad = check_gradient(f"updates{path}", grad, f"params{path}", param.shape)
-                    _checks.same_kind(f"updates{path}", grad.dtype, f"params{path}", param.dtype)
+        layout = _layout(updates)
+        leaves = layout.leaves if params is None else layout.flatten("params", params)
+        for path, grad, param in zip(layout.paths, layout.leaves, leaves, strict=True):
+            if grad is not None and hasattr(param, "shape"):
+                grad = check_gradient(
+                    f"updates{path}", grad, f"params{path}", param.shape, param.dtype
+                )
+                _checks.same_kind(f"updates{path}", grad.dtype, f"params{path}", param.dtype)
         return step(updates, state, params, **extra_args)
 
     return optax.GradientTransformationExtraArgs(inner.init, update)

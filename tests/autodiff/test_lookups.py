@@ -78,6 +78,7 @@ READS = {
         t, jnp.stack([ids[:8]] * t.shape[1], 1), 0, "clip"
     ),
     "bfloat16_compute": lambda t, ids: t.astype(jnp.bfloat16)[jnp.arange(3) + ids[0] % 5],
+    "copied": lambda t, ids: jax.device_put(jnp.array(t))[ids],
     "vmap": lambda t, ids: jax.vmap(lambda i: t[i])(ids),
     "nested_jit": lambda t, ids: jax.jit(lambda t: jax.jit(lambda i: t[i])(ids))(
         jax.jit(jnp.copy)(t)

@@ -136,3 +136,17 @@ def test_float64_hyperparameters_do_not_pass_through_float32(tf):
     optimizer.apply_gradients([(np.zeros(1), variable)])
     assert optimizer.get_slot(variable, "rms").numpy().item() == float(np.float32(0.9))
     assert run(jaxops.rmsprop(0.1), np.ones(1), [np.zeros(1)])[1].ms.item() == 0.9
+
+
+def test_the_documented_settings_match_keras_3(tf):
+    rng, table = np.random.default_rng(0), normal(0, 20, 3)
+    variable, optimizer = tf.keras.Variable(np.asarray(table)), tf.keras.optimizers.RMSprop(0.01)
+    gradients = []
+    for step in range(30):
+        ids, rows = rng.permutation(20)[:4], np.asarray(normal(step, 4, 3))
+        optimizer.apply(
+            [tf.IndexedSlices(tf.constant(rows), tf.constant(ids), (20, 3))], [variable]
+        )
+        gradients.append(jaxops.RowSparse(ids, rows, (20, 3)))
+    tx = jaxops.rmsprop(0.01, eps=1e-7, initial_scale=0, catch_up=True)
+    assert_close(run(tx, table, gradients)[0], variable.numpy())

@@ -168,6 +168,7 @@ def test_it_crosses_jit_scan_cond_vmap_and_pickle():
     [
         lambda g: optax.clip_by_global_norm(1.0).update(g, ()),
         lambda g: (tx := optax.sgd(optax.constant_schedule(0.1))).update(g, tx.init(None)),
+        lambda g: (tx := optax.adam(0.1)).update(g, tx.init({"table": jnp.ones(4)})),
         lambda g: optax.scale(2.0).update(g, ()),
         lambda g: jax.tree.map(jnp.add, g, g),
         lambda g: jax.tree.map(lambda x: x / 2, g),

@@ -183,6 +183,8 @@ def test_a_gradient_for_another_table_is_named():
         tx.update(grads, tx.init(PARAMS), PARAMS)
     with pytest.raises(ValueError, match=r"state.*\['table'\] has shape \(11,\)"):
         tx.update(grads, tx.init(PARAMS))
+    with pytest.raises(ValueError, match="stack of RowSparse"):
+        tx.update(jax.vmap(lambda _: GRADS)(jnp.ones(2)), tx.init(PARAMS))
 
 
 @pytest.mark.parametrize(
