@@ -1,11 +1,11 @@
 """The headline table: jaxops against the best form of each peer."""
 
+import importlib.util
 from collections.abc import Callable
 
 import optax
 import with_jax
 import with_tensorflow
-import with_torch
 from harness import Contender, Work, header, normal, race, row, show
 
 import jaxops
@@ -41,6 +41,8 @@ def lazy_against_optax() -> Pair:
 
 
 def lazy_against_torch() -> Pair:
+    import with_torch  # A large install, which only this row needs.
+
     return {
         "jaxops": with_jax.training(WORK, jaxops.lazy(optax.adam(with_jax.LR))),
         "PyTorch `SparseAdam`": with_torch.training(WORK),
@@ -105,7 +107,9 @@ CASES: dict[str, tuple[Callable[[], Pair], float, int]] = {
 def run(only: str = "") -> None:
     header("Against peers", "Work", "jaxops, ms", "Peer", "Peer, ms", "Speed-up", "Target")
     for name, (contenders, target, calls) in CASES.items():
-        if only in name:
+        if contenders is lazy_against_torch and not importlib.util.find_spec("torch"):
+            row(name, "not run: PyTorch is not installed", *[""] * 4)
+        elif only in name:
             times = race(contenders(), calls)
             ours = times.pop("jaxops")
             peer = min(times, key=lambda peer: times[peer][1])

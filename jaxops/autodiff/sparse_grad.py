@@ -140,8 +140,14 @@ def _differentiate(
 
     grads = _replace([None] * len(layout.leaves), dense_at, dense_grads)
     parts: list[list[RowSparse]] = [[] for _ in arrays]
+
+    @functools.cache
+    def late_zero(axes: frozenset[Any]) -> jax.Array:
+        """Holds the update of a table back until all that read the old one is done."""
+        return after(mesh.vary(jnp.int32(0), axes), (loss, aux, dense_grads, row_grads))
+
     for site, site_ids, values in zip(program.sites, ids, row_grads, strict=True):
-        site_ids = after(site_ids, (loss, aux, dense_grads, row_grads))
+        site_ids += late_zero(site.varying_axes)
         parts[site.table].append(_site_gradient(site, site_ids, values, arrays[site.table]))
     for i, table, rows in zip(table_at, arrays, parts, strict=True):
         grads[i] = concatenate(rows) if rows else _no_rows(table)

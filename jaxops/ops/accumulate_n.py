@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
 from jaxops import _checks, _dtypes
 from jaxops._tree import Layout, PyTree
@@ -13,6 +15,9 @@ from jaxops.sparse.row_sparse import RowSparse, check_gradient, concatenate, is_
 
 # A list is added this many terms at a time: few passes over memory, and a bounded compile.
 _TERMS_PER_CALL = 16
+# Under jit, XLA joins those calls into one chain, and its compile time grows with the square of the
+# chain. So a long list is stacked and added in loops instead.
+_LONG_LIST, _TERMS_PER_LOOP = 512, 128
 
 
 def accumulate_n(
@@ -50,12 +55,13 @@ def accumulate_n(
         if any(size is not None and size < 0 for size in shape):
             raise ValueError(f"shape must use None for an unknown size, but is {shape}")
     is_stream = not isinstance(inputs, list | tuple)
+    is_long = isinstance(inputs, list | tuple) and len(inputs) > _LONG_LIST
     total = None
     # No enumerate(): it would keep the last item alive while the next is being made.
     for term in inputs:
         if total is None:
             total = _Sum(term, shape, name)
-        if total.num_pending == _TERMS_PER_CALL:
+        if total.num_pending == (_TERMS_PER_LOOP if is_long else _TERMS_PER_CALL):
             total.add_pending(wait=False)
         total.append(term)
         del term
@@ -132,9 +138,14 @@ def _add(totals: list[Any], pending: list[list[Any]]) -> list[Any]:
     def add(total: Any, term: jax.Array) -> jax.Array:
         return _dtypes.widen(term) if total is None else total + _dtypes.widen(term)
 
-    return [
-        functools.reduce(add, terms, total) for total, terms in zip(totals, pending, strict=True)
-    ]
+    def add_all(total: Any, terms: list[Any]) -> Any:
+        if len(terms) <= _TERMS_PER_CALL:
+            return functools.reduce(add, terms, total)
+        return lax.scan(lambda t, x: (add(t, x), None), add(total, terms[0]), jnp.stack(terms[1:]))[
+            0
+        ]
+
+    return list(map(add_all, totals, pending))
 
 
 def _finish(

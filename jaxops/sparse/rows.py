@@ -38,14 +38,17 @@ def read_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
 def fetch_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
     """`read_rows` for rows that will be kept, not fused into one consumer. No id is negative."""
     rows = read_rows(table, ids)
-    if table.ndim == 1 or table.dtype not in (jnp.float32, jnp.float64):
+    if table.ndim == 1 or table.dtype not in (jnp.float32, jnp.float64) or mesh.is_on_mesh(table):
         return rows
+
     # On a CPU, a bare gather copies rows one cache miss after another. With arithmetic fused in,
     # the misses overlap. So divide by ones that XLA cannot see through. It would move anything
     # cheaper, even a division by one number a row, into the consumers and leave the gather bare.
-    columns = lax.broadcasted_iota(jnp.int32, rows.shape, 1)
-    ones = (per_row(mesh.replicate_if_explicit(ids), rows) | columns) >= 0
-    return rows / ones.astype(rows.dtype)
+    def fused(rows: jax.Array) -> jax.Array:
+        ones = (per_row(ids, rows) | lax.broadcasted_iota(jnp.int32, rows.shape, 1)) >= 0
+        return rows / ones.astype(rows.dtype)
+
+    return lax.platform_dependent(rows, cpu=fused, default=lambda rows: rows)
 
 
 def write_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:

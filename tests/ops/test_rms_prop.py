@@ -233,6 +233,15 @@ def test_an_eager_call_compiles_once_whatever_the_hyperparameters():
     assert len(compiles) == 1
 
 
+def test_long_batches_under_vmap_skip_only_their_own_padding():
+    ids = jnp.array([np.zeros(1500, int), np.arange(1500)])
+
+    def update(ids):
+        return sparse_op(fresh(1500, 64), *HYPER, jnp.ones((1500, 64)), ids)["ms"]
+
+    assert_close(jax.vmap(update)(ids), jnp.stack(list(map(update, ids))))
+
+
 def test_ops_work_under_vmap():
     ids, rates = jnp.array([[0, 0], [2, 1]]), jnp.array([0.1, 0.2])
 

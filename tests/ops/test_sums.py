@@ -122,6 +122,13 @@ def test_10000_inputs_need_only_a_few_small_compiles(form):
     assert len(compiles) <= 3
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_long_list_is_added_in_order_in_loops(wrap):
+    terms = list(np.asarray(normal(0, 700, 2)))
+    np.testing.assert_array_equal(wrap(accumulate_n)(terms), functools.reduce(np.add, terms))
+    assert jax.jit(accumulate_n).lower(terms).as_text().count("stablehlo.add") < 20
+
+
 def test_shape_may_be_partial_and_name_is_a_scope():
     total = jax.jit(lambda xs: accumulate_n(xs, (None, 2), "my_sum"))
     assert "my_sum" in total.lower([jnp.ones((3, 2))] * 2).as_text(debug_info=True)

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental import checkify
 
 import jaxops
 from jaxops import RowSparse, accumulate_gradients
@@ -107,6 +108,7 @@ def test_an_overflow_raises_eagerly_and_is_counted_under_jit():
     args = RowSparse([0, 1], [1.0, 1.0], (3,)), tx.init(jnp.ones(3))
     with pytest.raises(ValueError, match="raise capacity"):
         tx.update(*args)
+    assert "raise capacity" in checkify.checkify(jax.jit(tx.update))(*args)[0].get()
     updates, state = jax.jit(tx.update)(*args)
     assert (updates.indices.tolist(), state.accumulator.refused.overflow) == ([jaxops.PAD], 1)
 
