@@ -31,7 +31,8 @@ def is_array(x: Any) -> bool:
 def report(ok: Any, message: str) -> None:
     """Fails under `checkify` unless all of `ok` holds, and costs nothing otherwise."""
     ok, check = jnp.all(ok), _debug_check(message)
-    if jax.config.jax_enable_checks:  # type: ignore[attr-defined]
+    config: Any = jax.config
+    if config.jax_enable_checks or config.jax_disable_jit:
         return check(ok)
     # debug_check compiles to nothing, but declares an effect, and a function with an effect loses
     # jit's fast dispatch. checkify finds the check without the declaration.

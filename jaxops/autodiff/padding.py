@@ -112,9 +112,7 @@ def _rewrite_equation(eqn: JaxprEqn, longer: JaxprEqn, tables: _Tables) -> _Step
         return _masked(eqn, inputs, [params["axes"]], tables)
     if name == "dot_general":
         return _masked(eqn, inputs, params["dimension_numbers"][0], tables)
-    if not _is_row_wise(
-        eqn, inputs, _row_axes(eqn.outvars[0], longer.outvars[0]) if eqn.outvars else {}
-    ):
+    if eqn.outvars and not _is_row_wise(eqn, inputs, _row_axes(eqn.outvars[0], longer.outvars[0])):
         raise MixesRows(f"combines rows with {name}")
     return None
 
@@ -154,7 +152,7 @@ def _masked(
 def _is_row_wise(eqn: Any, inputs: Sequence[dict[int, float]], output: dict[int, float]) -> bool:
     """Whether each row of the result comes from the same row of the operands."""
     name, params = eqn.primitive.name, eqn.params
-    if name in _MOVES_NO_VALUES or not eqn.outvars:
+    if name in _MOVES_NO_VALUES:
         return True
     shapes, result = [x.aval.shape for x in eqn.invars], eqn.outvars[0].aval.shape
     if name == "reshape":

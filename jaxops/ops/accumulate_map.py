@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend.core import mapped_aval
 
 from jaxops import _checks, _dtypes
+from jaxops._closures import trace_open
 from jaxops._tree import Layout, PyTree
 from jaxops.sparse import mesh
 from jaxops.sparse.row_sparse import is_sparse, unchecked
@@ -42,8 +43,8 @@ def accumulate_map(fn: Callable[[PyTree], PyTree], xs: PyTree) -> PyTree:
     """
     xs = _check_xs(xs)
     item = jax.tree.map(lambda x: mapped_aval(len(x), 0, jax.typeof(x)), xs)
-    closed, term = jax.make_jaxpr(fn, return_shape=True)(item)
-    return _sum(closed.jaxpr, jax.tree.structure(term), list(closed.consts), jax.tree.leaves(xs))
+    jaxpr, consts, treedef = trace_open(fn, item)
+    return _sum(jaxpr, treedef, consts, jax.tree.leaves(xs))
 
 
 def _check_xs(xs: PyTree) -> PyTree:
@@ -88,7 +89,7 @@ def _sum(jaxpr: Any, treedef: Any, consts: list[Any], xs: list[jax.Array]) -> Py
         closure = [
             c if w is None else jaxops_wide_tangent(c, w) for c, w in zip(consts, wide, strict=True)
         ]
-        return jax.tree.unflatten(treedef, jax.core.eval_jaxpr(jaxpr, closure, *x))
+        return jax.tree.unflatten(treedef, jax.core.eval_jaxpr(jaxpr, (), *closure, *x))
 
     types = jax.tree.unflatten(treedef, [var.aval for var in jaxpr.outvars])
     layout = Layout("fn(x)", types, is_leaf=is_sparse)

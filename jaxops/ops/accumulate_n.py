@@ -106,7 +106,8 @@ class _Sum:
 
     def add_pending(self, wait: bool) -> None:
         with self._scope():
-            self.totals = _add_in_place(self.totals, self.pending)
+            add = _add_in_place if self._owns_totals() else _add_anew
+            self.totals = add(self.totals, self.pending)
         self.pending, self.num_pending = [[] for _ in self.types], 0
         if wait:
             # Dispatch is asynchronous, and every queued addition keeps its term in memory.
@@ -118,11 +119,15 @@ class _Sum:
             dtypes = tuple(dtype for _, dtype in self.types)
             # A total's buffer can become the result only if their dtypes agree.
             is_reusable = all(_dtypes.wide(dtype) == dtype for dtype in dtypes)
-            finish = _finish_in_place if is_reusable else _finish_anew
+            finish = _finish_in_place if is_reusable and self._owns_totals() else _finish_anew
             dense = finish(self.totals, self.pending, rows, dtypes)
         return self.layout.unflatten(
             r if d is None else d for d, r in zip(dense, rows, strict=True)
         )
+
+    def _owns_totals(self) -> bool:
+        """Under `grad`, JAX hands back a sum of one term as the caller's own buffer."""
+        return not any(isinstance(x, jax.core.Tracer) for x in self.totals)
 
     def _scope(self) -> Any:
         return contextlib.nullcontext() if self.name is None else jax.named_scope(self.name)
@@ -141,9 +146,8 @@ def _add(totals: list[Any], pending: list[list[Any]]) -> list[Any]:
     def add_all(total: Any, terms: list[Any]) -> Any:
         if len(terms) <= _TERMS_PER_CALL:
             return functools.reduce(add, terms, total)
-        return lax.scan(lambda t, x: (add(t, x), None), add(total, terms[0]), jnp.stack(terms[1:]))[
-            0
-        ]
+        first, rest = add(total, terms[0]), jnp.stack(terms[1:])
+        return lax.scan(lambda total, term: (add(total, term), None), first, rest)[0]
 
     return list(map(add_all, totals, pending))
 
@@ -157,7 +161,7 @@ def _finish(
     ]
 
 
-# The totals are buffers of our own, never the caller's.
+_add_anew = jax.jit(_add)
 _add_in_place = jax.jit(_add, donate_argnums=0)
 _finish_in_place = jax.jit(_finish, static_argnums=3, donate_argnums=0)
 _finish_anew = jax.jit(_finish, static_argnums=3)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops._closures import trace_open
 from jaxops._tree import PyTree
 
 
@@ -17,24 +18,22 @@ def differentiable_as(
     plain: Callable[..., PyTree], fast: Callable[..., PyTree], *args: Any
 ) -> PyTree:
     """`fast(*args)`, with the derivative of `plain`, which must compute the same."""
-    # Tracing turns whatever the two close over into arguments, as custom_jvp requires.
-    plain_jaxpr, result = jax.make_jaxpr(plain, return_shape=True)(*args)
-    fast_jaxpr = jax.make_jaxpr(fast)(*args)
-    plain_body, fast_body = plain_jaxpr.jaxpr, fast_jaxpr.jaxpr
+    # custom_jvp cannot differentiate with respect to what a function closes over.
+    plain_body, plain_consts, treedef = trace_open(plain, *args)
+    fast_body, fast_consts, _ = trace_open(fast, *args)
 
     @jax.custom_jvp
     def run(leaves: list[Any], plain_consts: list[Any], fast_consts: list[Any]) -> list[Any]:
-        return jax.core.eval_jaxpr(fast_body, fast_consts, *leaves)
+        return jax.core.eval_jaxpr(fast_body, (), *fast_consts, *leaves)
 
     @run.defjvp
-    def _(primals: Any, tangents: Any) -> Any:
+    def run_jvp(primals: Any, tangents: Any) -> Any:
         def run_plain(leaves: list[Any], consts: list[Any]) -> list[Any]:
-            return jax.core.eval_jaxpr(plain_body, consts, *leaves)
+            return jax.core.eval_jaxpr(plain_body, (), *consts, *leaves)
 
         return jax.jvp(run_plain, primals[:2], tangents[:2])
 
-    leaves = run(jax.tree.leaves(args), list(plain_jaxpr.consts), list(fast_jaxpr.consts))
-    return jax.tree.unflatten(jax.tree.structure(result), leaves)
+    return jax.tree.unflatten(treedef, run(jax.tree.leaves(args), plain_consts, fast_consts))
 
 
 @jax.custom_batching.custom_vmap

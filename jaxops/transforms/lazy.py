@@ -156,11 +156,9 @@ def _update_rows(
 
     def write_back(keys: Any, rows: jax.Array) -> jax.Array:
         path = jax.tree_util.keystr(keys)
-        return (
-            write_rows(old_slots[path], ids[owners[path].position], rows)
-            if path in owners
-            else rows
-        )
+        if path not in owners:
+            return rows
+        return write_rows(old_slots[path], ids[owners[path].position], rows)
 
     updates = layout.flatten("inner's updates", updates)
     for i, table in tables.items():

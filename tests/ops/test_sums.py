@@ -88,7 +88,9 @@ def test_one_dense_term_makes_the_sum_dense(order):
 @pytest.mark.parametrize("form", [list, iter])
 def test_inputs_are_never_donated(form, count):
     x = jnp.ones(3)
-    assert_close([accumulate_n(form([x] * count)), x], [np.full(3, count), np.ones(3)])
+    assert_close(accumulate_n(form([x] * count)), np.full(3, count))
+    assert_close(jax.grad(lambda x: accumulate_n(form([x] * count)).sum())(x), np.full(3, count))
+    assert_close(x, np.ones(3))
 
 
 @pytest.mark.parametrize("form", [list, iter])
@@ -189,6 +191,11 @@ def test_a_map_has_derivatives_for_its_items_and_its_closure():
         return accumulate_map(lambda x: jnp.sin(w * x), xs)
 
     check_grads(total, (normal(0, 2).astype(float), normal(1, 3, 2).astype(float)), order=2)
+
+
+def test_a_map_keeps_nothing_that_it_closed_over():
+    with jax.checking_leaks():
+        assert jax.jit(lambda w: accumulate_map(lambda x: w * x, jnp.ones(3)))(2.0) == 6
 
 
 def test_a_map_sums_half_precision_gradients_in_float32():

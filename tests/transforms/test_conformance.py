@@ -152,6 +152,12 @@ def test_an_eager_update_is_one_compile_and_donates_nothing(make):
     assert not any(x.is_deleted() for x in jax.tree.leaves((state, PARAMS)))
 
 
+@pytest.mark.parametrize("mode", [jax.disable_jit, jax.checking_leaks])
+def test_debugging_modes(make, expected, mode):
+    with mode():
+        assert_close(jax.jit(lambda params: run(make(0.1), params, GRADS)[0])(PARAMS), expected)
+
+
 def test_vmap_and_grad_over_the_learning_rate(make):
     def outcome(lr):
         return run(make(lr), PARAMS, GRADS[:2])[0]["table"][5, 0]
