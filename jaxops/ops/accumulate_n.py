@@ -14,7 +14,7 @@ from jaxops._tree import Layout, PyTree
 from jaxops.sparse.row_sparse import RowSparse, check_gradient, concatenate, is_sparse, unbatched
 
 # A list is added this many terms at a time: few passes over memory, and a bounded compile.
-_TERMS_PER_CALL = 16
+_TERMS_PER_CALL = 8
 # Under jit, XLA joins those calls into one chain, and its compile time grows with the square of the
 # chain. So a long list is stacked and added in loops instead.
 _LONG_LIST, _TERMS_PER_LOOP = 512, 128
