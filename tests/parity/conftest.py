@@ -11,3 +11,9 @@ def tf():
         pytest.skip("needs the parity extra")
     with warnings.catch_warnings(action="ignore"):
         return importlib.import_module("tensorflow")
+
+
+@pytest.fixture
+def session(tf):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        yield session

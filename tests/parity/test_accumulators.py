@@ -1,4 +1,4 @@
-"""Accumulators and AccumulateNV2 beside the real TensorFlow, whose ops need a graph."""
+"""Accumulators beside the real TensorFlow, whose ops need a graph."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -6,12 +6,6 @@ import pytest
 
 import jaxops
 from tests.helpers import as_dict, assert_close, assert_identical, listed
-
-
-@pytest.fixture
-def session(tf):
-    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        yield session
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -130,26 +124,47 @@ def test_workers_may_look_rows_up_in_any_order(tf, session):
     assert as_dict(jaxops.accumulator_take_gradient(ours, 2).gradient) == {0: 1, 2: 1}
 
 
-def raw_sum(tf, session, terms, shape):
-    inputs = [tf.compat.v1.placeholder(x.dtype) for x in terms]
-    total = tf.raw_ops.AccumulateNV2(inputs=inputs, shape=shape)
-    return session.run(total, dict(zip(inputs, terms, strict=True)))
+def test_a_take_of_too_few_gradients_returns_at_once(tf, session):
+    theirs = tf.compat.v1.ConditionalAccumulator(tf.float32, ())
+    with pytest.raises(tf.errors.DeadlineExceededError):
+        session.run(theirs.take_grad(1), options=tf.compat.v1.RunOptions(timeout_in_ms=50))
+    assert not jaxops.accumulator_take_gradient(jaxops.conditional_accumulator(0.0), 1).ready
 
 
-@pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize(
-    "dtype",
-    ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16", "bfloat16"],
-)
-def test_accumulate_n_v2_agrees_in_every_dtype(tf, session, dtype):
-    # Floats are small whole numbers, exact in any order. Integers are large, and wrap.
-    high = np.iinfo(dtype).max if dtype[0] in "iu" else 20
-    terms = list(np.random.default_rng(0).integers(high, size=(9, 3, 2), dtype="u8").astype(dtype))
-    assert_identical(jaxops.accumulate_n_v2(terms, [3, 2]), raw_sum(tf, session, terms, [3, 2]))
+def test_a_stale_gradient_is_counted_and_its_shape_is_checked(tf, session):
+    theirs = tf.compat.v1.SparseConditionalAccumulator(tf.float32, (4, 2))
+    session.run(theirs.apply_grad([0], np.ones((1, 3), np.float32), local_step=-1))
+    assert session.run(theirs.num_accumulated()) == 0
 
-
-def test_a_wrong_shape_argument_is_refused(tf, session):
-    terms = [np.ones(2, np.float32)] * 2
-    assert raw_sum(tf, session, terms, [3]).shape == (2,)
+    ours = jaxops.sparse_conditional_accumulator((4, 2), capacity=4)
+    ours = jaxops.sparse_accumulator_apply_gradient(ours, -1, [0], np.ones((1, 2)))
+    assert ours.refused.stale == 1
     with pytest.raises(ValueError, match="shape"):
-        jaxops.accumulate_n_v2(terms, [3])
+        jaxops.sparse_accumulator_apply_gradient(ours, -1, [0], np.ones((1, 3)))
+
+
+def test_only_the_row_count_may_be_open(tf, session):
+    theirs = tf.compat.v1.SparseConditionalAccumulator(tf.float32, (4, None))
+    session.run(theirs.apply_grad([0], np.ones((1, 3), np.float32)))
+    assert session.run(theirs.take_grad(1)).values.shape == (1, 3)
+    with pytest.raises(ValueError, match="shape"):
+        jaxops.sparse_conditional_accumulator((4, None), capacity=4)
+
+
+def test_a_take_lists_int32_ids_in_order_of_arrival(tf, session):
+    theirs = tf.compat.v1.SparseConditionalAccumulator(tf.float32, (4,))
+    ours = jaxops.sparse_conditional_accumulator((4,), capacity=3)
+    for row in (3, 1):
+        session.run(theirs.apply_grad([row], [1.0]))
+        ours = jaxops.sparse_accumulator_apply_gradient(ours, 0, [row], [1.0])
+    assert_identical(session.run(theirs.take_grad(1)).indices, np.int64([1, 3]))
+    ids = jaxops.accumulator_take_gradient(ours, 1).gradient.indices
+    assert_identical(ids, np.int32([3, 1, jaxops.PAD]))
+
+
+def test_a_step_beyond_int32_is_refused(tf, session):
+    theirs = tf.compat.v1.ConditionalAccumulator(tf.float32, ())
+    session.run(theirs.apply_grad(1.0, local_step=2**31))
+    assert session.run(theirs.num_accumulated()) == 1
+    with pytest.raises(ValueError, match="local_step"):
+        jaxops.accumulator_apply_gradient(jaxops.conditional_accumulator(0.0), 2**31, 1.0)

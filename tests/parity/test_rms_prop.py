@@ -1,5 +1,6 @@
 """RMSProp beside the real TensorFlow: where we agree, then each place where we choose not to."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -127,6 +128,17 @@ def test_a_decay_out_of_range_is_refused(tf):
     assert np.isnan(raw_op(tf, *args)["var"])
     with pytest.raises(ValueError, match="rho"):
         dense_op(*args)
+
+
+@pytest.mark.parametrize("row", [-1, 2])
+def test_an_id_out_of_range_is_skipped_under_jit(tf, row):
+    args = start((2,)), *HYPER, np.ones(2, np.float32)
+    ids = np.array([0, row], np.int32)
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        raw_op(tf, *args, ids)
+    with pytest.raises(ValueError, match=f"entry 1 is {row}"):
+        sparse_op(*args, ids)
+    assert_close(jax.jit(lambda ids: sparse_op(*args, ids))(ids)["var"], np.array([-0.1, 0]))
 
 
 @pytest.mark.usefixtures("x64")
