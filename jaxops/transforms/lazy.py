@@ -18,7 +18,11 @@ from jaxops.transforms.accumulate_gradients import AccumulateGradientsState
 from jaxops.transforms.wrapping import check_transformation, jit_with_extra_args
 
 _ACCUMULATORS = (optax.MultiStepsState, optax.ApplyEvery, AccumulateGradientsState)
-_ADVICE = "use optax.partition to give the tables another optimizer"
+_NEED_WHOLE_PARAMS = (
+    optax.LookaheadState,
+    optax.ScaleByBacktrackingLinesearchState,
+    optax.ScaleByZoomLinesearchState,
+)
 
 
 def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -38,8 +42,9 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
 
     Raises:
         ValueError: From `update`, if `inner` cannot run on a subset of rows. That is so if its
-            state is not row-shaped, if it averages over a table (adafactor), or if it accumulates
-            gradients (use `accumulate_gradients` around `lazy`).
+            state is not row-shaped, if it averages over a table (adafactor), if it needs the whole
+            params (line searches, lookahead), or if it accumulates gradients (use
+            `accumulate_gradients` around `lazy`).
 
     Examples:
         >>> tx = jaxops.lazy(optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1)))
@@ -63,6 +68,8 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         updates: PyTree, state: optax.OptState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, optax.OptState]:
         layout = _layout(updates)
+        if any(map(is_sparse, layout.leaves)):
+            _refuse_whole_params(state)
         leaves = layout.leaves if params is None else layout.flatten("params", params)
         for path, grad, param in zip(layout.paths, layout.leaves, leaves, strict=True):
             if grad is not None and hasattr(param, "shape"):
@@ -145,9 +152,7 @@ def _update_rows(
             {t.factor: Padded(t.length, merged[i].size) for i, t in tables.items()},
         )
     except MixesRows as reason:
-        raise ValueError(
-            f"lazy cannot run this optimizer on the touched rows, because it {reason}; {_ADVICE}"
-        ) from None
+        raise _refusal(f"it {reason}") from None
 
     reads = list(zip(small_slots, slot_tables, strict=True))
     reads += zip(small_params or (), leaf_tables, strict=False)
@@ -197,20 +202,36 @@ def _find_owners(
         if a.shape != b.shape:
             table = by_growth.get((*a.shape[:1], *b.shape[:1]))
             if table is None or a.shape[1:] != b.shape[1:]:
-                raise ValueError(
-                    f"lazy cannot run this optimizer on the touched rows, because state{path} "
-                    f"depends on a table's size but is not row-shaped; {_ADVICE}"
-                )
+                raise _refusal(f"state{path} depends on a table's size but is not row-shaped")
             owners[path] = table
     return owners
 
 
 def _refuse_accumulators(state: optax.OptState, owners: dict[str, _Table]) -> None:
     """They would apply only the rows that the last micro-batch happens to list."""
-    nodes = Layout("state", state, is_leaf=lambda x: isinstance(x, _ACCUMULATORS))
-    for path, node in zip(nodes.paths, nodes.leaves, strict=True):
-        if isinstance(node, _ACCUMULATORS) and any(slot.startswith(path) for slot in owners):
+    for path, node in _nodes(state, _ACCUMULATORS).items():
+        if any(slot.startswith(path) for slot in owners):
             raise ValueError(
                 f"lazy cannot accumulate gradients ({type(node).__name__}), because each step has "
                 "other rows; use jaxops.accumulate_gradients(jaxops.lazy(...), ...) instead"
             )
+
+
+def _refuse_whole_params(state: optax.OptState) -> None:
+    """A line search evaluates the loss, and lookahead moves every row at each of its syncs."""
+    names = [type(node).__name__ for node in _nodes(state, _NEED_WHOLE_PARAMS).values()]
+    if names:
+        raise _refusal(f"it needs the whole params ({names[0]})")
+
+
+def _nodes(state: optax.OptState, kinds: tuple[type, ...]) -> dict[str, Any]:
+    """The parts of the state that have one of these types, by their paths."""
+    nodes, _ = jax.tree.flatten_with_path(state, is_leaf=lambda x: isinstance(x, kinds))
+    return {jax.tree_util.keystr(keys): node for keys, node in nodes if isinstance(node, kinds)}
+
+
+def _refusal(reason: str) -> ValueError:
+    return ValueError(
+        f"lazy cannot run this optimizer on the touched rows, because {reason}; "
+        "use optax.partition to give the tables another optimizer"
+    )

@@ -25,9 +25,13 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 ALIASES = """adabelief adadelta adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb lars
     lion nadam nadamw novograd optimistic_adam_v2 optimistic_gradient_descent radam rmsprop rprop
     sgd sign_sgd signum sm3 yogi""".split()  # noqa: SIM905
+CONTRIBUTED = """acprop ademamix adopt cocob dadapt_adamw dog dowg madgrad prodigy
+    schedule_free_adamw schedule_free_sgd simplified_ademamix""".split()  # noqa: SIM905
 SCHEDULE = optax.linear_schedule(0.1, 0.01, 3)
 clip = optax.clip_by_global_norm(0.1)
-WORKS = {name: getattr(optax, name)(0.1) for name in ALIASES} | {
+WORKS = {name: getattr(optax, name)(0.1) for name in ALIASES}
+WORKS |= {name: getattr(optax.contrib, name)(0.1) for name in CONTRIBUTED}
+WORKS |= {
     "sgd_momentum_schedule": optax.sgd(SCHEDULE, 0.9, nesterov=True),
     "clip_then_adam": optax.chain(clip, optax.adam(SCHEDULE)),
     "nan_padding_then_clip": optax.chain(optax.adam(0.1, eps=0), clip),
@@ -49,7 +53,11 @@ WORKS = {name: getattr(optax, name)(0.1) for name in ALIASES} | {
     "scale_by_schedule": optax.scale_by_schedule(SCHEDULE),
     "set_to_zero": optax.set_to_zero(),
     "zero_nans": optax.zero_nans(),
-    "prodigy": optax.contrib.prodigy(),
+    "conditionally_mask": optax.conditionally_mask(optax.adam(0.1), lambda step: step != 1),
+    "conditionally_transform": optax.conditionally_transform(clip, lambda step: step != 1),
+    "freeze": optax.freeze({"table": True, "w": False}),
+    "snapshot": optax.snapshot("norm", optax.tree.norm),
+    "mechanize": optax.contrib.mechanize(optax.adam(0.1)),
     "jaxops_rmsprop": jaxops.rmsprop(0.1, centered=True, catch_up=True),
 }
 REFUSED = {
@@ -61,6 +69,9 @@ REFUSED = {
     "flatten": (optax.flatten(optax.adam(0.1)), "not row-shaped"),
     "flatten_stateless": (optax.flatten(clip), "combines rows"),
     "muon": (optax.contrib.muon(0.1), "rows"),
+    "galore": (optax.contrib.galore(0.1), "rows"),
+    "backtracking_linesearch": (optax.scale_by_backtracking_linesearch(3), "whole params"),
+    "zoom_linesearch": (optax.scale_by_zoom_linesearch(3), "whole params"),
     "sort": (optax.stateless_with_tree_map(lambda g, _: jnp.sort(g, axis=0)), "with sort"),
     "cumsum": (optax.stateless_with_tree_map(lambda g, _: g.cumsum(0)), "with cumsum"),
     "first_row": (optax.stateless_with_tree_map(lambda g, _: g - g[0]), "with slice"),
@@ -141,12 +152,27 @@ def test_the_sweep_covers_every_alias():
     assert aliases - {*WORKS, *REFUSED} <= {"optimistic_adam", "polyak_sgd"}
 
 
-def test_extra_arguments_reach_the_optimizer():
-    tx = optax.polyak_sgd()
+@pytest.mark.parametrize("tx", [optax.polyak_sgd(), optax.contrib.reduce_on_plateau()])
+def test_extra_arguments_reach_the_optimizer(tx):
     assert_close(
         run(lazy(tx), PARAMS, [GRADS], value=0.5)[0],
         run(tx, PARAMS, [densify(GRADS)], value=0.5)[0],
     )
+
+
+def test_lookahead_is_refused_with_the_reason():
+    tx = lazy(optax.lookahead(optax.adam(0.1), 2, 0.5))
+    with pytest.raises(ValueError, match=r"whole params \(LookaheadState\)"):
+        run(tx, optax.LookaheadParams.init_synced(PARAMS), [GRADS])
+
+
+@pytest.mark.parametrize("rows", [np.array([4, 1]), slice(1, 3), 4])
+def test_an_optimizer_cannot_take_the_touched_rows_for_the_table_in_its_own_loss(rows):
+    def loss(params):
+        return jnp.sum(params["table"][rows] ** 2)
+
+    with pytest.raises(ValueError, match="lazy cannot run"):
+        run(lazy(optax.contrib.sophia(0.1)), PARAMS, [GRADS], obj_fn=loss)
 
 
 def test_tables_of_one_shape_keep_their_own_state():
