@@ -2,7 +2,7 @@
 
 import contextlib
 import pathlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jax.extend import source_info_util
@@ -30,14 +30,20 @@ def scan_split(eqn: JaxprEqn) -> tuple[int, int]:
     return unstacked(eqn.invars, body.invars) - num_carry, num_carry
 
 
-class Environment(dict[Any, Any]):
-    """The values of a jaxpr's variables."""
+def evaluate(
+    closed: Any, args: Sequence[Any], apply: Callable[[int, list[Any]], Sequence[Any]]
+) -> list[Any]:
+    """Runs a jaxpr, with `apply(position, operands)` in place of each equation."""
+    jaxpr, consts = open_jaxpr(closed)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
-    def read(self, atoms: Sequence[Any]) -> list[Any]:
-        return [atom.val if isinstance(atom, Literal) else self[atom] for atom in atoms]
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
-    def write(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
-        self.update(zip(variables, values, strict=True))
+    for position, eqn in enumerate(jaxpr.eqns):
+        with context_of(eqn):
+            values.update(zip(eqn.outvars, apply(position, read(eqn.invars)), strict=True))
+    return read(jaxpr.outvars)
 
 
 @contextlib.contextmanager

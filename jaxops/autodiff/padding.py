@@ -79,16 +79,11 @@ def _rewrite(closed: Any, closed_longer: Any, tables: _Tables) -> _Step | None:
     if not any(steps):
         return None
 
-    def run(args: Sequence[Any]) -> list[Any]:
-        env = jaxprs.Environment()
-        env.write([*jaxpr.constvars, *jaxpr.invars], [*consts, *args])
-        for eqn, step in zip(jaxpr.eqns, steps, strict=True):
-            with jaxprs.context_of(eqn):
-                operands = env.read(eqn.invars)
-                env.write(eqn.outvars, step(operands) if step else jaxprs.bind(eqn, operands))
-        return env.read(jaxpr.outvars)
+    def apply(position: int, operands: list[Any]) -> Sequence[Any]:
+        step = steps[position]
+        return step(operands) if step else jaxprs.bind(jaxpr.eqns[position], operands)
 
-    return run
+    return lambda args: jaxprs.evaluate(closed, args, apply)
 
 
 def _rewrite_equation(eqn: JaxprEqn, longer: JaxprEqn, tables: _Tables) -> _Step | None:

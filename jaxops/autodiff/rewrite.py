@@ -38,7 +38,7 @@ def rewrite(closed: Any, views: Sequence[View | None], live_outputs: Sequence[bo
     Raises:
         DenseUse: If a gradient from a live output reaches a table other than through a lookup.
     """
-    jaxpr, consts = jaxprs.open_jaxpr(closed)
+    jaxpr, _ = jaxprs.open_jaxpr(closed)
     live = liveness.live_variables(jaxpr, live_outputs)
     known = dict(zip(jaxpr.invars, views, strict=True))
 
@@ -56,17 +56,14 @@ def rewrite(closed: Any, views: Sequence[View | None], live_outputs: Sequence[bo
         steps.append(step)
 
     def run(tables: Sequence[Any], args: Sequence[Any], zeros: Sequence[Any]) -> tuple[list, list]:
-        env = jaxprs.Environment()
-        env.write([*jaxpr.constvars, *jaxpr.invars], [*consts, *args])
-        ids = []
-        for eqn, step, own_zeros in zip(
-            jaxpr.eqns, steps, split_by_site(steps, zeros), strict=True
-        ):
-            with jaxprs.context_of(eqn):
-                results, own_ids = step.run(tables, env.read(eqn.invars), own_zeros)
-            env.write(eqn.outvars, results)
-            ids += own_ids
-        return env.read(jaxpr.outvars), ids
+        own_zeros, ids = split_by_site(steps, zeros), []
+
+        def apply(position: int, operands: list[Any]) -> Sequence[Any]:
+            results, own_ids = steps[position].run(tables, operands, own_zeros[position])
+            ids.extend(own_ids)
+            return results
+
+        return jaxprs.evaluate(closed, args, apply), ids
 
     return Program(run, views_of(jaxpr.outvars), [site for step in steps for site in step.sites])
 

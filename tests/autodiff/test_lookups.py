@@ -201,13 +201,14 @@ def test_random_compositions_are_equal_or_refused(name, wrappers, ids):
 
 BIG = spec(10**6, 64)
 TX = jaxops.rmsprop(0.1, momentum=0.9)
-# These compute something for every row, so they need memory for every row.
-DENSE_WORK = {"dense_use_picks_ids"}
+# The model itself computes a float32 score for every row.
+OWN_BYTES = {"dense_use_picks_ids": 4 * 10**6}
 
 
-@pytest.mark.parametrize("name", [name for name in READS if name not in DENSE_WORK])
+@pytest.mark.parametrize("name", READS)
 def test_the_donated_step_copies_no_table(name):
-    assert step_temporary_bytes(loss_of(READS[name]), TX, BIG, spec(256, dtype="int32")) < 2 * MB
+    used = step_temporary_bytes(loss_of(READS[name]), TX, BIG, spec(256, dtype="int32"))
+    assert used < OWN_BYTES.get(name, 0) + 2 * MB
 
 
 @pytest.mark.parametrize("tx", [TX, jaxops.lazy(jaxops.rmsprop(0.1))], ids=["rmsprop", "lazy"])
