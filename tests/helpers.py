@@ -121,3 +121,9 @@ def sparse_op(state, *args):
 def _call(op, state, args):
     slots = [state[name] for name in ("var", "mg", "ms", "mom") if name in state]
     return op(*slots, *args)._asdict()
+
+
+def sweep(cases, always):
+    """Test parameters, of which those not in `always` run only with `-m sweep`."""
+    assert set(always) <= set(cases)
+    return [pytest.param(x, marks=[] if x in always else pytest.mark.sweep) for x in cases]

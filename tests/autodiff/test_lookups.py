@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jaxops
-from tests.helpers import MB, assert_close, listed, normal, spec, step_temporary_bytes
+from tests.helpers import MB, assert_close, listed, normal, spec, step_temporary_bytes, sweep
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -205,7 +205,7 @@ TX = jaxops.rmsprop(0.1, momentum=0.9)
 OWN_BYTES = {"dense_use_picks_ids": 4 * 10**6}
 
 
-@pytest.mark.parametrize("name", READS)
+@pytest.mark.parametrize("name", sweep(READS, always=["index", "take", "scan", "bfloat16_compute"]))
 def test_the_donated_step_copies_no_table(name):
     used = step_temporary_bytes(loss_of(READS[name]), TX, BIG, spec(256, dtype="int32"))
     assert used < OWN_BYTES.get(name, 0) + 2 * MB

@@ -57,7 +57,11 @@ def assert_moves_only_batch_sized_data(compiled):
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.parametrize(
     ("shape", "table_spec"),
-    [((4, 1), P("x")), ((4, 1), P(None, "x")), ((2, 2), P("y", "x"))],
+    [
+        ((4, 1), P("x")),
+        ((4, 1), P(None, "x")),
+        pytest.param((2, 2), P("y", "x"), marks=pytest.mark.sweep),
+    ],
     ids=["rows", "columns", "both"],
 )
 def test_a_sharded_step_equals_one_device(case, axis_type, shape, table_spec):

@@ -152,6 +152,7 @@ def test_an_eager_update_is_one_compile_and_donates_nothing(make):
     assert not any(x.is_deleted() for x in jax.tree.leaves((state, PARAMS)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("mode", [jax.disable_jit, jax.checking_leaks])
 def test_debugging_modes(make, expected, mode):
     with mode():

@@ -17,6 +17,7 @@ from tests.helpers import (
     run,
     spec,
     step_temporary_bytes,
+    sweep,
 )
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -80,6 +81,8 @@ REFUSED = {
     "MultiSteps": (optax.MultiSteps(optax.sgd(0.1), 2), "use jaxops.accumulate_gradients"),
     "accumulate": (jaxops.accumulate_gradients(optax.sgd(0.1), 2), "use jaxops.accumulate_grad"),
 }
+COMMON = """sgd adam adamw adagrad rmsprop lion lamb sm3 sgd_momentum_schedule clip_then_adam
+    nan_padding_then_clip add_decayed_weights apply_if_finite masked""".split()  # noqa: SIM905
 ROWS = 11
 PARAMS = {"table": normal(0, ROWS, 3), "w": normal(1, 2)}
 
@@ -104,7 +107,7 @@ def without_keys(tree):
     return [x for x in jax.tree.leaves(tree) if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)]
 
 
-@pytest.mark.parametrize("name", WORKS)
+@pytest.mark.parametrize("name", sweep(WORKS, always=COMMON))
 def test_it_equals_the_optimizer_on_the_touched_rows(name):
     inner = WORKS[name]
     tx, dense_update = lazy(inner), jax.jit(inner.update)
