@@ -209,8 +209,9 @@ def _find_owners(
 
 def _refuse_accumulators(state: optax.OptState, owners: dict[str, _Table]) -> None:
     """They would apply only the rows that the last micro-batch happens to list."""
-    for path, node in _nodes(state, _ACCUMULATORS).items():
-        if any(slot.startswith(path) for slot in owners):
+    nodes = Layout("state", state, is_leaf=lambda x: isinstance(x, _ACCUMULATORS))
+    for path, node in zip(nodes.paths, nodes.leaves, strict=True):
+        if isinstance(node, _ACCUMULATORS) and any(slot.startswith(path) for slot in owners):
             raise ValueError(
                 f"lazy cannot accumulate gradients ({type(node).__name__}), because each step has "
                 "other rows; use jaxops.accumulate_gradients(jaxops.lazy(...), ...) instead"
@@ -219,15 +220,9 @@ def _refuse_accumulators(state: optax.OptState, owners: dict[str, _Table]) -> No
 
 def _refuse_whole_params(state: optax.OptState) -> None:
     """A line search evaluates the loss, and lookahead moves every row at each of its syncs."""
-    names = [type(node).__name__ for node in _nodes(state, _NEED_WHOLE_PARAMS).values()]
-    if names:
-        raise _refusal(f"it needs the whole params ({names[0]})")
-
-
-def _nodes(state: optax.OptState, kinds: tuple[type, ...]) -> dict[str, Any]:
-    """The parts of the state that have one of these types, by their paths."""
-    nodes, _ = jax.tree.flatten_with_path(state, is_leaf=lambda x: isinstance(x, kinds))
-    return {jax.tree_util.keystr(keys): node for keys, node in nodes if isinstance(node, kinds)}
+    for node in jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, _NEED_WHOLE_PARAMS)):
+        if isinstance(node, _NEED_WHOLE_PARAMS):
+            raise _refusal(f"it needs the whole params ({type(node).__name__})")
 
 
 def _refusal(reason: str) -> ValueError:

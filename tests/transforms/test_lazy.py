@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 ALIASES = """adabelief adadelta adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb lars
     lion nadam nadamw novograd optimistic_adam_v2 optimistic_gradient_descent radam rmsprop rprop
     sgd sign_sgd signum sm3 yogi""".split()  # noqa: SIM905
-CONTRIBUTED = """acprop ademamix adopt cocob dadapt_adamw dog dowg madgrad prodigy
+CONTRIBUTED = """acprop ademamix adopt cocob dadapt_adamw dog dowg madgrad
     schedule_free_adamw schedule_free_sgd simplified_ademamix""".split()  # noqa: SIM905
 SCHEDULE = optax.linear_schedule(0.1, 0.01, 3)
 clip = optax.clip_by_global_norm(0.1)
@@ -58,6 +58,7 @@ WORKS |= {
     "conditionally_transform": optax.conditionally_transform(clip, lambda step: step != 1),
     "freeze": optax.freeze({"table": True, "w": False}),
     "snapshot": optax.snapshot("norm", optax.tree.norm),
+    "prodigy": optax.contrib.prodigy(),
     "mechanize": optax.contrib.mechanize(optax.adam(0.1)),
     "jaxops_rmsprop": jaxops.rmsprop(0.1, centered=True, catch_up=True),
 }
