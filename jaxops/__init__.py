@@ -1,6 +1,7 @@
 """Row-sparse gradients, accumulators and RMSProp for JAX and optax."""
 
 from jaxops.autodiff.sparse_grad import sparse_grad, value_and_sparse_grad
+from jaxops.kernels.indexing import PAD
 from jaxops.ops.accumulate_map import accumulate_map
 from jaxops.ops.accumulate_n import accumulate_n
 from jaxops.ops.accumulate_n import accumulate_n as accumulate_n_v2
@@ -24,7 +25,6 @@ from jaxops.ops.rms_prop import (
     sparse_apply_rms_prop,
 )
 from jaxops.sparse.collectives import psum
-from jaxops.sparse.ids import PAD
 from jaxops.sparse.row_sparse import RowSparse
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState, accumulate_gradients
 from jaxops.transforms.lazy import lazy

@@ -6,29 +6,31 @@ traced, `checkify` reports it, and the caller must see to it that nothing is cor
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import checkify
+from jax.typing import DTypeLike
 
 from jaxops import _dtypes
+from jaxops._types import Array, Flag, Jaxpr, Leaf, PartialShape, Scalar
 
 
-def is_traced(x: Any) -> bool:
+def is_traced(x: object) -> bool:
     """Whether the value is out of Python's reach: a tracer, or spread over other processes."""
     if isinstance(x, jax.core.Tracer):
         return True
     return isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated)
 
 
-def is_array(x: Any) -> bool:
+def is_array(x: object) -> bool:
     return isinstance(x, jax.Array | np.ndarray | np.generic)
 
 
-def report(ok: Any, message: str) -> None:
+def report(ok: Flag, message: str) -> None:
     """Fails under `checkify` unless all of `ok` holds, and costs nothing otherwise."""
     ok, check = jnp.all(ok), _debug_check(message)
     config: Any = jax.config
@@ -41,18 +43,18 @@ def report(ok: Any, message: str) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _debug_check(message: str) -> Any:
+def _debug_check(message: str) -> Callable[[jax.Array], None]:
     template = message.replace("{", "{{").replace("}", "}}")
     return jax.jit(lambda ok: checkify.debug_check(ok, template))
 
 
 @functools.lru_cache(maxsize=1024)
-def _without_effects(closed: Any) -> Any:
+def _without_effects(closed: Jaxpr) -> Jaxpr:
     jaxpr = closed.jaxpr.replace(effects=frozenset())
     return jaxpr if closed.jaxpr is closed else closed.replace(jaxpr=jaxpr)
 
 
-def _numeric(name: str, x: Any) -> Any:
+def _numeric(name: str, x: Leaf) -> Array:
     """`x` as a JAX or NumPy array, with no value narrowed yet."""
     if not is_array(x):
         leaves = jax.tree.leaves(x) if isinstance(x, list | tuple | range) else [x]
@@ -69,7 +71,7 @@ def _numeric(name: str, x: Any) -> Any:
     return x
 
 
-def as_array(name: str, x: Any, like: Any = None) -> Any:
+def as_array(name: str, x: Leaf, like: DTypeLike | None = None) -> Array:
     """`x` as an array of a dtype that JAX keeps. Python numbers take the dtype `like` if they can.
 
     NumPy input stays NumPy, so that converting it is no computation of its own.
@@ -90,7 +92,7 @@ def as_array(name: str, x: Any, like: Any = None) -> Any:
     return narrowed
 
 
-def _scalar(name: str, x: Any, kinds: tuple[Any, ...], expected: str) -> Any:
+def _scalar(name: str, x: Leaf, kinds: tuple[type, ...], expected: str) -> Array:
     x = _numeric(name, x)
     if x.shape != ():
         raise ValueError(f"{name} must be a scalar, but has shape {x.shape}")
@@ -100,8 +102,8 @@ def _scalar(name: str, x: Any, kinds: tuple[Any, ...], expected: str) -> Any:
 
 
 def real_scalar(
-    name: str, x: Any, low: float = -np.inf, high: float = np.inf
-) -> tuple[Any, jax.Array | None]:
+    name: str, x: Leaf, low: float = -np.inf, high: float = np.inf
+) -> tuple[Scalar, jax.Array | None]:
     """A finite number in [low, high], and whether it is one (None if that is certain)."""
     x = _scalar(name, x, (jnp.floating, jnp.integer), "a real number")
     rule = f"{name} must be finite" + (f" and in [{low:g}, {high:g}]" if low > -np.inf else "")
@@ -116,7 +118,7 @@ def real_scalar(
     return value, None
 
 
-def int32_scalar(name: str, x: Any, low: int = _dtypes.INT32_MIN) -> tuple[Any, Any]:
+def int32_scalar(name: str, x: Leaf, low: int = _dtypes.INT32_MIN) -> tuple[Scalar, Flag]:
     """An int32 of at least `low`, and whether it is one."""
     x = _scalar(name, x, (jnp.integer,), "an integer")
     rule = f"{name} must be in [{low}, {_dtypes.INT32_MAX}]"
@@ -132,18 +134,18 @@ def int32_scalar(name: str, x: Any, low: int = _dtypes.INT32_MIN) -> tuple[Any, 
     return np.int32(x), True
 
 
-def bool_scalar(name: str, x: Any) -> Any:
+def bool_scalar(name: str, x: Leaf) -> Array:
     return _scalar(name, x, (jnp.bool_,), "a bool")
 
 
-def flag(name: str, x: Any) -> bool:
+def flag(name: str, x: Leaf) -> bool:
     """A bool that shapes the computation, and so cannot be traced."""
     if not isinstance(x, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, but is {x!r}")
     return bool(x)
 
 
-def integer_vector(name: str, x: Any) -> Any:
+def integer_vector(name: str, x: Leaf) -> Array:
     """A vector of integers, of whatever width it came in."""
     vector = _numeric(name, x)
     if vector.ndim != 1:
@@ -155,7 +157,7 @@ def integer_vector(name: str, x: Any) -> Any:
     return vector
 
 
-def partial_shape(name: str, shape: Any) -> tuple[int | None, ...]:
+def partial_shape(name: str, shape: Leaf) -> PartialShape:
     """A static shape, in which None stands for an unknown size."""
     try:
         return tuple(None if size is None else operator.index(size) for size in shape)
@@ -169,28 +171,28 @@ def shapes_agree(a: Sequence[int | None], b: Sequence[int | None]) -> bool:
     )
 
 
-def same_shape(name: str, shape: tuple[Any, ...], other: str, expected: tuple[Any, ...]) -> None:
+def same_shape(name: str, shape: PartialShape, other: str, expected: PartialShape) -> None:
     if not shapes_agree(shape, expected):
         raise ValueError(f"{name} has shape {shape}, but {other} has {expected}")
 
 
-def inexact(name: str, dtype: Any) -> None:
+def inexact(name: str, dtype: DTypeLike) -> None:
     if not _dtypes.is_inexact(dtype):
         raise TypeError(f"{name} must have a floating or complex dtype, but has {dtype}")
 
 
-def summable(name: str, dtype: Any) -> None:
+def summable(name: str, dtype: DTypeLike) -> None:
     if not jnp.issubdtype(dtype, jnp.number):
         raise TypeError(f"{name} must hold numbers, but has dtype {dtype}")
 
 
-def same_kind(name: str, dtype: Any, other: str, expected: Any) -> None:
+def same_kind(name: str, dtype: DTypeLike, other: str, expected: DTypeLike) -> None:
     """Both real floats or both complex, of any width."""
     if not _dtypes.is_inexact(dtype) or _dtypes.is_complex(dtype) != _dtypes.is_complex(expected):
         raise TypeError(f"{name} has dtype {dtype}, but {other} has {expected}")
 
 
-def param_like(name: str, x: Any) -> Any:
+def param_like(name: str, x: Leaf) -> Array:
     """A floating or complex param, of which only the shape, dtype and sharding will be used."""
     if not isinstance(x, jax.ShapeDtypeStruct):
         x = as_array(name, x)

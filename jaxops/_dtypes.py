@@ -1,30 +1,31 @@
 """The dtypes that arithmetic runs in."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+
+from jaxops._types import Array, Flag
 
 INT32_MIN = -(2**31)
 INT32_MAX = 2**31 - 1
 
 
-def is_inexact(dtype: Any) -> bool:
+def is_inexact(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
-def is_complex(dtype: Any) -> bool:
+def is_complex(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.complexfloating)
 
 
-def wide(dtype: Any) -> np.dtype:
+def wide(dtype: DTypeLike) -> np.dtype:
     """float32 for a narrower float; any other dtype unchanged."""
     dtype = jnp.dtype(dtype)
     return jnp.dtype(jnp.float32) if is_inexact(dtype) and dtype.itemsize < 4 else dtype
 
 
-def real(dtype: Any) -> np.dtype:
+def real(dtype: DTypeLike) -> np.dtype:
     """The dtype of the real part."""
     return jnp.finfo(dtype).dtype
 
@@ -37,7 +38,7 @@ def abs_sq(x: jax.Array) -> jax.Array:
     return x.real * x.real + x.imag * x.imag if is_complex(x.dtype) else x * x
 
 
-def to_int32(x: Any) -> tuple[jax.Array, jax.Array]:
+def to_int32(x: Array) -> tuple[jax.Array, jax.Array]:
     """Integers of any width as int32, saturated and never wrapped, and which of them fit."""
     x = jnp.asarray(x)
     limits = jnp.iinfo(x.dtype)
@@ -46,6 +47,6 @@ def to_int32(x: Any) -> tuple[jax.Array, jax.Array]:
     return clipped.astype(jnp.int32), clipped == x
 
 
-def increment(count: jax.Array, when: Any = True) -> jax.Array:
+def increment(count: jax.Array, when: Flag = True) -> jax.Array:
     """Adds 1 to an int32 counter where `when` holds, stopping at the largest int32."""
     return count + ((count < INT32_MAX) & when).astype(jnp.int32)

@@ -1,18 +1,15 @@
 """Lining pytrees up leaf by leaf, and picking the leaves that are tables."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable
 
 import jax
 import numpy as np
 from jax.tree_util import KeyPath, keystr
 
-PyTree: TypeAlias = Any
-Tables: TypeAlias = Any
-"""A key name or several, a boolean prefix tree, or a function from the params to such a tree."""
+from jaxops._types import Leaf, PyTree, Tables, TreeDef
 
 
-def is_absent(x: Any) -> bool:
+def is_absent(x: object) -> bool:
     """None, or a record with no fields such as `optax.MaskedNode`."""
     return x is None or (isinstance(x, tuple) and getattr(x, "_fields", None) == ())
 
@@ -24,15 +21,15 @@ def key_names(path: KeyPath) -> list[str]:
 class Layout:
     """The structure of one argument, against which the others are flattened."""
 
-    def __init__(self, name: str, tree: PyTree, is_leaf: Callable[[Any], bool] | None = None):
+    def __init__(self, name: str, tree: PyTree, is_leaf: Callable[[Leaf], bool] | None = None):
         items, treedef = jax.tree.flatten_with_path(tree, is_leaf)
-        self.treedef: Any = treedef
+        self.treedef: TreeDef = treedef
         self.name = name
         self.keys = [path for path, _ in items]
         self.paths = [keystr(path) for path in self.keys]
         self.leaves = [leaf for _, leaf in items]
 
-    def flatten(self, name: str, tree: PyTree) -> list[Any]:
+    def flatten(self, name: str, tree: PyTree) -> list[Leaf]:
         """What `tree` holds in the place of each leaf."""
         try:
             return self.treedef.flatten_up_to(tree)
@@ -42,7 +39,7 @@ class Layout:
                 f"{str(error)[:300]}"
             ) from None
 
-    def unflatten(self, leaves: Any) -> PyTree:
+    def unflatten(self, leaves: Iterable[Leaf]) -> PyTree:
         return jax.tree.unflatten(self.treedef, leaves)
 
     def _difference(self, tree: PyTree) -> str:

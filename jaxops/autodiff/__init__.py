@@ -1,1 +1,1 @@
-"""Jaxpr interpreters: the only code that depends on the JAX version."""
+"""Sparse gradients: rewriting a loss so that it reads its tables by row."""

@@ -2,21 +2,32 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
+from jax.extend.core import primitives as p
 
-from jaxops.autodiff import jaxprs, liveness
-from jaxops.autodiff.program import Program, View, materialize, refuse_dense_use, split_by_site
-from jaxops.sparse import mesh
-from jaxops.sparse.ids import PAD
+from jaxops._types import Jaxpr, PyTree, Rows, Table
+from jaxops.autodiff import liveness
+from jaxops.autodiff.program import (
+    Operand,
+    Outcome,
+    Program,
+    Site,
+    View,
+    materialize,
+    refuse_dense_use,
+    split_by_site,
+)
+from jaxops.kernels import mesh
+from jaxops.kernels.indexing import PAD
+from jaxops.tracing import jaxprs
 
 Views = Sequence[View | None]
-Rewrite = Callable[[Any, Views, Sequence[bool]], Program]
+Rewrite = Callable[[Jaxpr, Views, Sequence[bool]], Program]
 
 
 def _jit(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -> Program:
@@ -27,7 +38,7 @@ def _remat(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) 
     body = rewrite(eqn.params["jaxpr"], views, live)
     prevent_cse = bool(np.any(eqn.params["prevent_cse"]))
 
-    def run(tables: Sequence[Any], args: Sequence[Any], zeros: Sequence[Any]) -> tuple[list, list]:
+    def run(tables: Sequence[Table], args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
         @functools.partial(jax.checkpoint, prevent_cse=prevent_cse, policy=eqn.params["policy"])
         def call(arrays: list, zeros: list) -> tuple[list, list]:
             results, ids = body.run(tables, _with_views(arrays, views), zeros)
@@ -46,7 +57,7 @@ def _cond(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -
     for branch in branches:
         refuse_dense_use(_dropped(branch.views, outputs), live, "cond, which returns it")
 
-    def run(tables: Sequence[Any], args: Sequence[Any], zeros: Sequence[Any]) -> tuple[list, list]:
+    def run(tables: Sequence[Table], args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
         def call(taken: int) -> tuple[list, list]:
             own_zeros = split_by_site(branches, zeros)[taken]
             results, own_ids = branches[taken].run(tables, args[1:], own_zeros)
@@ -81,10 +92,10 @@ def _scan(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -
     outputs = [*carry, *[None] * (len(live) - num_carry)]
     refuse_dense_use(_dropped(body.views, outputs), live, "scan, which returns it")
 
-    def run(tables: Sequence[Any], args: Sequence[Any], zeros: Sequence[Any]) -> tuple[list, list]:
+    def run(tables: Sequence[Table], args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
         args = _without_views(tables, args, inputs)
 
-        def step(state: list, item: tuple[list, list]) -> tuple[list, Any]:
+        def step(state: list, item: tuple[list, list]) -> tuple[list, PyTree]:
             operands = _with_views([*args[:num_consts], *state, *item[0]], inputs)
             results, ids = body.run(tables, operands, item[1])
             results = _without_views(tables, results, outputs)
@@ -104,10 +115,10 @@ def _scan(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -
     return Program(run, outputs, sites)
 
 
-RULES = {"jit": _jit, "remat2": _remat, "cond": _cond, "scan": _scan}
+RULES = {p.jit_p: _jit, p.remat_p: _remat, p.cond_p: _cond, p.scan_p: _scan}
 
 
-def _no_rows(site: Any) -> jax.Array:
+def _no_rows(site: Site) -> jax.Array:
     return mesh.vary(jnp.full(site.ids_shape, PAD, jnp.int32), site.varying_axes)
 
 
@@ -116,11 +127,13 @@ def _dropped(views: Views, kept: Views) -> list[View | None]:
     return [view if keep is None else None for view, keep in zip(views, kept, strict=True)]
 
 
-def _without_views(tables: Sequence[Any], values: Sequence[Any], kept: Views) -> list[Any]:
+def _without_views(
+    tables: Sequence[Table], values: Sequence[Operand], kept: Views
+) -> list[Operand]:
     """Values that JAX can carry: None for the views in `kept`, and arrays for the rest."""
     pairs = zip(values, kept, strict=True)
     return materialize(tables, [value if view is None else None for value, view in pairs])
 
 
-def _with_views(values: Sequence[Any], kept: Views) -> list[Any]:
+def _with_views(values: Sequence[Operand], kept: Views) -> list[Operand]:
     return [value if view is None else view for value, view in zip(values, kept, strict=True)]

@@ -5,22 +5,21 @@ so a table may be used densely there, and rows that are read there are not liste
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import primitives as p
 
 from jaxops import _dtypes
-from jaxops.autodiff.jaxprs import open_jaxpr, scan_split
+from jaxops._types import Atom, Jaxpr
+from jaxops.tracing.jaxprs import open_jaxpr, scan_split
+from jaxops.tracing.primitives import Trait, has
 
-CALLS = {"jit", "remat2"}
-_NO_DERIVATIVE = {"stop_gradient", "sign", "floor", "ceil", "round"}
 
+def live_variables(jaxpr: Jaxpr, live_outputs: Sequence[bool]) -> set[Atom]:
+    live: set[Atom] = set()
 
-def live_variables(jaxpr: Any, live_outputs: Sequence[bool]) -> set[Any]:
-    live: set[Any] = set()
-
-    def mark(atoms: Sequence[Any], flags: Sequence[bool]) -> None:
+    def mark(atoms: Sequence[Atom], flags: Sequence[bool]) -> None:
         for atom, flag in zip(atoms, flags, strict=True):
             if flag and not isinstance(atom, Literal) and _has_tangent(atom):
                 live.add(atom)
@@ -32,20 +31,20 @@ def live_variables(jaxpr: Any, live_outputs: Sequence[bool]) -> set[Any]:
 
 
 def live_operands(eqn: JaxprEqn, live_outputs: Sequence[bool]) -> list[bool]:
-    name, params = eqn.primitive.name, eqn.params
+    primitive, params = eqn.primitive, eqn.params
     # What is written to a mutable reference can come back anywhere.
     if not all(isinstance(x.aval, jax.core.ShapedArray) for x in (*eqn.invars, *eqn.outvars)):
         return [True] * len(eqn.invars)
-    if not any(live_outputs) or name in _NO_DERIVATIVE:
+    if not any(live_outputs) or has(eqn, Trait.NO_GRADIENT):
         return [False] * len(eqn.invars)
-    if name in CALLS:
+    if has(eqn, Trait.CALL):
         return _live_inputs(params["jaxpr"], live_outputs)
-    if name == "cond":
+    if primitive is p.cond_p:
         branches = [_live_inputs(branch, live_outputs) for branch in params["branches"]]
         return [False, *map(any, zip(*branches, strict=True))]
-    if name == "scan":
+    if primitive is p.scan_p:
         return loop_liveness(params["jaxpr"], *scan_split(eqn), live_outputs)[0]
-    if name == "while":
+    if primitive is p.while_p:
         sizes = params["body_nconsts"], len(eqn.outvars)
         inputs, _ = loop_liveness(params["body_jaxpr"], *sizes, live_outputs)
         return [False] * params["cond_nconsts"] + inputs
@@ -53,7 +52,7 @@ def live_operands(eqn: JaxprEqn, live_outputs: Sequence[bool]) -> list[bool]:
 
 
 def loop_liveness(
-    body: Any, num_consts: int, num_carry: int, live_outputs: Sequence[bool]
+    body: Jaxpr, num_consts: int, num_carry: int, live_outputs: Sequence[bool]
 ) -> tuple[list[bool], list[bool]]:
     """The live inputs and outputs of a loop body, whose carry also feeds later iterations."""
     outputs = list(live_outputs)
@@ -67,11 +66,11 @@ def loop_liveness(
         outputs[:num_carry] = carry
 
 
-def _live_inputs(closed: Any, live_outputs: Sequence[bool]) -> list[bool]:
+def _live_inputs(closed: Jaxpr, live_outputs: Sequence[bool]) -> list[bool]:
     jaxpr, _ = open_jaxpr(closed)
     live = live_variables(jaxpr, live_outputs)
     return [var in live for var in jaxpr.invars]
 
 
-def _has_tangent(var: Any) -> bool:
+def _has_tangent(var: Atom) -> bool:
     return not isinstance(var.aval, jax.core.ShapedArray) or _dtypes.is_inexact(var.aval.dtype)

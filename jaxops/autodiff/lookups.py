@@ -6,20 +6,22 @@ alone, mostly by replaying it on them.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
+from jax.extend.core import primitives as p
 
 from jaxops import _dtypes
-from jaxops.autodiff import jaxprs
-from jaxops.autodiff.program import Program, Site, View
-from jaxops.sparse import mesh
-from jaxops.sparse.ids import PAD
-from jaxops.sparse.rows import fetch_rows
+from jaxops._types import Array, Atom, Aval, Rows, Scalar, Shape, Table
+from jaxops.autodiff.program import Operand, Outcome, Program, Site, View
+from jaxops.kernels import mesh
+from jaxops.kernels.indexing import PAD
+from jaxops.kernels.read import read_rows
+from jaxops.tracing import jaxprs
 
 _Mode = lax.GatherScatterMode
 
@@ -40,36 +42,36 @@ class _Rule(NamedTuple):
 
 def lookup(eqn: JaxprEqn, view: View, is_live: bool) -> Program | None:
     """The program for `eqn`, whose first operand is a table; None if it is no lookup."""
-    make_rule = _RULES.get(eqn.primitive.name)
+    make_rule = _RULES.get(eqn.primitive)
     rule = make_rule and make_rule(eqn, _aval(eqn.invars[0]).shape)
     if not rule:
         return None
     result = _aval(eqn.outvars[0])
     has_site = is_live and not view.is_frozen
 
-    def run(tables: Sequence[Any], args: Sequence[Any], zeros: Sequence[Any]) -> tuple[list, list]:
+    def run(tables: Sequence[Table], args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
         table = tables[view.table]
-        read = rule.plan(*map(mesh.replicate_if_explicit, args[1:]))
+        read = rule.plan(*map(mesh.retype, args[1:]))
         with mesh.context_of(table):
-            rows = fetch_rows(table, mesh.enter(read.ids))
+            rows = read_rows(table, mesh.retype(read.ids))
             rows = mesh.vary(rows, mesh.varying_axes(result))
             if has_site:
                 # Subtracting keeps the sign of a zero in the table, which adding would lose.
                 rows = rows - (-zeros[0])
-            listed = [mesh.vary(mesh.enter(read.listed), mesh.varying_axes(result))]
-        rows = mesh.enter(rows)
+            listed = [mesh.vary(mesh.retype(read.listed), mesh.varying_axes(result))]
+        rows = mesh.retype(rows)
         for deferred in view.deferred:
-            if deferred.primitive.name == "convert_element_type":
+            if deferred.primitive is p.convert_element_type_p:
                 rows = rows.astype(deferred.params["new_dtype"])
         if view.is_frozen:
             rows = lax.stop_gradient(rows)
-        return [mesh.place_as(read.finish(rows), result)], listed if has_site else []
+        return [mesh.retype(read.finish(rows), result)], listed if has_site else []
 
     site = Site(view.table, (rule.num_ids,), mesh.varying_axes(result))
     return Program(run, [None], [site] if has_site else [])
 
 
-def _gather(eqn: JaxprEqn, shape: tuple[int, ...]) -> _Rule | None:
+def _gather(eqn: JaxprEqn, shape: Shape) -> _Rule | None:
     numbers, sizes, mode = (eqn.params[k] for k in ("dimension_numbers", "slice_sizes", "mode"))
     if 0 not in numbers.start_index_map or _is_every_row(sizes[0], shape):
         return None
@@ -114,12 +116,12 @@ def _gather(eqn: JaxprEqn, shape: tuple[int, ...]) -> _Rule | None:
     return _Rule(count * height, plan)
 
 
-def _dynamic_slice(eqn: JaxprEqn, shape: tuple[int, ...]) -> _Rule | None:
+def _dynamic_slice(eqn: JaxprEqn, shape: Shape) -> _Rule | None:
     height = eqn.params["slice_sizes"][0]
     if _is_every_row(height, shape):
         return None
 
-    def plan(start: Any, *others: Any) -> _Read:
+    def plan(start: Scalar, *others: Scalar) -> _Read:
         first = jnp.clip(_dtypes.to_int32(start)[0], 0, shape[0] - height)
         ids = first + np.arange(height, dtype=np.int32)
         return _Read(ids, ids, lambda rows: _replay(eqn, [rows, jnp.zeros_like(start), *others]))
@@ -127,7 +129,7 @@ def _dynamic_slice(eqn: JaxprEqn, shape: tuple[int, ...]) -> _Rule | None:
     return _Rule(height, plan)
 
 
-def _slice(eqn: JaxprEqn, shape: tuple[int, ...]) -> _Rule | None:
+def _slice(eqn: JaxprEqn, shape: Shape) -> _Rule | None:
     starts, limits = eqn.params["start_indices"], eqn.params["limit_indices"]
     strides = eqn.params["strides"] or (1,) * len(shape)
     height = len(range(starts[0], limits[0], strides[0]))
@@ -142,7 +144,7 @@ def _slice(eqn: JaxprEqn, shape: tuple[int, ...]) -> _Rule | None:
     return _Rule(height, plan)
 
 
-def _only_row(eqn: JaxprEqn, shape: tuple[int, ...]) -> _Rule | None:
+def _only_row(eqn: JaxprEqn, shape: Shape) -> _Rule | None:
     """flax's `Embed` broadcasts a table that has one row instead of indexing it."""
     if shape[0] != 1 or len(eqn.invars) != 1:
         return None
@@ -155,21 +157,21 @@ def _only_row(eqn: JaxprEqn, shape: tuple[int, ...]) -> _Rule | None:
 
 
 _RULES = {
-    "gather": _gather,
-    "dynamic_slice": _dynamic_slice,
-    "slice": _slice,
-    "broadcast_in_dim": _only_row,
+    p.gather_p: _gather,
+    p.dynamic_slice_p: _dynamic_slice,
+    p.slice_p: _slice,
+    p.broadcast_in_dim_p: _only_row,
 }
 
 
-def _is_every_row(height: int, shape: tuple[int, ...]) -> bool:
+def _is_every_row(height: int, shape: Shape) -> bool:
     return height == shape[0] > 1
 
 
-def _replay(eqn: JaxprEqn, args: Sequence[Any], **changes: Any) -> jax.Array:
+def _replay(eqn: JaxprEqn, args: Sequence[Array], **changes: object) -> jax.Array:
     axes = mesh.varying_axes(eqn.outvars[0].aval)
     return jaxprs.bind(eqn, [mesh.vary(x, axes) for x in args], **changes)[0]
 
 
-def _aval(atom: Any) -> Any:
+def _aval(atom: Atom) -> Aval:
     return atom.aval

@@ -2,12 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 from jax.extend.core import JaxprEqn
+from jax.extend.core import primitives as p
 
-from jaxops.autodiff import jaxprs
+from jaxops._types import Array, Axes, Ids, Rows, Table
+from jaxops.tracing import jaxprs
+from jaxops.tracing.wide_tangent import wide_tangent_p
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +22,12 @@ class View:
 
     @property
     def is_frozen(self) -> bool:
-        return any(eqn.primitive.name == "stop_gradient" for eqn in self.deferred)
+        return any(eqn.primitive is p.stop_gradient_p for eqn in self.deferred)
+
+
+Operand: TypeAlias = Array | View
+Outcome: TypeAlias = tuple[list[Operand], list[Ids]]
+"""A program's results, and the ids for each of its sites."""
 
 
 class Site(NamedTuple):
@@ -31,13 +39,13 @@ class Site(NamedTuple):
     table: int
     ids_shape: tuple[int, ...]
     """The lengths of the enclosing scans, then the number of rows read."""
-    varying_axes: frozenset[Any]
+    varying_axes: Axes
 
 
 class Program(NamedTuple):
     """A rewritten jaxpr or equation."""
 
-    run: Callable[[Sequence[jax.Array], Sequence[Any], Sequence[jax.Array]], tuple[list, list]]
+    run: Callable[[Sequence[Table], Sequence[Operand], Sequence[Rows]], Outcome]
     """Maps (tables, arguments, zeros for each site) to (results, ids for each site)."""
     views: Sequence[View | None]
     """The results that are tables. Among arguments and results, a table appears as its `View`."""
@@ -58,13 +66,13 @@ def refuse_dense_use(views: Sequence[View | None], live: Sequence[bool], operati
             raise DenseUse(view.table, operation)
 
 
-def materialize(tables: Sequence[jax.Array], values: Sequence[Any]) -> list[Any]:
+def materialize(tables: Sequence[jax.Array], values: Sequence[Operand]) -> list[Array]:
     """`values`, with each view replaced by the whole array that it stands for."""
 
     def whole(view: View) -> jax.Array:
         array = tables[view.table]
         for eqn in view.deferred:
-            if len(eqn.invars) == 1:  # Not accumulate_map's marker, which changes no value.
+            if eqn.primitive is not wide_tangent_p:  # That changes no value.
                 with jaxprs.context_of(eqn):
                     (array,) = jaxprs.bind(eqn, [array])
         return array
@@ -72,7 +80,7 @@ def materialize(tables: Sequence[jax.Array], values: Sequence[Any]) -> list[Any]
     return [whole(value) if isinstance(value, View) else value for value in values]
 
 
-def split_by_site(programs: Sequence[Program], zeros: Sequence[Any]) -> list[list[Any]]:
+def split_by_site(programs: Sequence[Program], zeros: Sequence[Rows]) -> list[list[Rows]]:
     """Deals one value a site out to the programs that own the sites."""
     remaining = iter(zeros)
     return [[next(remaining) for _ in program.sites] for program in programs]

@@ -2,37 +2,28 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxops import _dtypes
-from jaxops.autodiff import control_flow, jaxprs, liveness
+from jaxops._types import Atom, Aval, Jaxpr, Rows, Table
+from jaxops.autodiff import control_flow, liveness
 from jaxops.autodiff.lookups import lookup
 from jaxops.autodiff.program import (
     DenseUse,
+    Operand,
+    Outcome,
     Program,
     View,
     materialize,
     refuse_dense_use,
     split_by_site,
 )
-from jaxops.ops.accumulate_map import jaxops_wide_tangent
-
-# Operations that leave every value in its place, and whose derivative is the identity or zero.
-_DEFERRED = {
-    "convert_element_type",
-    "copy",
-    "device_put",
-    "name",
-    "pvary",
-    "reshard",
-    "sharding_constraint",
-    "stop_gradient",
-}
+from jaxops.tracing import jaxprs
+from jaxops.tracing.primitives import Trait, has
 
 
-def rewrite(closed: Any, views: Sequence[View | None], live_outputs: Sequence[bool]) -> Program:
+def rewrite(closed: Jaxpr, views: Sequence[View | None], live_outputs: Sequence[bool]) -> Program:
     """The program for a jaxpr whose inputs include the tables `views`.
 
     Raises:
@@ -42,7 +33,7 @@ def rewrite(closed: Any, views: Sequence[View | None], live_outputs: Sequence[bo
     live = liveness.live_variables(jaxpr, live_outputs)
     known = dict(zip(jaxpr.invars, views, strict=True))
 
-    def views_of(atoms: Sequence[Any]) -> list[View | None]:
+    def views_of(atoms: Sequence[Atom]) -> list[View | None]:
         return [None if isinstance(atom, Literal) else known.get(atom) for atom in atoms]
 
     steps = []
@@ -55,10 +46,10 @@ def rewrite(closed: Any, views: Sequence[View | None], live_outputs: Sequence[bo
         known.update(zip(eqn.outvars, step.views, strict=True))
         steps.append(step)
 
-    def run(tables: Sequence[Any], args: Sequence[Any], zeros: Sequence[Any]) -> tuple[list, list]:
+    def run(tables: Sequence[Table], args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
         own_zeros, ids = split_by_site(steps, zeros), []
 
-        def apply(position: int, operands: list[Any]) -> Sequence[Any]:
+        def apply(position: int, operands: list[Operand]) -> Sequence[Operand]:
             results, own_ids = steps[position].run(tables, operands, own_zeros[position])
             ids.extend(own_ids)
             return results
@@ -69,17 +60,16 @@ def rewrite(closed: Any, views: Sequence[View | None], live_outputs: Sequence[bo
 
 
 def _rewrite_equation(eqn: JaxprEqn, views: Sequence[View | None], live: Sequence[bool]) -> Program:
-    name = eqn.primitive.name
     if any(views):
-        if name in control_flow.RULES:
-            return control_flow.RULES[name](rewrite, eqn, views, live)
+        if eqn.primitive in control_flow.RULES:
+            return control_flow.RULES[eqn.primitive](rewrite, eqn, views, live)
         if views[0] and _can_wait(eqn):
             view = dataclasses.replace(views[0], deferred=(*views[0].deferred, eqn))
             return Program(lambda tables, args, zeros: ([view], []), [view])
         if views[0] and (program := lookup(eqn, views[0], any(live))):
             return program
         # A custom derivative is never looked into: its rule, not its body, gives the gradient.
-        refuse_dense_use(views, liveness.live_operands(eqn, live), name)
+        refuse_dense_use(views, liveness.live_operands(eqn, live), eqn.primitive.name)
     return Program(
         lambda tables, args, zeros: (jaxprs.bind(eqn, materialize(tables, args)), []),
         [None] * len(eqn.outvars),
@@ -87,10 +77,8 @@ def _rewrite_equation(eqn: JaxprEqn, views: Sequence[View | None], live: Sequenc
 
 
 def _can_wait(eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name == "custom_jvp_call":
-        body, _ = jaxprs.open_jaxpr(eqn.params["call_jaxpr"])
-        return body.debug_info.func_name == jaxops_wide_tangent.fun.__name__
-    if eqn.primitive.name not in _DEFERRED or len(eqn.invars) != 1:
+    """Whether the operation can be applied to the rows that are looked up, not to the table."""
+    if not has(eqn, Trait.KEEPS_VALUES) or len(eqn.outvars) != 1:
         return False
-    result: Any = eqn.outvars[0].aval
+    result: Aval = eqn.outvars[0].aval
     return _dtypes.is_inexact(result.dtype)

@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import Layout, PyTree, Tables, pick_tables
+from jaxops._tree import Layout, pick_tables
+from jaxops._types import Array, Axes, Jaxpr, Leaf, Params, PyTree, Scalar, Tables
 from jaxops.autodiff.program import DenseUse, Site, View, materialize
 from jaxops.autodiff.rewrite import rewrite
-from jaxops.sparse import mesh
+from jaxops.kernels import mesh
+from jaxops.kernels.after import after
+from jaxops.kernels.indexing import zero_padding
 from jaxops.sparse.collectives import gather_rows
-from jaxops.sparse.ids import PAD
 from jaxops.sparse.row_sparse import RowSparse, concatenate, table_shape, unchecked
-from jaxops.sparse.rows import after, per_row
 
 _REMEDIES = {
     "custom_jvp_call": "look rows up outside the custom_jvp function, or leave it out of tables",
@@ -62,8 +63,8 @@ def value_and_sparse_grad(
     has_aux = _checks.flag("has_aux", has_aux)
 
     @functools.wraps(fun, updated=())
-    def value_and_grad(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
-        def loss_and_aux(params: PyTree) -> tuple[Any, Any]:
+    def value_and_grad(params: Params, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+        def loss_and_aux(params: Params) -> tuple[Scalar, PyTree]:
             return _check_result(fun(params, *args, **kwargs), has_aux)
 
         (loss, aux), grads = _differentiate(loss_and_aux, params, tables)
@@ -88,14 +89,14 @@ def sparse_grad(
     value_and_grad = value_and_sparse_grad(fun, tables, has_aux=has_aux)
 
     @functools.wraps(fun, updated=())
-    def grad(params: PyTree, /, *args: Any, **kwargs: Any) -> PyTree:
+    def grad(params: Params, /, *args: Any, **kwargs: Any) -> PyTree:
         value, grads = value_and_grad(params, *args, **kwargs)
         return (grads, value[1]) if has_aux else grads
 
     return grad
 
 
-def _check_result(result: Any, has_aux: bool) -> tuple[Any, Any]:
+def _check_result(result: PyTree, has_aux: bool) -> tuple[Scalar, PyTree]:
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(f"with has_aux, fun must return (loss, aux), but returned {result}")
     loss, aux = result if has_aux else (result, None)
@@ -104,13 +105,13 @@ def _check_result(result: Any, has_aux: bool) -> tuple[Any, Any]:
     return loss, aux
 
 
-def _is_differentiable(x: Any) -> bool:
+def _is_differentiable(x: Leaf) -> bool:
     return _dtypes.is_inexact(x.dtype) if _checks.is_array(x) else isinstance(x, float | complex)
 
 
 def _differentiate(
-    fun: Callable[[PyTree], tuple[Any, Any]], params: PyTree, tables: Tables
-) -> tuple[tuple[Any, Any], PyTree]:
+    fun: Callable[[PyTree], tuple[Scalar, PyTree]], params: Params, tables: Tables
+) -> tuple[tuple[Scalar, PyTree], PyTree]:
     layout = Layout("params", params)
     table_at, dense_at = _sort_leaves(layout, tables)
     arrays = [jnp.asarray(layout.leaves[i]) for i in table_at]
@@ -128,7 +129,7 @@ def _differentiate(
             + _REMEDIES.get(use.operation, "leave it out of tables, or stop_gradient that use")
         ) from None
 
-    def run(dense: list[Any], zeros: list[jax.Array]) -> tuple[jax.Array, tuple[list, list]]:
+    def run(dense: list[Array], zeros: list[jax.Array]) -> tuple[jax.Array, tuple[list, list]]:
         results, ids = program.run(arrays, [*views, *dense], zeros)
         loss, *aux = materialize(arrays, results)
         return loss, (aux, ids)
@@ -142,7 +143,7 @@ def _differentiate(
     parts: list[list[RowSparse]] = [[] for _ in arrays]
 
     @functools.cache
-    def late_zero(axes: frozenset[Any]) -> jax.Array:
+    def late_zero(axes: Axes) -> jax.Array:
         """Holds the update of a table back until all that read the old one is done."""
         return after(mesh.vary(jnp.int32(0), axes), (loss, aux, dense_grads, row_grads))
 
@@ -168,13 +169,13 @@ def _sort_leaves(layout: Layout, tables: Tables) -> tuple[list[int], list[int]]:
 
 
 def _trace(
-    fun: Callable[[PyTree], tuple[Any, Any]], layout: Layout, inputs: Sequence[int]
-) -> tuple[Any, Callable[[Sequence[Any]], PyTree]]:
+    fun: Callable[[PyTree], tuple[Scalar, PyTree]], layout: Layout, inputs: Sequence[int]
+) -> tuple[Jaxpr, Callable[[Sequence[Array]], PyTree]]:
     """The jaxpr from some leaves to the loss and the arrays in aux, and how to rebuild aux."""
-    aux: Any = None
+    aux: Leaf = None
     traced: list[int] = []
 
-    def flat(*values: Any) -> list[Any]:
+    def flat(*values: Array) -> list[Array]:
         nonlocal aux, traced
         loss, result = fun(layout.unflatten(_replace(layout.leaves, inputs, values)))
         aux = Layout("aux", result)
@@ -187,7 +188,7 @@ def _trace(
     return jaxpr, lambda values: aux.unflatten(_replace(aux.leaves, traced, values))
 
 
-def _replace(items: Sequence[Any], positions: Sequence[int], values: Sequence[Any]) -> list[Any]:
+def _replace(items: Sequence[Leaf], positions: Sequence[int], values: Sequence[Leaf]) -> list[Leaf]:
     new = dict(zip(positions, values, strict=True))
     return [new.get(i, item) for i, item in enumerate(items)]
 
@@ -199,11 +200,11 @@ def _zeros(site: Site, table: jax.Array) -> jax.Array:
 
 
 def _site_gradient(site: Site, ids: jax.Array, values: jax.Array, table: jax.Array) -> RowSparse:
-    values = jnp.where(per_row(ids != PAD, values), values, 0)
+    values = zero_padding(ids, values)
     rows = unchecked(ids.ravel(), values.reshape(ids.size, *table.shape[1:]), table.shape)
     # Inside shard_map, jax.grad sums over the axes along which the param is the same everywhere.
     shared = site.varying_axes - mesh.varying_axes(jax.typeof(table))
-    return gather_rows(rows, tuple(sorted(shared))) if shared else rows
+    return gather_rows(rows, tuple(sorted(shared, key=str))) if shared else rows
 
 
 def _no_rows(table: jax.Array) -> RowSparse:

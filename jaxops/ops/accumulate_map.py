@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +10,12 @@ from jax import lax
 from jax.extend.core import mapped_aval
 
 from jaxops import _checks, _dtypes
-from jaxops._closures import trace_open
-from jaxops._tree import Layout, PyTree
-from jaxops.sparse import mesh
+from jaxops._tree import Layout
+from jaxops._types import Array, Aval, Gradient, Ids, Jaxpr, Leaf, PyTree, Rows, TreeDef
+from jaxops.kernels import mesh
 from jaxops.sparse.row_sparse import is_sparse, unchecked
+from jaxops.tracing.closures import trace_open
+from jaxops.tracing.wide_tangent import wide_tangent
 
 
 def accumulate_map(fn: Callable[[PyTree], PyTree], xs: PyTree) -> PyTree:
@@ -65,29 +66,18 @@ def _check_xs(xs: PyTree) -> PyTree:
     )
 
 
-@jax.custom_jvp
-def jaxops_wide_tangent(x: jax.Array, wide: jax.Array) -> jax.Array:
-    """`x`, with the tangent of its float32 copy, so that a loop sums its gradient in float32."""
-    return x
-
-
-@jaxops_wide_tangent.defjvp
-def _(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[Any, Any]:
-    return jaxops_wide_tangent(*primals), tangents[1].astype(primals[0].dtype)
-
-
-def _is_half(x: Any) -> bool:
+def _is_half(x: Leaf) -> bool:
     return _checks.is_array(x) and _dtypes.is_inexact(x.dtype) and x.dtype.itemsize < 4
 
 
 @jax.jit(static_argnums=(0, 1))
-def _sum(jaxpr: Any, treedef: Any, consts: list[Any], xs: list[jax.Array]) -> PyTree:
+def _sum(jaxpr: Jaxpr, treedef: TreeDef, consts: list[Array], xs: list[jax.Array]) -> PyTree:
     wide = [_dtypes.widen(x) if _is_half(x) else None for x in consts]
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def compute(x: list[jax.Array]) -> PyTree:
         closure = [
-            c if w is None else jaxops_wide_tangent(c, w) for c, w in zip(consts, wide, strict=True)
+            c if w is None else wide_tangent(c, w) for c, w in zip(consts, wide, strict=True)
         ]
         return jax.tree.unflatten(treedef, jax.core.eval_jaxpr(jaxpr, (), *closure, *x))
 
@@ -96,23 +86,23 @@ def _sum(jaxpr: Any, treedef: Any, consts: list[Any], xs: list[jax.Array]) -> Py
     for path, leaf in zip(layout.paths, layout.leaves, strict=True):
         _checks.summable(f"fn(x){path}", leaf.dtype)
 
-    def step(totals: list[Any], x: list[jax.Array]) -> tuple[list[Any], list[Any]]:
+    def step(totals: list[Array], x: list[jax.Array]) -> tuple[list[Array], PyTree]:
         terms = layout.flatten("fn(x)", compute(x))
         totals = [
             t if t is None else t + _dtypes.widen(y) for t, y in zip(totals, terms, strict=True)
         ]
         return totals, [(y.indices, y.values) if is_sparse(y) else None for y in terms]
 
-    def finish(leaf: Any, total: Any, rows: Any) -> Any:
+    def finish(leaf: Aval, total: Array, rows: tuple[Ids, Rows]) -> Gradient:
         if not is_sparse(leaf):
             return total.astype(leaf.dtype)
-        ids, values = (lax.collapse(mesh.replicate_if_explicit(x), 0, 2) for x in rows)
+        ids, values = (lax.collapse(mesh.retype(x), 0, 2) for x in rows)
         return unchecked(ids, values, leaf.shape)
 
     zeros = [
         None
         if is_sparse(leaf)
-        else mesh.place_as(jnp.zeros(leaf.shape, _dtypes.wide(leaf.dtype)), leaf)
+        else mesh.retype(jnp.zeros(leaf.shape, _dtypes.wide(leaf.dtype)), leaf)
         for leaf in layout.leaves
     ]
     return layout.unflatten(map(finish, layout.leaves, *lax.scan(step, zeros, xs)))

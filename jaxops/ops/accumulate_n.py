@@ -3,14 +3,15 @@
 import contextlib
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import Layout, PyTree
+from jaxops._tree import Layout
+from jaxops._types import Array, Leaf, PartialShape, PyTree
 from jaxops.sparse.row_sparse import RowSparse, check_gradient, concatenate, is_sparse, unbatched
 
 # A list is added this many terms at a time: few passes over memory, and a bounded compile.
@@ -75,7 +76,7 @@ def accumulate_n(
 class _Sum:
     """A running sum. Each leaf has a dense total, dense terms not yet added, and sparse terms."""
 
-    def __init__(self, first: PyTree, shape: tuple[int | None, ...] | None, name: str | None):
+    def __init__(self, first: PyTree, shape: PartialShape | None, name: str | None):
         self.layout = Layout("inputs[0]", first, is_leaf=is_sparse)
         self.name = name
         self.types = [
@@ -86,8 +87,8 @@ class _Sum:
         for path, (leaf_shape, _) in zip(self.layout.paths, self.types, strict=True):
             if shape is not None and not _checks.shapes_agree(leaf_shape, shape):
                 raise ValueError(f"inputs[0]{path} has shape {leaf_shape}, but shape is {shape}")
-        self.totals: list[Any] = [None] * len(self.types)
-        self.pending: list[list[Any]] = [[] for _ in self.types]
+        self.totals: list[Array] = [None] * len(self.types)
+        self.pending: list[list[Array]] = [[] for _ in self.types]
         self.sparse: list[list[RowSparse]] = [[] for _ in self.types]
         self.count = self.num_pending = 0
 
@@ -129,21 +130,21 @@ class _Sum:
         """Under `grad`, JAX hands back a sum of one term as the caller's own buffer."""
         return not any(isinstance(x, jax.core.Tracer) for x in self.totals)
 
-    def _scope(self) -> Any:
+    def _scope(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if self.name is None else jax.named_scope(self.name)
 
 
-def _term_type(name: str, x: Any) -> tuple[tuple[Any, ...], Any]:
+def _term_type(name: str, x: Leaf) -> tuple[PartialShape, np.dtype]:
     x = unbatched(name, x) if is_sparse(x) else _checks.as_array(name, x)
     _checks.summable(name, x.dtype)
     return x.shape, x.dtype
 
 
-def _add(totals: list[Any], pending: list[list[Any]]) -> list[Any]:
-    def add(total: Any, term: jax.Array) -> jax.Array:
+def _add(totals: list[Array], pending: list[list[Array]]) -> list[Array]:
+    def add(total: Array, term: jax.Array) -> jax.Array:
         return _dtypes.widen(term) if total is None else total + _dtypes.widen(term)
 
-    def add_all(total: Any, terms: list[Any]) -> Any:
+    def add_all(total: Array, terms: list[Array]) -> Array:
         if len(terms) <= _TERMS_PER_CALL:
             return functools.reduce(add, terms, total)
         first, rest = add(total, terms[0]), jnp.stack(terms[1:])
@@ -153,8 +154,11 @@ def _add(totals: list[Any], pending: list[list[Any]]) -> list[Any]:
 
 
 def _finish(
-    totals: list[Any], pending: list[list[Any]], rows: list[Any], dtypes: tuple[Any, ...]
-) -> list[Any]:
+    totals: list[Array],
+    pending: list[list[Array]],
+    rows: list[RowSparse | None],
+    dtypes: tuple[np.dtype, ...],
+) -> list[Array]:
     return [
         None if total is None else (total if sparse is None else total + sparse).astype(dtype)
         for total, sparse, dtype in zip(_add(totals, pending), rows, dtypes, strict=True)

@@ -1,17 +1,18 @@
 """TensorFlow's accumulator ops."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import PyTree
+from jaxops._types import Array, Flag, Leaf, PartialShape, PyTree
+from jaxops.kernels.indexing import PAD
 from jaxops.ops import admission
 from jaxops.ops.accumulator_state import AccumulatorState
 from jaxops.sparse.held_rows import HeldRows
-from jaxops.sparse.ids import PAD, check_ids
+from jaxops.sparse.ids import check_ids
 from jaxops.sparse.row_sparse import check_rows
 
 
@@ -53,15 +54,15 @@ def accumulator_apply_gradient(
         >>> print(jaxops.AccumulatorStatus(int(state.status)).name, state.refused.stale)
         STALE 1
     """
-    return _apply(state, local_step, admission.check_leaves(state, "gradient", gradient), weight)
+    return _apply(state, local_step, admission.check_terms(state, "gradient", gradient), weight)
 
 
 def sparse_accumulator_apply_gradient(
     state: AccumulatorState,
     local_step: ArrayLike,
-    gradient_indices: Any,
-    gradient_values: Any,
-    gradient_shape: Any = None,
+    gradient_indices: Leaf,
+    gradient_values: Leaf,
+    gradient_shape: Leaf = None,
     has_known_shape: bool | None = None,
     *,
     weight: ArrayLike = 1,
@@ -114,10 +115,10 @@ def sparse_accumulator_apply_gradient(
     admission.check_dtype("gradient_values", values.dtype, dtype)
     if has_known_shape is None:
         has_known_shape = gradient_shape is not None
-    shape_is_valid = True
+    shape_is_valid: Flag = True
     if _checks.flag("has_known_shape", has_known_shape):
         shape_is_valid = _check_gradient_shape(gradient_shape, shape, ids)
-    return _apply(state, local_step, [(ids, values)], weight, shape_is_valid)
+    return _apply(state, local_step, [admission.Term(values, ids)], weight, shape_is_valid)
 
 
 def accumulator_take_gradient(state: AccumulatorState, num_required: ArrayLike) -> TakeResult:
@@ -181,16 +182,14 @@ def accumulator_num_accumulated(state: AccumulatorState) -> jax.Array:
 
 def _apply(
     state: AccumulatorState,
-    local_step: Any,
-    leaves: list[Any],
-    weight: Any,
-    shape_is_valid: Any = True,
+    local_step: ArrayLike,
+    terms: list[admission.Term | None],
+    weight: ArrayLike,
+    shape_is_valid: Flag = True,
 ) -> AccumulatorState:
     if local_step is None:
         raise TypeError("local_step must be an integer, but is None")
-    submission = admission.submit(leaves, local_step, weight)._replace(
-        shape_is_valid=shape_is_valid
-    )
+    submission = admission.submit(terms, local_step, weight)._replace(shape_is_valid=shape_is_valid)
     state = admission.admit(state, submission, state.settings.value.max_staleness)
     admission.raise_on_overflow(state)
     return state
@@ -203,7 +202,7 @@ def _take(state: AccumulatorState, num_required: jax.Array, is_valid: jax.Array)
     return TakeResult(gradient, state, ready)
 
 
-def _check_gradient_shape(given: Any, declared: tuple[Any, ...], ids: Any) -> Any:
+def _check_gradient_shape(given: Leaf, declared: PartialShape, ids: Array) -> Flag:
     """Whether the shape is the accumulator's and holds the ids. Raises where that is known."""
     if given is None:
         raise ValueError("has_known_shape is True, but gradient_shape is missing")

@@ -5,7 +5,7 @@ import enum
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,10 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import Layout, PyTree, Tables, key_names, pick_tables, table_names
-from jaxops.sparse import held_rows, mesh
+from jaxops._tree import Layout, key_names, pick_tables, table_names
+from jaxops._types import Aval, Leaf, PartialShape, PyTree, Tables
+from jaxops.kernels import mesh
+from jaxops.sparse import held_rows
 from jaxops.sparse.row_sparse import is_sparse, table_shape
 
 _REDUCTIONS = ("mean", "batch_mean", "sum")
@@ -39,7 +41,7 @@ class AccumulatorStatus(enum.IntEnum):
 
 
 class Refusals(NamedTuple):
-    """How many gradients were refused for each reason, in the order of `AccumulatorStatus`."""
+    """How many gradients were refused with each `AccumulatorStatus`."""
 
     stale: jax.Array
     bad_index: jax.Array
@@ -49,7 +51,7 @@ class Refusals(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    shapes: tuple[tuple[Any, ...], ...]
+    shapes: tuple[PartialShape, ...]
     dtypes: tuple[np.dtype, ...]
     reduction: str
     max_staleness: int
@@ -69,7 +71,7 @@ class Static(_NoFields):
 
     value: ClassVar[Settings]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _static, (self.value,)
 
     def __repr__(self) -> str:
@@ -110,7 +112,7 @@ def conditional_accumulator(
     like: PyTree,
     *,
     tables: Tables = None,
-    capacity: Any = None,
+    capacity: PyTree = None,
     reduction: str = "mean",
     max_staleness: int = 0,
     skip_nonfinite: bool = False,
@@ -196,8 +198,8 @@ def check_reduction(reduction: str) -> str:
 
 def _new(
     layout: Layout,
-    leaves: Sequence[Any],
-    shapes: Sequence[tuple[Any, ...]],
+    leaves: Sequence[Aval],
+    shapes: Sequence[PartialShape],
     capacities: Sequence[int | None],
     reduction: str,
     max_staleness: int,
@@ -213,7 +215,7 @@ def _new(
     is_double = any(jnp.finfo(dtype).bits == 64 for dtype in settings.dtypes)
     weight_dtype = jnp.float64 if is_double else jnp.float32
 
-    def no_sum(leaf: Any, shape: tuple[Any, ...], capacity: int | None) -> Any:
+    def no_sum(leaf: Aval, shape: Leaf, capacity: int | None) -> jax.Array | held_rows.HeldRows:
         if capacity is None:
             return mesh.full_like(leaf, 0, _dtypes.wide(leaf.dtype))
         return held_rows.empty(capacity, shape[1:], _dtypes.wide(leaf.dtype), weight_dtype)
@@ -232,7 +234,7 @@ def _new(
     )
 
 
-def _capacities(layout: Layout, tables: Tables, capacity: Any) -> list[int | None]:
+def _capacities(layout: Layout, tables: Tables, capacity: PyTree) -> list[int | None]:
     """The capacity of each leaf; None for a dense one."""
     if (tables is None) != (capacity is None):
         raise ValueError(
@@ -248,7 +250,7 @@ def _capacities(layout: Layout, tables: Tables, capacity: Any) -> list[int | Non
         capacity = dict(zip(names, capacity, strict=True))
     entries = [(key_names(keys), value) for keys, value in jax.tree.leaves_with_path(capacity)]
 
-    def find(keys: Any, path: str) -> int:
+    def find(keys: jax.tree_util.KeyPath, path: str) -> int:
         own = key_names(keys)
         matches = [value for names, value in entries if names == own[: len(names)]]
         matches = matches or [value for names, value in entries if set(names) <= set(own)]
@@ -264,11 +266,11 @@ def _capacities(layout: Layout, tables: Tables, capacity: Any) -> list[int | Non
     ]
 
 
-def _check_capacity(capacity: Any) -> int:
+def _check_capacity(capacity: Leaf) -> int:
     return _static_int("capacity", capacity, 1, held_rows.MAX_CAPACITY)
 
 
-def _static_int(name: str, value: Any, low: int, high: int) -> int:
+def _static_int(name: str, value: Leaf, low: int, high: int) -> int:
     if _checks.is_traced(value):
         raise TypeError(f"{name} must be a static integer, but is traced; mark it as static")
     _checks.int32_scalar(name, value, low)

@@ -1,34 +1,45 @@
 """The accumulator's two rules: which gradients it admits, and how it reduces them."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import Layout, PyTree, is_absent
+from jaxops._tree import Layout, is_absent
+from jaxops._types import Array, Flag, Ids, Leaf, PartialShape, PyTree, Scalar
+from jaxops.kernels.indexing import PAD, is_row, per_row
 from jaxops.ops.accumulator_state import AccumulatorState, AccumulatorStatus, Refusals
 from jaxops.sparse import held_rows
-from jaxops.sparse.held_rows import HeldRows
-from jaxops.sparse.ids import PAD, is_row
-from jaxops.sparse.row_sparse import check_gradient, is_sparse, unchecked
-from jaxops.sparse.rows import per_row
+from jaxops.sparse.held_rows import HeldRows, Location
+from jaxops.sparse.row_sparse import RowSparse, check_gradient, is_sparse, unchecked
 
 _OVERFLOW = "the gradient's rows do not fit in the accumulator; raise capacity, or take more often"
+
+_Sum = jax.Array | HeldRows
+
+
+class Term(NamedTuple):
+    """One leaf of a gradient."""
+
+    values: Array
+    ids: Ids | None = None
+    """None for a dense leaf."""
 
 
 class Submission(NamedTuple):
     """A gradient whose shapes have been checked. A traced value may still be invalid."""
 
-    leaves: list[Any]
-    """An array, an (ids, values) pair or None for each leaf."""
-    local_step: Any
+    terms: list[Term | None]
+    local_step: Scalar | None
     """None is never stale."""
-    weight: Any
-    step_is_valid: Any
-    weight_is_valid: Any
-    shape_is_valid: Any = True
+    weight: Scalar
+    step_is_valid: Flag
+    weight_is_valid: Flag
+    shape_is_valid: Flag = True
 
 
 def sums_layout(state: AccumulatorState) -> Layout:
@@ -37,10 +48,12 @@ def sums_layout(state: AccumulatorState) -> Layout:
     return Layout("the accumulator", state.sums, is_leaf=lambda x: isinstance(x, HeldRows))
 
 
-def check_leaves(state: AccumulatorState, name: str, gradient: PyTree) -> list[Any]:
+def check_terms(state: AccumulatorState, name: str, gradient: PyTree) -> list[Term | None]:
     layout, settings = sums_layout(state), state.settings.value
 
-    def check(path: str, held: Any, shape: tuple[Any, ...], dtype: Any, grad: Any) -> Any:
+    def check(
+        path: str, held: _Sum, shape: PartialShape, dtype: np.dtype, grad: Leaf
+    ) -> Term | None:
         if is_absent(grad):
             return None
         if is_sparse(grad) and not isinstance(held, HeldRows):
@@ -52,82 +65,100 @@ def check_leaves(state: AccumulatorState, name: str, gradient: PyTree) -> list[A
             raise TypeError(f"{name}{path} is dense, but is in tables; pass a RowSparse")
         grad = check_gradient(name + path, grad, "the accumulator", shape, _dtypes.wide(dtype))
         check_dtype(name + path, grad.dtype, dtype)
-        return (grad.indices, grad.values) if is_sparse(grad) else grad
+        return Term(grad.values, grad.indices) if is_sparse(grad) else Term(grad)
 
     grads = layout.flatten(name, gradient)
     return list(map(check, layout.paths, layout.leaves, settings.shapes, settings.dtypes, grads))
 
 
-def check_dtype(name: str, dtype: Any, declared: Any) -> None:
+def check_dtype(name: str, dtype: np.dtype, declared: np.dtype) -> None:
     if _dtypes.wide(dtype) != _dtypes.wide(declared):
         raise TypeError(f"{name} has dtype {dtype}, but the accumulator has {declared}")
 
 
-def submit(leaves: list[Any], local_step: Any, weight: Any) -> Submission:
-    step, step_ok = None, True
+def submit(terms: list[Term | None], local_step: ArrayLike | None, weight: ArrayLike) -> Submission:
+    step = None
+    step_ok: Flag = True
     if local_step is not None:
         step, step_ok = _checks.int32_scalar("local_step", local_step)
     weight, weight_ok = _checks.real_scalar("weight", weight, 0)
-    return Submission(leaves, step, weight, step_ok, True if weight_ok is None else weight_ok)
+    return Submission(terms, step, weight, step_ok, True if weight_ok is None else weight_ok)
 
 
 @jax.jit
-def admit(state: AccumulatorState, submission: Submission, max_staleness: Any) -> AccumulatorState:
+def admit(
+    state: AccumulatorState, submission: Submission, max_staleness: Scalar
+) -> AccumulatorState:
     """Adds the whole gradient, or counts a refusal and leaves every sum as it was."""
     layout, settings = sums_layout(state), state.settings.value
     weight = jnp.asarray(submission.weight, state.weight.dtype)
-    in_range, fits = [submission.shape_is_valid], []
-    finite = [submission.weight_is_valid, jnp.isfinite(weight)]
-
-    def prepare(held: Any, shape: tuple[Any, ...], grad: Any) -> Any:
-        """The weighted values and, for a table, where they would go. Records the leaf's checks."""
-        if grad is None:
-            return None
-        ids, values = grad if isinstance(held, HeldRows) else (None, grad)
-        values = _dtypes.widen(values)
-        # The mean over an empty micro-batch is NaN, and its weight of 0 must cancel that.
-        values = jnp.where(weight == 0, 0, weight.astype(values.dtype) * values)
-        if settings.skip_nonfinite:
-            is_padding = False if ids is None else per_row(ids == PAD, values)
-            finite.append(jnp.all(jnp.isfinite(values) | is_padding))
-        if ids is None:
-            return values
-        placement = held_rows.place(held, ids, shape[0])
-        in_range.append(jnp.all(is_row(ids, shape[0]) | (ids == PAD)))
-        fits.append(placement.size <= len(held.indices))
-        return placement, values
-
-    prepared = list(map(prepare, layout.leaves, settings.shapes, submission.leaves))
-    fresh = [submission.step_is_valid]
+    # What must hold for the gradient not to be refused with each status.
+    needs: dict[AccumulatorStatus, list[Flag]] = {
+        AccumulatorStatus.STALE: [submission.step_is_valid],
+        AccumulatorStatus.BAD_INDEX: [submission.shape_is_valid],
+        AccumulatorStatus.NON_FINITE: [submission.weight_is_valid, jnp.isfinite(weight)],
+        AccumulatorStatus.OVERFLOW: [],
+    }
     if submission.local_step is not None:
         # Written so that the subtraction cannot wrap for a very negative step.
         oldest = jnp.maximum(state.global_step, _dtypes.INT32_MIN + max_staleness) - max_staleness
-        fresh.append(submission.local_step >= oldest)
-    passed = [
-        functools.reduce(jnp.logical_and, checks, jnp.bool_(True))
-        for checks in (fresh, in_range, finite, fits)
-    ]
-    accept = jnp.all(jnp.stack(passed))
-    status = jnp.where(accept, 0, jnp.argmin(jnp.stack(passed)).astype(jnp.int32) + 1)
-    if fits:
+        needs[AccumulatorStatus.STALE].append(submission.local_step >= oldest)
+
+    def weigh(term: Term | None) -> jax.Array | None:
+        if term is None:
+            return None
+        values = _dtypes.widen(term.values)
+        # The mean over an empty micro-batch is NaN, and its weight of 0 must cancel that.
+        values = jnp.where(weight == 0, 0, weight.astype(values.dtype) * values)
+        if settings.skip_nonfinite:
+            is_padding = False if term.ids is None else per_row(term.ids == PAD, values)
+            needs[AccumulatorStatus.NON_FINITE].append(jnp.all(jnp.isfinite(values) | is_padding))
+        return values
+
+    def locate(held: HeldRows, shape: PartialShape, term: Term | None) -> Location | None:
+        if term is None or term.ids is None:
+            return None
+        location = held_rows.locate(held, term.ids, shape[0])
+        in_range = is_row(term.ids, shape[0]) | (term.ids == PAD)
+        needs[AccumulatorStatus.BAD_INDEX].append(jnp.all(in_range))
+        needs[AccumulatorStatus.OVERFLOW].append(location.size <= len(held.indices))
+        return location
+
+    weighted = list(map(weigh, submission.terms))
+    locations = list(map(locate, layout.leaves, settings.shapes, submission.terms))
+    status = _first_unmet(needs)
+    accept = status == AccumulatorStatus.ACCEPTED.value
+    if needs[AccumulatorStatus.OVERFLOW]:
         _checks.report(status != AccumulatorStatus.OVERFLOW.value, _OVERFLOW)
 
-    def add(held: Any, item: Any) -> Any:
-        if item is None:
+    def add(held: _Sum, values: jax.Array | None, location: Location | None) -> _Sum:
+        if values is None:
             return held
         if isinstance(held, HeldRows):
-            return held_rows.add(held, item[0], item[1], weight, accept)
-        return jnp.where(accept, held + item, held)
+            assert location is not None
+            return held_rows.add(held, location, values, weight, accept)
+        return jnp.where(accept, held + values, held)
 
+    refused = {
+        name: _dtypes.increment(count, status == AccumulatorStatus[name.upper()].value)
+        for name, count in state.refused._asdict().items()
+    }
     return state._replace(
         num_accumulated=_dtypes.increment(state.num_accumulated, accept),
         weight=jnp.where(accept, state.weight + weight, state.weight),
         status=status,
-        refused=Refusals._make(
-            _dtypes.increment(count, status == code) for code, count in enumerate(state.refused, 1)
-        ),
-        sums=layout.unflatten(map(add, layout.leaves, prepared)),
+        refused=Refusals(**refused),
+        sums=layout.unflatten(map(add, layout.leaves, weighted, locations)),
     )
+
+
+def _first_unmet(needs: dict[AccumulatorStatus, list[Flag]]) -> jax.Array:
+    """The lowest status with a need that does not hold; `ACCEPTED` if there is none."""
+    status = jnp.int32(AccumulatorStatus.ACCEPTED.value)
+    for refusal in sorted(needs, reverse=True):
+        is_met = functools.reduce(jnp.logical_and, needs[refusal], jnp.bool_(True))
+        status = jnp.where(is_met, status, refusal.value)
+    return status
 
 
 def raise_on_overflow(state: AccumulatorState) -> None:
@@ -145,31 +176,31 @@ def raise_on_overflow(state: AccumulatorState) -> None:
 
 
 @jax.jit
-def take(state: AccumulatorState, ready: Any) -> tuple[PyTree, AccumulatorState]:
+def take(state: AccumulatorState, ready: Flag) -> tuple[PyTree, AccumulatorState]:
     """The reduced gradient and the cleared state if `ready`; else an empty one and `state`."""
     layout, settings = sums_layout(state), state.settings.value
 
-    def reduce(total: jax.Array, weight: jax.Array, dtype: Any) -> jax.Array:
+    def divisor(weight: jax.Array) -> jax.Array:
+        if settings.reduction == "sum":
+            return jnp.ones_like(weight)
+        return jnp.where(weight > 0, weight, 1)
+
+    def reduce(
+        held: _Sum, shape: PartialShape, dtype: np.dtype
+    ) -> tuple[jax.Array | RowSparse, _Sum]:
+        if isinstance(held, HeldRows):
+            weight = held.weights if settings.reduction == "mean" else state.weight
+            ids, values, left = held_rows.release(held, divisor(weight), dtype, ready)
+            return unchecked(ids, values, shape), left
+        total = held
         if settings.reduction != "sum":
-            total = total / per_row(jnp.where(weight > 0, weight, 1), total).astype(total.dtype)
-        return jnp.where(ready, total, 0).astype(dtype)
+            total = held / divisor(state.weight).astype(held.dtype)
+        return jnp.where(ready, total, 0).astype(dtype), jnp.where(ready, 0, held)
 
-    def gradient(held: Any, shape: tuple[Any, ...], dtype: Any) -> Any:
-        if not isinstance(held, HeldRows):
-            return reduce(held, state.weight, dtype)
-        weight = held.weights if settings.reduction == "mean" else state.weight
-        return unchecked(
-            jnp.where(ready, held.indices, PAD), reduce(held.values, weight, dtype), shape
-        )
-
-    def clear(held: Any) -> Any:
-        new = held_rows.cleared(held) if isinstance(held, HeldRows) else 0
-        return jax.tree.map(functools.partial(jnp.where, ready), new, held)
-
-    grads = layout.unflatten(map(gradient, layout.leaves, settings.shapes, settings.dtypes))
-    return grads, state._replace(
+    results = list(map(reduce, layout.leaves, settings.shapes, settings.dtypes))
+    return layout.unflatten(grad for grad, _ in results), state._replace(
         global_step=_dtypes.increment(state.global_step, ready),
-        num_accumulated=clear(state.num_accumulated),
-        weight=clear(state.weight),
-        sums=layout.unflatten(map(clear, layout.leaves)),
+        num_accumulated=jnp.where(ready, 0, state.num_accumulated),
+        weight=jnp.where(ready, 0, state.weight),
+        sums=layout.unflatten(left for _, left in results),
     )

@@ -1,16 +1,17 @@
 """ApplyRMSProp and its centered and sparse variants."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import Layout, PyTree, is_absent
-from jaxops.ops.rms_prop_rule import Hyperparameters, check_hyperparameters, rms_prop_step
+from jaxops._tree import Layout, is_absent
+from jaxops._types import Array, Ids, Leaf, PyTree, Rows
+from jaxops.kernels.engine import Change, Job, update_table
+from jaxops.ops.rms_prop_rule import Hyperparameters, Slots, check_hyperparameters, rms_prop_step
 from jaxops.sparse.row_sparse import check_gradient, check_rows, is_sparse, table_shape
-from jaxops.sparse.update import Arrays, Store, update_rows, update_whole
 
 
 class RMSPropResult(NamedTuple):
@@ -189,9 +190,9 @@ def sparse_apply_centered_rms_prop(
 
 
 class _Leaf(NamedTuple):
-    arrays: Arrays
-    grad: Any
-    ids: Any
+    arrays: Slots
+    grad: Array | None
+    ids: Ids | None
 
 
 _NO_INDICES = object()
@@ -218,7 +219,7 @@ def _apply(
     return {name: layout.unflatten(new[name] for new in results) for name in ("var", *slots)}
 
 
-def _ids_per_leaf(layout: Layout, indices: PyTree) -> list[Any]:
+def _ids_per_leaf(layout: Layout, indices: PyTree) -> list[Leaf]:
     is_list = isinstance(indices, list | tuple) and all(
         isinstance(i, int | float) or getattr(i, "ndim", None) == 0 for i in indices
     )
@@ -227,12 +228,12 @@ def _ids_per_leaf(layout: Layout, indices: PyTree) -> list[Any]:
     return layout.flatten("indices", indices)
 
 
-def _check_leaf(path: str, var: Any, slots: dict[str, Any], grad: Any, ids: Any) -> _Leaf:
+def _check_leaf(path: str, var: Leaf, slots: dict[str, Leaf], grad: Leaf, ids: Leaf) -> _Leaf:
     owner = f"var{path}"
     var = _checks.as_array(owner, var, like=jnp.result_type(float) if type(var) is int else None)
     _checks.inexact(owner, var.dtype)
 
-    def check_dtype(name: str, x: Any) -> None:
+    def check_dtype(name: str, x: Array) -> None:
         allowed = {var.dtype, _dtypes.wide(var.dtype)}
         if x.dtype not in allowed and not (name == "ms" and x.dtype == _dtypes.real(var.dtype)):
             raise TypeError(f"{name}{path} has dtype {x.dtype}, but {owner} has {var.dtype}")
@@ -255,16 +256,17 @@ def _check_leaf(path: str, var: Any, slots: dict[str, Any], grad: Any, ids: Any)
 
 
 @jax.jit
-def _update(hyper: Hyperparameters, leaves: list[_Leaf]) -> list[Arrays]:
-    def rule(store: Store, grad: jax.Array) -> None:
-        step = rms_prop_step(hyper, store, grad)
-        store.write("var", store.read("var").astype(step.dtype) - step)
+def _update(hyper: Hyperparameters, leaves: list[_Leaf]) -> list[Slots]:
+    def rule(grad: Rows, old: Slots) -> Change:
+        step, new = rms_prop_step(hyper, old, grad)
+        var = hyper.commit(old["var"].astype(step.dtype) - step, old["var"])
+        return Change(new | {"var": var})
 
-    def update(arrays: Arrays, grad: Any, ids: Any) -> Arrays:
+    def update(arrays: Slots, grad: Rows | None, ids: Ids | None) -> Slots:
         if grad is None:
             return arrays
         if ids is None:
-            return update_whole(rule, arrays, hyper.valid, grad)[0]
-        return update_rows(rule, arrays, hyper.valid, ids, grad)[0]
+            return rule(grad, arrays).rows
+        return update_table(rule, Job(ids, grad, len(arrays["var"]), arrays)).tables
 
     return [update(*leaf) for leaf in leaves]

@@ -1,30 +1,37 @@
 """The RMSProp rule for one array, shared by the ops and the optax transform."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxops import _checks, _dtypes
-from jaxops.sparse.update import Store
+from jaxops._types import Leaf, Scalar
+
+Slots = dict[str, jax.Array]
 
 
 class Hyperparameters(NamedTuple):
-    lr: Any
-    rho: Any
-    momentum: Any
-    epsilon: Any
+    lr: Scalar
+    rho: Scalar
+    momentum: Scalar
+    epsilon: Scalar
     valid: jax.Array | None
     """Whether the traced ones are in range; None when all were checked as concrete values."""
 
+    def commit(self, new: jax.Array, old: jax.Array) -> jax.Array:
+        """`new` in the dtype of `old`, or `old` if a hyperparameter is out of range."""
+        new = new.astype(old.dtype)
+        return new if self.valid is None else jnp.where(self.valid, new, old)
+
 
 def check_hyperparameters(
-    lr: Any,
-    rho: Any,
-    momentum: Any,
-    epsilon: Any,
+    lr: Leaf,
+    rho: Leaf,
+    momentum: Leaf,
+    epsilon: Leaf,
     names: tuple[str, ...] = ("lr", "rho", "momentum", "epsilon"),
 ) -> Hyperparameters:
     values, flags = zip(
@@ -40,28 +47,32 @@ def check_hyperparameters(
 
 
 def rms_prop_step(
-    hyper: Hyperparameters, slots: Store, grad: jax.Array, idle_steps: jax.Array | None = None
-) -> jax.Array:
-    """Updates the slot `ms`, and `mg` and `mom` if they exist. Returns the step to subtract.
+    hyper: Hyperparameters, slots: Slots, grad: jax.Array, idle_steps: jax.Array | None = None
+) -> tuple[jax.Array, Slots]:
+    """The step to subtract, and the new `ms`, with `mg` and `mom` if `slots` has them.
 
     `idle_steps` is the number of zero gradients to account for first.
     """
     dtype = _dtypes.wide(grad.dtype)
-    if jnp.finfo(slots.arrays["ms"].dtype).bits > jnp.finfo(dtype).bits:
+    if jnp.finfo(slots["ms"].dtype).bits > jnp.finfo(dtype).bits:
         dtype = jnp.dtype(jnp.complex128 if _dtypes.is_complex(dtype) else jnp.float64)
     real = _dtypes.real(dtype)
-    lr, rho, momentum, epsilon = (jnp.asarray(x, real) for x in hyper[:4])
+    lr, rho, momentum, epsilon = (
+        jnp.asarray(x, real) for x in (hyper.lr, hyper.rho, hyper.momentum, hyper.epsilon)
+    )
     grad = grad.astype(dtype)
     kept = rho if idle_steps is None else rho ** (idle_steps.astype(real) + 1)
 
     # TensorFlow's dense kernel has ms + (g^2 - ms) * (1 - rho), which can cancel to zero.
-    ms = kept * slots.read("ms").real.astype(real) + (1 - rho) * _dtypes.abs_sq(grad)
-    variance = slots.write("ms", ms)
+    variance = kept * slots["ms"].real.astype(real) + (1 - rho) * _dtypes.abs_sq(grad)
+    new = {"ms": variance}
     if "mg" in slots:
-        mg = kept.astype(dtype) * slots.read("mg").astype(dtype) + (1 - rho).astype(dtype) * grad
+        new["mg"] = kept.astype(dtype) * slots["mg"].astype(dtype) + (1 - rho).astype(dtype) * grad
         # Rounding alone takes the difference below zero when the gradient is steady.
-        variance = jnp.maximum(variance - _dtypes.abs_sq(slots.write("mg", mg)), 0)
+        variance = jnp.maximum(variance - _dtypes.abs_sq(new["mg"]), 0)
     step = lr.astype(dtype) * grad * lax.rsqrt(variance + epsilon).astype(dtype)
     if "mom" in slots:
-        step = slots.write("mom", momentum.astype(dtype) * slots.read("mom").astype(dtype) + step)
-    return step if hyper.valid is None else jnp.where(hyper.valid, step, 0)
+        step = new["mom"] = momentum.astype(dtype) * slots["mom"].astype(dtype) + step
+    if hyper.valid is not None:
+        step = jnp.where(hyper.valid, step, 0)
+    return step, {name: hyper.commit(x, slots[name]) for name, x in new.items()}

@@ -1,1 +1,1 @@
-"""Row-sparse values, merging their ids, and reading and writing rows."""
+"""Row-sparse values, and the rows that an accumulator holds."""

@@ -1,15 +1,15 @@
 """Summing gradients over a mesh axis."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import Layout, PyTree
-from jaxops.sparse import mesh
+from jaxops._tree import Layout
+from jaxops._types import Gradient, Leaf, PyTree
+from jaxops.kernels import mesh
 from jaxops.sparse.row_sparse import RowSparse, is_sparse, unbatched, unchecked
 
 
@@ -37,7 +37,7 @@ def psum(grads: PyTree, axis_name: Hashable) -> PyTree:
         [1. 0. 2.]
     """
 
-    def total(path: str, x: Any) -> Any:
+    def total(path: str, x: Leaf) -> Gradient:
         if is_sparse(x):
             return gather_rows(unbatched(f"grads{path}", x), axis_name)
         x = _checks.as_array(f"grads{path}", x)

@@ -8,16 +8,18 @@ of a concrete key array, such as `.real`, fail without the tag, so the second le
 whose methods raise first.
 """
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import numpy as np
 from jax.extend.random import define_prng_impl
 
+from jaxops._types import Array, Leaf, Shape
+
 _REMEDY = "RowSparse gradient: put stock optax transforms inside jaxops.lazy(...)"
 
 
-def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+def _refuse(*args: object, **kwargs: object) -> NoReturn:
     raise TypeError(f"leaf-by-leaf arithmetic would corrupt the indices of a {_REMEDY}")
 
 
@@ -36,7 +38,7 @@ class _Tripwire(np.ndarray):
     real = imag = property(_refuse)
     conj = conjugate = sum = mean = max = min = clip = _refuse
 
-    def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
+    def astype(self, dtype: Leaf, *args: object, **kwargs: object) -> Array:
         # JAX itself casts a NumPy argument to the dtype that it already has.
         return self if np.dtype(dtype) == self.dtype else _refuse()
 
@@ -52,18 +54,18 @@ class Hinted(type):
         return f"<class {_REMEDY}>"
 
 
-def _tripwire(shape: tuple[int, ...]) -> np.ndarray:
+def _tripwire(shape: Shape) -> np.ndarray:
     return np.empty(shape, np.uint8).view(_Tripwire)
 
 
-def new_guards(shape: tuple[int, ...]) -> tuple[Any, Any]:
+def new_guards(shape: Shape) -> tuple[Leaf, Leaf]:
     """Guards for indices of this shape, which they share so as to be mapped and split alike."""
-    no_bits: Any = np.empty((*shape, 0), np.uint32)
+    no_bits: Array = np.empty((*shape, 0), np.uint32)
     key = jax.random.wrap_key_data(no_bits, impl=_KEY_TYPE)
     return _tripwire((*shape, 0)), key
 
 
-def rearm(tripwire: Any, key: Any) -> tuple[Any, Any]:
+def rearm(tripwire: Leaf, key: Leaf) -> tuple[Leaf, Leaf]:
     """The guards after a JAX transformation, which returns the tripwire as a plain array."""
     if isinstance(tripwire, jax.Array) and not isinstance(tripwire, jax.core.Tracer):
         tripwire = _tripwire(tripwire.shape)

@@ -1,30 +1,33 @@
 """Running sums for a bounded number of rows, found by id through a hash table.
 
-Adding costs in proportion to the ids added, whatever is already held. The hash table is saved with
-the sums, so `_probe_sequence` is part of the state format.
+Adding costs in proportion to the ids added, whatever is already held.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax.typing import DTypeLike
 
-from jaxops.sparse import mesh
-from jaxops.sparse.ids import PAD, put, take
-from jaxops.sparse.merge import Groups, group
+from jaxops._types import Flag, Ids, Rows, Shape
+from jaxops.kernels.add import add_rows
+from jaxops.kernels.buckets import EMPTY
+from jaxops.kernels.drain import drain
+from jaxops.kernels.find import find
+from jaxops.kernels.group import Groups, group
+from jaxops.kernels.indexing import PAD, gather
+from jaxops.kernels.insert import insert
 
 MAX_CAPACITY = 2**28
-_EMPTY = PAD
 
 
 class HeldRows(NamedTuple):
     """The rows of one table that an accumulator holds, in order of arrival."""
 
-    indices: jax.Array
+    indices: Ids
     """`size` distinct ids, then `PAD`."""
-    values: jax.Array
+    values: Rows
     weights: jax.Array
     """For each row, the total weight of the gradients that listed it."""
     size: jax.Array
@@ -32,85 +35,64 @@ class HeldRows(NamedTuple):
     """Positions in `indices`, by hash of the id. At most a quarter are in use."""
 
 
-class Placement(NamedTuple):
+class Location(NamedTuple):
     """Where the rows of a gradient would go."""
 
     groups: Groups
-    positions: jax.Array
-    is_new: jax.Array
+    positions: Ids
     size: jax.Array
     """The number of rows that would then be held, which may exceed the capacity."""
 
 
-def empty(capacity: int, row_shape: tuple[int, ...], dtype: Any, weight_dtype: Any) -> HeldRows:
+def empty(capacity: int, row_shape: Shape, dtype: DTypeLike, weight_dtype: DTypeLike) -> HeldRows:
     return HeldRows(
         indices=jnp.full(capacity, PAD, jnp.int32),
         values=jnp.zeros((capacity, *row_shape), dtype),
         weights=jnp.zeros(capacity, weight_dtype),
         size=jnp.zeros((), jnp.int32),
-        buckets=jnp.full(1 << (4 * capacity - 1).bit_length(), _EMPTY, jnp.int32),
+        buckets=jnp.full(1 << (4 * capacity - 1).bit_length(), EMPTY, jnp.int32),
     )
 
 
-def cleared(held: HeldRows) -> HeldRows:
-    return jax.tree.map(jnp.full_like, held, HeldRows._make((PAD, 0, 0, 0, _EMPTY)))
-
-
-def place(held: HeldRows, ids: jax.Array, num_rows: int | None) -> Placement:
+def locate(held: HeldRows, ids: Ids, num_rows: int | None) -> Location:
     groups = group(ids, num_rows)
-    start, stride = _probe_sequence(groups.ids, len(held.buckets))
-
-    def misses(bucket: jax.Array) -> jax.Array:
-        position = take(held.buckets, bucket)
-        is_other = (position != _EMPTY) & (take(held.indices, position) != groups.ids)
-        return is_other & (groups.ids != PAD)
-
-    def probe(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        bucket, is_open = carry
-        bucket = jnp.where(is_open, (bucket + stride) & (len(held.buckets) - 1), bucket)
-        return bucket, misses(bucket)
-
-    bucket, _ = lax.while_loop(lambda carry: carry[1].any(), probe, (start, misses(start)))
-    found = jnp.where(groups.ids == PAD, _EMPTY, take(held.buckets, bucket))
-    is_new = (found == _EMPTY) & (groups.ids != PAD)
-    positions = jnp.where(is_new, held.size + jnp.cumsum(is_new, dtype=jnp.int32) - 1, found)
-    return Placement(groups, positions, is_new, held.size + jnp.sum(is_new, dtype=jnp.int32))
+    return Location(groups, *find(held.buckets, held.indices, held.size, groups.ids))
 
 
 def add(
-    held: HeldRows, placement: Placement, values: jax.Array, weight: jax.Array, accept: jax.Array
+    held: HeldRows, location: Location, values: Rows, weight: jax.Array, accept: Flag
 ) -> HeldRows:
     """Adds the rows if `accept` holds, which it must not if they overflow; else changes nothing."""
-    ids, target, _ = placement.groups
+    ids, target, _ = location.groups
     if len(ids) == 0:
         return held
-    positions = jnp.where(accept, placement.positions, PAD)
-    new_positions = jnp.where(placement.is_new, positions, PAD)
-    destinations = jnp.where(target != PAD, take(positions, target), PAD)
+    positions = jnp.where(accept, location.positions, PAD)
+    new_positions = jnp.where(positions >= held.size, positions, PAD)
+    destinations = jnp.where(target != PAD, gather(positions, target), PAD)
+    buckets, indices = insert(held.buckets, held.indices, ids, new_positions)
     return HeldRows(
-        indices=put(held.indices, new_positions, "set", ids),
-        values=put(held.values, destinations, "add", mesh.replicate(values)),
-        weights=put(held.weights, positions, "add", weight),
-        size=jnp.where(accept, placement.size, held.size),
-        buckets=_insert(held.buckets, ids, new_positions),
+        indices=indices,
+        values=add_rows(held.values, destinations, values),
+        weights=add_rows(held.weights, positions, jnp.broadcast_to(weight, positions.shape)),
+        size=jnp.where(accept, location.size, held.size),
+        buckets=buckets,
     )
 
 
-def _insert(buckets: jax.Array, ids: jax.Array, positions: jax.Array) -> jax.Array:
-    """The lowest position wins a bucket, so rows held before are never displaced."""
-    start, stride = _probe_sequence(ids, len(buckets))
+def release(
+    held: HeldRows, divisor: jax.Array, dtype: np.dtype, ready: Flag
+) -> tuple[Ids, Rows, HeldRows]:
+    """If `ready`, the ids, their sums over `divisor` and an empty record; else no rows and `held`.
 
-    def claim(buckets: jax.Array, bucket: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        buckets = put(buckets, bucket, "min", positions)
-        lost = (positions != PAD) & (take(buckets, bucket) != positions)
-        return buckets, jnp.where(lost, (bucket + stride) & (len(buckets) - 1), bucket), lost.any()
-
-    return lax.while_loop(lambda c: c[2], lambda c: claim(*c[:2]), claim(buckets, start))[0]
-
-
-def _probe_sequence(ids: jax.Array, num_buckets: int) -> tuple[jax.Array, jax.Array]:
-    """Each id's first bucket and the step to its next. An odd step visits every bucket."""
-    bits = ids.astype(jnp.uint32) * np.uint32(0x9E3779B1)
-    bits = (bits ^ (bits >> 15)) * np.uint32(0x2C9277B5)
-    start = bits >> (33 - num_buckets.bit_length())
-    return start.astype(jnp.int32), ((bits | 1) & (num_buckets - 1)).astype(jnp.int32)
+    `divisor` is a scalar, or has an entry for each row.
+    """
+    divisors = jnp.broadcast_to(divisor, held.weights.shape)
+    values, taken = drain(held.values, divisors, jnp.where(ready, held.size, 0), dtype)
+    left = HeldRows(
+        indices=jnp.where(ready, PAD, held.indices),
+        values=values,
+        weights=jnp.where(ready, 0, held.weights),
+        size=jnp.where(ready, 0, held.size),
+        buckets=jnp.where(ready, EMPTY, held.buckets),
+    )
+    return jnp.where(ready, held.indices, PAD), taken, left

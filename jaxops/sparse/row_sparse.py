@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import GetAttrKey
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks, _dtypes
-from jaxops.sparse import guard, mesh
-from jaxops.sparse.ids import PAD, check_ids
-from jaxops.sparse.merge import merge
-from jaxops.sparse.rows import add_rows
+from jaxops._types import Array, Gradient, Leaf, PartialShape
+from jaxops.kernels import mesh
+from jaxops.kernels.add import add_rows
+from jaxops.kernels.indexing import PAD
+from jaxops.kernels.merge import merge
+from jaxops.sparse import guard
+from jaxops.sparse.ids import check_ids
 
 _LEAF_KEYS = tuple(map(GetAttrKey, ("_tripwire", "_guard", "indices", "values")))
 
@@ -47,7 +50,7 @@ class RowSparse(metaclass=guard.Hinted):
     __slots__ = ("_guards", "_indices", "_shape", "_values")
     __array_ufunc__ = None  # Makes `numpy_table + rows` call __radd__.
 
-    def __init__(self, indices: Any, values: Any, shape: Sequence[int | None]):
+    def __init__(self, indices: Leaf, values: Leaf, shape: Sequence[int | None]):
         self._shape = table_shape("shape", shape)
         ids, rows = check_rows("indices", indices, "values", values, "shape", self._shape)
         self._indices, self._values = jnp.asarray(ids), jnp.asarray(rows)
@@ -91,7 +94,7 @@ class RowSparse(metaclass=guard.Hinted):
         """
         return _coalesce(unbatched("rows", self))
 
-    def __add__(self, other: "ArrayLike | RowSparse") -> Any:
+    def __add__(self, other: "ArrayLike | RowSparse") -> Gradient:
         unbatched("rows", self)
         if isinstance(other, RowSparse):
             _checks.same_shape("the right operand", other.shape, "the left", self.shape)
@@ -108,35 +111,35 @@ class RowSparse(metaclass=guard.Hinted):
 
     __radd__ = __add__
 
-    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+    def __array__(self, *args: object, **kwargs: object) -> np.ndarray:
         raise TypeError("a RowSparse is not converted implicitly; call .to_dense()")
 
     def __repr__(self) -> str:
         return f"RowSparse(indices={self.indices!r}, values={self.values!r}, shape={self.shape})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return unchecked, (self.indices, self.values, self.shape)
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    def tree_flatten(self) -> tuple[tuple[Leaf, ...], PartialShape]:
         return (*self._guards, self._indices, self._values), self._shape
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, Leaf]], PartialShape]:
         leaves, shape = self.tree_flatten()
         return list(zip(_LEAF_KEYS, leaves, strict=True)), shape
 
     @classmethod
-    def tree_unflatten(cls, shape: tuple[Any, ...], leaves: Sequence[Any]) -> "RowSparse":
+    def tree_unflatten(cls, shape: PartialShape, leaves: Sequence[Leaf]) -> "RowSparse":
         rows = object.__new__(cls)
         tripwire, key, rows._indices, rows._values = leaves
         rows._guards, rows._shape = guard.rearm(tripwire, key), shape
         return rows
 
 
-def is_sparse(x: Any) -> bool:
+def is_sparse(x: object) -> bool:
     return isinstance(x, RowSparse)
 
 
-def unchecked(indices: Any, values: Any, shape: tuple[Any, ...]) -> RowSparse:
+def unchecked(indices: Array, values: Array, shape: PartialShape) -> RowSparse:
     """A `RowSparse` from parts that are known to fit together."""
     return RowSparse.tree_unflatten(shape, (*guard.new_guards(indices.shape), indices, values))
 
@@ -153,7 +156,7 @@ def concatenate(parts: Sequence[RowSparse]) -> RowSparse:
     )
 
 
-def table_shape(name: str, shape: Any) -> tuple[Any, ...]:
+def table_shape(name: str, shape: Leaf) -> PartialShape:
     """A table's shape, with None for an unknown row count."""
     sizes = _checks.partial_shape(name, shape)
     if not sizes:
@@ -168,13 +171,13 @@ def table_shape(name: str, shape: Any) -> tuple[Any, ...]:
 
 def check_rows(
     ids_name: str,
-    ids: Any,
+    ids: Leaf,
     name: str,
-    values: Any,
+    values: Leaf,
     owner: str,
-    shape: tuple[Any, ...],
-    like: Any = None,
-) -> tuple[Any, Any]:
+    shape: PartialShape,
+    like: DTypeLike | None = None,
+) -> tuple[Array, Array]:
     """Ids and values as arrays, checked against each other and the shape of the table `owner`."""
     ids = check_ids(ids_name, ids, shape[0])
     rows = _checks.as_array(name, values, like)
@@ -189,8 +192,8 @@ def check_rows(
 
 
 def check_gradient(
-    name: str, grad: Any, owner: str, shape: tuple[Any, ...], like: Any = None
-) -> Any:
+    name: str, grad: Leaf, owner: str, shape: PartialShape, like: DTypeLike | None = None
+) -> Gradient:
     """A dense or row-sparse gradient, checked against the shape of `owner`."""
     if not is_sparse(grad):
         grad = _checks.as_array(name, grad, like)

@@ -1,6 +1,5 @@
 """Gradient accumulation with a staleness gate, around any optimizer."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,16 +8,16 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxops import _checks
-from jaxops._tree import PyTree, Tables
+from jaxops._types import Aval, Gradient, Leaf, Params, PyTree, ScalarOrSchedule, Tables
+from jaxops.kernels import mesh
+from jaxops.kernels.indexing import PAD
+from jaxops.kernels.loops import run_if
 from jaxops.ops import admission
 from jaxops.ops.accumulator_state import AccumulatorState, check_reduction, conditional_accumulator
-from jaxops.sparse import mesh
-from jaxops.sparse.ids import PAD
-from jaxops.sparse.loops import run_if
 from jaxops.sparse.row_sparse import is_sparse, unchecked
 from jaxops.transforms.wrapping import check_transformation, jit_with_extra_args
 
-_OPAQUE: Any = object()
+_OPAQUE: Leaf = object()
 
 
 class AccumulateGradientsState(NamedTuple):
@@ -37,10 +36,10 @@ class AccumulateGradientsState(NamedTuple):
 
 def accumulate_gradients(
     inner: optax.GradientTransformation,
-    num_required: ArrayLike | Callable[[Any], ArrayLike],
+    num_required: ScalarOrSchedule,
     *,
     tables: Tables = None,
-    capacity: Any = None,
+    capacity: PyTree = None,
     reduction: str = "batch_mean",
     max_staleness: ArrayLike = 0,
     skip_nonfinite: bool = False,
@@ -91,7 +90,7 @@ def accumulate_gradients(
     if not callable(num_required):
         _checks.int32_scalar("num_required", num_required, 1)
 
-    def init(params: PyTree) -> AccumulateGradientsState:
+    def init(params: Params) -> AccumulateGradientsState:
         # max_staleness stays out of the state's structure, as inject_hyperparams may trace it.
         accumulator = conditional_accumulator(
             params,
@@ -112,7 +111,7 @@ def accumulate_gradients(
     def step(
         submission: admission.Submission,
         state: AccumulateGradientsState,
-        params: PyTree,
+        params: Params,
         flush: jax.Array,
         /,
         **extra_args: Any,
@@ -125,7 +124,7 @@ def accumulate_gradients(
         ready = required_ok & (accumulator.num_accumulated >= jnp.where(flush, 1, required))
 
         @jax.jit
-        def emit(accumulator: AccumulatorState, old: optax.OptState) -> tuple[Any, ...]:
+        def emit(accumulator: AccumulatorState, old: optax.OptState) -> tuple[PyTree, ...]:
             grads, accumulator = admission.take(accumulator, True)
             updates, new = inner.update(grads, old, params, **extra_args)
             new = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, old)
@@ -134,22 +133,22 @@ def accumulate_gradients(
         traced = emit.trace(accumulator, state.inner_state)
         types = jax.tree.unflatten(traced.out_tree, traced.jaxpr.out_avals)
         no_updates = jax.tree.map(_no_update, types[0], is_leaf=is_sparse)
-        waiting = jax.tree.map(mesh.place_as, (no_updates, accumulator, state.inner_state), types)
+        waiting = jax.tree.map(mesh.retype, (no_updates, accumulator, state.inner_state), types)
         updates, *states = run_if(ready, lambda value: emit(*value[1:]), waiting)
         return updates, AccumulateGradientsState._make((*states, ready))
 
     def update(
         updates: PyTree,
         state: AccumulateGradientsState,
-        params: PyTree = None,
+        params: Params = None,
         *,
         local_step: ArrayLike | None = None,
         weight: ArrayLike = 1,
         flush: ArrayLike = False,
         **extra_args: Any,
     ) -> tuple[PyTree, AccumulateGradientsState]:
-        leaves = admission.check_leaves(state.accumulator, "updates", updates)
-        submission = admission.submit(leaves, local_step, weight)
+        terms = admission.check_terms(state.accumulator, "updates", updates)
+        submission = admission.submit(terms, local_step, weight)
         flush = _checks.bool_scalar("flush", flush)
         updates, state = step(submission, state, params, flush, **extra_args)
         admission.raise_on_overflow(state.accumulator)
@@ -161,21 +160,19 @@ def accumulate_gradients(
 def _in_gradient_dtypes(
     updates: PyTree, submission: admission.Submission, accumulator: AccumulatorState
 ) -> PyTree:
-    def cast(update: Any, grad: Any) -> Any:
-        if update is None or grad is None:
+    def cast(update: Gradient | None, term: admission.Term | None) -> Gradient | None:
+        if update is None or term is None:
             return update
-        dtype = jax.tree.leaves(grad)[-1].dtype
+        dtype = term.values.dtype
         if is_sparse(update):
             return unchecked(update.indices, update.values.astype(dtype), update.shape)
         return update.astype(dtype)
 
     layout = admission.sums_layout(accumulator)
-    return layout.unflatten(
-        map(cast, layout.flatten("inner's updates", updates), submission.leaves)
-    )
+    return layout.unflatten(map(cast, layout.flatten("inner's updates", updates), submission.terms))
 
 
-def _no_update(aval: Any) -> Any:
+def _no_update(aval: Aval) -> Gradient:
     if is_sparse(aval):
         return unchecked(
             jnp.full(aval.indices.shape, PAD, jnp.int32), _no_update(aval.values), aval.shape

@@ -1,22 +1,23 @@
 """Any optax optimizer on just the rows that a gradient lists."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
+from jax.tree_util import KeyPath, keystr
 
 from jaxops import _checks
-from jaxops._tree import Layout, PyTree
-from jaxops.autodiff.padding import MixesRows, Padded, ignoring_padding
-from jaxops.sparse.ids import PAD
-from jaxops.sparse.merge import merge
+from jaxops._tree import Layout
+from jaxops._types import Aval, Leaf, Params, PyTree, Rows, Table
+from jaxops.kernels.engine import MIN_LENGTH, Change, Job, Touched, update_rows
 from jaxops.sparse.row_sparse import RowSparse, check_gradient, is_sparse, unchecked
-from jaxops.sparse.rows import after, fetch_rows, per_row, write_rows
+from jaxops.tracing.padding import MixesRows, Padded, ignoring_padding
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState
 from jaxops.transforms.wrapping import check_transformation, jit_with_extra_args
 
+_PARAM = "param"  # No path of a slot looks like this.
 _ACCUMULATORS = (optax.MultiStepsState, optax.ApplyEvery, AccumulateGradientsState)
 _NEED_WHOLE_PARAMS = (
     optax.LookaheadState,
@@ -58,14 +59,14 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
 
     @jit_with_extra_args
     def step(
-        grads: PyTree, state: optax.OptState, params: PyTree, /, **extra_args: Any
+        grads: PyTree, state: optax.OptState, params: Params, /, **extra_args: Any
     ) -> tuple[PyTree, optax.OptState]:
         if not any(map(is_sparse, jax.tree.leaves(grads, is_sparse))):
             return inner.update(grads, state, params, **extra_args)
-        return _update_rows(inner, grads, state, params, extra_args)
+        return _step_on_rows(inner, grads, state, params, extra_args)
 
     def update(
-        updates: PyTree, state: optax.OptState, params: PyTree = None, **extra_args: Any
+        updates: PyTree, state: optax.OptState, params: Params = None, **extra_args: Any
     ) -> tuple[PyTree, optax.OptState]:
         layout = _layout(updates)
         if any(map(is_sparse, layout.leaves)):
@@ -90,19 +91,18 @@ class _Table(NamedTuple):
 
     @property
     def length(self) -> int:
-        # With fewer than two rows, broadcasting would change the operations traced.
-        return max(len(self.grad.indices), 2)
+        return max(len(self.grad.indices), MIN_LENGTH)
 
 
 def _layout(grads: PyTree) -> Layout:
     return Layout("updates", grads, is_leaf=lambda x: x is None or is_sparse(x))
 
 
-def _update_rows(
+def _step_on_rows(
     inner: optax.GradientTransformationExtraArgs,
     grads: PyTree,
     state: optax.OptState,
-    params: PyTree,
+    params: Params,
     extra_args: dict[str, Any],
 ) -> tuple[PyTree, optax.OptState]:
     layout, slots = _layout(grads), Layout("state", state)
@@ -111,76 +111,76 @@ def _update_rows(
     tables = {i: _Table(i, factor, layout.leaves[i]) for factor, i in enumerate(positions, 2)}
     owners = _find_owners(inner, layout, leaves, tables)
     _refuse_accumulators(state, owners)
-    slot_tables = [owners.get(path) for path in slots.paths]
-    leaf_tables = [tables.get(i) for i in range(len(leaves))]
-
+    old_slots = dict(zip(slots.paths, slots.leaves, strict=True))
+    arrays: dict[int, dict[str, Table]] = {
+        i: {} if params is None else {_PARAM: leaves[i]} for i in tables
+    }
     num_rows = {i: leaves[i].shape[0] for i in tables}
-    for path, slot, table in zip(slots.paths, slots.leaves, slot_tables, strict=True):
-        if table is not None:
-            i = table.position
+    for path, slot in old_slots.items():
+        if path in owners:
+            i = owners[path].position
             name = f"updates{layout.paths[i]}"
             _checks.same_shape(f"state{path}", slot.shape[:1], name, (num_rows[i],))
-            num_rows[i] = len(slot)
-    merged = {
-        i: merge(t.grad.indices, t.grad.values, num_rows[i], t.length - len(t.grad.indices))
-        for i, t in tables.items()
-    }
+            num_rows[i], arrays[i][path] = len(slot), slot
 
-    def touched(arrays: Sequence[Any], owners: Sequence[_Table | None]) -> list[Any]:
-        pairs = zip(arrays, owners, strict=True)
-        return [x if t is None else fetch_rows(x, merged[t.position].ids) for x, t in pairs]
+    def rule(touched: list[Touched]) -> tuple[list[Change], PyTree]:
+        seen = dict(zip(tables, touched, strict=True))
+        sums = {i: seen[i].grad.astype(table.grad.dtype) for i, table in tables.items()}
 
-    small_grads = [
-        merged[i].values.astype(grad.dtype) if i in tables else grad
-        for i, grad in enumerate(layout.leaves)
-    ]
-    small_slots = touched(slots.leaves, slot_tables)
-    small_params = None if params is None else touched(leaves, leaf_tables)
+        def arguments(convert: Callable[[Rows, _Table], Leaf]) -> tuple[PyTree, ...]:
+            def grad(i: int, leaf: Leaf) -> Leaf:
+                return convert(sums[i], tables[i]) if i in tables else leaf
 
-    def arguments(convert: Any) -> tuple[Any, ...]:
-        return (
-            layout.unflatten(map(convert, small_grads, leaf_tables)),
-            slots.unflatten(map(convert, small_slots, slot_tables)),
-            small_params and layout.unflatten(map(convert, small_params, leaf_tables)),
-        )
+            def rows(table: _Table | None, name: str, leaf: Leaf) -> Leaf:
+                return leaf if table is None else convert(seen[table.position].rows[name], table)
 
-    try:
-        updates, new_state = ignoring_padding(
-            lambda *args: inner.update(*args, **extra_args),
-            arguments(lambda x, table: x),
-            arguments(lambda x, t: x if t is None else _type(x, t.factor * t.length)),
-            {t.factor: Padded(t.length, merged[i].size) for i, t in tables.items()},
-        )
-    except MixesRows as reason:
-        raise _refusal(f"it {reason}") from None
+            own_params = (rows(tables.get(i), _PARAM, leaf) for i, leaf in enumerate(leaves))
+            return (
+                layout.unflatten(itertools.starmap(grad, enumerate(layout.leaves))),
+                slots.unflatten(rows(owners.get(path), path, x) for path, x in old_slots.items()),
+                None if params is None else layout.unflatten(own_params),
+            )
 
-    reads = list(zip(small_slots, slot_tables, strict=True))
-    reads += zip(small_params or (), leaf_tables, strict=False)
-    ids = {i: after(merged[i].ids, [x for x, t in reads if t is tables[i]]) for i in tables}
-    old_slots = dict(zip(slots.paths, slots.leaves, strict=True))
+        try:
+            updates, new_state = ignoring_padding(
+                lambda *args: inner.update(*args, **extra_args),
+                arguments(lambda x, table: x),
+                arguments(lambda x, table: _type(x, table.factor * table.length)),
+                {t.factor: Padded(t.length, seen[i].size) for i, t in tables.items()},
+            )
+        except MixesRows as reason:
+            raise _refusal(f"it {reason}") from None
+        updates = layout.flatten("inner's updates", updates)
+        changes = {i: Change({}, updates[i]) for i in tables}
 
-    def write_back(keys: Any, rows: jax.Array) -> jax.Array:
-        path = jax.tree_util.keystr(keys)
-        if path not in owners:
-            return rows
-        return write_rows(old_slots[path], ids[owners[path].position], rows)
+        def set_aside(keys: KeyPath, x: Leaf) -> Leaf:
+            if (path := keystr(keys)) not in owners:
+                return x
+            changes[owners[path].position].rows[path] = x
+            return 0  # Keeps the slot's place.
 
-    updates = layout.flatten("inner's updates", updates)
-    for i, table in tables.items():
-        rows = jnp.where(per_row(ids[i] != PAD, updates[i]), updates[i], 0)
-        length = len(table.grad.indices)
-        updates[i] = unchecked(ids[i][:length], rows[:length], table.grad.shape)
-    return layout.unflatten(updates), jax.tree.map_with_path(write_back, new_state)
+        new_state = jax.tree.map_with_path(set_aside, new_state)
+        dense_updates = [None if i in tables else x for i, x in enumerate(updates)]
+        return list(changes.values()), (dense_updates, new_state)
+
+    jobs = [Job(t.grad.indices, t.grad.values, num_rows[i], arrays[i]) for i, t in tables.items()]
+    results, (updates, new_state) = update_rows(rule, jobs)
+    written: dict[str, Table] = {}
+    for (i, table), done in zip(tables.items(), results, strict=True):
+        updates[i] = unchecked(done.ids, done.update, table.grad.shape)
+        written |= done.tables
+    new_state = jax.tree.map_with_path(lambda keys, x: written.get(keystr(keys), x), new_state)
+    return layout.unflatten(updates), new_state
 
 
-def _type(x: jax.Array, num_rows: int) -> Any:
+def _type(x: Rows, num_rows: int) -> Aval:
     return jax.typeof(x).update(shape=(num_rows, *x.shape[1:]))
 
 
 def _find_owners(
     inner: optax.GradientTransformation,
     layout: Layout,
-    leaves: Sequence[Any],
+    leaves: Sequence[Leaf],
     tables: dict[int, _Table],
 ) -> dict[str, _Table]:
     """For each state leaf that has a table's rows, by its path, that table.

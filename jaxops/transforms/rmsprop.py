@@ -10,12 +10,13 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import Layout, PyTree, is_absent
-from jaxops.ops.rms_prop_rule import Hyperparameters, check_hyperparameters, rms_prop_step
-from jaxops.sparse import mesh
+from jaxops._tree import Layout, is_absent
+from jaxops._types import Aval, Gradient, Leaf, Params, PyTree, Rows, ScalarOrSchedule
+from jaxops.kernels import mesh
+from jaxops.kernels.engine import Change, Job, update_table
+from jaxops.kernels.indexing import per_row
+from jaxops.ops.rms_prop_rule import Hyperparameters, Slots, check_hyperparameters, rms_prop_step
 from jaxops.sparse.row_sparse import check_gradient, is_sparse, unchecked
-from jaxops.sparse.rows import after, per_row
-from jaxops.sparse.update import Arrays, Store, update_rows, update_whole
 
 _NAMES = ("learning_rate", "decay", "momentum", "eps")
 
@@ -39,7 +40,7 @@ class RMSPropState(NamedTuple):
 
 
 def rmsprop(
-    learning_rate: ArrayLike | Callable[[Any], ArrayLike],
+    learning_rate: ScalarOrSchedule,
     decay: ArrayLike = 0.9,
     eps: ArrayLike = 1e-10,
     initial_scale: ArrayLike = 1.0,
@@ -95,17 +96,17 @@ def rmsprop(
     initial_scale, _ = _checks.real_scalar("initial_scale", initial_scale, 0)
     wanted = {"mom": has_momentum, "mg": centered, "last_step": catch_up}
 
-    def init(params: PyTree) -> RMSPropState:
+    def init(params: Params) -> RMSPropState:
         layout = Layout("params", params)
         leaves = [
             _checks.param_like(f"params{path}", leaf)
             for path, leaf in zip(layout.paths, layout.leaves, strict=True)
         ]
 
-        def slot(make: Callable[[Any], jax.Array], is_wanted: bool = True) -> PyTree:
+        def slot(make: Callable[[Aval], jax.Array], is_wanted: bool = True) -> PyTree:
             return layout.unflatten(map(make, leaves)) if is_wanted else None
 
-        def zeros(x: Any) -> jax.Array:
+        def zeros(x: Aval) -> jax.Array:
             return mesh.full_like(x, 0, _dtypes.wide(x.dtype))
 
         return RMSPropState(
@@ -119,7 +120,7 @@ def rmsprop(
         )
 
     def update(
-        updates: PyTree, state: RMSPropState, params: PyTree = None, **extra_args: Any
+        updates: PyTree, state: RMSPropState, params: Params = None, **extra_args: Any
     ) -> tuple[PyTree, RMSPropState]:
         layout = Layout("state.ms", state.ms)
         columns = {"ms": layout.leaves}
@@ -143,7 +144,7 @@ def rmsprop(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _check_leaf(path: str, grad: Any, slots: Arrays) -> Any:
+def _check_leaf(path: str, grad: Leaf, slots: Slots) -> Gradient:
     if is_absent(grad):
         return grad
     name, ms = f"updates{path}", slots["ms"]
@@ -160,9 +161,9 @@ def _update(
     hyper: Hyperparameters,
     schedule: Partial | None,
     count: jax.Array,
-    grads: list[Any],
-    slots: list[Arrays],
-) -> tuple[jax.Array, list[tuple[Any, Arrays]]]:
+    grads: list[Gradient],
+    slots: list[Slots],
+) -> tuple[jax.Array, list[tuple[Gradient, Slots]]]:
     """The new count, and each leaf's update and new slots."""
     if schedule is not None:
         lr, ok = _checks.real_scalar("learning_rate(count)", schedule(count))
@@ -171,20 +172,22 @@ def _update(
         hyper = hyper._replace(lr=lr)
     new_count = optax.safe_increment(count)
 
-    def update(grad: Any, slots: Arrays) -> tuple[Any, Arrays]:
-        def rule(store: Store, values: jax.Array) -> jax.Array:
-            if "last_step" not in store:
-                return -rms_prop_step(hyper, store, values).astype(grad.dtype)
-            last_step = store.read("last_step")
-            step = rms_prop_step(hyper, store, values, per_row(count - last_step, values))
-            store.write("last_step", after(jnp.full_like(last_step, new_count), last_step))
-            return -step.astype(grad.dtype)
+    def update(grad: Gradient, slots: Slots) -> tuple[Gradient, Slots]:
+        def rule(values: Rows, old: Slots) -> Change:
+            if "last_step" not in old:
+                step, new = rms_prop_step(hyper, old, values)
+            else:
+                last = old["last_step"]
+                step, new = rms_prop_step(hyper, old, values, per_row(count - last, values))
+                new["last_step"] = hyper.commit(jnp.full_like(last, new_count), last)
+            return Change(new, -step.astype(grad.dtype))
 
         if is_absent(grad):
             return grad, slots
         if not is_sparse(grad):
-            return update_whole(rule, slots, hyper.valid, grad)[::-1]
-        slots, ids, step = update_rows(rule, slots, hyper.valid, grad.indices, grad.values)
-        return unchecked(ids, step, grad.shape), slots
+            change = rule(grad, slots)
+            return change.update, change.rows
+        done = update_table(rule, Job(grad.indices, grad.values, len(slots["ms"]), slots))
+        return unchecked(done.ids, done.update, grad.shape), done.tables
 
     return new_count, list(map(update, grads, slots))

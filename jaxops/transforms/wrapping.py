@@ -1,15 +1,17 @@
 """What the transformations that wrap another one have in common."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import optax
 
 from jaxops import _checks
+from jaxops._types import Leaf, PyTree, TreeDef
 
 
-def check_transformation(inner: Any) -> optax.GradientTransformationExtraArgs:
+def check_transformation(
+    inner: optax.GradientTransformation,
+) -> optax.GradientTransformationExtraArgs:
     if not (hasattr(inner, "init") and hasattr(inner, "update")):
         raise TypeError(
             f"inner must be an optax transformation, such as optax.adam(0.1): {inner!r}"
@@ -20,26 +22,28 @@ def check_transformation(inner: Any) -> optax.GradientTransformationExtraArgs:
 class _ByIdentity:
     """Makes an unhashable value usable as a static argument."""
 
-    def __init__(self, value: Any):
+    def __init__(self, value: object):
         self.value = value
 
     def __hash__(self) -> int:
         return id(self.value)
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
         return isinstance(other, _ByIdentity) and other.value is self.value
 
 
-def jit_with_extra_args(fun: Callable[..., Any]) -> Callable[..., Any]:
+def jit_with_extra_args(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """`jax.jit(fun)`, except that keyword leaves other than arrays and numbers are static."""
 
     @jax.jit(static_argnums=(0, 1))
-    def compiled(treedef: Any, static: tuple[Any, ...], traced: list[Any], *args: Any) -> Any:
+    def compiled(
+        treedef: TreeDef, static: tuple[Leaf, ...], traced: list[Leaf], *args: PyTree
+    ) -> PyTree:
         unwrapped = (x.value if isinstance(x, _ByIdentity) else x for x in static)
         leaves = [s if t is None else t for s, t in zip(unwrapped, traced, strict=True)]
         return fun(*args, **jax.tree.unflatten(treedef, leaves))
 
-    def call(*args: Any, **extra_args: Any) -> Any:
+    def call(*args: PyTree, **extra_args: PyTree) -> PyTree:
         leaves, treedef = jax.tree.flatten(extra_args)
         traced = [x if _checks.is_array(x) or type(x) in (int, float) else None for x in leaves]
         static = tuple(
@@ -50,7 +54,7 @@ def jit_with_extra_args(fun: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _hashable(x: Any) -> Any:
+def _hashable(x: object) -> object:
     try:
         hash(x)
     except TypeError:

@@ -8,12 +8,18 @@ from typing import Any
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
+from jaxops._types import Array, Atom, Jaxpr, Shape
+
 _LIBRARIES = {"jax", "jaxops", "optax", "flax", "equinox", "haiku", "jaxtyping"}
 
 
-def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+def open_jaxpr(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Array]]:
     """A jaxpr and its constants. JAX 0.10 keeps them in a wrapper, and later versions do not."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def shape(atom: Atom) -> Shape:
+    return atom.aval.shape
 
 
 def scan_split(eqn: JaxprEqn) -> tuple[int, int]:
@@ -23,7 +29,7 @@ def scan_split(eqn: JaxprEqn) -> tuple[int, int]:
     """
     body, _ = open_jaxpr(eqn.params["jaxpr"])
 
-    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    def unstacked(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
         return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
 
     num_carry = unstacked(eqn.outvars, body.outvars)
@@ -31,13 +37,13 @@ def scan_split(eqn: JaxprEqn) -> tuple[int, int]:
 
 
 def evaluate(
-    closed: Any, args: Sequence[Any], apply: Callable[[int, list[Any]], Sequence[Any]]
-) -> list[Any]:
+    closed: Jaxpr, args: Sequence[Array], apply: Callable[[int, list[Array]], Sequence[Array]]
+) -> list[Array]:
     """Runs a jaxpr, with `apply(position, operands)` in place of each equation."""
     jaxpr, consts = open_jaxpr(closed)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
-    def read(atoms: Sequence[Any]) -> list[Any]:
+    def read(atoms: Sequence[Atom]) -> list[Array]:
         return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
     for position, eqn in enumerate(jaxpr.eqns):
@@ -57,7 +63,7 @@ def context_of(eqn: JaxprEqn) -> Iterator[None]:
         yield
 
 
-def bind(eqn: JaxprEqn, args: Sequence[Any], **changes: Any) -> list[Any]:
+def bind(eqn: JaxprEqn, args: Sequence[Array], **changes: object) -> list[Array]:
     """Applies the equation's primitive, with its own parameters except for `changes`."""
     params: Any = eqn.primitive.get_bind_params(eqn.params | changes)
     result = eqn.primitive.bind(*args, **params)

@@ -8,17 +8,19 @@ depends on their number, is refused.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import primitives as p
 
 from jaxops import _checks
-from jaxops._tree import PyTree
-from jaxops.autodiff import jaxprs
+from jaxops._types import Array, Atom, Jaxpr, PyTree, Scalar
+from jaxops.tracing import jaxprs
+from jaxops.tracing.primitives import IDENTITIES, Trait, has
 
 
 class Padded(NamedTuple):
@@ -32,13 +34,10 @@ class MixesRows(Exception):
     """The function's result on the real rows would depend on the padding."""
 
 
-_Tables = Mapping[int, Padded]
+_Tables = Mapping[float, Padded]
 """By the factor by which the table is longer in the second trace."""
-_Step = Callable[[Sequence[Any]], Sequence[Any]]
+_Step = Callable[[Sequence[Array]], Sequence[Array]]
 
-_IDENTITIES = {"reduce_sum": 0, "reduce_prod": 1, "reduce_or": False, "reduce_and": True}
-_EXTREMES = {"reduce_max": -np.inf, "reduce_min": np.inf}
-_MOVES_NO_VALUES = {"broadcast_in_dim", "transpose", "squeeze"}
 _AXIS_PARAMS = ("axis", "axes", "dimension", "dimensions")
 _WINDOW_PARAMS = {"dimension_numbers", "window_dimensions", "padding_config", "fft_type"}
 
@@ -62,12 +61,12 @@ def ignoring_padding(
     return jax.tree.unflatten(jax.tree.structure(result), step(jax.tree.leaves(args)))
 
 
-def _evaluator(closed: Any) -> _Step:
+def _evaluator(closed: Jaxpr) -> _Step:
     jaxpr, consts = jaxprs.open_jaxpr(closed)
     return lambda args: jax.core.eval_jaxpr(jaxpr, consts, *args)
 
 
-def _rewrite(closed: Any, closed_longer: Any, tables: _Tables) -> _Step | None:
+def _rewrite(closed: Jaxpr, closed_longer: Jaxpr, tables: _Tables) -> _Step | None:
     """The jaxpr with masks; None if it needs none."""
     (jaxpr, consts), (longer, longer_consts) = map(jaxprs.open_jaxpr, (closed, closed_longer))
     if jaxpr is longer:
@@ -79,7 +78,7 @@ def _rewrite(closed: Any, closed_longer: Any, tables: _Tables) -> _Step | None:
     if not any(steps):
         return None
 
-    def apply(position: int, operands: list[Any]) -> Sequence[Any]:
+    def apply(position: int, operands: list[Array]) -> Sequence[Array]:
         step = steps[position]
         return step(operands) if step else jaxprs.bind(jaxpr.eqns[position], operands)
 
@@ -87,32 +86,32 @@ def _rewrite(closed: Any, closed_longer: Any, tables: _Tables) -> _Step | None:
 
 
 def _rewrite_equation(eqn: JaxprEqn, longer: JaxprEqn, tables: _Tables) -> _Step | None:
-    name, params = eqn.primitive.name, eqn.params
+    primitive, params = eqn.primitive, eqn.params
     _check_constants(eqn.invars, longer.invars)
     inputs = list(map(_row_axes, eqn.invars, longer.invars))
-    if name == "jit":
+    if primitive is p.jit_p:
         return _rewrite(params["jaxpr"], longer.params["jaxpr"], tables)
-    if name == "cond":
+    if primitive is p.cond_p:
         return _cond(params["branches"], longer.params["branches"], tables)
     if bodies := list(zip(jaxprs_in_params(params), jaxprs_in_params(longer.params), strict=True)):
         is_scan_over_rows = params.get("length") != longer.params.get("length")
-        is_scatter = name.startswith("scatter") and any(inputs)
+        is_scatter = has(eqn, Trait.SCATTERS) and any(inputs)
         if is_scan_over_rows or is_scatter or any(_rewrite(a, b, tables) for a, b in bodies):
-            raise MixesRows(f"combines rows inside {name}")
-        if name in ("scan", "while") or name.startswith(("custom_", "remat")):
+            raise MixesRows(f"combines rows inside {primitive}")
+        if has(eqn, Trait.WRAPS_BODY):
             return None
     if not any(inputs):
         return None
-    if name in _IDENTITIES or name in _EXTREMES:
+    if primitive in IDENTITIES:
         return _masked(eqn, inputs, [params["axes"]], tables)
-    if name == "dot_general":
+    if primitive is p.dot_general_p:
         return _masked(eqn, inputs, params["dimension_numbers"][0], tables)
     if eqn.outvars and not _is_row_wise(eqn, inputs, _row_axes(eqn.outvars[0], longer.outvars[0])):
-        raise MixesRows(f"combines rows with {name}")
+        raise MixesRows(f"combines rows with {primitive}")
     return None
 
 
-def _cond(branches: Sequence[Any], longer: Sequence[Any], tables: _Tables) -> _Step | None:
+def _cond(branches: Sequence[Jaxpr], longer: Sequence[Jaxpr], tables: _Tables) -> _Step | None:
     steps = [_rewrite(a, b, tables) for a, b in zip(branches, longer, strict=True)]
     if not any(steps):
         return None
@@ -121,21 +120,23 @@ def _cond(branches: Sequence[Any], longer: Sequence[Any], tables: _Tables) -> _S
 
 
 def _masked(
-    eqn: JaxprEqn, inputs: Sequence[dict[int, float]], reduced: Sequence[Any], tables: _Tables
+    eqn: JaxprEqn,
+    inputs: Sequence[dict[int, float]],
+    reduced: Sequence[Sequence[int]],
+    tables: _Tables,
 ) -> _Step | None:
     """A reduction that sees its identity in place of the padding."""
-    name = eqn.primitive.name
     masks = [
         {axis: factor for axis, factor in rows.items() if axis in axes}
         for rows, axes in zip(inputs, reduced, strict=True)
     ]
 
-    def mask(x: jax.Array, axes: dict[int, Any]) -> jax.Array:
+    def mask(x: jax.Array, axes: dict[int, float]) -> jax.Array:
         for axis, factor in axes.items():
             length, size = tables[factor]
-            fill: Any = _IDENTITIES.get(name, 0)
-            if name in _EXTREMES:  # With no real row, an infinity would get into the state.
-                fill = jnp.where(size > 0, _EXTREMES[name], 0)
+            fill: Scalar = IDENTITIES.get(eqn.primitive, 0)
+            if math.isinf(fill):  # With no real row, an infinity would get into the state.
+                fill = jnp.where(size > 0, fill, 0)
             position = lax.broadcasted_iota(jnp.int32, x.shape, axis)
             is_real = position < size * (x.shape[axis] // length)
             x = jnp.where(is_real, x, jnp.asarray(fill).astype(x.dtype))
@@ -144,13 +145,15 @@ def _masked(
     return (lambda args: jaxprs.bind(eqn, list(map(mask, args, masks)))) if any(masks) else None
 
 
-def _is_row_wise(eqn: Any, inputs: Sequence[dict[int, float]], output: dict[int, float]) -> bool:
+def _is_row_wise(
+    eqn: JaxprEqn, inputs: Sequence[dict[int, float]], output: dict[int, float]
+) -> bool:
     """Whether each row of the result comes from the same row of the operands."""
-    name, params = eqn.primitive.name, eqn.params
-    if name in _MOVES_NO_VALUES:
+    primitive, params = eqn.primitive, eqn.params
+    if has(eqn, Trait.MOVES_AXES):
         return True
-    shapes, result = [x.aval.shape for x in eqn.invars], eqn.outvars[0].aval.shape
-    if name == "reshape":
+    shapes, result = list(map(jaxprs.shape, eqn.invars)), jaxprs.shape(eqn.outvars[0])
+    if primitive is p.reshape_p:
         # Later axes may be folded into the row axis. That keeps the real rows at its front.
         before = [math.prod(shapes[0][:axis]) for axis in inputs[0]]
         return not params["dimensions"] and before == [math.prod(result[:axis]) for axis in output]
@@ -158,7 +161,7 @@ def _is_row_wise(eqn: Any, inputs: Sequence[dict[int, float]], output: dict[int,
     named = [np.ravel(params[key]) for key in _AXIS_PARAMS if params.get(key) is not None]
     if named:
         return rows.isdisjoint(np.concatenate(named).tolist())
-    if name == "slice":
+    if primitive is p.slice_p:
         steps = params["strides"] or (1,) * len(result)
         is_whole = all(result[axis] == shapes[0][axis] and steps[axis] == 1 for axis in rows)
         return is_whole and output == inputs[0]
@@ -167,10 +170,12 @@ def _is_row_wise(eqn: Any, inputs: Sequence[dict[int, float]], output: dict[int,
         or (len(shape) == len(result) and all(map(lambda a, b: a in (1, b), shape, result)))
         for shape in shapes
     )
-    return is_elementwise and _WINDOW_PARAMS.isdisjoint(params) and name != "dynamic_slice"
+    return (
+        is_elementwise and _WINDOW_PARAMS.isdisjoint(params) and primitive is not p.dynamic_slice_p
+    )
 
 
-def _row_axes(atom: Any, longer: Any) -> dict[int, float]:
+def _row_axes(atom: Atom, longer: Atom) -> dict[int, float]:
     """The axes that count rows, each with its table's factor."""
     shapes = getattr(atom.aval, "shape", ()), getattr(longer.aval, "shape", ())
     if len(shapes[0]) != len(shapes[1]):
@@ -178,8 +183,8 @@ def _row_axes(atom: Any, longer: Any) -> dict[int, float]:
     return {axis: b / a for axis, (a, b) in enumerate(zip(*shapes, strict=True)) if a != b}
 
 
-def _check_constants(values: Sequence[Any], longer: Sequence[Any]) -> None:
-    def is_same(a: Any, b: Any) -> bool:
+def _check_constants(values: Sequence[Atom], longer: Sequence[Atom]) -> None:
+    def is_same(a: Atom, b: Atom) -> bool:
         if isinstance(a, Literal) and isinstance(b, Literal):
             return np.asarray(a.val).tobytes() == np.asarray(b.val).tobytes()
         if a is b or not (_checks.is_array(a) and _checks.is_array(b)):

@@ -2,14 +2,15 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
-_WITHOUT_CONSTANTS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+from jaxops._types import Array, Jaxpr, PyTree, TreeDef
+
+_WITHOUT_CONSTANTS: weakref.WeakKeyDictionary[Jaxpr, Jaxpr] = weakref.WeakKeyDictionary()
 
 
-def trace_open(fun: Callable[..., Any], *args: Any) -> tuple[Any, list[Any], Any]:
+def trace_open(fun: Callable[..., PyTree], *args: PyTree) -> tuple[Jaxpr, list[Array], TreeDef]:
     """A jaxpr from the constants and the leaves of `args`, the constants, and the result's treedef.
 
     The jaxpr holds no array, so it can be cached without keeping a tracer or a table alive. It is

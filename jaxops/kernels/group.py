@@ -1,0 +1,68 @@
+"""Finding the distinct ids of a batch."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops._types import Array, Ids
+from jaxops.kernels import mesh
+from jaxops.kernels.indexing import PAD, gather, is_row, scatter
+
+
+class Groups(NamedTuple):
+    ids: Ids
+    """The distinct ids that name a row, in order of first appearance, then `PAD`."""
+    target: Ids
+    """For each id given, its position among those; `PAD` if it names no row."""
+    size: jax.Array
+
+
+def group(ids: Ids, num_rows: int | None) -> Groups:
+    return _reference(ids, num_rows=PAD if num_rows is None else num_rows)
+
+
+@jax.jit(static_argnames="num_rows")
+def _reference(ids: Ids, *, num_rows: int) -> Groups:
+    ids = mesh.replicate(jnp.where(is_row(ids, num_rows), ids, PAD))
+    length = len(ids)
+    if length == 0:
+        return Groups(ids, ids, jnp.int32(0))
+    first = lax.platform_dependent(ids, cpu=first_by_hashing, default=first_by_sorting)
+    is_first = (first == jnp.arange(length, dtype=jnp.int32)) & (ids != PAD)
+    seen = jnp.cumsum(is_first, dtype=jnp.int32)
+    target = jnp.where(ids == PAD, PAD, gather(seen, first) - 1)
+    return Groups(scatter(jnp.full_like(ids, PAD), target, "set", ids), target, seen[-1])
+
+
+def first_by_hashing(ids: Ids) -> Ids:
+    """The first position of each id, in a few linear passes. Suits a CPU, where sorts are slow.
+
+    Each round, the open positions compete for hash buckets and the lowest wins. Equal ids share a
+    bucket, so all copies of a winner's id are settled at once. The rest retry with a new hash.
+    """
+    length = len(ids)
+    bits = min((4 * length).bit_length(), 30)
+    positions = jnp.arange(length, dtype=jnp.int32)
+
+    def settle(carry: tuple[Array, Ids]) -> tuple[Array, Ids]:
+        multiplier, first = carry
+        is_open = first == length
+        bucket = ((ids.astype(jnp.uint32) * multiplier) >> (32 - bits)).astype(jnp.int32)
+        empty = jnp.full(1 << bits, length, jnp.int32)
+        winner = gather(scatter(empty, jnp.where(is_open, bucket, PAD), "min", positions), bucket)
+        first = jnp.where(is_open & (gather(ids, winner) == ids), winner, first)
+        return multiplier * np.uint32(0x2C9277B5), first
+
+    start = np.uint32(0x9E3779B1), jnp.full_like(ids, length)
+    return lax.while_loop(lambda carry: jnp.any(carry[1] == length), settle, start)[1]
+
+
+def first_by_sorting(ids: Ids) -> Ids:
+    """The first position of each id, with no loop. Suits an accelerator."""
+    positions = jnp.arange(len(ids), dtype=jnp.int32)
+    ordered, origin = lax.sort_key_val(ids, positions)
+    run_start = lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1), positions, 0))
+    return scatter(jnp.zeros_like(ids), origin, "set", gather(origin, run_start))

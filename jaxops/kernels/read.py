@@ -1,0 +1,26 @@
+"""Reading rows of a table."""
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._types import Ids, Rows, Table
+from jaxops.kernels import mesh
+from jaxops.kernels.indexing import gather, per_row
+
+
+def read_rows(table: Table, ids: Ids) -> Rows:
+    """`table[ids]`. An id out of range reads the nearest row."""
+    return lax.platform_dependent(table, ids, cpu=_on_cpu, default=gather)
+
+
+def _on_cpu(table: Table, ids: Ids) -> Rows:
+    rows = gather(table, ids)
+    if table.ndim == 1 or table.dtype not in (jnp.float32, jnp.float64) or mesh.is_on_mesh(table):
+        return rows
+    # A bare gather copies rows one cache miss after another. With arithmetic fused in, the misses
+    # overlap. So divide by ones that XLA cannot see through. It would move anything cheaper, even a
+    # division by one number a row, into the consumers and leave the gather bare.
+    ones = (
+        per_row(jnp.maximum(ids, 0), rows) | lax.broadcasted_iota(jnp.int32, rows.shape, 1)
+    ) >= 0
+    return rows / ones.astype(rows.dtype)
