@@ -2,6 +2,7 @@
 
 from jaxops.autodiff.sparse_grad import sparse_grad, value_and_sparse_grad
 from jaxops.kernels.indexing import PAD
+from jaxops.kernels.native import has_kernels
 from jaxops.ops.accumulate_map import accumulate_map
 from jaxops.ops.accumulate_n import accumulate_n
 from jaxops.ops.accumulate_n import accumulate_n as accumulate_n_v2
@@ -48,6 +49,7 @@ __all__ = [
     "apply_centered_rms_prop",
     "apply_rms_prop",
     "conditional_accumulator",
+    "has_kernels",
     "lazy",
     "psum",
     "rmsprop",

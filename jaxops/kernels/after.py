@@ -6,6 +6,7 @@ from jax import lax
 
 from jaxops._types import Ids, PyTree
 from jaxops.kernels import mesh
+from jaxops.kernels.primitive import Kernel
 
 
 def after(ids: Ids, earlier: PyTree) -> Ids:
@@ -16,9 +17,26 @@ def after(ids: Ids, earlier: PyTree) -> Ids:
     `optimization_barrier` does not have that effect in JAX 0.10.
     """
     axes = mesh.varying_axes(jax.typeof(ids))
-    for x in jax.tree.leaves(earlier):
-        is_number = jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool
-        if is_number and x.size and mesh.varying_axes(jax.typeof(x)) <= axes:
-            total = jnp.sum(lax.stop_gradient(x).real.astype(jnp.float32))
-            ids = ids + ((total < 0) & (total > 0)).astype(ids.dtype)
-    return ids
+    arrays = [
+        lax.stop_gradient(x)
+        for x in jax.tree.leaves(earlier)
+        if (jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool)
+        and x.size
+        and mesh.varying_axes(jax.typeof(x)) <= axes
+    ]
+    return _KERNEL(ids, *arrays)[0] if arrays else ids
+
+
+def _reference(ids: Ids, *earlier: jax.Array) -> list[Ids]:
+    for x in earlier:
+        total = jnp.sum(x.real.astype(jnp.float32))
+        ids = ids + ((total < 0) & (total > 0)).astype(ids.dtype)
+    return [ids]
+
+
+_KERNEL = Kernel(
+    "after",
+    reference=_reference,
+    result_types=lambda ids, *earlier: [ids],
+    in_place=lambda *_: {0: 0},
+)

@@ -6,16 +6,27 @@ import numpy as np
 
 from jaxops._types import Rows
 from jaxops.kernels.indexing import per_row
+from jaxops.kernels.primitive import Kernel, holds_floats
 
 
 def drain(sums: Rows, divisors: jax.Array, count: jax.Array, dtype: np.dtype) -> tuple[Rows, Rows]:
     """`sums` with its first `count` rows zeroed, and those rows over their divisors, then zeros."""
-    return _reference(sums, divisors, count, dtype=dtype)
+    sums, means = _KERNEL(sums, divisors.astype(sums.dtype), count, dtype=dtype)
+    return sums, means
 
 
 def _reference(
     sums: Rows, divisors: jax.Array, count: jax.Array, *, dtype: np.dtype
 ) -> tuple[Rows, Rows]:
     is_taken = per_row(jnp.arange(len(sums), dtype=jnp.int32) < count, sums)
-    means = sums / per_row(divisors, sums).astype(sums.dtype)
+    means = sums / per_row(divisors, sums)
     return jnp.where(is_taken, 0, sums), jnp.where(is_taken, means, 0).astype(dtype)
+
+
+_KERNEL = Kernel(
+    "drain",
+    reference=_reference,
+    result_types=lambda sums, divisors, count, dtype: [sums, sums.update(dtype=dtype)],
+    accepts=lambda sums, divisors, count, dtype: holds_floats(sums, sums.update(dtype=dtype)),
+    in_place=lambda *_, dtype: {0: 0},
+)

@@ -1,4 +1,8 @@
-"""The engine behind every optimizer: merge the ids, read their rows, run a rule, write the rows."""
+"""The engine behind every optimizer: merge the ids, read their rows, run a rule, write the rows.
+
+The rule is traced, and its row-wise end becomes a vector program that does all four in one step.
+XLA computes the rest, and rows are merged and read on their own only if that needs them.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -6,12 +10,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxops._types import Ids, PyTree, Rows, Table
+from jaxops._types import Array, Ids, PyTree, Rows, Table
+from jaxops.kernels import mesh
 from jaxops.kernels.after import after
+from jaxops.kernels.fusion import Fusion, fuse
 from jaxops.kernels.indexing import PAD, zero_padding
-from jaxops.kernels.merge import merge
+from jaxops.kernels.merge import Merged, merge
 from jaxops.kernels.read import read_rows
+from jaxops.kernels.update_rows import run_on_rows
+from jaxops.kernels.update_whole import run_on_whole
 from jaxops.kernels.write import write_rows
+from jaxops.tracing.graph import Graph, Node
 
 # With fewer rows, broadcasting would change the operations that a rule is traced to.
 MIN_LENGTH = 2
@@ -43,7 +52,7 @@ class Change(NamedTuple):
 
 
 class Done(NamedTuple):
-    """The arrays that changed, the distinct ids and then `PAD`, and the update, 0 for `PAD`."""
+    """The job's arrays, the distinct ids and then `PAD`, and the update, 0 for `PAD`."""
 
     tables: dict[str, Table]
     ids: Ids
@@ -56,20 +65,23 @@ Rule = Callable[[list[Touched]], tuple[list[Change], PyTree]]
 
 def update_rows(rule: Rule, jobs: Sequence[Job]) -> tuple[list[Done], PyTree]:
     """Runs the rule on the listed rows, each listed once. Passes the rule's second result on."""
-    merged = [merge(*_lengthened(job), job.num_rows) for job in jobs]
+    lengths, jobs = [len(job.ids) for job in jobs], list(map(_lengthened, jobs))
+    merged = [merge(job.ids, job.values, job.num_rows) for job in jobs]
     touched = [
         Touched(m.values, {name: read_rows(x, m.ids) for name, x in job.tables.items()}, m.size)
         for job, m in zip(jobs, merged, strict=True)
     ]
-    changes, rest = rule(touched)
+    can_fuse = not any(map(mesh.is_sharded, jax.tree.leaves(touched)))
+    graph = Graph(rule, touched, open_calls=can_fuse)
+    changes, rest = graph.result
+    plans = [_plan(*pair, can_fuse) for pair in zip(graph.argument, changes, strict=True)]
+    values = graph.run([*jax.tree.leaves(rest), *(node for plan in plans for node in plan.needs)])
 
-    def finish(job: Job, ids: Ids, seen: Touched, change: Change) -> Done:
-        ids, length = after(ids, seen.rows), len(job.ids)
-        tables = {name: write_rows(job.tables[name], ids, x) for name, x in change.rows.items()}
-        update = None if change.update is None else zero_padding(ids, change.update)[:length]
-        return Done(tables, ids[:length], update)
+    def finish(job: Job, merged: Merged, plan: _Plan, length: int) -> Done:
+        ids, tables, update = _write(job, merged, plan, values)
+        return Done(job.tables | tables, ids[:length], None if update is None else update[:length])
 
-    return list(map(finish, jobs, [m.ids for m in merged], touched, changes)), rest
+    return list(map(finish, jobs, merged, plans, lengths)), jax.tree.map(values.get, rest)
 
 
 def update_table(rule: Callable[[Rows, dict[str, Rows]], Change], job: Job) -> Done:
@@ -78,8 +90,74 @@ def update_table(rule: Callable[[Rows, dict[str, Rows]], Change], job: Job) -> D
     return done
 
 
-def _lengthened(job: Job) -> tuple[Ids, Rows]:
+def update_whole(
+    rule: Callable[[Rows, dict[str, Rows]], Change], grad: jax.Array, arrays: dict[str, jax.Array]
+) -> dict[str, jax.Array]:
+    """The arrays that an elementwise rule changes, given a dense gradient."""
+    if any(map(mesh.is_sharded, (grad, *arrays.values()))):
+        return rule(grad, arrays).rows
+    graph = Graph(lambda args: rule(*args).rows, (grad, arrays), open_calls=True)
+    grad_node, nodes = graph.argument
+    fusion = fuse(grad_node, nodes, graph.result, None, has_rows=False)
+    if fusion is None or len(fusion.stored) < len(graph.result):
+        return rule(grad, arrays).rows
+    operands = _operands(fusion, graph.run(fusion.operands))
+    results = run_on_whole(fusion.program, grad, [arrays[name] for name in fusion.tables], operands)
+    return dict(zip(fusion.stored, results, strict=True))
+
+
+class _Plan(NamedTuple):
+    """How a job's change is shared between a vector program and XLA."""
+
+    seen: Touched
+    fusion: Fusion | None
+    unfused: Change
+
+    @property
+    def needs(self) -> list[Node]:
+        return [*(self.fusion.operands if self.fusion else ()), *jax.tree.leaves(self.unfused)]
+
+
+def _plan(seen: PyTree, change: PyTree, can_fuse: bool) -> _Plan:
+    """Takes a `Touched` and a `Change` of nodes."""
+    rows = {name: node for name, node in change.rows.items() if node is not seen.rows[name]}
+    fusion = fuse(seen.grad, seen.rows, rows, change.update, has_rows=True) if can_fuse else None
+    if fusion is None:
+        return _Plan(seen, None, Change(rows, change.update))
+    rows = {name: node for name, node in rows.items() if name not in fusion.stored}
+    return _Plan(seen, fusion, Change(rows, None if fusion.program.update else change.update))
+
+
+def _write(
+    job: Job, merged: Merged, plan: _Plan, values: dict[Node, Array]
+) -> tuple[Ids, dict[str, Table], Rows | None]:
+    ids = after(merged.ids, [values[x] for x in jax.tree.leaves(plan.seen.rows) if x in values])
+    tables, update = {}, None
+    if fusion := plan.fusion:
+        # If XLA needs none of it, the merge above is dead code.
+        is_merged = any(node in values for node in jax.tree.leaves(plan.seen))
+        ids, stored, update = run_on_rows(
+            fusion.program,
+            *((ids, merged.values) if is_merged else (job.ids, job.values)),
+            [job.tables[name] for name in fusion.tables],
+            _operands(fusion, values),
+            num_rows=job.num_rows,
+            is_merged=is_merged,
+        )
+        tables = dict(zip(fusion.stored, stored, strict=True))
+    unfused = jax.tree.map(values.get, plan.unfused)
+    tables |= {name: write_rows(job.tables[name], ids, x) for name, x in unfused.rows.items()}
+    return ids, tables, update if unfused.update is None else zero_padding(ids, unfused.update)
+
+
+def _operands(fusion: Fusion, values: dict[Node, Array]) -> list[jax.Array]:
+    arrays = (jnp.asarray(values[node], node.aval.dtype) for node in fusion.operands)
+    return [x.astype(jnp.float32) if x.dtype == bool else x for x in arrays]
+
+
+def _lengthened(job: Job) -> Job:
     if len(job.ids) >= MIN_LENGTH:
-        return job.ids, job.values
+        return job
     widths = [(0, MIN_LENGTH - len(job.ids))] + [(0, 0)] * (job.values.ndim - 1)
-    return jnp.pad(job.ids, widths[:1], constant_values=PAD), jnp.pad(job.values, widths)
+    ids = jnp.pad(mesh.replicate(job.ids), widths[:1], constant_values=PAD)
+    return job._replace(ids=ids, values=jnp.pad(mesh.replicate(job.values), widths))

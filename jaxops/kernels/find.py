@@ -7,6 +7,7 @@ from jax import lax
 from jaxops._types import Ids
 from jaxops.kernels.buckets import EMPTY, probe_sequence
 from jaxops.kernels.indexing import PAD, gather
+from jaxops.kernels.primitive import Kernel
 
 
 def find(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
@@ -14,7 +15,8 @@ def find(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids,
 
     New ids follow the first `size`, in order. `PAD` gets `PAD`.
     """
-    return _reference(buckets, held, size, ids)
+    positions, new_size = _KERNEL(buckets, held, size, ids)
+    return positions, new_size
 
 
 def _reference(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
@@ -34,3 +36,8 @@ def _reference(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tupl
     is_new = (found == EMPTY) & (ids != PAD)
     positions = jnp.where(is_new, size + jnp.cumsum(is_new, dtype=jnp.int32) - 1, found)
     return positions, size + jnp.sum(is_new, dtype=jnp.int32)
+
+
+_KERNEL = Kernel(
+    "find", reference=_reference, result_types=lambda buckets, held, size, ids: [ids, size]
+)

@@ -10,6 +10,7 @@ from jax import lax
 from jaxops._types import Array, Ids
 from jaxops.kernels import mesh
 from jaxops.kernels.indexing import PAD, gather, is_row, scatter
+from jaxops.kernels.primitive import Kernel
 
 
 class Groups(NamedTuple):
@@ -21,7 +22,7 @@ class Groups(NamedTuple):
 
 
 def group(ids: Ids, num_rows: int | None) -> Groups:
-    return _reference(ids, num_rows=PAD if num_rows is None else num_rows)
+    return Groups(*_KERNEL(ids, num_rows=PAD if num_rows is None else num_rows))
 
 
 @jax.jit(static_argnames="num_rows")
@@ -66,3 +67,11 @@ def first_by_sorting(ids: Ids) -> Ids:
     ordered, origin = lax.sort_key_val(ids, positions)
     run_start = lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1), positions, 0))
     return scatter(jnp.zeros_like(ids), origin, "set", gather(origin, run_start))
+
+
+_KERNEL = Kernel(
+    "group",
+    reference=_reference,
+    result_types=lambda ids, num_rows: [ids, ids, ids.update(shape=())],
+    settings=lambda ids, num_rows: [num_rows],
+)

@@ -7,6 +7,7 @@ from jax import lax
 from jaxops._types import Ids
 from jaxops.kernels.buckets import probe_sequence
 from jaxops.kernels.indexing import PAD, gather, scatter
+from jaxops.kernels.primitive import Kernel
 
 
 def insert(buckets: jax.Array, held: Ids, ids: Ids, positions: Ids) -> tuple[jax.Array, Ids]:
@@ -14,7 +15,8 @@ def insert(buckets: jax.Array, held: Ids, ids: Ids, positions: Ids) -> tuple[jax
 
     Positions must ascend, and be higher than those in use.
     """
-    return _reference(buckets, held, ids, positions)
+    buckets, held = _KERNEL(buckets, held, ids, positions)
+    return buckets, held
 
 
 def _reference(buckets: jax.Array, held: Ids, ids: Ids, positions: Ids) -> tuple[jax.Array, Ids]:
@@ -28,3 +30,11 @@ def _reference(buckets: jax.Array, held: Ids, ids: Ids, positions: Ids) -> tuple
 
     buckets, _, _ = lax.while_loop(lambda c: c[2], lambda c: claim(*c[:2]), claim(buckets, start))
     return buckets, scatter(held, positions, "set", ids)
+
+
+_KERNEL = Kernel(
+    "insert",
+    reference=_reference,
+    result_types=lambda buckets, held, ids, positions: [buckets, held],
+    in_place=lambda *_: {0: 0, 1: 1},
+)

@@ -10,6 +10,7 @@ from jaxops._types import Ids, Rows
 from jaxops.kernels import mesh
 from jaxops.kernels.group import group
 from jaxops.kernels.indexing import scatter
+from jaxops.kernels.primitive import Kernel, holds_floats
 
 
 class Merged(NamedTuple):
@@ -23,9 +24,19 @@ class Merged(NamedTuple):
 def merge(ids: Ids, values: Rows, num_rows: int | None) -> Merged:
     """Sums the values of equal ids, and drops those out of range. The length stays."""
     groups = group(ids, num_rows)
-    return Merged(groups.ids, _reference(groups.target, values), groups.size)
+    return Merged(groups.ids, _KERNEL(groups.target, values)[0], groups.size)
 
 
-def _reference(target: Ids, values: Rows) -> Rows:
+def _reference(target: Ids, values: Rows) -> list[Rows]:
     values = _dtypes.widen(mesh.replicate(values))
-    return scatter(jnp.zeros_like(values), target, "add", values)
+    return [scatter(jnp.zeros_like(values), target, "add", values)]
+
+
+_KERNEL = Kernel(
+    "merge",
+    reference=_reference,
+    result_types=lambda target, values: [
+        values.update(dtype=_dtypes.wide(values.dtype), weak_type=False)
+    ],
+    accepts=lambda target, values: holds_floats(values),
+)

@@ -6,21 +6,31 @@ from jax import lax
 from jaxops._types import Ids, Rows, Table
 from jaxops.kernels import mesh
 from jaxops.kernels.indexing import gather, per_row
+from jaxops.kernels.primitive import Kernel, can_move
 
 
 def read_rows(table: Table, ids: Ids) -> Rows:
     """`table[ids]`. An id out of range reads the nearest row."""
-    return lax.platform_dependent(table, ids, cpu=_on_cpu, default=gather)
+    return _KERNEL(table, ids)[0]
 
 
-def _on_cpu(table: Table, ids: Ids) -> Rows:
+def _on_cpu(table: Table, ids: Ids) -> list[Rows]:
     rows = gather(table, ids)
     if table.ndim == 1 or table.dtype not in (jnp.float32, jnp.float64) or mesh.is_on_mesh(table):
-        return rows
+        return [rows]
     # A bare gather copies rows one cache miss after another. With arithmetic fused in, the misses
     # overlap. So divide by ones that XLA cannot see through. It would move anything cheaper, even a
     # division by one number a row, into the consumers and leave the gather bare.
     ones = (
         per_row(jnp.maximum(ids, 0), rows) | lax.broadcasted_iota(jnp.int32, rows.shape, 1)
     ) >= 0
-    return rows / ones.astype(rows.dtype)
+    return [rows / ones.astype(rows.dtype)]
+
+
+_KERNEL = Kernel(
+    "read",
+    reference=lambda table, ids: [gather(table, ids)],
+    result_types=lambda table, ids: [table.update(shape=(*ids.shape, *table.shape[1:]))],
+    accepts=lambda table, ids: can_move(table),
+    on_cpu=_on_cpu,
+)

@@ -12,9 +12,12 @@ from jax import lax
 from jaxops import _checks, _dtypes
 from jaxops._tree import Layout
 from jaxops._types import Array, Leaf, PartialShape, PyTree
+from jaxops.kernels.sum import sum_terms
 from jaxops.sparse.row_sparse import RowSparse, check_gradient, concatenate, is_sparse, unbatched
 
-# A list is added this many terms at a time: few passes over memory, and a bounded compile.
+# Terms that already exist are added this many at a time, by a kernel that reads each once.
+_TERMS_PER_PASS = 64
+# Traced terms are left to XLA, which can fuse in what computes them. Its loops suit this many.
 _TERMS_PER_CALL = 8
 # Under jit, XLA joins those calls into one chain, and its compile time grows with the square of the
 # chain. So a long list is stacked and added in loops instead.
@@ -56,13 +59,13 @@ def accumulate_n(
         if any(size is not None and size < 0 for size in shape):
             raise ValueError(f"shape must use None for an unknown size, but is {shape}")
     is_stream = not isinstance(inputs, list | tuple)
-    is_long = isinstance(inputs, list | tuple) and len(inputs) > _LONG_LIST
+    at_a_time = _terms_at_a_time(inputs) if isinstance(inputs, list | tuple) else 1
     total = None
     # No enumerate(): it would keep the last item alive while the next is being made.
     for term in inputs:
         if total is None:
-            total = _Sum(term, shape, name)
-        if total.num_pending == (_TERMS_PER_LOOP if is_long else _TERMS_PER_CALL):
+            total = _Sum(term, shape, name, in_loops=at_a_time == _TERMS_PER_LOOP)
+        if total.num_pending == at_a_time:
             total.add_pending(wait=False)
         total.append(term)
         del term
@@ -73,12 +76,19 @@ def accumulate_n(
     return total.result()
 
 
+def _terms_at_a_time(inputs: Sequence[PyTree]) -> int:
+    if len(inputs) > _LONG_LIST:
+        return _TERMS_PER_LOOP
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(inputs))
+    return _TERMS_PER_CALL if is_traced else _TERMS_PER_PASS
+
+
 class _Sum:
     """A running sum. Each leaf has a dense total, dense terms not yet added, and sparse terms."""
 
-    def __init__(self, first: PyTree, shape: PartialShape | None, name: str | None):
+    def __init__(self, first: PyTree, shape: PartialShape | None, name: str | None, in_loops: bool):
         self.layout = Layout("inputs[0]", first, is_leaf=is_sparse)
-        self.name = name
+        self.name, self.in_loops = name, in_loops
         self.types = [
             _term_type(f"inputs[0]{path}", leaf)
             for path, leaf in zip(self.layout.paths, self.layout.leaves, strict=True)
@@ -108,7 +118,7 @@ class _Sum:
     def add_pending(self, wait: bool) -> None:
         with self._scope():
             add = _add_in_place if self._owns_totals() else _add_anew
-            self.totals = add(self.totals, self.pending)
+            self.totals = add(self.totals, self.pending, self.in_loops)
         self.pending, self.num_pending = [[] for _ in self.types], 0
         if wait:
             # Dispatch is asynchronous, and every queued addition keeps its term in memory.
@@ -121,7 +131,7 @@ class _Sum:
             # A total's buffer can become the result only if their dtypes agree.
             is_reusable = all(_dtypes.wide(dtype) == dtype for dtype in dtypes)
             finish = _finish_in_place if is_reusable and self._owns_totals() else _finish_anew
-            dense = finish(self.totals, self.pending, rows, dtypes)
+            dense = finish(self.totals, self.pending, self.in_loops, rows, dtypes)
         return self.layout.unflatten(
             r if d is None else d for d, r in zip(dense, rows, strict=True)
         )
@@ -140,13 +150,16 @@ def _term_type(name: str, x: Leaf) -> tuple[PartialShape, np.dtype]:
     return x.shape, x.dtype
 
 
-def _add(totals: list[Array], pending: list[list[Array]]) -> list[Array]:
+def _add(totals: list[Array], pending: list[list[Array]], in_loops: bool) -> list[Array]:
     def add(total: Array, term: jax.Array) -> jax.Array:
         return _dtypes.widen(term) if total is None else total + _dtypes.widen(term)
 
     def add_all(total: Array, terms: list[Array]) -> Array:
         if len(terms) <= _TERMS_PER_CALL:
             return functools.reduce(add, terms, total)
+        if not in_loops:
+            terms = terms if total is None else [total, *terms]
+            return sum_terms(terms, _dtypes.wide(terms[0].dtype))
         first, rest = add(total, terms[0]), jnp.stack(terms[1:])
         return lax.scan(lambda total, term: (add(total, term), None), first, rest)[0]
 
@@ -156,19 +169,20 @@ def _add(totals: list[Array], pending: list[list[Array]]) -> list[Array]:
 def _finish(
     totals: list[Array],
     pending: list[list[Array]],
+    in_loops: bool,
     rows: list[RowSparse | None],
     dtypes: tuple[np.dtype, ...],
 ) -> list[Array]:
     return [
         None if total is None else (total if sparse is None else total + sparse).astype(dtype)
-        for total, sparse, dtype in zip(_add(totals, pending), rows, dtypes, strict=True)
+        for total, sparse, dtype in zip(_add(totals, pending, in_loops), rows, dtypes, strict=True)
     ]
 
 
-_add_anew = jax.jit(_add)
-_add_in_place = jax.jit(_add, donate_argnums=0)
-_finish_in_place = jax.jit(_finish, static_argnums=3, donate_argnums=0)
-_finish_anew = jax.jit(_finish, static_argnums=3)
+_add_anew = jax.jit(_add, static_argnums=2)
+_add_in_place = jax.jit(_add, static_argnums=2, donate_argnums=0)
+_finish_in_place = jax.jit(_finish, static_argnums=(2, 4), donate_argnums=0)
+_finish_anew = jax.jit(_finish, static_argnums=(2, 4))
 
 
 def _concatenate_many(parts: list[RowSparse]) -> RowSparse:

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxops import _checks, _dtypes
 from jaxops._tree import Layout, is_absent
 from jaxops._types import Array, Ids, Leaf, PyTree, Rows
-from jaxops.kernels.engine import Change, Job, update_table
+from jaxops.kernels.engine import Change, Job, update_table, update_whole
 from jaxops.ops.rms_prop_rule import Hyperparameters, Slots, check_hyperparameters, rms_prop_step
 from jaxops.sparse.row_sparse import check_gradient, check_rows, is_sparse, table_shape
 
@@ -266,7 +266,7 @@ def _update(hyper: Hyperparameters, leaves: list[_Leaf]) -> list[Slots]:
         if grad is None:
             return arrays
         if ids is None:
-            return rule(grad, arrays).rows
+            return update_whole(rule, grad, arrays)
         return update_table(rule, Job(ids, grad, len(arrays["var"]), arrays)).tables
 
     return [update(*leaf) for leaf in leaves]

@@ -1,0 +1,118 @@
+// Moving runs of values between an array's dtype and float32. Narrowing rounds to nearest even.
+
+#pragma once
+
+#include <type_traits>
+
+#include "call.h"
+#include "isa.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace jaxops {
+
+template <class To, class From>
+To BitCast(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof(to));
+  return to;
+}
+
+inline float FromBfloat16(uint16_t x) { return BitCast<float>(uint32_t{x} << 16); }
+
+inline uint16_t ToBfloat16(float x) {
+  const auto bits = BitCast<uint32_t>(x);
+  const uint32_t rounded = bits + 0x7FFF + (bits >> 16 & 1);
+  return static_cast<uint16_t>((x != x ? bits | 0x400000 : rounded) >> 16);
+}
+
+inline float FromFloat16(uint16_t x) {
+  const uint32_t magnitude = x & 0x7FFF;
+  const uint32_t normal = (magnitude << 13) + (112 << 23);
+  const auto subnormal = BitCast<uint32_t>(static_cast<float>(x & 0x3FF) * 0x1p-24f);
+  const uint32_t special = normal | 0x7F800000 | (magnitude > 0x7C00 ? 0x400000 : 0);
+  const uint32_t bits = magnitude < 0x400 ? subnormal : magnitude < 0x7C00 ? normal : special;
+  return BitCast<float>(bits | (x & 0x8000u) << 16);
+}
+
+inline uint16_t ToFloat16(float x) {
+  const auto bits = BitCast<uint32_t>(x);
+  const uint32_t magnitude = bits & 0x7FFFFFFF;
+  const uint32_t normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+  // Next to 0.5, float32 has the spacing of float16's subnormals, so this sum does the rounding.
+  const uint32_t subnormal = BitCast<uint32_t>(BitCast<float>(magnitude) + 0.5f) - (126 << 23);
+  const uint32_t special = magnitude > 0x7F800000 ? 0x7E00 | (magnitude >> 13 & 0x3FF) : 0x7C00;
+  const uint32_t half = magnitude < 113 << 23 ? subnormal : magnitude < 143 << 23 ? normal : special;
+  return static_cast<uint16_t>(half | (bits >> 16 & 0x8000));
+}
+
+// These convert as many float16 values as the instruction set has a quicker way for.
+template <bool kAdd>
+int64_t WidenFloat16(Portable, float*, const uint16_t*, int64_t) {
+  return 0;
+}
+inline int64_t NarrowFloat16(Portable, uint16_t*, const float*, int64_t) { return 0; }
+
+#if defined(__x86_64__)
+template <bool kAdd>
+JAXOPS_AVX2 int64_t WidenFloat16(Avx2, float* to, const uint16_t* from, int64_t count) {
+  int64_t i = 0;
+  for (; i + 8 <= count; i += 8) {
+    const __m256 x = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i)));
+    _mm256_storeu_ps(to + i, kAdd ? _mm256_add_ps(_mm256_loadu_ps(to + i), x) : x);
+  }
+  return i;
+}
+
+JAXOPS_AVX2 inline int64_t NarrowFloat16(Avx2, uint16_t* to, const float* from, int64_t count) {
+  int64_t i = 0;
+  for (; i + 8 <= count; i += 8) {
+    const __m128i x = _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT);
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i), x);
+  }
+  return i;
+}
+#endif
+
+template <bool kAdd, class Isa>
+void Widen(Isa isa, float* __restrict to, Type type, const char* __restrict from, int64_t count) {
+  const auto* halves = reinterpret_cast<const uint16_t*>(from);
+  const auto set = [to](int64_t i, float x) { to[i] = kAdd ? to[i] + x : x; };
+  if (type == Type::kFloat32) {
+    for (int64_t i = 0; i < count; ++i) set(i, reinterpret_cast<const float*>(from)[i]);
+  } else if (type == Type::kBfloat16) {
+    for (int64_t i = 0; i < count; ++i) set(i, FromBfloat16(halves[i]));
+  } else {
+    for (int64_t i = WidenFloat16<kAdd>(isa, to, halves, count); i < count; ++i) {
+      set(i, FromFloat16(halves[i]));
+    }
+  }
+}
+
+template <class Isa>
+void Load(Isa isa, float* to, Type type, const char* from, int64_t count) {
+  Widen<false>(isa, to, type, from, count);
+}
+
+template <class Isa>
+void LoadAndAdd(Isa isa, float* to, Type type, const char* from, int64_t count) {
+  Widen<true>(isa, to, type, from, count);
+}
+
+template <class Isa>
+void Store(Isa isa, Type type, char* __restrict to, const float* __restrict from, int64_t count) {
+  auto* halves = reinterpret_cast<uint16_t*>(to);
+  if (type == Type::kFloat32) {
+    for (int64_t i = 0; i < count; ++i) reinterpret_cast<float*>(to)[i] = from[i];
+  } else if (type == Type::kBfloat16) {
+    for (int64_t i = 0; i < count; ++i) halves[i] = ToBfloat16(from[i]);
+  } else {
+    for (int64_t i = NarrowFloat16(isa, halves, from, count); i < count; ++i) {
+      halves[i] = ToFloat16(from[i]);
+    }
+  }
+}
+
+}  // namespace jaxops

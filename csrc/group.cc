@@ -1,0 +1,14 @@
+// (ids; num_rows) -> (distinct ids, target, size)
+
+#include "groups.h"
+
+namespace jaxops {
+
+void Group(const Call& call) {
+  call.Expect(1, 3, 1);
+  const int64_t count = call.args[0].rows;
+  *call.results[2].ints(1) = FindDistinct(call.args[0].ints(count), count, call.settings[0],
+                                          call.results[0].ints(count), call.results[1].ints(count));
+}
+
+}  // namespace jaxops

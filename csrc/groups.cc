@@ -1,0 +1,48 @@
+#include "groups.h"
+
+namespace jaxops {
+
+int32_t FindDistinct(const int32_t* ids, int64_t count, int64_t num_rows, int32_t* distinct,
+                     int32_t* target) {
+  int bits = 4;
+  while ((int64_t{1} << bits) < 2 * count) ++bits;
+  std::vector<int32_t> buckets(size_t{1} << bits, -1);
+  const uint64_t mask = buckets.size() - 1;
+  num_rows = std::min<int64_t>(num_rows, kPad);
+
+  int32_t size = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const int32_t id = ids[i];
+    if (id < 0 || id >= num_rows) {
+      target[i] = kPad;
+      continue;
+    }
+    // With one round, ids of certain strides would all fall into a few buckets.
+    uint64_t hash = static_cast<uint64_t>(id) * 0x9E3779B97F4A7C15;
+    hash = (hash ^ hash >> 32) * 0xD6E8FEB86659FD93;
+    uint64_t at = hash >> (64 - bits);
+    while (buckets[at] >= 0 && distinct[buckets[at]] != id) at = (at + 1) & mask;
+    if (buckets[at] < 0) {
+      buckets[at] = size;
+      distinct[size++] = id;
+    }
+    target[i] = buckets[at];
+  }
+  std::fill(distinct + size, distinct + count, kPad);
+  return size;
+}
+
+Members::Members(const int32_t* target, int64_t count, int64_t size)
+    : starts_(size + 2), positions_(count + kAhead) {
+  // A counting sort. Counts begin two places up, so that filling leaves each start in its place.
+  const auto is_member = [&](int64_t i) { return target[i] >= 0 && target[i] < size; };
+  for (int64_t i = 0; i < count; ++i) {
+    if (is_member(i)) ++starts_[int64_t{target[i]} + 2];
+  }
+  for (int64_t group = 2; group < size + 2; ++group) starts_[group] += starts_[group - 1];
+  for (int64_t i = 0; i < count; ++i) {
+    if (is_member(i)) positions_[starts_[target[i] + 1]++] = static_cast<int32_t>(i);
+  }
+}
+
+}  // namespace jaxops

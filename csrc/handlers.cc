@@ -1,0 +1,113 @@
+// The library's exports: an XLA FFI handler for each kernel. No other file knows about XLA.
+
+#include <iterator>
+#include <string>
+#include <utility>
+
+#include "call.h"
+#include "isa.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxops {
+
+using Kernel = void(const Call&);
+Kernel Add, After, Drain, Find, Group, Insert, Merge, Read, Sum, UpdateRows, UpdateWhole, Write;
+
+namespace {
+
+namespace ffi = xla::ffi;
+
+Type TypeOf(ffi::DataType type) {
+  switch (type) {
+    case ffi::F32: return Type::kFloat32;
+    case ffi::BF16: return Type::kBfloat16;
+    case ffi::F16: return Type::kFloat16;
+    case ffi::S32: return Type::kInt32;
+    default: return Type::kOther;
+  }
+}
+
+Array View(const ffi::AnyBuffer& buffer) {
+  Array array{static_cast<char*>(buffer.untyped_data()), 1, 1, TypeOf(buffer.element_type())};
+  const auto sizes = buffer.dimensions();
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    (axis == 0 ? array.rows : array.width) *= sizes[axis];
+  }
+  return array;
+}
+
+ffi::Error Run(Kernel* kernel, ffi::ThreadPool& pool, ffi::RemainingArgs args,
+               ffi::RemainingRets results, ffi::Span<const int64_t> settings) try {
+  Call call{{}, {}, {settings.begin(), settings.end()}, pool.num_threads(), {}};
+  call.schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
+  for (size_t i = 0; i < args.size(); ++i) {
+    const auto buffer = args.get<ffi::AnyBuffer>(i);
+    Require(buffer.has_value(), "an argument is not an array");
+    call.args.push_back(View(*buffer));
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    auto buffer = results.get<ffi::AnyBuffer>(i);
+    Require(buffer.has_value(), "a result is not an array");
+    call.results.push_back(View(**buffer));
+  }
+  kernel(call);
+  return ffi::Error::Success();
+} catch (const std::bad_alloc&) {
+  return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jaxops: a kernel ran out of memory");
+} catch (const std::exception& error) {
+  return ffi::Error::InvalidArgument(std::string("jaxops: ") + error.what());
+}
+
+template <Kernel* kernel>
+XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
+  static const auto* handler =
+      ffi::Ffi::Bind()
+          .Ctx<ffi::ThreadPool>()
+          .RemainingArgs()
+          .RemainingRets()
+          .Attr<ffi::Span<const int64_t>>("settings")
+          .To([](ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
+                 ffi::Span<const int64_t> settings) {
+            return Run(kernel, pool, args, results, settings);
+          })
+          .release();
+  return handler->Call(frame);
+}
+
+// Compiled programs outlive an upgrade in JAX's persistent cache. So when a kernel's arguments or
+// meaning change, raise the number in its name, here and in Python.
+constexpr std::pair<const char*, XLA_FFI_Handler*> kHandlers[] = {
+    {"jaxops_add_v1", Handle<Add>},
+    {"jaxops_after_v1", Handle<After>},
+    {"jaxops_drain_v1", Handle<Drain>},
+    {"jaxops_find_v1", Handle<Find>},
+    {"jaxops_group_v1", Handle<Group>},
+    {"jaxops_insert_v1", Handle<Insert>},
+    {"jaxops_merge_v1", Handle<Merge>},
+    {"jaxops_read_v1", Handle<Read>},
+    {"jaxops_sum_v1", Handle<Sum>},
+    {"jaxops_update_rows_v1", Handle<UpdateRows>},
+    {"jaxops_update_whole_v1", Handle<UpdateWhole>},
+    {"jaxops_write_v1", Handle<Write>},
+};
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+// These list the kernels, and give null past the last.
+extern "C" const char* jaxops_name(unsigned index) {
+  return index < std::size(kHandlers) ? kHandlers[index].first : nullptr;
+}
+extern "C" XLA_FFI_Handler* jaxops_handler(unsigned index) {
+  return index < std::size(kHandlers) ? kHandlers[index].second : nullptr;
+}
+
+// The version of the jaxlib whose headers this was built with.
+extern "C" const char* jaxops_jaxlib_version() { return JAXOPS_JAXLIB_VERSION; }
+
+extern "C" void jaxops_allow_avx2(bool allow) { allow_avx2 = allow; }
+
+#pragma GCC visibility pop
+
+}  // namespace jaxops

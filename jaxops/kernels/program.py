@@ -1,0 +1,131 @@
+"""Vector programs: an optimizer's row-wise arithmetic, as a list of float32 instructions."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops._types import Rows, Shape
+
+
+class Op(enum.IntEnum):
+    """The numbers are those of csrc/program.h. Truth values are 0 and 1."""
+
+    COPY = 0
+    ADD = 1
+    SUB = 2
+    MUL = 3
+    DIV = 4
+    MAX = 5
+    MIN = 6
+    NEG = 7
+    ABS = 8
+    SIGN = 9
+    SQRT = 10
+    RSQRT = 11
+    EQ = 12
+    NE = 13
+    LT = 14
+    LE = 15
+    NOT = 16
+    IS_FINITE = 17
+    SELECT = 18
+    """Its second source where the first is 0, and else its third."""
+    ROUND_BFLOAT16 = 19
+    ROUND_FLOAT16 = 20
+    ROW_SUM = 21
+
+
+class Instruction(NamedTuple):
+    op: Op
+    sources: tuple[int, ...]
+
+
+class Program(NamedTuple):
+    """Values are numbered: the gradient, the tables, the operands, then each instruction's result.
+
+    A table or an operand may have one value a row. An operand may be a scalar, or one row for all.
+    """
+
+    num_tables: int
+    num_operands: int
+    instructions: tuple[Instruction, ...]
+    stores: tuple[tuple[int, int], ...]
+    """Each table that changes, and the value that it gets."""
+    update: tuple[int, np.dtype] | None
+    """The value to return for each row, and its dtype."""
+
+    @property
+    def num_inputs(self) -> int:
+        return 1 + self.num_tables + self.num_operands
+
+
+_MEANINGS: dict[Op, Callable[..., jax.Array]] = {
+    Op.COPY: lambda x: x,
+    Op.ADD: jnp.add,
+    Op.SUB: jnp.subtract,
+    Op.MUL: jnp.multiply,
+    Op.DIV: jnp.divide,
+    Op.MAX: jnp.maximum,
+    Op.MIN: jnp.minimum,
+    Op.NEG: jnp.negative,
+    Op.ABS: jnp.abs,
+    Op.SIGN: jnp.sign,
+    Op.SQRT: jnp.sqrt,
+    Op.RSQRT: lax.rsqrt,
+    Op.EQ: jnp.equal,
+    Op.NE: jnp.not_equal,
+    Op.LT: jnp.less,
+    Op.LE: jnp.less_equal,
+    Op.NOT: lambda x: 1 - x,
+    Op.IS_FINITE: jnp.isfinite,
+    Op.SELECT: lambda which, x, y: jnp.where(which == 0, x, y),
+    Op.ROUND_BFLOAT16: lambda x: x.astype(jnp.bfloat16),
+    Op.ROUND_FLOAT16: lambda x: x.astype(jnp.float16),
+    Op.ROW_SUM: lambda x: jnp.sum(x, range(1, x.ndim), keepdims=True),
+}
+
+
+def run(
+    program: Program, grad: Rows, rows: Sequence[Rows], operands: Sequence[jax.Array]
+) -> tuple[list[Rows], Rows | None]:
+    """In plain JAX, the new rows for each of the program's stores, and its update."""
+
+    def with_rank(x: jax.Array, rank: int) -> jax.Array:
+        return x if x.ndim in (0, rank) else x.reshape(x.shape[0], *[1] * (rank - 1))
+
+    def result(index: int, shape: Shape, dtype: np.dtype) -> Rows:
+        return jnp.broadcast_to(with_rank(values[index], len(shape)), shape).astype(dtype)
+
+    values = [with_rank(x, grad.ndim).astype(jnp.float32) for x in (grad, *rows, *operands)]
+    for op, sources in program.instructions:
+        args = [values[i] for i in sources]
+        if op is Op.ROW_SUM:
+            args = [jnp.broadcast_to(args[0], grad.shape)]
+        values.append(_MEANINGS[op](*args).astype(jnp.float32))
+    new = [result(index, rows[table].shape, rows[table].dtype) for table, index in program.stores]
+    return new, program.update and result(program.update[0], grad.shape, program.update[1])
+
+
+def encode(program: Program) -> list[int]:
+    """The program as csrc/program.h reads it. A register is used again once its value is dead."""
+    outputs = [*program.stores, *([(-1, program.update[0])] if program.update else [])]
+    last_use = {i: at for at, (_, sources) in enumerate(program.instructions) for i in sources}
+    kept = {*range(program.num_inputs), *(index for _, index in outputs)}
+    registers = list(range(program.num_inputs))
+    num_registers = program.num_inputs
+    free: list[int] = []
+    code: list[int] = []
+    for at, (op, sources) in enumerate(program.instructions):
+        if not free:
+            free.append(num_registers)
+            num_registers += 1
+        registers.append(free.pop())
+        code += [op, registers[-1], *(registers[i] for i in (sources * 3)[:3])]
+        free += [registers[i] for i in sorted({*sources} - kept) if last_use[i] == at]
+    code += [x for table, index in outputs for x in (table, registers[index])]
+    return [program.num_tables, num_registers, len(program.instructions), *code]

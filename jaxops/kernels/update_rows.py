@@ -1,0 +1,127 @@
+"""Merging ids, reading their rows, running a vector program and writing the rows, as one step."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._types import Aval, Ids, PyTree, Rows, Table
+from jaxops.kernels import mesh
+from jaxops.kernels.after import after
+from jaxops.kernels.indexing import PAD, per_row, zero_padding
+from jaxops.kernels.merge import merge
+from jaxops.kernels.primitive import Kernel, holds_floats
+from jaxops.kernels.program import Program, encode, run
+from jaxops.kernels.read import read_rows
+from jaxops.kernels.write import write_rows
+
+# Without the native kernel, a CPU updates rows this many values at a time, so that they stay in
+# the cache between the program's passes, and so that the padding left by a merge is skipped.
+_CHUNK_VALUES = 2**15
+
+
+def run_on_rows(
+    program: Program,
+    ids: Ids,
+    values: Rows,
+    tables: Sequence[Table],
+    operands: Sequence[jax.Array],
+    *,
+    num_rows: int | None,
+    is_merged: bool,
+) -> tuple[Ids, list[Table], Rows | None]:
+    """The merged ids, the table for each of the program's stores, and its update, 0 for `PAD`.
+
+    An operand that has rows has them in the order of the merged ids.
+    """
+    params = {"program": program, "num_rows": num_rows, "is_merged": is_merged}
+    ids, *results = _KERNEL(ids, values, *tables, *operands, **params)
+    return ids, results[: len(program.stores)], results[-1] if program.update else None
+
+
+def _reference(
+    ids: Ids,
+    values: Rows,
+    *arrays: jax.Array,
+    program: Program,
+    num_rows: int | None,
+    is_merged: bool = False,
+) -> list[jax.Array]:
+    if not is_merged:
+        ids, values, _ = merge(ids, values, num_rows)
+    tables, operands = arrays[: program.num_tables], arrays[program.num_tables :]
+    rows = [read_rows(table, ids) for table in tables]
+    new, update = run(program, values, rows, operands)
+    ids = after(ids, rows)
+    stores = zip(program.stores, new, strict=True)
+    results = [ids, *(write_rows(tables[table], ids, x) for (table, _), x in stores)]
+    return results if update is None else [*results, zero_padding(ids, update)]
+
+
+def _in_chunks(
+    ids: Ids,
+    values: Rows,
+    *arrays: jax.Array,
+    program: Program,
+    num_rows: int | None,
+    is_merged: bool,
+) -> list[jax.Array]:
+    def at_once(ids: Ids, values: Rows, *arrays: jax.Array) -> list[jax.Array]:
+        return _reference(ids, values, *arrays, program=program, num_rows=num_rows, is_merged=True)
+
+    if not is_merged:
+        ids, values, _ = merge(ids, values, num_rows)
+    length, chunk = len(ids), max(_CHUNK_VALUES // max(math.prod(values.shape[1:]), 1), 2)
+    if length <= 2 * chunk or mesh.is_on_mesh(values):
+        return at_once(ids, values, *arrays)
+    tables, operands = list(arrays[: program.num_tables]), arrays[program.num_tables :]
+
+    def step(i: jax.Array, carry: PyTree) -> PyTree:
+        changed, update = carry
+        # The last chunk may overlap the one before, whose rows must not be updated twice.
+        start = jnp.minimum(i * chunk, length - chunk)
+        is_new = start + jnp.arange(chunk, dtype=start.dtype) >= i * chunk
+
+        def part(x: jax.Array) -> jax.Array:
+            return lax.dynamic_slice_in_dim(x, start, chunk) if x.shape[:1] == (length,) else x
+
+        current = [changed.get(table, x) for table, x in enumerate(tables)]
+        own_ids = jnp.where(is_new, part(ids), PAD)
+        _, *results = at_once(own_ids, part(values), *current, *map(part, operands))
+        if update is not None:
+            rows = jnp.where(per_row(is_new, update), results.pop(), part(update))
+            update = lax.dynamic_update_slice_in_dim(update, rows, start, 0)
+        return dict(zip(stored, results, strict=True)), update
+
+    stored = [table for table, _ in program.stores]
+    zeros = program.update and jnp.zeros(values.shape, program.update[1])
+    num_chunks = -(-jnp.sum(ids != PAD, dtype=jnp.int32) // chunk)
+    changed, update = lax.fori_loop(0, num_chunks, step, ({i: tables[i] for i in stored}, zeros))
+    return [ids, *(changed[table] for table in stored), *([] if update is None else [update])]
+
+
+def _result_types(
+    ids: Aval, values: Aval, *arrays: Aval, program: Program, **_: object
+) -> list[Aval]:
+    types = [ids, *(arrays[table] for table, _ in program.stores)]
+    if program.update:
+        types.append(values.update(dtype=program.update[1], weak_type=False))
+    return types
+
+
+_KERNEL = Kernel(
+    "update_rows",
+    reference=_reference,
+    result_types=_result_types,
+    accepts=lambda ids, *arrays, **_: holds_floats(*arrays),
+    in_place=lambda *_, program, **__: {
+        2 + table: 1 + i for i, (table, _) in enumerate(program.stores)
+    },
+    settings=lambda *_, program, num_rows, is_merged: [
+        *encode(program),
+        PAD if num_rows is None else num_rows,
+    ],
+    on_cpu=_in_chunks,
+)
