@@ -16,7 +16,7 @@ class Buckets {
     shift_ = 32 - __builtin_ctzll(count_);
   }
 
-  void Prefetch(int32_t id) const { __builtin_prefetch(slots_ + (Hash(id) >> shift_)); }
+  void PrefetchFirst(int32_t id) const { Prefetch(slots_ + (Hash(id) >> shift_), 1); }
 
   // The first bucket in the id's sequence that is empty or whose position satisfies `matches`.
   template <class Matches>

@@ -18,6 +18,14 @@ inline void Require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+inline void Prefetch(const void* start, int64_t bytes) {
+  for (int64_t offset = 0; offset < bytes; offset += 64) {
+    __builtin_prefetch(static_cast<const char*>(start) + offset);
+    // GCC takes a function that only prefetches for one with no effect, and deletes calls to it.
+    asm volatile("");
+  }
+}
+
 enum class Type { kFloat32, kBfloat16, kFloat16, kInt32, kOther };
 
 // A row-major array, with every axis but the first folded into `width`. A scalar is 1 x 1.
@@ -55,11 +63,7 @@ struct Array {
   }
 
   // Asks for the start of a row. The hardware follows a longer one by itself.
-  void Prefetch(int64_t i) const {
-    const char* start = row(i);
-    const int64_t bytes = std::min<int64_t>(row_bytes(), 1024);
-    for (int64_t offset = 0; offset < bytes; offset += 64) __builtin_prefetch(start + offset);
-  }
+  void PrefetchRow(int64_t i) const { Prefetch(row(i), std::min<int64_t>(row_bytes(), 1024)); }
 };
 
 struct Call {

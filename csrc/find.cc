@@ -15,7 +15,7 @@ void Find(const Call& call) {
   Require(size + count < kPad, "too many ids");
 
   for (int64_t i = 0; i < count; ++i) {
-    if (i + 16 < count) buckets.Prefetch(ids[i + 16]);
+    if (i + 16 < count) buckets.PrefetchFirst(ids[i + 16]);
     const int32_t id = ids[i];
     if (id == kPad) {
       positions[i] = kPad;

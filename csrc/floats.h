@@ -2,8 +2,6 @@
 
 #pragma once
 
-#include <type_traits>
-
 #include "call.h"
 #include "isa.h"
 
@@ -76,11 +74,29 @@ JAXOPS_AVX2 inline int64_t NarrowFloat16(Avx2, uint16_t* to, const float* from, 
 }
 #endif
 
+// For a short run, this is quicker than a call to memcpy, which a plain loop would become.
+inline void Copy(void* __restrict to, const void* __restrict from, int64_t bytes) {
+  using Vector = char __attribute__((vector_size(32), aligned(1), may_alias));
+  auto* out = static_cast<char*>(to);
+  const auto* in = static_cast<const char*>(from);
+  int64_t i = 0;
+#pragma GCC unroll 4
+  for (; i + 32 <= bytes; i += 32) {
+    *reinterpret_cast<Vector*>(out + i) = *reinterpret_cast<const Vector*>(in + i);
+    asm volatile("");
+  }
+  for (; i < bytes; i += 2) {
+    std::memcpy(out + i, in + i, 2);
+    asm volatile("");
+  }
+}
+
 template <bool kAdd, class Isa>
 void Widen(Isa isa, float* __restrict to, Type type, const char* __restrict from, int64_t count) {
   const auto* halves = reinterpret_cast<const uint16_t*>(from);
   const auto set = [to](int64_t i, float x) { to[i] = kAdd ? to[i] + x : x; };
   if (type == Type::kFloat32) {
+    if (!kAdd) return Copy(to, from, 4 * count);
     for (int64_t i = 0; i < count; ++i) set(i, reinterpret_cast<const float*>(from)[i]);
   } else if (type == Type::kBfloat16) {
     for (int64_t i = 0; i < count; ++i) set(i, FromBfloat16(halves[i]));
@@ -105,7 +121,7 @@ template <class Isa>
 void Store(Isa isa, Type type, char* __restrict to, const float* __restrict from, int64_t count) {
   auto* halves = reinterpret_cast<uint16_t*>(to);
   if (type == Type::kFloat32) {
-    for (int64_t i = 0; i < count; ++i) reinterpret_cast<float*>(to)[i] = from[i];
+    Copy(to, from, 4 * count);
   } else if (type == Type::kBfloat16) {
     for (int64_t i = 0; i < count; ++i) halves[i] = ToBfloat16(from[i]);
   } else {

@@ -28,9 +28,15 @@ class Members {
   template <class Isa>
   void AddTo(Isa isa, float* sum, const Array& values, int64_t group) const {
     for (int64_t at = starts_[group]; at < starts_[group + 1]; ++at) {
-      values.Prefetch(positions_[at + kAhead]);
+      values.PrefetchRow(positions_[at + kAhead]);
       LoadAndAdd(isa, sum, values.type, values.row(positions_[at]), values.width);
     }
+  }
+
+  template <class Isa>
+  void Sum(Isa isa, float* sum, const Array& values, int64_t group) const {
+    std::fill_n(sum, values.width, 0.0f);
+    AddTo(isa, sum, values, group);
   }
 
  private:
@@ -54,9 +60,9 @@ struct Groups {
 // Calls `body(i)` for each i in [begin, end), having prefetched row `row_of(i)` of the table.
 template <class RowOf, class Body>
 void ForEachRow(const Array& table, int64_t begin, int64_t end, RowOf row_of, Body body) {
-  for (int64_t i = begin; i < std::min(begin + kAhead, end); ++i) table.Prefetch(row_of(i));
+  for (int64_t i = begin; i < std::min(begin + kAhead, end); ++i) table.PrefetchRow(row_of(i));
   for (int64_t i = begin; i < end; ++i) {
-    if (i + kAhead < end) table.Prefetch(row_of(i + kAhead));
+    if (i + kAhead < end) table.PrefetchRow(row_of(i + kAhead));
     body(i);
   }
 }

@@ -8,8 +8,12 @@
 
 namespace jaxops {
 
-struct Portable {};
-struct Avx2 {};
+struct Portable {
+  typedef float Vector __attribute__((vector_size(16), aligned(1), may_alias));
+};
+struct Avx2 {
+  typedef float Vector __attribute__((vector_size(32), aligned(1), may_alias));
+};
 
 // Tests clear this to run the portable code on a CPU that has AVX2.
 inline std::atomic<bool> allow_avx2{true};

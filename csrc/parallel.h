@@ -33,7 +33,7 @@ inline int64_t RowsPerTask(int64_t width) {
 }
 
 // How many rows ahead to prefetch.
-constexpr int64_t kAhead = 8;
+constexpr int64_t kAhead = 16;
 
 // Calls `body(isa, worker, begin, end)` for each task. It must not throw.
 //

@@ -16,7 +16,7 @@ void Read(const Call& call) {
   const Plan plan(call, rows.rows, RowsPerTask(rows.width));
   ParallelFor(call, plan, [&](auto, int64_t, int64_t begin, int64_t end) {
     ForEachRow(table, begin, end, row_of, [&](int64_t i) {
-      std::memcpy(rows.row(i), table.row(row_of(i)), rows.row_bytes());
+      Copy(rows.row(i), table.row(row_of(i)), rows.row_bytes());
     });
   });
 }

@@ -16,7 +16,7 @@ void Write(const Call& call) {
   const Plan plan(call, groups.size, RowsPerTask(table.width));
   ParallelFor(call, plan, [&](auto, int64_t, int64_t begin, int64_t end) {
     ForEachRow(table, begin, end, row_of, [&](int64_t i) {
-      std::memcpy(table.row(row_of(i)), rows.row(groups.members.last(i)), table.row_bytes());
+      Copy(table.row(row_of(i)), rows.row(groups.members.last(i)), table.row_bytes());
     });
   });
 }

@@ -142,16 +142,19 @@ def _differentiate(
     grads = _replace([None] * len(layout.leaves), dense_at, dense_grads)
     parts: list[list[RowSparse]] = [[] for _ in arrays]
 
+    for site, site_ids, values in zip(program.sites, ids, row_grads, strict=True):
+        parts[site.table].append(_site_gradient(site, site_ids, values, arrays[site.table]))
+    sparse = [concatenate(x) if x else _no_rows(t) for x, t in zip(parts, arrays, strict=True)]
+
     @functools.cache
     def late_zero(axes: Axes) -> jax.Array:
         """Holds the update of a table back until all that read the old one is done."""
-        return after(mesh.vary(jnp.int32(0), axes), (loss, aux, dense_grads, row_grads))
+        results = loss, aux, dense_grads, [rows.values for rows in sparse]
+        return after(mesh.vary(jnp.int32(0), axes), results)
 
-    for site, site_ids, values in zip(program.sites, ids, row_grads, strict=True):
-        site_ids += late_zero(site.varying_axes)
-        parts[site.table].append(_site_gradient(site, site_ids, values, arrays[site.table]))
-    for i, table, rows in zip(table_at, arrays, parts, strict=True):
-        grads[i] = concatenate(rows) if rows else _no_rows(table)
+    for i, rows in zip(table_at, sparse, strict=True):
+        late_ids = rows.indices + late_zero(mesh.varying_axes(jax.typeof(rows.indices)))
+        grads[i] = unchecked(late_ids, rows.values, rows.shape)
     return (loss, rebuild_aux(aux)), layout.unflatten(grads)
 
 

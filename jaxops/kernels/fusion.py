@@ -173,12 +173,12 @@ def _is_expressible(step: Step, fits: Callable[[Node], bool], shape: Shape) -> b
 class _Writer:
     def __init__(self, inputs: list[Node], operands: list[Node]):
         self.numbers = {node: i for i, node in enumerate(inputs + operands)}
-        self.operands = range(len(inputs), len(self.numbers))
+        self.num_inputs = len(self.numbers)
         self.instructions: list[Instruction] = []
 
     def emit(self, op: Op, *sources: int) -> int:
         self.instructions.append(Instruction(op, sources))
-        return self.operands.stop + len(self.instructions) - 1
+        return self.num_inputs + len(self.instructions) - 1
 
     def translate(self, step: Step) -> None:
         primitive, (result,) = step.eqn.primitive, step.results
@@ -194,6 +194,6 @@ class _Writer:
         self.numbers[result] = number
 
     def stored(self, node: Node) -> int:
-        """The node's number, in a register that is full even if the node is a scalar operand."""
+        """The node as the result of an instruction, which is all that a program can store."""
         number = self.numbers[node]
-        return self.emit(Op.COPY, number) if number in self.operands else number
+        return self.emit(Op.COPY, number) if number < self.num_inputs else number

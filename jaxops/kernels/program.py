@@ -11,6 +11,8 @@ from jax import lax
 
 from jaxops._types import Rows, Shape
 
+_NO_REGISTER = -1
+
 
 class Op(enum.IntEnum):
     """The numbers are those of csrc/program.h. Truth values are 0 and 1."""
@@ -38,6 +40,7 @@ class Op(enum.IntEnum):
     ROUND_BFLOAT16 = 19
     ROUND_FLOAT16 = 20
     ROW_SUM = 21
+    """Its source must be the result of an instruction."""
 
 
 class Instruction(NamedTuple):
@@ -55,9 +58,9 @@ class Program(NamedTuple):
     num_operands: int
     instructions: tuple[Instruction, ...]
     stores: tuple[tuple[int, int], ...]
-    """Each table that changes, and the value that it gets."""
+    """Each table that changes, and the result of an instruction that it gets."""
     update: tuple[int, np.dtype] | None
-    """The value to return for each row, and its dtype."""
+    """The result to return for each row, and its dtype."""
 
     @property
     def num_inputs(self) -> int:
@@ -112,20 +115,35 @@ def run(
 
 
 def encode(program: Program) -> list[int]:
-    """The program as csrc/program.h reads it. A register is used again once its value is dead."""
+    """The program as csrc/program.h reads it.
+
+    The machine holds each result for the next instruction to start from, so a value gets a register
+    only if something else uses it. The register is used again once the value is dead.
+    """
+    first = program.num_inputs
     outputs = [*program.stores, *([(-1, program.update[0])] if program.update else [])]
-    last_use = {i: at for at, (_, sources) in enumerate(program.instructions) for i in sources}
-    kept = {*range(program.num_inputs), *(index for _, index in outputs)}
-    registers = list(range(program.num_inputs))
-    num_registers = program.num_inputs
+    steps: list[Instruction] = []
+    for op, sources in program.instructions:
+        previous = first + len(steps) - 1
+        if op in (Op.ADD, Op.MUL) and sources[1] == previous:
+            sources = sources[::-1]
+        is_held = bool(steps) and sources[0] == previous and Op.ROW_SUM not in (op, steps[-1].op)
+        steps.append(Instruction(op, (_NO_REGISTER, *sources[1:]) if is_held else sources))
+    last_use = {i: at for at, step in enumerate(steps) for i in step.sources}
+    last_use |= {index: len(steps) for _, index in outputs}
+
+    registers = {i: i for i in (_NO_REGISTER, *range(first))}
+    num_registers = first
     free: list[int] = []
     code: list[int] = []
-    for at, (op, sources) in enumerate(program.instructions):
-        if not free:
-            free.append(num_registers)
-            num_registers += 1
-        registers.append(free.pop())
-        code += [op, registers[-1], *(registers[i] for i in (sources * 3)[:3])]
-        free += [registers[i] for i in sorted({*sources} - kept) if last_use[i] == at]
+    for at, (op, sources) in enumerate(steps):
+        result = _NO_REGISTER
+        if first + at in last_use or op is Op.ROW_SUM:
+            if not free:
+                free.append(num_registers)
+                num_registers += 1
+            result = registers[first + at] = free.pop()
+        code += [op, result, *(registers[i] for i in (*sources, 0, 0)[:3])]
+        free += [registers[i] for i in sorted({*sources}) if i >= first and last_use[i] == at]
     code += [x for table, index in outputs for x in (table, registers[index])]
-    return [program.num_tables, num_registers, len(program.instructions), *code]
+    return [program.num_tables, num_registers, len(steps), *code]

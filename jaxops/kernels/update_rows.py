@@ -120,8 +120,8 @@ _KERNEL = Kernel(
         2 + table: 1 + i for i, (table, _) in enumerate(program.stores)
     },
     settings=lambda *_, program, num_rows, is_merged: [
-        *encode(program),
         PAD if num_rows is None else num_rows,
+        *encode(program),
     ],
     on_cpu=_in_chunks,
 )

@@ -1,0 +1,179 @@
+// Running a vector program on a block of values, in float32.
+//
+// The whole program runs on one chunk of the block before the next. A chunk fills half of the CPU's
+// vector registers, where each result stays for the next instruction, and is short enough for the
+// CPU to overlap its arithmetic with the memory traffic of later ones.
+
+#pragma once
+
+#include <cmath>
+
+#include "floats.h"
+#include "program.h"
+
+namespace jaxops {
+
+constexpr int64_t kChunk = 64;
+// Values in a block, unless one row has more.
+constexpr int64_t kBlockValues = 512;
+
+// One worker's registers.
+class Machine {
+ public:
+  Machine(const Program& program, int64_t block_values)
+      : program_(program),
+        num_chunks_((block_values + kChunk - 1) / kChunk),
+        storage_(program.num_registers * num_chunks_),
+        places_(storage_.size()) {
+    for (int64_t index = 0; index < program.num_registers; ++index) {
+      const bool is_scalar = program.is_scalar(index);
+      for (int64_t chunk = 0; chunk < num_chunks_; ++chunk) {
+        Point(index, chunk, Register(index) + (is_scalar ? 0 : chunk * kChunk));
+      }
+      if (is_scalar) {
+        float value;
+        Load(Portable{}, &value, program.inputs[index].type, program.inputs[index].data, 1);
+        std::fill_n(Register(index), kChunk, value);
+      }
+    }
+  }
+
+  // A copy would point into the original.
+  Machine(Machine&&) = default;
+
+  float* Register(int64_t index) {
+    return reinterpret_cast<float*>(storage_.data() + index * num_chunks_);
+  }
+
+  // Has a chunk of an input be read where it lies, instead of from the register.
+  void Point(int64_t index, int64_t chunk, void* values) {
+    places_[chunk * program_.num_registers + index] = static_cast<float*>(values);
+  }
+
+  // Runs on `rows` rows of `width`. Calls `meanwhile(chunk)` once for each chunk, for prefetching.
+  template <class Isa, class Meanwhile>
+  void Run(Isa isa, int64_t rows, int64_t width, Meanwhile meanwhile) {
+    const Instruction* const start = program_.instructions.data();
+    const Instruction* const end = start + program_.instructions.size();
+    for (const Instruction* first = start; first != end;) {
+      // A sum needs its whole row, so all chunks stop there.
+      const Instruction* last = std::find_if(first, end, [](auto& x) { return x.op == Op::kRowSum; });
+      for (int64_t chunk = 0; chunk * kChunk < rows * width; ++chunk) {
+        if (first == start) meanwhile(chunk);
+        RunChunk(isa, first, last, &places_[chunk * program_.num_registers]);
+      }
+      if (last == end) break;
+      const float* from = Register(last->sources[0]);
+      for (int64_t i = 0; i < rows * width; i += width) {
+        std::fill_n(Register(last->result) + i, width, Total(from + i, width));
+      }
+      first = last + 1;
+    }
+  }
+
+ private:
+  struct alignas(64) Chunk {
+    float values[kChunk];
+  };
+
+  template <class Isa>
+  static void RunChunk(Isa isa, const Instruction* step, const Instruction* end,
+                       float* const* places) {
+    typedef typename Isa::Vector Vector;
+    constexpr int kLanes = sizeof(Vector) / sizeof(float);
+    Vector held[kChunk / kLanes] = {};
+
+// Macros, because `held` stays in the CPU's registers only if every use of it is in plain sight.
+#define EACH _Pragma("GCC unroll 16") for (int k = 0; k < kChunk / kLanes; ++k)
+#define AT(values) (*reinterpret_cast<Vector*>((values) + k * kLanes))
+#define WITH_VALUES(statement)  \
+  {                             \
+    alignas(64) float a[kChunk]; \
+    EACH AT(a) = held[k];       \
+    statement;                  \
+    EACH held[k] = AT(a);       \
+  }
+#define MAP(expression) WITH_VALUES(for (int i = 0; i < kChunk; ++i) a[i] = (expression))
+
+    for (; step != end; ++step) {
+      if (step->sources[0] != kNoRegister) {
+        float* first = places[step->sources[0]];
+        EACH held[k] = AT(first);
+      }
+      float* b = places[step->sources[1]];
+      switch (step->op) {
+        case Op::kAdd: EACH held[k] += AT(b); break;
+        case Op::kSub: EACH held[k] -= AT(b); break;
+        case Op::kMul: EACH held[k] *= AT(b); break;
+        case Op::kDiv: EACH held[k] /= AT(b); break;
+        case Op::kNeg: EACH held[k] = -held[k]; break;
+        case Op::kNot: EACH held[k] = 1 - held[k]; break;
+        case Op::kMax: MAP((a[i] > b[i]) | (a[i] != a[i]) ? a[i] : b[i]); break;
+        case Op::kMin: MAP((a[i] < b[i]) | (a[i] != a[i]) ? a[i] : b[i]); break;
+        case Op::kAbs: MAP(std::fabs(a[i])); break;
+        case Op::kSign: MAP(a[i] > 0 ? 1.0f : a[i] < 0 ? -1.0f : a[i]); break;
+        case Op::kSqrt: MAP(std::sqrt(a[i])); break;
+        case Op::kRsqrt: MAP(1 / std::sqrt(a[i])); break;
+        case Op::kEq: MAP(a[i] == b[i] ? 1.0f : 0.0f); break;
+        case Op::kNe: MAP(a[i] != b[i] ? 1.0f : 0.0f); break;
+        case Op::kLt: MAP(a[i] < b[i] ? 1.0f : 0.0f); break;
+        case Op::kLe: MAP(a[i] <= b[i] ? 1.0f : 0.0f); break;
+        case Op::kIsFinite: MAP(std::fabs(a[i]) < INFINITY ? 1.0f : 0.0f); break;
+        case Op::kSelect: WITH_VALUES(Select(a, b, places[step->sources[2]])); break;
+        case Op::kRoundBfloat16: MAP(FromBfloat16(ToBfloat16(a[i]))); break;
+        case Op::kRoundFloat16: WITH_VALUES(RoundToFloat16(isa, a)); break;
+        case Op::kCopy:
+        case Op::kRowSum:
+        case Op::kEnd: break;
+      }
+      if (step->result != kNoRegister) {
+        float* result = places[step->result];
+        EACH AT(result) = held[k];
+      }
+    }
+#undef MAP
+#undef WITH_VALUES
+#undef AT
+#undef EACH
+  }
+
+  static void Select(float* __restrict which, const float* if_zero, const float* otherwise) {
+    for (int i = 0; i < kChunk; ++i) {
+      const float x = if_zero[i], y = otherwise[i];
+      which[i] = which[i] == 0 ? x : y;
+    }
+  }
+
+  template <class Isa>
+  static void RoundToFloat16(Isa isa, float* values) {
+    alignas(64) uint16_t halves[kChunk];
+    Store(isa, Type::kFloat16, reinterpret_cast<char*>(halves), values, kChunk);
+    Load(isa, values, Type::kFloat16, reinterpret_cast<char*>(halves), kChunk);
+  }
+
+  static float Total(const float* row, int64_t width) {
+    float lanes[8] = {};
+    int64_t i = 0;
+    for (; i + 8 <= width; i += 8) {
+      for (int j = 0; j < 8; ++j) lanes[j] += row[i + j];
+    }
+    float total = 0;
+    for (const float lane : lanes) total += lane;
+    for (; i < width; ++i) total += row[i];
+    return total;
+  }
+
+  const Program& program_;
+  int64_t num_chunks_;
+  std::vector<Chunk> storage_;
+  std::vector<float*> places_;  // For each chunk, where each register's values are.
+};
+
+inline std::vector<Machine> MakeMachines(int64_t count, const Program& program,
+                                         int64_t block_values) {
+  std::vector<Machine> machines;
+  while (count-- > 0) machines.emplace_back(program, block_values);
+  return machines;
+}
+
+}  // namespace jaxops
