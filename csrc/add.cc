@@ -4,30 +4,61 @@
 
 namespace jaxops {
 
-void Add(const Call& call) {
-  call.Expect(3, 1, 0);
-  const Array& table = call.InPlace(0, 0);
-  Require(table.is_float(), "the table must hold floats");
-  const int64_t width = table.width;
-  const Array& rows = call.args[2].floats(call.args[1].rows, width);
-  const Groups groups(call.args[1], table.rows);
-  const auto row_of = [&](int64_t i) { return groups.ids[i]; };
+namespace {
 
-  const Plan plan(call, groups.size, RowsPerTask(width));
-  Scratch scratch(plan, width);
+// Needs no grouping: each thread owns some of the table's rows, and adds to them in batch order.
+void AddDirectly(const Call& call, const Array& table, const int32_t* ids, const Array& rows) {
+  constexpr int64_t kBatch = 1024;
+  const int64_t num_owners = Plan(call, rows.size(), 8192).num_workers;
+  // Narrow rows share cache lines, and so must share owners.
+  const int shift = table.width < 16 ? 4 : 0;
+  const auto owner_of = [&](int32_t id) {
+    return static_cast<uint32_t>(id >> shift) * 0x9E3779B1u * num_owners >> 32;
+  };
+
+  ParallelFor(call, Plan::OneEach(num_owners), [&](auto isa, int64_t, int64_t owner, int64_t) {
+    int64_t own[kBatch];
+    for (int64_t begin = 0; begin < rows.rows; begin += kBatch) {
+      int64_t count = 0;
+      for (int64_t i = begin; i < std::min(begin + kBatch, rows.rows); ++i) {
+        own[count] = i;
+        count += (ids[i] >= 0) & (ids[i] < table.rows) & (owner_of(ids[i]) == owner);
+      }
+      const auto row_of = [&](int64_t k) { return ids[own[k]]; };
+      ForEachRow(table, 0, count, row_of, [&](int64_t k) {
+        if (k + kAhead < count) rows.PrefetchRow(own[k + kAhead]);
+        auto* row = reinterpret_cast<float*>(table.row(row_of(k)));
+        LoadAndAdd(isa, row, rows.type, rows.row(own[k]), table.width);
+      });
+    }
+  });
+}
+
+void AddSums(const Call& call, const Array& table, const Groups& groups, const Array& rows) {
+  const auto row_of = [&](int64_t i) { return groups.ids[i]; };
+  const Plan plan(call, groups.size, RowsPerTask(table.width));
+  Scratch scratch(plan, table.width);
   ParallelFor(call, plan, [&](auto isa, int64_t worker, int64_t begin, int64_t end) {
     float* sum = scratch[worker];
     ForEachRow(table, begin, end, row_of, [&](int64_t i) {
       char* row = table.row(row_of(i));
-      if (table.type == Type::kFloat32) {
-        return groups.members.AddTo(isa, reinterpret_cast<float*>(row), rows, i);
-      }
-      std::fill_n(sum, width, 0.0f);
-      groups.members.AddTo(isa, sum, rows, i);
-      LoadAndAdd(isa, sum, table.type, row, width);
-      Store(isa, table.type, row, sum, width);
+      groups.members.Sum(isa, sum, rows, i);
+      LoadAndAdd(isa, sum, table.type, row, table.width);
+      Store(isa, table.type, row, sum, table.width);
     });
   });
+}
+
+}  // namespace
+
+void Add(const Call& call) {
+  call.Expect(3, 1, 0);
+  const Array &table = call.InPlace(0, 0), &ids = call.args[1];
+  Require(table.is_float(), "the table must hold floats");
+  Require(table.rows <= kPad, "the table has too many rows");
+  const Array& rows = call.args[2].floats(ids.rows, table.width);
+  if (table.type == Type::kFloat32) return AddDirectly(call, table, ids.ints(ids.rows), rows);
+  AddSums(call, table, Groups(ids, table.rows), rows);
 }
 
 }  // namespace jaxops

@@ -1,6 +1,7 @@
 // (sums, divisors, count) -> (sums with `count` rows zeroed, those rows divided and then zeros)
 
 #include "floats.h"
+#include "pages.h"
 #include "parallel.h"
 
 namespace jaxops {
@@ -13,6 +14,7 @@ void Drain(const Call& call) {
   Require(sums.type == Type::kFloat32 && divisors.type == Type::kFloat32, "expected float32");
   const int64_t count = *call.args[2].ints(1), width = sums.width;
 
+  PreferHugePages(means);
   const Plan plan(call, sums.rows, RowsPerTask(width));
   ParallelFor(call, plan, [&](auto isa, int64_t, int64_t begin, int64_t end) {
     const int64_t taken = std::clamp(count, begin, end);

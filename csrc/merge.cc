@@ -1,6 +1,7 @@
 // (target, values) -> float32 sums of the values by target
 
 #include "groups.h"
+#include "pages.h"
 
 namespace jaxops {
 
@@ -12,6 +13,7 @@ void Merge(const Call& call) {
   Require(sums.type == Type::kFloat32, "sums must be float32");
   const Members members(call.args[0].ints(count), count, count);
 
+  PreferHugePages(sums);
   const Plan plan(call, count, RowsPerTask(width));
   ParallelFor(call, plan, [&](auto isa, int64_t, int64_t begin, int64_t end) {
     sums.Zero(begin, end);

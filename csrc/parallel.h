@@ -12,7 +12,7 @@
 
 namespace jaxops {
 
-// How a range is cut into tasks. The cuts do not depend on the number of threads.
+// How a range is cut into tasks.
 struct Plan {
   int64_t count;
   int64_t grain;
@@ -25,6 +25,12 @@ struct Plan {
         num_tasks((count + grain - 1) / grain),
         // Waking a thread costs about as much as a few tasks.
         num_workers(std::max<int64_t>(std::min(call.num_threads, num_tasks / 4), 1)) {}
+
+  // A task for each worker.
+  static Plan OneEach(int64_t workers) { return Plan(workers); }
+
+ private:
+  explicit Plan(int64_t n) : count(n), grain(1), num_tasks(n), num_workers(n) {}
 };
 
 // The rows in a task that reads or writes them at random.

@@ -1,6 +1,7 @@
 // (table, ids) -> rows. An id out of range reads the nearest row.
 
 #include "groups.h"
+#include "pages.h"
 
 namespace jaxops {
 
@@ -13,6 +14,7 @@ void Read(const Call& call) {
   Require(table.size() > 0, "the table is empty");
   const auto row_of = [&](int64_t i) { return std::clamp<int64_t>(ids[i], 0, table.rows - 1); };
 
+  PreferHugePages(rows);
   const Plan plan(call, rows.rows, RowsPerTask(rows.width));
   ParallelFor(call, plan, [&](auto, int64_t, int64_t begin, int64_t end) {
     ForEachRow(table, begin, end, row_of, [&](int64_t i) {

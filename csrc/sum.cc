@@ -1,6 +1,7 @@
 // (terms...) -> their sum from left to right, in float32 until it is stored
 
 #include "floats.h"
+#include "pages.h"
 #include "parallel.h"
 
 namespace jaxops {
@@ -32,6 +33,7 @@ void Sum(const Call& call) {
   const auto is_float32 = [](const Array& term) { return term.type == Type::kFloat32; };
   const bool has_streams = std::all_of(terms.begin(), terms.end(), is_float32);
 
+  PreferHugePages(total);
   const Plan plan(call, total.size(), kBlock);
   Scratch scratch(plan, std::min(kBlock, total.size()));
   ParallelFor(call, plan, [&](auto isa, int64_t worker, int64_t begin, int64_t end) {

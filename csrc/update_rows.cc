@@ -5,6 +5,7 @@
 
 #include "groups.h"
 #include "machine.h"
+#include "pages.h"
 
 namespace jaxops {
 
@@ -67,6 +68,7 @@ void UpdateRows(const Call& call) {
   const int64_t block = std::max<int64_t>(kBlockValues / width, 1);
   const int64_t rows_per_chunk = (kChunk + width - 1) / width;
   const bool has_update = !program.outputs.empty() && program.outputs.back().table < 0;
+  if (has_update) PreferHugePages(program.outputs.back().array);
   const Plan plan(call, has_update ? count : groups.size, RowsPerTask(width));
   std::vector<Machine> machines = MakeMachines(plan.num_workers, program, block * width);
   ParallelFor(call, plan, [&](auto isa, int64_t worker, int64_t begin, int64_t end) {

@@ -13,8 +13,9 @@ from tests.reference import f64
 ROOT = pathlib.Path(__file__).parent.parent
 MB = 2**20
 # XLA's CPU compiler in JAX 0.10 converts a whole bfloat16 table to float32 to write a row of it.
+XLA_COPIES_BFLOAT16 = jax.__version_info__ < (0, 11) and not jaxops.has_kernels()
 BFLOAT16_IN_PLACE = pytest.param(
-    "bfloat16", marks=pytest.mark.xfail(jax.__version_info__ < (0, 11), reason="XLA", strict=True)
+    "bfloat16", marks=pytest.mark.xfail(XLA_COPIES_BFLOAT16, reason="XLA", strict=True)
 )
 
 
