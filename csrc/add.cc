@@ -8,28 +8,22 @@ namespace {
 
 // Needs no grouping: each thread owns some of the table's rows, and adds to them in batch order.
 void AddDirectly(const Call& call, const Array& table, const int32_t* ids, const Array& rows) {
-  constexpr int64_t kBatch = 1024;
-  const int64_t num_owners = Plan(call, rows.size(), 8192).num_workers;
+  // Threads gain only by overlapping cache misses, so a table that fits the cache gets one.
+  const bool is_large = table.rows * table.row_bytes() > 32 << 20;
+  const int64_t num_owners = is_large ? Plan(call, rows.size(), 8192).num_workers : 1;
   // Narrow rows share cache lines, and so must share owners.
   const int shift = table.width < 16 ? 4 : 0;
-  const auto owner_of = [&](int32_t id) {
-    return static_cast<uint32_t>(id >> shift) * 0x9E3779B1u * num_owners >> 32;
-  };
 
   ParallelFor(call, Plan::OneEach(num_owners), [&](auto isa, int64_t, int64_t owner, int64_t) {
-    int64_t own[kBatch];
-    for (int64_t begin = 0; begin < rows.rows; begin += kBatch) {
-      int64_t count = 0;
-      for (int64_t i = begin; i < std::min(begin + kBatch, rows.rows); ++i) {
-        own[count] = i;
-        count += (ids[i] >= 0) & (ids[i] < table.rows) & (owner_of(ids[i]) == owner);
-      }
-      const auto row_of = [&](int64_t k) { return ids[own[k]]; };
-      ForEachRow(table, 0, count, row_of, [&](int64_t k) {
-        if (k + kAhead < count) rows.PrefetchRow(own[k + kAhead]);
-        auto* row = reinterpret_cast<float*>(table.row(row_of(k)));
-        LoadAndAdd(isa, row, rows.type, rows.row(own[k]), table.width);
-      });
+    const auto owns = [&](int32_t id) {
+      const uint32_t hash = static_cast<uint32_t>(id >> shift) * 0x9E3779B1u;
+      return id >= 0 && id < table.rows && hash * num_owners >> 32 == owner;
+    };
+    for (int64_t i = 0, ahead = kAhead * num_owners; i < rows.rows; ++i, ++ahead) {
+      if (ahead < rows.rows && owns(ids[ahead])) table.PrefetchRow(ids[ahead]);
+      if (!owns(ids[i])) continue;
+      auto* row = reinterpret_cast<float*>(table.row(ids[i]));
+      LoadAndAdd(isa, row, rows.type, rows.row(i), table.width);
     }
   });
 }

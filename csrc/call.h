@@ -62,6 +62,10 @@ struct Array {
     if (begin < end && width > 0) std::memset(row(begin), 0, (end - begin) * row_bytes());
   }
 
+  // A row of a large table misses the TLB, and all its prefetches then hold the CPU's load slots.
+  // Asking for one line of many rows first lets their page walks overlap.
+  void PrefetchPage(int64_t i) const { Prefetch(row(i), 1); }
+
   // Asks for the start of a row. The hardware follows a longer one by itself.
   void PrefetchRow(int64_t i) const { Prefetch(row(i), std::min<int64_t>(row_bytes(), 1024)); }
 };
@@ -74,9 +78,9 @@ struct Call {
   std::function<void(std::function<void()>)> schedule;
 
   void Expect(size_t num_args, size_t num_results, size_t num_settings) const {
-    Require(args.size() == num_args && results.size() == num_results &&
-                settings.size() == num_settings,
-            "wrong number of arrays or settings");
+    Require(
+        args.size() == num_args && results.size() == num_results && settings.size() == num_settings,
+        "wrong number of arrays or settings");
   }
 
   // The argument, which must share its buffer with the result.

@@ -25,7 +25,7 @@ void Drain(const Call& call) {
       Store(isa, means.type, means.row(i), row, width);
     }
     sums.Zero(begin, taken);
-    means.Zero(taken, end);
+    ZeroPadding(means, taken, end);
   });
 }
 

@@ -42,7 +42,9 @@ inline uint16_t ToFloat16(float x) {
   // Next to 0.5, float32 has the spacing of float16's subnormals, so this sum does the rounding.
   const uint32_t subnormal = BitCast<uint32_t>(BitCast<float>(magnitude) + 0.5f) - (126 << 23);
   const uint32_t special = magnitude > 0x7F800000 ? 0x7E00 | (magnitude >> 13 & 0x3FF) : 0x7C00;
-  const uint32_t half = magnitude < 113 << 23 ? subnormal : magnitude < 143 << 23 ? normal : special;
+  const uint32_t half = magnitude < 113 << 23   ? subnormal
+                        : magnitude < 143 << 23 ? normal
+                                                : special;
   return static_cast<uint16_t>(half | (bits >> 16 & 0x8000));
 }
 

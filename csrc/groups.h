@@ -60,6 +60,7 @@ struct Groups {
 // Calls `body(i)` for each i in [begin, end), having prefetched row `row_of(i)` of the table.
 template <class RowOf, class Body>
 void ForEachRow(const Array& table, int64_t begin, int64_t end, RowOf row_of, Body body) {
+  for (int64_t i = begin; i < end; ++i) table.PrefetchPage(row_of(i));
   for (int64_t i = begin; i < std::min(begin + kAhead, end); ++i) table.PrefetchRow(row_of(i));
   for (int64_t i = begin; i < end; ++i) {
     if (i + kAhead < end) table.PrefetchRow(row_of(i + kAhead));

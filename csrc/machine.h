@@ -57,7 +57,8 @@ class Machine {
     const Instruction* const end = start + program_.instructions.size();
     for (const Instruction* first = start; first != end;) {
       // A sum needs its whole row, so all chunks stop there.
-      const Instruction* last = std::find_if(first, end, [](auto& x) { return x.op == Op::kRowSum; });
+      const Instruction* last =
+          std::find_if(first, end, [](auto& x) { return x.op == Op::kRowSum; });
       for (int64_t chunk = 0; chunk * kChunk < rows * width; ++chunk) {
         if (first == start) meanwhile(chunk);
         RunChunk(isa, first, last, &places_[chunk * program_.num_registers]);
@@ -86,12 +87,12 @@ class Machine {
 // Macros, because `held` stays in the CPU's registers only if every use of it is in plain sight.
 #define EACH _Pragma("GCC unroll 16") for (int k = 0; k < kChunk / kLanes; ++k)
 #define AT(values) (*reinterpret_cast<Vector*>((values) + k * kLanes))
-#define WITH_VALUES(statement)  \
-  {                             \
+#define WITH_VALUES(statement)   \
+  {                              \
     alignas(64) float a[kChunk]; \
-    EACH AT(a) = held[k];       \
-    statement;                  \
-    EACH held[k] = AT(a);       \
+    EACH AT(a) = held[k];        \
+    statement;                   \
+    EACH held[k] = AT(a);        \
   }
 #define MAP(expression) WITH_VALUES(for (int i = 0; i < kChunk; ++i) a[i] = (expression))
 

@@ -24,7 +24,8 @@ Program::Program(const Call& call, size_t skipped) {
     step.op = static_cast<Op>(next(0, static_cast<int64_t>(Op::kEnd)));
     step.result = next(kNoRegister, num_registers);
     for (int k = 0; k < 3; ++k) step.sources[k] = next(k == 0 ? kNoRegister : 0, num_registers);
-    Require(step.result == kNoRegister || is_temporary(step.result), "a program cannot set an input");
+    Require(step.result == kNoRegister || is_temporary(step.result),
+            "a program cannot set an input");
     if (step.op == Op::kRowSum) {
       Require(is_temporary(step.result) && is_temporary(step.sources[0]), "a sum needs registers");
       sums_rows = true;

@@ -17,9 +17,8 @@ void Read(const Call& call) {
   PreferHugePages(rows);
   const Plan plan(call, rows.rows, RowsPerTask(rows.width));
   ParallelFor(call, plan, [&](auto, int64_t, int64_t begin, int64_t end) {
-    ForEachRow(table, begin, end, row_of, [&](int64_t i) {
-      Copy(rows.row(i), table.row(row_of(i)), rows.row_bytes());
-    });
+    ForEachRow(table, begin, end, row_of,
+               [&](int64_t i) { Copy(rows.row(i), table.row(row_of(i)), rows.row_bytes()); });
   });
 }
 

@@ -8,7 +8,7 @@ namespace jaxops {
 
 namespace {
 
-constexpr int64_t kBlock = 4096;
+constexpr int64_t kBlock = 16384;
 // One stream at a time would leave the memory idle, and many overwhelm the prefetcher.
 constexpr size_t kStreams = 4;
 

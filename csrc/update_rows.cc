@@ -1,7 +1,7 @@
 // (ids, values, tables..., operands...; num_rows, program) -> (distinct ids, tables..., update)
 //
-// For a block of distinct rows at a time: sums their values, reads them, runs the program and writes
-// them. A table or an operand may have one value a row, and an operand one row for all.
+// For a block of distinct rows at a time: sums their values, reads them, runs the program and
+// writes them. A table or an operand may have one value a row, and an operand one row for all.
 
 #include "groups.h"
 #include "machine.h"
@@ -42,7 +42,8 @@ void LoadBlock(Isa isa, Machine& machine, const Program& program, const Groups& 
     for (int64_t i = begin, at = 0; i < end; ++i, at += width) {
       char* row = input.row(is_table ? groups.ids[i] : input.rows > 1 ? i : 0);
       if (is_direct) {
-        for (int64_t j = 0; j < width; j += kChunk) machine.Point(k, (at + j) / kChunk, row + 4 * j);
+        for (int64_t j = 0; j < width; j += kChunk)
+          machine.Point(k, (at + j) / kChunk, row + 4 * j);
       } else {
         float* values = machine.Register(k) + at;
         Load(isa, values, input.type, row, input.width);
@@ -74,6 +75,10 @@ void UpdateRows(const Call& call) {
   ParallelFor(call, plan, [&](auto isa, int64_t worker, int64_t begin, int64_t end) {
     Machine& machine = machines[worker];
     const int64_t real_end = std::clamp(groups.size, begin, end);
+    for (int64_t i = begin; i < real_end; ++i) {
+      for (int64_t k = 1; k <= program.num_tables; ++k)
+        program.inputs[k].PrefetchPage(groups.ids[i]);
+    }
     int64_t ahead = begin;
     const auto prefetch_up_to = [&](int64_t stop) {
       for (; ahead < std::min(stop, real_end); ++ahead) prefetch(ahead);
@@ -82,9 +87,8 @@ void UpdateRows(const Call& call) {
       const int64_t last = std::min(first + block, real_end);
       prefetch_up_to(last);
       LoadBlock(isa, machine, program, groups, first, last);
-      machine.Run(isa, last - first, width, [&](int64_t) {
-        prefetch_up_to(std::min(ahead + rows_per_chunk, last + block));
-      });
+      machine.Run(isa, last - first, width,
+                  [&](int64_t) { prefetch_up_to(std::min(ahead + rows_per_chunk, last + block)); });
       for (const auto [table, source, array] : program.outputs) {
         for (int64_t i = first; i < last; ++i) {
           const float* row = machine.Register(source) + (i - first) * width;
@@ -92,7 +96,7 @@ void UpdateRows(const Call& call) {
         }
       }
     }
-    if (has_update) program.outputs.back().array.Zero(real_end, end);
+    if (has_update) ZeroPadding(program.outputs.back().array, real_end, end);
   });
 }
 

@@ -27,13 +27,15 @@ void UpdateWhole(const Call& call) {
       for (const int64_t k : streams) {
         const bool is_direct = inputs[k].type == Type::kFloat32 && count == kBlockValues;
         if (!is_direct) Load(isa, machine.Register(k), inputs[k].type, inputs[k].item(i), count);
-        float* values = is_direct ? reinterpret_cast<float*>(inputs[k].item(i)) : machine.Register(k);
+        float* values =
+            is_direct ? reinterpret_cast<float*>(inputs[k].item(i)) : machine.Register(k);
         for (int64_t at = 0; at < count; at += kChunk) machine.Point(k, at / kChunk, values + at);
       }
       machine.Run(isa, 1, count, [&](int64_t chunk) {
         const int64_t ahead = i + kBlockValues + chunk * kChunk;
         if (ahead + kChunk > end) return;
-        for (const int64_t k : streams) Prefetch(inputs[k].item(ahead), kChunk * inputs[k].item_bytes());
+        for (const int64_t k : streams)
+          Prefetch(inputs[k].item(ahead), kChunk * inputs[k].item_bytes());
       });
       for (const auto& [table, source, array] : program.outputs) {
         Store(isa, array.type, array.item(i), machine.Register(source), count);
