@@ -17,6 +17,9 @@ namespace {
 
 namespace ffi = xla::ffi;
 
+// Tests set this to show that results do not depend on it. 0 means the size of XLA's pool.
+std::atomic<int> num_threads{0};
+
 Type TypeOf(ffi::DataType type) {
   switch (type) {
     case ffi::F32: return Type::kFloat32;
@@ -38,7 +41,8 @@ Array View(const ffi::AnyBuffer& buffer) {
 
 ffi::Error Run(Kernel* kernel, ffi::ThreadPool& pool, ffi::RemainingArgs args,
                ffi::RemainingRets results, ffi::Span<const int64_t> settings) try {
-  Call call{{}, {}, {settings.begin(), settings.end()}, pool.num_threads(), {}};
+  Call call{{}, {}, {settings.begin(), settings.end()}, num_threads, {}};
+  if (call.num_threads == 0) call.num_threads = pool.num_threads();
   call.schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
   for (size_t i = 0; i < args.size(); ++i) {
     const auto buffer = args.get<ffi::AnyBuffer>(i);
@@ -106,7 +110,9 @@ extern "C" XLA_FFI_Handler* jaxops_handler(unsigned index) {
 // The version of the jaxlib whose headers this was built with.
 extern "C" const char* jaxops_jaxlib_version() { return JAXOPS_JAXLIB_VERSION; }
 
+// Only for tests.
 extern "C" void jaxops_allow_avx2(bool allow) { allow_avx2 = allow; }
+extern "C" void jaxops_set_num_threads(int count) { num_threads = count; }
 
 #pragma GCC visibility pop
 

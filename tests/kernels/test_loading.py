@@ -1,0 +1,67 @@
+"""Whatever is wrong with the native library, jaxops and JAX both go on working."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT
+from tests.kernels.back_ends import needs_kernels
+
+PROGRAM = """
+import ctypes, jax, jaxlib, numpy as np
+{sabotage}
+import jaxops
+for rows in (3, 4):
+    assert jaxops.RowSparse([1, 1], [2.0, 3.0], (rows,)).to_dense()[1] == 5
+print(jaxops.has_kernels())
+"""
+OTHER_PATH = """
+load = ctypes.CDLL
+ctypes.CDLL = lambda path, *args: load({path!r} if "libjaxops" in path else path, *args)
+"""
+# XLA asks a handler for its FFI version when it is registered. This one never gives any.
+OTHER_VERSION = """
+jaxlib.__version__ = {version!r}
+silent = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(lambda frame: None)
+capsule = jax.ffi.pycapsule
+jax.ffi.pycapsule = lambda handler: capsule(silent)
+"""
+
+
+def run(sabotage="", switch="1"):
+    """Whether the program had the kernels, and how often it said that it had not."""
+    result = subprocess.run(
+        [sys.executable, "-c", PROGRAM.format(sabotage=sabotage)],
+        env=os.environ | {"JAXOPS_KERNELS": switch},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip(), result.stderr.count("jaxops is running in plain JAX")
+
+
+@needs_kernels
+def test_importing_starts_no_back_end():
+    assert run("import jaxops; jax.config.update('jax_num_cpu_devices', 2)") == ("True", 0)
+
+
+def test_the_switch_turns_the_kernels_off_without_a_word():
+    assert run(switch="0") == ("False", 0)
+
+
+@pytest.mark.parametrize("content", [None, b"not a library"], ids=["missing", "damaged"])
+def test_a_library_that_does_not_load_is_reported_once(content, tmp_path):
+    path = tmp_path / "library.so"
+    if content:
+        path.write_bytes(content)
+    assert run(OTHER_PATH.format(path=str(path))) == ("False", 1)
+
+
+@needs_kernels
+@pytest.mark.parametrize("version", ["0.1.0", "9.0.0"])
+def test_a_jaxlib_that_refuses_the_library_is_unharmed(version):
+    assert run(OTHER_VERSION.format(version=version)) == ("False", 1)
