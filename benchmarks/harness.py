@@ -111,6 +111,10 @@ def show(quartiles: np.ndarray) -> str:
     return f"{median} ({low}-{high})"
 
 
+def against_target(ratio: float, target: float) -> tuple[str, str]:
+    return f"{ratio:.3g}x", f"{target:.2g}x" + ("" if ratio >= target else ", **missed**")
+
+
 def row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import with_jax
-from harness import Contender, Work, header, normal, on_device, race, row, show
+from harness import Contender, Work, against_target, header, normal, on_device, race, row, show
 
 import jaxops
 
@@ -58,6 +58,29 @@ def compile_time() -> None:
     ]:
         runs = [(seconds(ours, sparse), seconds(theirs, params)) for _ in range(3)]
         row(name, *(f"{median:.1f}" for median in np.median(runs, axis=0)))
+
+
+def compile_many_tables() -> None:
+    def loss_fn(params: Any, ids: jax.Array) -> jax.Array:
+        return jnp.mean(sum(x[i] for x, i in zip(params["table"], ids, strict=True)) ** 2)
+
+    def seconds(count: int, sparse: bool) -> float:
+        tx = jaxops.lazy(ADAM) if sparse else ADAM
+        shapes = [(10_000 + i, WORK.width) for i in range(count)]
+        params = {"table": [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]}
+        state = params, jax.eval_shape(tx.init, params)
+        jax.clear_caches()
+        start = time.perf_counter()
+        step = jax.jit(with_jax.make_step(tx, sparse, loss_fn), donate_argnums=0)
+        step.lower(state, np.zeros((count, 256), np.int32)).compile()
+        return time.perf_counter() - start
+
+    columns = "Tables", "jaxops, s", "optax, s", "Speed-up", "Target"
+    header("Tracing and compiling an Adam step", *columns)
+    for count in (30, 100, 300):
+        runs = [(seconds(count, True), seconds(count, False)) for _ in range(3)]
+        ours, dense = np.median(runs, axis=0)
+        row(count, f"{ours:.1f}", f"{dense:.1f}", *against_target(dense / ours, 1 / 1.5))
 
 
 def eager_calls() -> None:

@@ -2,37 +2,32 @@
 
 import importlib.util
 from collections.abc import Callable
+from typing import NamedTuple
 
 import optax
 import with_jax
 import with_tensorflow
-from harness import Contender, Work, header, normal, race, row, show
+from harness import Contender, Work, against_target, header, normal, race, row, show
 
 import jaxops
 
 WORK = Work()
-Pair = dict[str, Contender]
+Contenders = dict[str, Contender]
 
 
-def sparse_op(work: Work) -> Pair:
+def sparse_op(work: Work) -> Contenders:
     return {"jaxops": with_jax.sparse_op(work), "TensorFlow": with_tensorflow.sparse_op(work)}
 
 
-def step_against_optax() -> Pair:
+def rmsprop_step() -> Contenders:
     return {
-        "jaxops": with_jax.training(WORK, with_jax.sparse_rmsprop()),
+        "jaxops": with_jax.training(WORK, with_jax.sparse_rmsprop(), checked=True),
         "`optax.rmsprop`": with_jax.training(WORK, with_jax.dense_rmsprop(), sparse=False),
+        "TensorFlow v1 optimizer": with_tensorflow.training(WORK),
     }
 
 
-def step_against_tensorflow(work: Work = WORK) -> Pair:
-    return {
-        "jaxops": with_jax.training(work, with_jax.sparse_rmsprop(), checked=True),
-        "TensorFlow v1 optimizer": with_tensorflow.training(work),
-    }
-
-
-def lazy_against_optax() -> Pair:
+def lazy_against_optax() -> Contenders:
     tx = optax.adamw(with_jax.LR)
     return {
         "jaxops": with_jax.training(WORK, jaxops.lazy(tx)),
@@ -40,7 +35,7 @@ def lazy_against_optax() -> Pair:
     }
 
 
-def lazy_against_torch() -> Pair:
+def lazy_against_torch() -> Contenders:
     import with_torch  # A large install, which only this row needs.
 
     return {
@@ -49,21 +44,19 @@ def lazy_against_torch() -> Pair:
     }
 
 
-def table_sizes() -> Pair:
-    return {
-        "jaxops": with_jax.training(Work(rows=4_000_000), with_jax.sparse_rmsprop()),
-        "itself at 400,000 rows": with_jax.training(Work(rows=400_000), with_jax.sparse_rmsprop()),
-    }
+def against_itself(work: Work, name: str, other: Work) -> Contenders:
+    works = {"jaxops": work, name: other}
+    return {key: with_jax.training(x, with_jax.sparse_rmsprop()) for key, x in works.items()}
 
 
-def accumulator() -> Pair:
+def accumulator() -> Contenders:
     return {
         "jaxops": with_jax.accumulator(WORK, 8),
         "TensorFlow": with_tensorflow.accumulator(WORK, 8),
     }
 
 
-def dense_op() -> Pair:
+def dense_op() -> Contenders:
     return {
         "jaxops": with_jax.dense_op(),
         "TensorFlow": with_tensorflow.dense_op(),
@@ -71,7 +64,7 @@ def dense_op() -> Pair:
     }
 
 
-def micro_steps() -> Pair:
+def micro_steps() -> Contenders:
     def window(tx: optax.GradientTransformation) -> Contender:
         one = with_jax.dense_updates(tx, 2**22)
         return Contender(lambda grad: [one.call(grad) for _ in range(8)], one.inputs, one.result)
@@ -83,36 +76,47 @@ def micro_steps() -> Pair:
     }
 
 
-def sums() -> Pair:
+def sums() -> Contenders:
     terms = [normal(2**22, seed=i) for i in range(32)]
     return {"jaxops": with_jax.sum_of(terms), "`tf.add_n`": with_tensorflow.sum_of(terms)}
 
 
-# Each: the contenders, the target for the fastest peer's time over ours, and the calls in a turn.
-CASES: dict[str, tuple[Callable[[], Pair], float, int]] = {
-    "Sparse op, Zipf ids": (lambda: sparse_op(WORK), 3, 20),
-    "Sparse op, distinct ids": (lambda: sparse_op(Work(distribution="distinct")), 3, 20),
-    "Step, `rmsprop`, against optax": (step_against_optax, 30, 8),
-    "Step, `rmsprop`, against TensorFlow": (step_against_tensorflow, 1.6, 20),
-    "Step, `lazy(adamw)`": (lazy_against_optax, 25, 8),
-    "Step, `lazy(adam)`": (lazy_against_torch, 1.1, 20),
-    "Step at 4,000,000 rows": (table_sizes, 1 / 1.3, 20),
-    "8 sparse applies and a take": (accumulator, 1.5, 10),
-    "Dense op, 2^24 values": (dense_op, 1 / 1.05, 10),
-    "8 micro-steps of `accumulate_gradients(adam, 8)`, 2^22 values": (micro_steps, 2, 3),
-    "`accumulate_n`, 32 x 2^22 values": (sums, 1 / 1.05, 10),
+class Case(NamedTuple):
+    contenders: Callable[[], Contenders]
+    targets: list[float]
+    """For each peer in order, the least ratio of its time to ours."""
+    calls: int
+    """How many calls make a turn."""
+
+
+CASES = {
+    "Sparse op, Zipf ids": Case(lambda: sparse_op(WORK), [9], 20),
+    "Sparse op, distinct ids": Case(lambda: sparse_op(Work(distribution="distinct")), [3], 20),
+    "Step, `rmsprop`": Case(rmsprop_step, [55, 1.6], 8),
+    "Step, `lazy(adamw)`": Case(lazy_against_optax, [50], 8),
+    "Step, `lazy(adam)`": Case(lazy_against_torch, [2.2], 20),
+    "Step at 4,000,000 rows": Case(
+        lambda: against_itself(Work(4_000_000), "itself at 400,000", Work(400_000)), [1 / 1.3], 20
+    ),
+    "Step with 81,920 ids": Case(
+        lambda: against_itself(Work(ids=81_920), "itself with 8,192", WORK), [1 / 10], 10
+    ),
+    "8 sparse applies and a take": Case(accumulator, [4], 10),
+    "Dense op, 2^24 values": Case(dense_op, [1.3, 1 / 1.05], 10),
+    "8 micro-steps of `accumulate_gradients(adam, 8)`, 2^22 values": Case(micro_steps, [2], 3),
+    "`accumulate_n`, 32 x 2^22 values": Case(sums, [1], 10),
 }
 
 
 def run(only: str = "") -> None:
     header("Against peers", "Work", "jaxops, ms", "Peer", "Peer, ms", "Speed-up", "Target")
-    for name, (contenders, target, calls) in CASES.items():
-        if contenders is lazy_against_torch and not importlib.util.find_spec("torch"):
+    for name, case in CASES.items():
+        if case.contenders is lazy_against_torch and not importlib.util.find_spec("torch"):
             row(name, "not run: PyTorch is not installed", *[""] * 4)
         elif only in name:
-            times = race(contenders(), calls)
+            times = race(case.contenders(), case.calls)
             ours = times.pop("jaxops")
-            peer = min(times, key=lambda peer: times[peer][1])
-            ratio = times[peer][1] / ours[1]
-            verdict = f"{target:.2g}x" + ("" if ratio >= target else ", **missed**")
-            row(name, show(ours), peer, show(times[peer]), f"{ratio:.3g}x", verdict)
+            start = name, show(ours)
+            for (peer, theirs), target in zip(times.items(), case.targets, strict=True):
+                row(*start, peer, show(theirs), *against_target(theirs[1] / ours[1], target))
+                start = "", ""

@@ -12,6 +12,8 @@ import jax
 import overheads
 import sweeps
 
+import jaxops
+
 
 def describe_machine() -> None:
     cpu = platform.processor() or platform.machine()
@@ -22,7 +24,7 @@ def describe_machine() -> None:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{package} {importlib.metadata.version(package)}")
     print(f"{cpu}, {os.cpu_count()} cores; JAX on {jax.devices()[0].device_kind}")
-    print(", ".join(versions))
+    print(", ".join(versions), "with" if jaxops.has_kernels() else "without", "the native kernels")
     print("Times are medians, with the quartiles in brackets.")
 
 
@@ -41,6 +43,7 @@ def main() -> None:
         "stages": sweeps.stages,
         "memory": overheads.memory,
         "compile": overheads.compile_time,
+        "tables": overheads.compile_many_tables,
         "eager": overheads.eager_calls,
     }
     parser = argparse.ArgumentParser(description=__doc__)

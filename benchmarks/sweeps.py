@@ -44,7 +44,6 @@ def variations() -> None:
     header("Variations of the step", "Change", "jaxops, ms", "optax, ms", "Speed-up")
     for name, change in {
         "256 ids": {"ids": 256},
-        "81,920 ids": {"ids": 81_920},
         "Width 1": {"width": 1},
         "Width 16": {"width": 16},
         "Width 256": {"width": 256},

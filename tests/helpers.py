@@ -19,6 +19,11 @@ BFLOAT16_IN_PLACE = pytest.param(
 )
 
 
+def import_nnx():
+    """flax.nnx imports JAX's private names, so it can lag a JAX release, as it does 0.12.2."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
 def is_sparse(x):
     return isinstance(x, jaxops.RowSparse)
 

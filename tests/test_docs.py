@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxops
-from tests.helpers import ROOT
+from tests.helpers import ROOT, import_nnx
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -21,13 +21,19 @@ PAGES = {
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_the_code_on_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
-    source = "\n".join(PAGES[page])
+def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
+    source = "\n".join(block for block in PAGES[page] if "nnx" not in block)
     if "import tensorflow" in source:
         pytest.importorskip("tensorflow")
     assert "assert " in source, "a page must check its own results"
     monkeypatch.chdir(tmp_path)
-    exec(compile(source, page, "exec"), {"__name__": "__main__"})
+    names = {"__name__": "__main__"}
+    exec(compile(source, page, "exec"), names)
+    # Last, so that the rest of the page runs where nnx cannot.
+    for block in PAGES[page]:
+        if "nnx" in block:
+            import_nnx()
+            exec(compile(block, page, "exec"), names)
 
 
 @pytest.mark.parametrize("name", [n for n in jaxops.__all__ if n != "PAD" and "Stat" not in n])

@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 
 import jaxops
-from tests.helpers import MB, assert_close, is_sparse, listed, temporary_bytes
+from tests.helpers import MB, assert_close, import_nnx, is_sparse, listed, temporary_bytes
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -26,13 +25,18 @@ class Linen(nn.Module):
         return nn.Dense(1)(nn.Embed(self.rows, 8, dtype=self.dtype)(ids))[..., 0]
 
 
-class Nnx(nnx.Module):
-    def __init__(self, rows=50):
-        self.embed = nnx.Embed(rows, 8, rngs=nnx.Rngs(0))
-        self.out = nnx.Linear(8, 1, rngs=nnx.Rngs(1))
+def nnx_model(rows=50):
+    nnx = import_nnx()
 
-    def __call__(self, ids):
-        return self.out(self.embed(ids))[..., 0]
+    class Model(nnx.Module):
+        def __init__(self):
+            self.embed = nnx.Embed(rows, 8, rngs=nnx.Rngs(0))
+            self.out = nnx.Linear(8, 1, rngs=nnx.Rngs(1))
+
+        def __call__(self, ids):
+            return self.out(self.embed(ids))[..., 0]
+
+    return Model()
 
 
 class Equinox(eqx.Module):
@@ -53,7 +57,8 @@ def linen(**settings):
 
 
 def from_nnx():
-    graph, state = nnx.split(Nnx())
+    nnx = import_nnx()
+    graph, state = nnx.split(nnx_model())
     return state, lambda state, ids: nnx.merge(graph, state)(ids)
 
 
@@ -132,7 +137,8 @@ def test_flax_train_state():
 
 
 def test_nnx_optimizer():
-    model = Nnx(ROWS)
+    nnx = import_nnx()
+    model = nnx_model(ROWS)
     optimizer = nnx.Optimizer(model, TX, wrt=nnx.Param)
     before = jnp.copy(model.embed.embedding[...])
 

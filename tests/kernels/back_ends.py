@@ -15,11 +15,11 @@ needs_kernels = pytest.mark.skipif(not jaxops.has_kernels(), reason="needs the n
 
 
 def without_kernels():
-    return mock.patch.object(native, "provides", lambda target: False)
+    return mock.patch.object(native, "provides", return_value=False)
 
 
 def as_on_an_accelerator():
-    return mock.patch.object(primitive, "_has_whole_arrays", lambda context: False)
+    return mock.patch.object(primitive, "_has_whole_arrays", return_value=False)
 
 
 @contextlib.contextmanager

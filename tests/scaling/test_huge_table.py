@@ -6,6 +6,7 @@ import pytest
 
 import jaxops
 from tests.helpers import train_step
+from tests.kernels.back_ends import kernels_in
 
 
 @pytest.mark.slow
@@ -22,7 +23,9 @@ def test_the_last_rows_of_a_table_of_over_2_to_the_31_values(tx, length):
     assert table.size > 2**31
     step = jax.jit(train_step(lambda t, ids: t[ids].sum(), tx, True), donate_argnums=(0, 1))
     ids = np.resize([rows - 1, 2**25, 5], length)
-    table, state, _ = step(table, tx.init(table), ids)
+    state = tx.init(table)
+    assert ("update_rows" in kernels_in(step.lower(table, state, ids))) == jaxops.has_kernels()
+    table, state, _ = step(table, state, ids)
     table, _, loss = step(table, state, ids)
 
     host = np.asarray(table).view(np.uint16)
