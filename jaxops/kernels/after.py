@@ -20,7 +20,8 @@ def after(ids: Ids, earlier: PyTree) -> Ids:
     arrays = [
         lax.stop_gradient(x)
         for x in jax.tree.leaves(earlier)
-        if (jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool)
+        if isinstance(x, jax.Array)
+        and (jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool)
         and x.size
         and mesh.varying_axes(jax.typeof(x)) <= axes
     ]

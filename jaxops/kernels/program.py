@@ -66,6 +66,15 @@ class Program(NamedTuple):
     def num_inputs(self) -> int:
         return 1 + self.num_tables + self.num_operands
 
+    def is_replaced_by(self, table: int, source: int) -> bool:
+        """Whether the table's old rows reach the other results only through the value `source`."""
+        reached = {1 + table}
+        for index, (_, sources) in enumerate(self.instructions, self.num_inputs):
+            if index != source and not reached.isdisjoint(sources):
+                reached.add(index)
+        results = [index for _, index in self.stores] + [*(self.update or ())][:1]
+        return reached.isdisjoint(results)
+
 
 _MEANINGS: dict[Op, Callable[..., jax.Array]] = {
     Op.COPY: lambda x: x,
@@ -94,9 +103,16 @@ _MEANINGS: dict[Op, Callable[..., jax.Array]] = {
 
 
 def run(
-    program: Program, grad: Rows, rows: Sequence[Rows], operands: Sequence[jax.Array]
+    program: Program,
+    grad: Rows,
+    rows: Sequence[Rows],
+    operands: Sequence[jax.Array],
+    passing: Callable[[int, jax.Array], jax.Array] = lambda index, value: value,
 ) -> tuple[list[Rows], Rows | None]:
-    """In plain JAX, the new rows for each of the program's stores, and its update."""
+    """In plain JAX, the new rows for each of the program's stores, and its update.
+
+    Each instruction's result goes through `passing`, with its number.
+    """
 
     def with_rank(x: jax.Array, rank: int) -> jax.Array:
         return x if x.ndim in (0, rank) else x.reshape(x.shape[0], *[1] * (rank - 1))
@@ -109,7 +125,7 @@ def run(
         args = [values[i] for i in sources]
         if op is Op.ROW_SUM:
             args = [jnp.broadcast_to(args[0], grad.shape)]
-        values.append(_MEANINGS[op](*args).astype(jnp.float32))
+        values.append(passing(len(values), _MEANINGS[op](*args).astype(jnp.float32)))
     new = [result(index, rows[table].shape, rows[table].dtype) for table, index in program.stores]
     return new, program.update and result(program.update[0], grad.shape, program.update[1])
 

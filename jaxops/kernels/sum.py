@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops import _dtypes
-from jaxops._types import Array
+from jaxops._types import Array, Aval, Leaf
+from jaxops.kernels.native import has_kernels
 from jaxops.kernels.primitive import Kernel, holds_floats
 
 # Smaller terms are in the cache, where XLA's own loop is as fast.
@@ -20,6 +21,15 @@ def sum_terms(terms: list[Array], dtype: np.dtype) -> jax.Array:
     return _KERNEL(*terms, dtype=dtype)[0]
 
 
+def is_native(term: Leaf) -> bool:
+    """Whether a sum of terms like this one can run on the kernel."""
+    return isinstance(term, jax.Array | np.ndarray) and _accepts(term) and has_kernels()
+
+
+def _accepts(*terms: Aval, **_: object) -> bool:
+    return holds_floats(*terms) and math.prod(terms[0].shape) >= _MIN_VALUES
+
+
 def _reference(*terms: jax.Array, dtype: np.dtype) -> list[jax.Array]:
     return [functools.reduce(jnp.add, map(_dtypes.widen, terms)).astype(dtype)]
 
@@ -28,5 +38,5 @@ _KERNEL = Kernel(
     "sum",
     reference=_reference,
     result_types=lambda first, *_, dtype: [first.update(dtype=dtype, weak_type=False)],
-    accepts=lambda *terms, dtype: holds_floats(*terms) and math.prod(terms[0].shape) >= _MIN_VALUES,
+    accepts=_accepts,
 )

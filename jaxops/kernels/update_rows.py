@@ -10,7 +10,7 @@ from jax import lax
 from jaxops._types import Aval, Ids, PyTree, Rows, Table
 from jaxops.kernels import mesh
 from jaxops.kernels.after import after
-from jaxops.kernels.indexing import PAD, per_row, zero_padding
+from jaxops.kernels.indexing import PAD, gather, per_row, zero_padding
 from jaxops.kernels.merge import merge
 from jaxops.kernels.primitive import Kernel, holds_floats
 from jaxops.kernels.program import Program, encode, run
@@ -52,11 +52,28 @@ def _reference(
     if not is_merged:
         ids, values, _ = merge(ids, values, num_rows)
     tables, operands = arrays[: program.num_tables], arrays[program.num_tables :]
-    rows = [read_rows(table, ids) for table in tables]
-    new, update = run(program, values, rows, operands)
-    ids = after(ids, rows)
-    stores = zip(program.stores, new, strict=True)
-    results = [ids, *(write_rows(tables[table], ids, x) for (table, _), x in stores)]
+    early = {
+        source: table
+        for table, source in program.stores
+        if (tables[table].dtype, tables[table].shape[1:]) == (jnp.float32, values.shape[1:])
+        and program.is_replaced_by(table, source)
+    }
+    written: dict[int, Table] = {}
+
+    def write_early(index: int, rows: Rows) -> Rows:
+        # Reading the rows back lets XLA fuse each read, the arithmetic and the write into one pass.
+        # Reusing the value would make it keep a copy.
+        if index not in early or rows.shape != values.shape:
+            return rows
+        written[early[index]] = write_rows(tables[early[index]], ids, rows)
+        return gather(written[early[index]], ids)
+
+    rows = [(gather if i in early.values() else read_rows)(x, ids) for i, x in enumerate(tables)]
+    new, update = run(program, values, rows, operands, write_early)
+    late = {i: x for (i, _), x in zip(program.stores, new, strict=True) if i not in written}
+    late_ids = after(ids, [rows[i] for i in late])
+    written |= {i: write_rows(tables[i], late_ids, x) for i, x in late.items()}
+    results = [ids, *(written[table] for table, _ in program.stores)]
     return results if update is None else [*results, zero_padding(ids, update)]
 
 

@@ -12,7 +12,7 @@ from jax import lax
 from jaxops import _checks, _dtypes
 from jaxops._tree import Layout
 from jaxops._types import Array, Leaf, PartialShape, PyTree
-from jaxops.kernels.sum import sum_terms
+from jaxops.kernels.sum import is_native, sum_terms
 from jaxops.sparse.row_sparse import RowSparse, check_gradient, concatenate, is_sparse, unbatched
 
 # Terms that already exist are added this many at a time, by a kernel that reads each once.
@@ -80,7 +80,8 @@ def _terms_at_a_time(inputs: Sequence[PyTree]) -> int:
     if len(inputs) > _LONG_LIST:
         return _TERMS_PER_LOOP
     is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(inputs))
-    return _TERMS_PER_CALL if is_traced else _TERMS_PER_PASS
+    has_kernel = not is_traced and any(map(is_native, jax.tree.leaves(inputs[:1])))
+    return _TERMS_PER_PASS if has_kernel else _TERMS_PER_CALL
 
 
 class _Sum:

@@ -63,16 +63,20 @@ def rms_prop_step(
     grad = grad.astype(dtype)
     kept = rho if idle_steps is None else rho ** (idle_steps.astype(real) + 1)
 
+    new: Slots = {}
+
+    def store(name: str, value: jax.Array) -> jax.Array:
+        """Going on from the stored value, if it is not rounded, leaves the old slot one reader."""
+        new[name] = hyper.commit(value, slots[name])
+        return new[name] if new[name].dtype == value.dtype else value
+
     # TensorFlow's dense kernel has ms + (g^2 - ms) * (1 - rho), which can cancel to zero.
-    variance = kept * slots["ms"].real.astype(real) + (1 - rho) * _dtypes.abs_sq(grad)
-    new = {"ms": variance}
+    variance = store("ms", kept * slots["ms"].real.astype(real) + (1 - rho) * _dtypes.abs_sq(grad))
     if "mg" in slots:
-        new["mg"] = kept.astype(dtype) * slots["mg"].astype(dtype) + (1 - rho).astype(dtype) * grad
+        mean = kept.astype(dtype) * slots["mg"].astype(dtype) + (1 - rho).astype(dtype) * grad
         # Rounding alone takes the difference below zero when the gradient is steady.
-        variance = jnp.maximum(variance - _dtypes.abs_sq(new["mg"]), 0)
+        variance = jnp.maximum(variance - _dtypes.abs_sq(store("mg", mean)), 0)
     step = lr.astype(dtype) * grad * lax.rsqrt(variance + epsilon).astype(dtype)
     if "mom" in slots:
-        step = new["mom"] = momentum.astype(dtype) * slots["mom"].astype(dtype) + step
-    if hyper.valid is not None:
-        step = jnp.where(hyper.valid, step, 0)
-    return step, {name: hyper.commit(x, slots[name]) for name, x in new.items()}
+        step = store("mom", momentum.astype(dtype) * slots["mom"].astype(dtype) + step)
+    return step if hyper.valid is None else jnp.where(hyper.valid, step, 0), new

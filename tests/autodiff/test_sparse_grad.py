@@ -182,3 +182,10 @@ def test_name_scopes_are_kept():
 
     lowered = jax.jit(jaxops.sparse_grad(loss, True)).lower(jnp.ones(5))
     assert "my_encoder" in lowered.as_text(debug_info=True)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_constant_loss_lists_no_rows(wrap):
+    grad_fn = jaxops.value_and_sparse_grad(lambda t: (0.0, t[1]), True, has_aux=True)
+    (loss, row), grads = wrap(grad_fn)(jnp.arange(3.0))
+    assert (loss, row, grads.indices.tolist()) == (0, 1, [])
