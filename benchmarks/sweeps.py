@@ -122,8 +122,9 @@ def stages() -> None:
         {
             "Lookup": stage(lambda p, ids: look_up(p["table"], ids)[0][1]),
             "Model, forward and backward": stage(lambda p, ids: grad_fn(p, ids)["table"].values),
-            "Merge": stage(lambda p, ids: grad_fn(p, ids)["table"].coalesce().values),
-            "Row update": with_jax.training(WORK, with_jax.sparse_rmsprop()),
+            "Merging, updating and adding the rows": with_jax.training(
+                WORK, with_jax.sparse_rmsprop()
+            ),
         },
         30,
     )
