@@ -26,7 +26,8 @@ inline void Prefetch(const void* start, int64_t bytes) {
   }
 }
 
-enum class Type { kFloat32, kBfloat16, kFloat16, kInt32, kOther };
+// Kernels compute with the first three, and can only move any of the float8 types.
+enum class Type { kFloat32, kBfloat16, kFloat16, kInt32, kFloat8, kOther };
 
 // A row-major array, with every axis but the first folded into `width`. A scalar is 1 x 1.
 struct Array {
@@ -37,7 +38,10 @@ struct Array {
 
   bool is_float() const { return type <= Type::kFloat16; }
   int64_t size() const { return rows * width; }
-  int64_t item_bytes() const { return type == Type::kBfloat16 || type == Type::kFloat16 ? 2 : 4; }
+  int64_t item_bytes() const {
+    if (type == Type::kFloat8) return 1;
+    return type == Type::kBfloat16 || type == Type::kFloat16 ? 2 : 4;
+  }
   int64_t row_bytes() const { return width * item_bytes(); }
   char* row(int64_t i) const { return data + i * row_bytes(); }
   char* item(int64_t i) const { return data + i * item_bytes(); }

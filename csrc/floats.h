@@ -87,10 +87,11 @@ inline void Copy(void* __restrict to, const void* __restrict from, int64_t bytes
     *reinterpret_cast<Vector*>(out + i) = *reinterpret_cast<const Vector*>(in + i);
     asm volatile("");
   }
-  for (; i < bytes; i += 2) {
+  for (; i + 2 <= bytes; i += 2) {
     std::memcpy(out + i, in + i, 2);
     asm volatile("");
   }
+  if (i < bytes) out[i] = in[i];
 }
 
 template <bool kAdd, class Isa>

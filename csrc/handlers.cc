@@ -26,6 +26,14 @@ Type TypeOf(ffi::DataType type) {
     case ffi::BF16: return Type::kBfloat16;
     case ffi::F16: return Type::kFloat16;
     case ffi::S32: return Type::kInt32;
+    case ffi::F8E3M4:
+    case ffi::F8E4M3:
+    case ffi::F8E4M3B11FNUZ:
+    case ffi::F8E4M3FN:
+    case ffi::F8E4M3FNUZ:
+    case ffi::F8E5M2:
+    case ffi::F8E5M2FNUZ:
+    case ffi::F8E8M0FNU: return Type::kFloat8;
     default: return Type::kOther;
   }
 }

@@ -15,7 +15,7 @@ import numpy as np
 from jax.experimental import checkify
 from jax.typing import DTypeLike
 
-from jaxops import _dtypes
+from jaxops import _boxes, _dtypes
 from jaxops._types import Array, Flag, Jaxpr, Leaf, PartialShape, Scalar
 
 
@@ -56,6 +56,8 @@ def _without_effects(closed: Jaxpr) -> Jaxpr:
 
 def _numeric(name: str, x: Leaf) -> Array:
     """`x` as a JAX or NumPy array, with no value narrowed yet."""
+    if not is_array(x):
+        x = _boxes.unboxed(x)
     if not is_array(x):
         leaves = jax.tree.leaves(x) if isinstance(x, list | tuple | range) else [x]
         if not all(is_array(v) or isinstance(v, int | float | complex | range) for v in leaves):
@@ -190,6 +192,14 @@ def same_kind(name: str, dtype: DTypeLike, other: str, expected: DTypeLike) -> N
     """Both real floats or both complex, of any width."""
     if not _dtypes.is_inexact(dtype) or _dtypes.is_complex(dtype) != _dtypes.is_complex(expected):
         raise TypeError(f"{name} has dtype {dtype}, but {other} has {expected}")
+
+
+def on_device(name: str, x: Array) -> None:
+    if isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host:
+        raise ValueError(
+            f"{name} is in host memory, where JAX cannot index it with ids on a device; move it "
+            "with jax.device_put(x, jax.memory.Space.Device) for the step, and back afterwards"
+        )
 
 
 def param_like(name: str, x: Leaf) -> Array:

@@ -44,10 +44,10 @@ def as_dict(rows):
     return dict(pairs)
 
 
-def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
+def assert_close(actual, expected, rtol=1e-5, atol=1e-6, equal_nan=False):
     def compare(a, b):
         assert np.shape(a) == np.shape(b)
-        np.testing.assert_allclose(f64(a), f64(b), rtol=rtol, atol=atol)
+        np.testing.assert_allclose(f64(a), f64(b), rtol=rtol, atol=atol, equal_nan=equal_nan)
 
     jax.tree.map(compare, densify(actual), densify(expected))
 

@@ -62,7 +62,7 @@ class Accumulator:
             return "bad_index"
         if self.skip_nonfinite and weight and not is_finite:
             return "non_finite"
-        return "overflow" if len(self.rows | rows) > self.capacity else "accepted"
+        return "overflow" if weight and len(self.rows | rows) > self.capacity else "accepted"
 
     def apply(self, local_step, dense, ids, values, weight):
         verdict = self.verdict(local_step, dense, ids, values, weight)
@@ -72,8 +72,8 @@ class Accumulator:
         self.count += 1
         self.weight += weight
         self.dense += weight * f64(dense) if weight else np.zeros_like(dense, float)
-        for row, value in row_sums(ids, values).items():
-            self.rows[row] = self.rows.get(row, 0) + (weight * value if weight else 0)
+        for row, value in row_sums(ids, values).items() if weight else ():
+            self.rows[row] = self.rows.get(row, 0) + weight * value
             self.row_weights[row] = self.row_weights.get(row, 0) + weight
 
     def take(self):

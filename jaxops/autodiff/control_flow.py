@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.extend.core import primitives as p
+from jax.sharding import NamedSharding
 
 from jaxops._types import Jaxpr, PyTree, Rows, Table
 from jaxops.autodiff import liveness
@@ -31,15 +32,30 @@ Rewrite = Callable[[Jaxpr, Views, Sequence[bool]], Program]
 
 
 def _jit(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -> Program:
-    return rewrite(eqn.params["jaxpr"], views, live)
+    body = rewrite(eqn.params["jaxpr"], views, live)
+
+    def placed(values: Sequence[Operand], shardings: Sequence[object]) -> list[Operand]:
+        return [
+            lax.with_sharding_constraint(x, sharding)
+            if _is_a_hint(sharding) and not isinstance(x, View)
+            else x
+            for x, sharding in zip(values, shardings, strict=True)
+        ]
+
+    def run(tables: Sequence[Table], args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
+        results, ids = body.run(tables, placed(args, eqn.params["in_shardings"]), zeros)
+        return placed(results, eqn.params["out_shardings"]), ids
+
+    return body._replace(run=run)
 
 
 def _remat(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -> Program:
-    body = rewrite(eqn.params["jaxpr"], views, live)
-    prevent_cse = bool(np.any(eqn.params["prevent_cse"]))
+    params = jaxprs.params_of(eqn)
+    body = rewrite(params["jaxpr"], views, live)
+    prevent_cse = bool(np.any(params.get("prevent_cse", True)))
 
     def run(tables: Sequence[Table], args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
-        @functools.partial(jax.checkpoint, prevent_cse=prevent_cse, policy=eqn.params["policy"])
+        @functools.partial(jax.checkpoint, prevent_cse=prevent_cse, policy=params["policy"])
         def call(arrays: list, zeros: list) -> tuple[list, list]:
             results, ids = body.run(tables, _with_views(arrays, views), zeros)
             return _without_views(tables, results, body.views), ids
@@ -67,7 +83,7 @@ def _cond(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -
             return _without_views(tables, results, outputs), ids
 
         calls = [functools.partial(call, taken) for taken in range(len(branches))]
-        results, ids = lax.switch(args[0], calls)
+        results, ids = jaxprs.switch_like(eqn, args[0], calls)
         return _with_views(results, outputs), ids
 
     return Program(run, outputs, [site for branch in branches for site in branch.sites])
@@ -115,7 +131,16 @@ def _scan(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -
     return Program(run, outputs, sites)
 
 
-RULES = {p.jit_p: _jit, p.remat_p: _remat, p.cond_p: _cond, p.scan_p: _scan}
+_RULES = {p.jit_p: _jit, p.remat_p: _remat, "RematTraced": _remat, p.cond_p: _cond, p.scan_p: _scan}
+
+
+def rule_for(eqn: JaxprEqn) -> Callable[..., Program] | None:
+    return _RULES.get(eqn.primitive) or _RULES.get(jaxprs.name_of(eqn))
+
+
+def _is_a_hint(sharding: object) -> bool:
+    """Whether it tells the compiler something that the types do not."""
+    return isinstance(sharding, NamedSharding) and not sharding.mesh.explicit_axes
 
 
 def _no_rows(site: Site) -> jax.Array:

@@ -10,10 +10,9 @@ import jax
 from jax.extend.core import JaxprEqn, Literal
 from jax.extend.core import primitives as p
 
-from jaxops import _dtypes
 from jaxops._types import Atom, Jaxpr
-from jaxops.tracing.jaxprs import open_jaxpr, scan_split
-from jaxops.tracing.primitives import Trait, has
+from jaxops.tracing.jaxprs import bodies, open_jaxpr, scan_split
+from jaxops.tracing.primitives import Trait, has, has_tangent, stops_gradient
 
 
 def live_variables(jaxpr: Jaxpr, live_outputs: Sequence[bool]) -> set[Atom]:
@@ -21,7 +20,7 @@ def live_variables(jaxpr: Jaxpr, live_outputs: Sequence[bool]) -> set[Atom]:
 
     def mark(atoms: Sequence[Atom], flags: Sequence[bool]) -> None:
         for atom, flag in zip(atoms, flags, strict=True):
-            if flag and not isinstance(atom, Literal) and _has_tangent(atom):
+            if flag and not isinstance(atom, Literal) and has_tangent(atom.aval):
                 live.add(atom)
 
     mark(jaxpr.outvars, live_outputs)
@@ -35,10 +34,10 @@ def live_operands(eqn: JaxprEqn, live_outputs: Sequence[bool]) -> list[bool]:
     # What is written to a mutable reference can come back anywhere.
     if not all(isinstance(x.aval, jax.core.ShapedArray) for x in (*eqn.invars, *eqn.outvars)):
         return [True] * len(eqn.invars)
-    if not any(live_outputs) or has(eqn, Trait.NO_GRADIENT):
+    if not any(live_outputs) or stops_gradient(eqn):
         return [False] * len(eqn.invars)
     if has(eqn, Trait.CALL):
-        return _live_inputs(params["jaxpr"], live_outputs)
+        return _live_inputs(bodies(eqn)[0], live_outputs)
     if primitive is p.cond_p:
         branches = [_live_inputs(branch, live_outputs) for branch in params["branches"]]
         return [False, *map(any, zip(*branches, strict=True))]
@@ -70,7 +69,3 @@ def _live_inputs(closed: Jaxpr, live_outputs: Sequence[bool]) -> list[bool]:
     jaxpr, _ = open_jaxpr(closed)
     live = live_variables(jaxpr, live_outputs)
     return [var in live for var in jaxpr.invars]
-
-
-def _has_tangent(var: Atom) -> bool:
-    return not isinstance(var.aval, jax.core.ShapedArray) or _dtypes.is_inexact(var.aval.dtype)

@@ -17,7 +17,7 @@ from jax.extend.core import primitives as p
 
 from jaxops import _dtypes
 from jaxops._types import Array, Atom, Aval, Rows, Scalar, Shape, Table
-from jaxops.autodiff.program import Operand, Outcome, Program, Site, View
+from jaxops.autodiff.program import Operand, Outcome, Program, Site, View, materialize
 from jaxops.kernels import mesh
 from jaxops.kernels.indexing import PAD
 from jaxops.kernels.read import read_rows
@@ -50,7 +50,9 @@ def lookup(eqn: JaxprEqn, view: View, is_live: bool) -> Program | None:
     has_site = is_live and not view.is_frozen
 
     def run(tables: Sequence[Table], args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
-        table = tables[view.table]
+        # The rows can be read only in the memory that the model reads them in.
+        moves = tuple(x for x in view.deferred if _changes_memory(x))
+        (table,) = materialize(tables, [View(view.table, moves)])
         read = rule.plan(*map(mesh.retype, args[1:]))
         with mesh.context_of(table):
             rows = read_rows(table, mesh.retype(read.ids))
@@ -162,6 +164,11 @@ _RULES = {
     p.slice_p: _slice,
     p.broadcast_in_dim_p: _only_row,
 }
+
+
+def _changes_memory(eqn: JaxprEqn) -> bool:
+    before, after = _aval(eqn.invars[0]), _aval(eqn.outvars[0])
+    return eqn.primitive is p.device_put_p and before.memory_space != after.memory_space
 
 
 def _is_every_row(height: int, shape: Shape) -> bool:

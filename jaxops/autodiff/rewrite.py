@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+import jax
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxops import _dtypes
@@ -61,15 +62,15 @@ def rewrite(closed: Jaxpr, views: Sequence[View | None], live_outputs: Sequence[
 
 def _rewrite_equation(eqn: JaxprEqn, views: Sequence[View | None], live: Sequence[bool]) -> Program:
     if any(views):
-        if eqn.primitive in control_flow.RULES:
-            return control_flow.RULES[eqn.primitive](rewrite, eqn, views, live)
+        if rule := control_flow.rule_for(eqn):
+            return rule(rewrite, eqn, views, live)
         if views[0] and _can_wait(eqn):
             view = dataclasses.replace(views[0], deferred=(*views[0].deferred, eqn))
             return Program(lambda tables, args, zeros: ([view], []), [view])
         if views[0] and (program := lookup(eqn, views[0], any(live))):
             return program
         # A custom derivative is never looked into: its rule, not its body, gives the gradient.
-        refuse_dense_use(views, liveness.live_operands(eqn, live), eqn.primitive.name)
+        refuse_dense_use(views, liveness.live_operands(eqn, live), jaxprs.name_of(eqn))
     return Program(
         lambda tables, args, zeros: (jaxprs.bind(eqn, materialize(tables, args)), []),
         [None] * len(eqn.outvars),
@@ -81,4 +82,6 @@ def _can_wait(eqn: JaxprEqn) -> bool:
     if not has(eqn, Trait.KEEPS_VALUES) or len(eqn.outvars) != 1:
         return False
     result: Aval = eqn.outvars[0].aval
+    if not isinstance(result, jax.core.ShapedArray):  # A box, which must hold just the table.
+        return len(eqn.invars) == 1
     return _dtypes.is_inexact(result.dtype)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops import _checks, _dtypes
+from jaxops import _boxes, _checks, _dtypes
 from jaxops._tree import Layout, pick_tables
 from jaxops._types import Array, Axes, Jaxpr, Leaf, Params, PyTree, Scalar, Tables
 from jaxops.autodiff.program import DenseUse, Site, View, materialize
@@ -17,10 +17,14 @@ from jaxops.kernels.after import after
 from jaxops.kernels.indexing import zero_padding
 from jaxops.sparse.collectives import gather_rows
 from jaxops.sparse.row_sparse import RowSparse, concatenate, table_shape, unchecked
+from jaxops.tracing.primitives import has_tangent
 
+_OUTSIDE = "look rows up outside the {} function, or leave it out of tables"
 _REMEDIES = {
-    "custom_jvp_call": "look rows up outside the custom_jvp function, or leave it out of tables",
-    "custom_vjp_call": "look rows up outside the custom_vjp function, or leave it out of tables",
+    "custom_jvp_call": _OUTSIDE.format("custom_jvp"),
+    "custom_vjp_call": _OUTSIDE.format("custom_vjp"),
+    "CustomJVPTraced": _OUTSIDE.format("custom_jvp"),
+    "CustomVJPTraced": _OUTSIDE.format("custom_vjp"),
     "while": "a while loop has no reverse derivative, so use scan, or fori_loop with fixed bounds",
     "shard_map": "take the gradient inside the shard_map, or leave it out of tables",
 }
@@ -48,7 +52,7 @@ def value_and_sparse_grad(
 
     Raises:
         ValueError: When called, if `tables` matches nothing or the loss uses a table densely.
-        TypeError: When called, if the loss is not a real scalar.
+        TypeError: When called, if the loss is not a real scalar, or a param is a `jax.Ref`.
 
     Examples:
         >>> def loss(params, ids):
@@ -106,6 +110,10 @@ def _check_result(result: PyTree, has_aux: bool) -> tuple[Scalar, PyTree]:
 
 
 def _is_differentiable(x: Leaf) -> bool:
+    if isinstance(x, jax.Array):
+        return has_tangent(jax.typeof(x))
+    if contents := _boxes.contents(x):
+        return any(map(has_tangent, contents))
     return _dtypes.is_inexact(x.dtype) if _checks.is_array(x) else isinstance(x, float | complex)
 
 
@@ -114,9 +122,9 @@ def _differentiate(
 ) -> tuple[tuple[Scalar, PyTree], PyTree]:
     layout = Layout("params", params)
     table_at, dense_at = _sort_leaves(layout, tables)
-    arrays = [jnp.asarray(layout.leaves[i]) for i in table_at]
+    arrays = [jnp.asarray(_boxes.unboxed(layout.leaves[i])) for i in table_at]
     dense = [layout.leaves[i] for i in dense_at]
-    jaxpr, rebuild_aux = _trace(fun, layout, [*table_at, *dense_at])
+    jaxpr, rebuild_aux = _trace(fun, layout, table_at, dense_at)
 
     views = [View(table) for table in range(len(arrays))]
     live = [True] + [False] * (len(jaxpr.out_avals) - 1)
@@ -163,6 +171,7 @@ def _sort_leaves(layout: Layout, tables: Tables) -> tuple[list[int], list[int]]:
     table_at, dense_at = [], []
     for i, is_table in enumerate(pick_tables(tables, layout)):
         name, leaf = f"the table params{layout.paths[i]}", layout.leaves[i]
+        _refuse_reference(f"params{layout.paths[i]}", leaf)
         if is_table:
             table_shape(name, _checks.param_like(name, leaf).shape)
             table_at.append(i)
@@ -171,23 +180,43 @@ def _sort_leaves(layout: Layout, tables: Tables) -> tuple[list[int], list[int]]:
     return table_at, dense_at
 
 
+def _refuse_reference(name: str, leaf: Leaf) -> None:
+    types = [jax.typeof(leaf)] if isinstance(leaf, jax.Ref) else _boxes.contents(leaf) or []
+    if any(isinstance(x, jax.ref.AbstractRef) and _dtypes.is_inexact(x.dtype) for x in types):
+        raise TypeError(
+            f"{name} is a mutable Ref, which has no gradient; pass its value, ref[...], or if it "
+            "needs no gradient, pass it in another argument"
+        )
+
+
 def _trace(
-    fun: Callable[[PyTree], tuple[Scalar, PyTree]], layout: Layout, inputs: Sequence[int]
+    fun: Callable[[PyTree], tuple[Scalar, PyTree]],
+    layout: Layout,
+    table_at: list[int],
+    dense_at: list[int],
 ) -> tuple[Jaxpr, Callable[[Sequence[Array]], PyTree]]:
     """The jaxpr from some leaves to the loss and the arrays in aux, and how to rebuild aux."""
     aux: Leaf = None
     traced: list[int] = []
+    inputs = table_at + dense_at
+    boxers = {i: _boxes.boxer(layout.leaves[i]) for i in table_at}
 
     def flat(*values: Array) -> list[Array]:
         nonlocal aux, traced
-        loss, result = fun(layout.unflatten(_replace(layout.leaves, inputs, values)))
+        boxed = [boxers[i](x) if i in boxers else x for i, x in zip(inputs, values, strict=True)]
+        loss, result = fun(layout.unflatten(_replace(layout.leaves, inputs, boxed)))
         aux = Layout("aux", result)
-        traced = [i for i, leaf in enumerate(aux.leaves) if isinstance(leaf, jax.Array)]
+        traced = [
+            i
+            for i, leaf in enumerate(aux.leaves)
+            if isinstance(leaf, jax.Array) or _boxes.contents(leaf)
+        ]
         outputs = [aux.leaves[i] for i in traced]
         aux.leaves = _replace(aux.leaves, traced, [None] * len(traced))
         return [loss, *outputs]
 
-    jaxpr = jax.make_jaxpr(flat)(*(layout.leaves[i] for i in inputs))
+    arrays = (_boxes.unboxed(layout.leaves[i]) for i in table_at)
+    jaxpr = jax.make_jaxpr(flat)(*arrays, *(layout.leaves[i] for i in dense_at))
     return jaxpr, lambda values: aux.unflatten(_replace(aux.leaves, traced, values))
 
 

@@ -3,9 +3,11 @@
 from jaxops import _dtypes
 from jaxops._types import Ids, Rows, Table
 from jaxops.kernels import mesh
-from jaxops.kernels.indexing import gather, scatter
+from jaxops.kernels.indexing import scatter
 from jaxops.kernels.merge import merge
 from jaxops.kernels.primitive import Kernel, holds_floats
+from jaxops.kernels.read import read_rows
+from jaxops.kernels.write import write_rows
 
 
 def add_rows(table: Table, ids: Ids, rows: Rows) -> Table:
@@ -18,8 +20,8 @@ def _reference(table: Table, ids: Ids, rows: Rows) -> list[Table]:
         rows = mesh.replicate(rows.astype(table.dtype))
         return [scatter(table, mesh.replicate(ids), "add", rows)]
     ids, rows, _ = merge(ids, rows, table.shape[0])
-    sums = gather(table, ids).astype(rows.dtype) + rows
-    return [scatter(table, ids, "set", sums.astype(table.dtype))]
+    sums = read_rows(table, ids).astype(rows.dtype) + rows
+    return [write_rows(table, ids, sums)]
 
 
 _KERNEL = Kernel(

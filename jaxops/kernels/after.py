@@ -22,7 +22,7 @@ def after(ids: Ids, earlier: PyTree) -> Ids:
         for x in jax.tree.leaves(earlier)
         if isinstance(x, jax.Array)
         and (jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool)
-        and x.size
+        and x.size != 0
         and mesh.varying_axes(jax.typeof(x)) <= axes
     ]
     return _KERNEL(ids, *arrays)[0] if arrays else ids

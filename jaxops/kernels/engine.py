@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxops import _checks
 from jaxops._types import Array, Ids, PyTree, Rows, Table
 from jaxops.kernels import mesh
 from jaxops.kernels.after import after
@@ -23,7 +24,7 @@ from jaxops.kernels.write import write_rows
 from jaxops.tracing.graph import Graph, Node
 
 # With fewer rows, broadcasting would change the operations that a rule is traced to.
-MIN_LENGTH = 2
+_MIN_LENGTH = 2
 
 
 class Job(NamedTuple):
@@ -65,7 +66,9 @@ Rule = Callable[[list[Touched]], tuple[list[Change], PyTree]]
 
 def update_rows(rule: Rule, jobs: Sequence[Job]) -> tuple[list[Done], PyTree]:
     """Runs the rule on the listed rows, each listed once. Passes the rule's second result on."""
-    lengths, jobs = [len(job.ids) for job in jobs], list(map(_lengthened, jobs))
+    for table in (x for job in jobs for x in job.tables.values()):
+        _checks.on_device("a table, or a slot of its optimizer,", table)
+    lengths, jobs = [job.ids.shape[0] for job in jobs], list(map(_lengthened, jobs))
     merged = [merge(job.ids, job.values, job.num_rows) for job in jobs]
     touched = [
         Touched(m.values, {name: read_rows(x, m.ids) for name, x in job.tables.items()}, m.size)
@@ -155,9 +158,15 @@ def _operands(fusion: Fusion, values: dict[Node, Array]) -> list[jax.Array]:
     return [x.astype(jnp.float32) if x.dtype == bool else x for x in arrays]
 
 
+def padded_length(ids: Ids) -> int:
+    """How many rows a rule sees for these ids."""
+    length, is_symbolic = ids.shape[0], bool(jax.export.is_symbolic_dim(ids.shape[0]))
+    return length if is_symbolic else max(length, _MIN_LENGTH)
+
+
 def _lengthened(job: Job) -> Job:
-    if len(job.ids) >= MIN_LENGTH:
+    if not (missing := padded_length(job.ids) - job.ids.shape[0]):
         return job
-    widths = [(0, MIN_LENGTH - len(job.ids))] + [(0, 0)] * (job.values.ndim - 1)
+    widths = [(0, missing)] + [(0, 0)] * (job.values.ndim - 1)
     ids = jnp.pad(mesh.replicate(job.ids), widths[:1], constant_values=PAD)
     return job._replace(ids=ids, values=jnp.pad(mesh.replicate(job.values), widths))

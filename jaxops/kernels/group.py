@@ -28,10 +28,11 @@ def group(ids: Ids, num_rows: int | None) -> Groups:
 @jax.jit(static_argnames="num_rows")
 def _reference(ids: Ids, *, num_rows: int) -> Groups:
     ids = mesh.replicate(jnp.where(is_row(ids, num_rows), ids, PAD))
-    length = len(ids)
+    length = ids.shape[0]
     if length == 0:
         return Groups(ids, ids, jnp.int32(0))
-    first = lax.platform_dependent(ids, cpu=first_by_hashing, default=first_by_sorting)
+    on_cpu = first_by_sorting if jax.export.is_symbolic_dim(length) else first_by_hashing
+    first = lax.platform_dependent(ids, cpu=on_cpu, default=first_by_sorting)
     is_first = (first == jnp.arange(length, dtype=jnp.int32)) & (ids != PAD)
     seen = jnp.cumsum(is_first, dtype=jnp.int32)
     target = jnp.where(ids == PAD, PAD, gather(seen, first) - 1)
@@ -63,7 +64,7 @@ def first_by_hashing(ids: Ids) -> Ids:
 
 def first_by_sorting(ids: Ids) -> Ids:
     """The first position of each id, with no loop. Suits an accelerator."""
-    positions = jnp.arange(len(ids), dtype=jnp.int32)
+    positions = jnp.arange(ids.shape[0], dtype=jnp.int32)
     ordered, origin = lax.sort_key_val(ids, positions)
     run_start = lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1), positions, 0))
     return scatter(jnp.zeros_like(ids), origin, "set", gather(origin, run_start))

@@ -25,7 +25,10 @@ def holds_floats(*avals: Aval) -> bool:
 
 def can_move(table: Aval) -> bool:
     """Whether a native kernel can copy rows of the table."""
-    return (table.dtype in FLOATS or table.dtype == jnp.int32) and math.prod(table.shape) > 0
+    is_float8 = jnp.issubdtype(table.dtype, jnp.floating) and jnp.finfo(table.dtype).bits == 8
+    return (table.dtype in FLOATS or table.dtype == jnp.int32 or is_float8) and math.prod(
+        table.shape
+    ) > 0
 
 
 @dataclasses.dataclass

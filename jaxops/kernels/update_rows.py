@@ -90,8 +90,8 @@ def _in_chunks(
 
     if not is_merged:
         ids, values, _ = merge(ids, values, num_rows)
-    length, chunk = len(ids), max(_CHUNK_VALUES // max(math.prod(values.shape[1:]), 1), 2)
-    if length <= 2 * chunk or mesh.is_on_mesh(values):
+    length, chunk = ids.shape[0], max(_CHUNK_VALUES // max(math.prod(values.shape[1:]), 1), 2)
+    if jax.export.is_symbolic_dim(length) or length <= 2 * chunk or mesh.is_on_mesh(values):
         return at_once(ids, values, *arrays)
     tables, operands = list(arrays[: program.num_tables]), arrays[program.num_tables :]
 

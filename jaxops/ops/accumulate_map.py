@@ -1,7 +1,10 @@
 """A sum of computed terms whose memory does not grow with their number."""
 
+import contextlib
 import functools
+import weakref
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +17,7 @@ from jaxops._tree import Layout
 from jaxops._types import Array, Aval, Gradient, Ids, Jaxpr, Leaf, PyTree, Rows, TreeDef
 from jaxops.kernels import mesh
 from jaxops.sparse.row_sparse import is_sparse, unchecked
-from jaxops.tracing.closures import trace_open
+from jaxops.tracing.closures import are_identical, trace_open
 from jaxops.tracing.wide_tangent import wide_tangent
 
 
@@ -43,9 +46,32 @@ def accumulate_map(fn: Callable[[PyTree], PyTree], xs: PyTree) -> PyTree:
         10100.0 5050.0
     """
     xs = _check_xs(xs)
-    item = jax.tree.map(lambda x: mapped_aval(len(x), 0, jax.typeof(x)), xs)
+    item = jax.tree.map(lambda x: mapped_aval(x.shape[0], 0, jax.typeof(x)), xs)
     jaxpr, consts, treedef = trace_open(fn, item)
-    return _sum(jaxpr, treedef, consts, jax.tree.leaves(xs))
+    return _compiled(fn, jaxpr, treedef)(consts, jax.tree.leaves(xs))
+
+
+class _Compiled(NamedTuple):
+    jaxpr: Jaxpr
+    treedef: TreeDef
+    run: Callable[..., PyTree]
+
+
+_RECENT: weakref.WeakKeyDictionary[object, list[_Compiled]] = weakref.WeakKeyDictionary()
+_MAX_RECENT = 8
+
+
+def _compiled(fn: object, jaxpr: Jaxpr, treedef: TreeDef) -> Callable[..., PyTree]:
+    """The jitted sum. It is reused while `fn` lives and traces to the same thing."""
+    recent: list[_Compiled] = []
+    with contextlib.suppress(TypeError):  # Not every callable can be a weak key.
+        recent = _RECENT.setdefault(fn, recent)
+    for entry in recent:
+        if entry.treedef == treedef and are_identical(entry.jaxpr, jaxpr):
+            return entry.run
+    new = _Compiled(jaxpr, treedef, jax.jit(functools.partial(_sum, jaxpr, treedef)))
+    recent[:] = new, *recent[: _MAX_RECENT - 1]
+    return new.run
 
 
 def _check_xs(xs: PyTree) -> PyTree:
@@ -58,7 +84,7 @@ def _check_xs(xs: PyTree) -> PyTree:
             raise ValueError(f"xs{path} must be an array with a leading axis, but is {leaf!r}")
         if leaf.shape[0] != first[0]:
             raise ValueError(
-                f"xs{path} has leading size {len(leaf)}, but xs{layout.paths[0]} has {first[0]}"
+                f"xs{path} has leading size {leaf.shape[0]}, but xs{layout.paths[0]} has {first[0]}"
             )
     return layout.unflatten(
         _checks.as_array(f"xs{path}", leaf) if isinstance(leaf, np.ndarray) else leaf
@@ -70,7 +96,6 @@ def _is_half(x: Leaf) -> bool:
     return _checks.is_array(x) and _dtypes.is_inexact(x.dtype) and x.dtype.itemsize < 4
 
 
-@jax.jit(static_argnums=(0, 1))
 def _sum(jaxpr: Jaxpr, treedef: TreeDef, consts: list[Array], xs: list[jax.Array]) -> PyTree:
     wide = [_dtypes.widen(x) if _is_half(x) else None for x in consts]
 

@@ -1,5 +1,6 @@
 """TensorFlow's accumulator ops."""
 
+import warnings
 from typing import NamedTuple
 
 import jax
@@ -38,7 +39,8 @@ def accumulator_apply_gradient(
         gradient: A pytree like the accumulator's, with a `RowSparse` for each table. A None leaf
             adds nothing.
         weight: The gradient's share of a mean and its factor in a sum, such as its number of
-            examples. At least 0. With 0 the gradient counts but adds nothing, even if it is NaN.
+            examples. At least 0. With 0 the gradient counts, but adds nothing and lists no rows,
+            even if it is NaN.
 
     Returns:
         The new state.
@@ -126,7 +128,8 @@ def accumulator_take_gradient(state: AccumulatorState, num_required: ArrayLike) 
 
     With at least `num_required` gradients held, it reduces all of them and adds 1 to the global
     step. With fewer, where TensorFlow would block, `ready` is false, the gradient is empty (zeros,
-    or only `PAD`) and the state is unchanged. `num_required=1` flushes.
+    or only `PAD`) and the state is unchanged. `num_required=1` flushes. Under `skip_nonfinite`, a
+    result that overflows is dropped and counted, and `ready` is false.
 
     Returns:
         The named tuple `(gradient, state, ready)`. A table's gradient is a `RowSparse` of length
@@ -190,7 +193,14 @@ def _apply(
     if local_step is None:
         raise TypeError("local_step must be an integer, but is None")
     submission = admission.submit(terms, local_step, weight)._replace(shape_is_valid=shape_is_valid)
-    state = admission.admit(state, submission, state.settings.value.max_staleness)
+    max_staleness = state.settings.value.max_staleness
+    if max_staleness is None:
+        warnings.warn(
+            "this accumulator belongs to accumulate_gradients, whose max_staleness it does not "
+            "know, so it uses 0; pass the gradient to that transformation's update instead",
+            stacklevel=3,
+        )
+    state, _ = admission.admit(state, submission, max_staleness or 0)
     admission.raise_on_overflow(state)
     return state
 
@@ -198,8 +208,7 @@ def _apply(
 @jax.jit
 def _take(state: AccumulatorState, num_required: jax.Array, is_valid: jax.Array) -> TakeResult:
     ready = is_valid & (state.num_accumulated >= num_required)
-    gradient, state = admission.take(state, ready)
-    return TakeResult(gradient, state, ready)
+    return TakeResult(*admission.take(state, ready))
 
 
 def _check_gradient_shape(given: Leaf, declared: PartialShape, ids: Array) -> Flag:

@@ -29,7 +29,8 @@ class AccumulatorStatus(enum.IntEnum):
         ACCEPTED: It was added, or none has come yet.
         STALE: Its `local_step` was too old, or did not fit in int32.
         BAD_INDEX: It listed a row that the table does not have, or had the wrong `gradient_shape`.
-        NON_FINITE: It held NaN or infinity under `skip_nonfinite`, or its weight was invalid.
+        NON_FINITE: Under `skip_nonfinite`, it held NaN or infinity, or its window overflowed its
+            dtype. Or its weight was invalid.
         OVERFLOW: Its rows did not fit in `capacity`.
     """
 
@@ -54,7 +55,8 @@ class Settings:
     shapes: tuple[PartialShape, ...]
     dtypes: tuple[np.dtype, ...]
     reduction: str
-    max_staleness: int
+    max_staleness: int | None
+    """None inside `accumulate_gradients`, which holds the bound itself, as it may be traced."""
     skip_nonfinite: bool
 
 
@@ -82,6 +84,10 @@ class Static(_NoFields):
 def _static(settings: Settings) -> Static:
     name = f"Static[{settings}]"  # JAX quotes it when two structures differ.
     return type(name, (Static,), {"value": settings})()
+
+
+def without_staleness(settings: Static) -> Static:
+    return _static(dataclasses.replace(settings.value, max_staleness=None))
 
 
 class AccumulatorState(NamedTuple):
@@ -131,7 +137,8 @@ def conditional_accumulator(
             that listed it, as TensorFlow does. `"batch_mean"` divides by all accepted weight, which
             gives the gradient of one large batch. `"sum"` does not divide.
         max_staleness: A gradient is stale if `local_step < global_step - max_staleness`.
-        skip_nonfinite: Whether to refuse a gradient that holds NaN or infinity.
+        skip_nonfinite: Whether to refuse a gradient that holds NaN or infinity. A window whose
+            result overflows is dropped too, and its gradients are counted as refused.
 
     Returns:
         An `AccumulatorState` at step 0.

@@ -1,6 +1,7 @@
 """The accumulator's two rules: which gradients it admits, and how it reduces them."""
 
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -85,11 +86,15 @@ def submit(terms: list[Term | None], local_step: ArrayLike | None, weight: Array
     return Submission(terms, step, weight, step_ok, True if weight_ok is None else weight_ok)
 
 
-@jax.jit
+@jax.jit(static_argnames="may_wait")
 def admit(
-    state: AccumulatorState, submission: Submission, max_staleness: Scalar
-) -> AccumulatorState:
-    """Adds the whole gradient, or counts a refusal and leaves every sum as it was."""
+    state: AccumulatorState, submission: Submission, max_staleness: Scalar, may_wait: bool = False
+) -> tuple[AccumulatorState, jax.Array]:
+    """Adds the whole gradient, or counts a refusal and leaves every sum as it was.
+
+    Also returns whether the gradient waits. With `may_wait`, one that would fit after a take does,
+    and is not counted: the caller must take, and submit it again.
+    """
     layout, settings = sums_layout(state), state.settings.value
     weight = jnp.asarray(submission.weight, state.weight.dtype)
     # What must hold for the gradient not to be refused with each status.
@@ -103,6 +108,8 @@ def admit(
         # Written so that the subtraction cannot wrap for a very negative step.
         oldest = jnp.maximum(state.global_step, _dtypes.INT32_MIN + max_staleness) - max_staleness
         needs[AccumulatorStatus.STALE].append(submission.local_step >= oldest)
+
+    fits_alone: list[Flag] = [may_wait]
 
     def weigh(term: Term | None) -> jax.Array | None:
         if term is None:
@@ -118,18 +125,20 @@ def admit(
     def locate(held: HeldRows, shape: PartialShape, term: Term | None) -> Location | None:
         if term is None or term.ids is None:
             return None
-        location = held_rows.locate(held, term.ids, shape[0])
+        location = held_rows.locate(held, jnp.where(weight == 0, PAD, term.ids), shape[0])
         in_range = is_row(term.ids, shape[0]) | (term.ids == PAD)
         needs[AccumulatorStatus.BAD_INDEX].append(jnp.all(in_range))
         needs[AccumulatorStatus.OVERFLOW].append(location.size <= len(held.indices))
+        fits_alone.append(location.groups.size <= len(held.indices))
         return location
 
     weighted = list(map(weigh, submission.terms))
     locations = list(map(locate, layout.leaves, settings.shapes, submission.terms))
     status = _first_unmet(needs)
     accept = status == AccumulatorStatus.ACCEPTED.value
+    waits = (status == AccumulatorStatus.OVERFLOW.value) & _all(fits_alone)
     if needs[AccumulatorStatus.OVERFLOW]:
-        _checks.report(status != AccumulatorStatus.OVERFLOW.value, _OVERFLOW)
+        _checks.report((status != AccumulatorStatus.OVERFLOW.value) | waits, _OVERFLOW)
 
     def add(held: _Sum, values: jax.Array | None, location: Location | None) -> _Sum:
         if values is None:
@@ -140,24 +149,28 @@ def admit(
         return jnp.where(accept, held + values, held)
 
     refused = {
-        name: _dtypes.increment(count, status == AccumulatorStatus[name.upper()].value)
+        name: _dtypes.increment(count, (status == AccumulatorStatus[name.upper()].value) & ~waits)
         for name, count in state.refused._asdict().items()
     }
-    return state._replace(
+    state = state._replace(
         num_accumulated=_dtypes.increment(state.num_accumulated, accept),
         weight=jnp.where(accept, state.weight + weight, state.weight),
         status=status,
         refused=Refusals(**refused),
         sums=layout.unflatten(map(add, layout.leaves, weighted, locations)),
     )
+    return state, waits
+
+
+def _all(flags: Iterable[Flag]) -> jax.Array:
+    return functools.reduce(jnp.logical_and, flags, jnp.bool_(True))
 
 
 def _first_unmet(needs: dict[AccumulatorStatus, list[Flag]]) -> jax.Array:
     """The lowest status with a need that does not hold; `ACCEPTED` if there is none."""
     status = jnp.int32(AccumulatorStatus.ACCEPTED.value)
     for refusal in sorted(needs, reverse=True):
-        is_met = functools.reduce(jnp.logical_and, needs[refusal], jnp.bool_(True))
-        status = jnp.where(is_met, status, refusal.value)
+        status = jnp.where(_all(needs[refusal]), status, refusal.value)
     return status
 
 
@@ -176,8 +189,11 @@ def raise_on_overflow(state: AccumulatorState) -> None:
 
 
 @jax.jit
-def take(state: AccumulatorState, ready: Flag) -> tuple[PyTree, AccumulatorState]:
-    """The reduced gradient and the cleared state if `ready`; else an empty one and `state`."""
+def take(state: AccumulatorState, ready: Flag) -> tuple[PyTree, AccumulatorState, jax.Array]:
+    """The reduced gradient and the cleared state if `ready`; else an empty one and `state`.
+
+    Also returns whether there is a gradient.
+    """
     layout, settings = sums_layout(state), state.settings.value
 
     def divisor(weight: jax.Array) -> jax.Array:
@@ -198,9 +214,35 @@ def take(state: AccumulatorState, ready: Flag) -> tuple[PyTree, AccumulatorState
         return jnp.where(ready, total, 0).astype(dtype), jnp.where(ready, 0, held)
 
     results = list(map(reduce, layout.leaves, settings.shapes, settings.dtypes))
-    return layout.unflatten(grad for grad, _ in results), state._replace(
-        global_step=_dtypes.increment(state.global_step, ready),
+    grads, has_gradient = [grad for grad, _ in results], jnp.asarray(ready)
+    if settings.skip_nonfinite:
+        # Finite gradients can overflow in the sum or the cast. Refusing the one that does it would
+        # leave the sum where the next does it too, so the whole window goes.
+        arrays = (x.values if isinstance(x, RowSparse) else x for x in grads)
+        is_finite = _all(jnp.isfinite(x).all() for x in arrays)
+        grads, has_gradient = [_or_empty(is_finite, x) for x in grads], has_gradient & is_finite
+        state = _refuse_held(state, ~is_finite)
+    state = state._replace(
+        global_step=_dtypes.increment(state.global_step, has_gradient),
         num_accumulated=jnp.where(ready, 0, state.num_accumulated),
         weight=jnp.where(ready, 0, state.weight),
         sums=layout.unflatten(left for _, left in results),
+    )
+    return layout.unflatten(grads), state, has_gradient
+
+
+def _or_empty(keep: jax.Array, grad: jax.Array | RowSparse) -> jax.Array | RowSparse:
+    if not isinstance(grad, RowSparse):
+        return jnp.where(keep, grad, 0)
+    return unchecked(
+        jnp.where(keep, grad.indices, PAD), jnp.where(keep, grad.values, 0), grad.shape
+    )
+
+
+def _refuse_held(state: AccumulatorState, when: jax.Array) -> AccumulatorState:
+    count = state.refused.non_finite
+    count += jnp.where(when, jnp.minimum(state.num_accumulated, _dtypes.INT32_MAX - count), 0)
+    return state._replace(
+        status=jnp.where(when, AccumulatorStatus.NON_FINITE.value, state.status),
+        refused=state.refused._replace(non_finite=count),
     )

@@ -1,4 +1,4 @@
-"""Two empty pytree leaves that make leaf-by-leaf arithmetic on a `RowSparse` fail.
+"""Two pytree leaves that make leaf-by-leaf arithmetic on a `RowSparse` fail.
 
 Without them `jax.tree.map(jnp.add, a, b)` would add the indices, and `optax.sgd` would scale them.
 
@@ -6,41 +6,47 @@ The first is a key array of a private PRNG type. JAX carries keys through every 
 allows no arithmetic on them, and its errors quote the type's tag, which holds the remedy. Methods
 of a concrete key array, such as `.real`, fail without the tag, so the second leaf is a NumPy array
 whose methods raise first.
+
+`zeros_like` does work on keys, and would turn every id into row 0. So each key holds a seal, and an
+id whose seal is gone counts as `PAD`.
 """
 
 from typing import NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import define_prng_impl
 
 from jaxops._types import Array, Leaf, Shape
+from jaxops.kernels.indexing import PAD
 
 _REMEDY = "RowSparse gradient: put stock optax transforms inside jaxops.lazy(...)"
+_SEAL = np.uint32(0x5EA1ED)
 
 
-def _refuse(*args: object, **kwargs: object) -> NoReturn:
+def refuse(*args: object, **kwargs: object) -> NoReturn:
     raise TypeError(f"leaf-by-leaf arithmetic would corrupt the indices of a {_REMEDY}")
 
 
 _KEY_TYPE = define_prng_impl(
-    key_shape=(0,),
-    seed=_refuse,
-    split=_refuse,
-    random_bits=_refuse,
-    fold_in=_refuse,
+    key_shape=(1,),
+    seed=refuse,
+    split=refuse,
+    random_bits=refuse,
+    fold_in=refuse,
     name="jaxops_guard",
     tag=_REMEDY,
 )
 
 
 class _Tripwire(np.ndarray):
-    real = imag = property(_refuse)
-    conj = conjugate = sum = mean = max = min = clip = _refuse
+    real = imag = property(refuse)
+    conj = conjugate = sum = mean = max = min = clip = refuse
 
     def astype(self, dtype: Leaf, *args: object, **kwargs: object) -> Array:
         # JAX itself casts a NumPy argument to the dtype that it already has.
-        return self if np.dtype(dtype) == self.dtype else _refuse()
+        return self if np.dtype(dtype) == self.dtype else refuse()
 
 
 class Hinted(type):
@@ -51,7 +57,7 @@ class Hinted(type):
     """
 
     def __repr__(cls) -> str:
-        return f"<class {_REMEDY}>"
+        return f"<class {_REMEDY}; so too partition or masked, if a function makes the labels>"
 
 
 def _tripwire(shape: Shape) -> np.ndarray:
@@ -60,13 +66,39 @@ def _tripwire(shape: Shape) -> np.ndarray:
 
 def new_guards(shape: Shape) -> tuple[Leaf, Leaf]:
     """Guards for indices of this shape, which they share so as to be mapped and split alike."""
-    no_bits: Array = np.empty((*shape, 0), np.uint32)
-    key = jax.random.wrap_key_data(no_bits, impl=_KEY_TYPE)
-    return _tripwire((*shape, 0)), key
+    if any(map(jax.export.is_symbolic_dim, shape)):
+        tripwire, seals = jnp.zeros((*shape, 0), np.uint8), jnp.full((*shape, 1), _SEAL)
+        return tripwire, jax.random.wrap_key_data(seals, impl=_KEY_TYPE)
+    same: Array = np.broadcast_to(_SEAL, (*shape, 1))
+    return _tripwire((*shape, 0)), jax.random.wrap_key_data(same, impl=_KEY_TYPE)
+
+
+def sealed(ids: Leaf, key: Leaf) -> Leaf:
+    """The ids, with `PAD` where a seal is gone. Leaves that only stand for arrays pass through."""
+    if not (_is_key(key) and isinstance(ids, jax.Array | np.ndarray)):
+        return ids
+    if isinstance(ids, jax.core.Tracer) or isinstance(key, jax.core.Tracer):
+        return _sealed(ids, key)
+    with jax.ensure_compile_time_eval():
+        result = _sealed(ids, key)
+    return np.asarray(result) if isinstance(ids, np.ndarray) else result
+
+
+@jax.jit(inline=True)
+def _sealed(ids: jax.Array, key: jax.Array) -> jax.Array:
+    # Unlike a select, these take operands that are sharded differently.
+    is_broken = (jax.random.key_data(key)[..., 0] != _SEAL).astype(ids.dtype)
+    return ids * (1 - is_broken) + PAD * is_broken
+
+
+def _is_key(x: Leaf) -> bool:
+    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def rearm(tripwire: Leaf, key: Leaf) -> tuple[Leaf, Leaf]:
     """The guards after a JAX transformation, which returns the tripwire as a plain array."""
+    if _is_key(tripwire):  # A random key for each leaf, as for adding noise.
+        refuse()
     if isinstance(tripwire, jax.Array) and not isinstance(tripwire, jax.core.Tracer):
         tripwire = _tripwire(tripwire.shape)
     return tripwire, key

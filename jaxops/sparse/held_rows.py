@@ -16,8 +16,9 @@ from jaxops.kernels.buckets import EMPTY
 from jaxops.kernels.drain import drain
 from jaxops.kernels.find import find
 from jaxops.kernels.group import Groups, group
-from jaxops.kernels.indexing import PAD, gather
+from jaxops.kernels.indexing import PAD
 from jaxops.kernels.insert import insert
+from jaxops.kernels.read import read_rows
 
 MAX_CAPACITY = 2**28
 
@@ -64,11 +65,11 @@ def add(
 ) -> HeldRows:
     """Adds the rows if `accept` holds, which it must not if they overflow; else changes nothing."""
     ids, target, _ = location.groups
-    if len(ids) == 0:
+    if ids.size == 0:
         return held
     positions = jnp.where(accept, location.positions, PAD)
     new_positions = jnp.where(positions >= held.size, positions, PAD)
-    destinations = jnp.where(target != PAD, gather(positions, target), PAD)
+    destinations = jnp.where(target != PAD, read_rows(positions, target), PAD)
     buckets, indices = insert(held.buckets, held.indices, ids, new_positions)
     return HeldRows(
         indices=indices,

@@ -28,6 +28,7 @@ class RowSparse(metaclass=guard.Hinted):
     `table + rows` adds the rows to a dense table, which is all that `optax.apply_updates` needs.
     It is a pytree, so it crosses `jit`, `scan`, `vmap` and `shard_map`. Leaf-by-leaf arithmetic,
     which is what a stock optax transform does, would corrupt the indices and raises instead.
+    Mapping `jnp.zeros_like` over it gives one that lists no rows.
 
     Args:
         indices: A vector of row ids. They may repeat (the values then sum), be in any order or be
@@ -47,7 +48,7 @@ class RowSparse(metaclass=guard.Hinted):
         [6. 1. 5. 1.]
     """
 
-    __slots__ = ("_guards", "_indices", "_shape", "_values")
+    __slots__ = ("_guards", "_indices", "_known_ids", "_shape", "_values")
     __array_ufunc__ = None  # Makes `numpy_table + rows` call __radd__.
 
     def __init__(self, indices: Leaf, values: Leaf, shape: Sequence[int | None]):
@@ -55,11 +56,17 @@ class RowSparse(metaclass=guard.Hinted):
         ids, rows = check_rows("indices", indices, "values", values, "shape", self._shape)
         self._indices, self._values = jnp.asarray(ids), jnp.asarray(rows)
         self._guards = guard.new_guards(ids.shape)
+        self._known_ids: jax.Array | None = self._indices
 
     @property
     def indices(self) -> jax.Array:
         """The row ids, as int32."""
-        return self._indices
+        if self._known_ids is not None:
+            return self._known_ids
+        ids = guard.sealed(self._indices, self._guards[1])
+        if not isinstance(ids, jax.core.Tracer):  # A tracer may not outlive the present trace.
+            self._known_ids = ids
+        return ids
 
     @property
     def values(self) -> jax.Array:
@@ -103,13 +110,16 @@ class RowSparse(metaclass=guard.Hinted):
             return concatenate([self, unbatched("rows", other)])
         table = _checks.as_array("table", other)
         check_gradient("rows", self, "table", table.shape)
+        _checks.on_device("table", table)
         if _dtypes.is_inexact(table.dtype):
             _checks.same_kind("rows", self.dtype, "table", table.dtype)
         elif table.dtype != self.dtype:
             raise TypeError(f"rows has dtype {self.dtype}, but table has {table.dtype}")
-        return _add_rows(table, self.indices, self.values)
+        return _add_rows(table, self)
 
     __radd__ = __add__
+    __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = guard.refuse
+    __pow__ = __neg__ = __abs__ = guard.refuse
 
     def __array__(self, *args: object, **kwargs: object) -> np.ndarray:
         raise TypeError("a RowSparse is not converted implicitly; call .to_dense()")
@@ -132,6 +142,7 @@ class RowSparse(metaclass=guard.Hinted):
         rows = object.__new__(cls)
         tripwire, key, rows._indices, rows._values = leaves
         rows._guards, rows._shape = guard.rearm(tripwire, key), shape
+        rows._known_ids = None
         return rows
 
 
@@ -141,7 +152,9 @@ def is_sparse(x: object) -> bool:
 
 def unchecked(indices: Array, values: Array, shape: PartialShape) -> RowSparse:
     """A `RowSparse` from parts that are known to fit together."""
-    return RowSparse.tree_unflatten(shape, (*guard.new_guards(indices.shape), indices, values))
+    rows = RowSparse.tree_unflatten(shape, (*guard.new_guards(indices.shape), indices, values))
+    rows._known_ids = indices
+    return rows
 
 
 def concatenate(parts: Sequence[RowSparse]) -> RowSparse:
@@ -185,7 +198,7 @@ def check_rows(
     if rows.shape == ids.shape == (0,) and not _checks.is_array(values):
         rows = rows.reshape(0, *shape[1:])
     if rows.shape[:1] != ids.shape:
-        raise ValueError(f"{name} has shape {rows.shape}, but {ids_name} lists {len(ids)} rows")
+        raise ValueError(f"{name} has shape {rows.shape}, but {ids_name} lists {ids.size} rows")
     if rows.shape[1:] != shape[1:]:
         raise ValueError(f"{name} has rows of shape {rows.shape[1:]}, but {owner} has {shape[1:]}")
     return ids, rows
@@ -209,7 +222,7 @@ def check_gradient(
 
 def unbatched(name: str, rows: RowSparse) -> RowSparse:
     """Refuses the stack of row-sparse arrays that `vmap` or `scan` returns."""
-    if rows.indices.ndim != 1:
+    if rows._indices.ndim != 1:
         raise ValueError(
             f"{name} is a stack of RowSparse arrays, with indices of shape {rows.indices.shape}; "
             "map over it with jax.vmap, or sum it with jaxops.accumulate_map"
@@ -217,7 +230,9 @@ def unbatched(name: str, rows: RowSparse) -> RowSparse:
     return rows
 
 
-_add_rows = jax.jit(add_rows)
+@jax.jit
+def _add_rows(table: jax.Array, rows: RowSparse) -> jax.Array:
+    return add_rows(table, rows.indices, rows.values)
 
 
 @jax.jit

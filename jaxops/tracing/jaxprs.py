@@ -1,14 +1,17 @@
 """Reading and evaluating jaxprs in the same way on every supported JAX version."""
 
 import contextlib
+import functools
 import pathlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
+from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxops._types import Array, Atom, Jaxpr, Shape
+from jaxops._types import Array, Atom, Jaxpr, PyTree
 
 _LIBRARIES = {"jax", "jaxops", "optax", "flax", "equinox", "haiku", "jaxtyping"}
 
@@ -18,8 +21,35 @@ def open_jaxpr(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Array]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
-def shape(atom: Atom) -> Shape:
-    return atom.aval.shape
+def name_of(eqn: JaxprEqn) -> str:
+    """The primitive's name, or for a hijax primitive, that of its class."""
+    return type(eqn.params["_prim"]).__name__ if _is_hijax(eqn) else eqn.primitive.name
+
+
+def params_of(eqn: JaxprEqn) -> dict[str, Any]:
+    return eqn.params["_prim"].params if _is_hijax(eqn) else eqn.params
+
+
+def bodies(eqn: JaxprEqn) -> list[Jaxpr]:
+    """The jaxprs that the equation runs, with their constants."""
+    params = params_of(eqn)
+    for key in ("jaxpr", "call_jaxpr", "call"):
+        if hasattr(params.get(key), "eqns"):
+            return [params[key]]
+    if _is_hijax(eqn):
+        expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
+        return [jax.make_jaxpr(expand)(*(atom.aval for atom in eqn.invars))]
+    values = (x for value in params.values() for x in _items(value))
+    return [x for x in values if hasattr(x, "eqns")]
+
+
+def _items(value: object) -> Sequence[object]:
+    return value if isinstance(value, tuple | list) else [value]
+
+
+def _is_hijax(eqn: JaxprEqn) -> bool:
+    """Whether it is a primitive of the kind that `jax_remat3` and `jax_custom_jvp3` make."""
+    return eqn.primitive.name == "call_hi_primitive"
 
 
 def scan_split(eqn: JaxprEqn) -> tuple[int, int]:
@@ -68,6 +98,20 @@ def bind(eqn: JaxprEqn, args: Sequence[Array], **changes: object) -> list[Array]
     params: Any = eqn.primitive.get_bind_params(eqn.params | changes)
     result = eqn.primitive.bind(*args, **params)
     return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def switch_like(eqn: JaxprEqn, index: Array, branches: Sequence[Callable], *args: PyTree) -> PyTree:
+    """`lax.switch`, with the other parameters of `eqn`, such as the platform of each branch."""
+    kept = {key: value for key, value in eqn.params.items() if key != "branches"}
+    if not kept:
+        return lax.switch(index, branches, *args)
+    closed, result = jax.make_jaxpr(lambda: lax.switch(index, branches, *args), return_shape=True)()
+
+    def apply(position: int, operands: list[Array]) -> list[Array]:
+        new = closed.jaxpr.eqns[position]
+        return bind(new, operands, **kept if new.primitive is eqn.primitive else {})
+
+    return jax.tree.unflatten(jax.tree.structure(result), evaluate(closed, [], apply))
 
 
 def user_line(eqn: JaxprEqn) -> str | None:

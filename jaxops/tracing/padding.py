@@ -1,26 +1,24 @@
 """Running a function on padded rows as if the padding were not there.
 
-A compiled step has a fixed number of rows, of which only the first few are real. The function is
-traced twice, for two lengths of each table. Comparing the two jaxprs shows which axes count rows.
-Every reduction over such an axis then gets a mask, and anything else that mixes rows, or that
-depends on their number, is refused.
+A compiled step has a fixed number of rows, of which only the first few are real. Every reduction
+over the rows gets a mask, and anything else that is not known to keep them apart is refused.
 """
 
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 from jax.extend.core import primitives as p
 
-from jaxops import _checks
-from jaxops._types import Array, Atom, Jaxpr, PyTree, Scalar
+from jaxops._types import Array, Jaxpr, Scalar
 from jaxops.tracing import jaxprs
 from jaxops.tracing.primitives import IDENTITIES, Trait, has
+from jaxops.tracing.row_axes import MixesRows, RowAxes, is_row_wise, row_axes, shape_of
 
 
 class Padded(NamedTuple):
@@ -30,35 +28,23 @@ class Padded(NamedTuple):
     size: jax.Array
 
 
-class MixesRows(Exception):
-    """The function's result on the real rows would depend on the padding."""
-
-
-_Tables = Mapping[float, Padded]
+_Tables = Mapping[int, Padded]
 """By the factor by which the table is longer in the second trace."""
 _Step = Callable[[Sequence[Array]], Sequence[Array]]
 
-_AXIS_PARAMS = ("axis", "axes", "dimension", "dimensions")
-_WINDOW_PARAMS = {"dimension_numbers", "window_dimensions", "padding_config", "fft_type"}
 
-
-def ignoring_padding(
-    fun: Callable[..., PyTree], args: PyTree, longer_args: PyTree, tables: _Tables
-) -> PyTree:
-    """`fun(*args)`, with real rows that do not depend on the padding.
+def ignoring_padding(closed: Jaxpr, longer: Jaxpr, tables: _Tables) -> _Step:
+    """The jaxpr as a function whose real rows do not depend on the padding.
 
     Args:
-        fun: The function.
-        args: Its arguments, in which each table has at least two rows.
-        longer_args: Their types, with the rows of each table multiplied by its key in `tables`.
+        closed: A trace in which each table has at least two rows.
+        longer: A trace with the rows of each table multiplied by its key in `tables`.
         tables: The rows of each table.
 
     Raises:
         MixesRows: If masks cannot keep the padding out.
     """
-    closed, result = jax.make_jaxpr(fun, return_shape=True)(*args)
-    step = _rewrite(closed, jax.make_jaxpr(fun)(*longer_args), tables) or _evaluator(closed)
-    return jax.tree.unflatten(jax.tree.structure(result), step(jax.tree.leaves(args)))
+    return _rewrite(closed, longer, tables) or _evaluator(closed)
 
 
 def _evaluator(closed: Jaxpr) -> _Step:
@@ -68,12 +54,11 @@ def _evaluator(closed: Jaxpr) -> _Step:
 
 def _rewrite(closed: Jaxpr, closed_longer: Jaxpr, tables: _Tables) -> _Step | None:
     """The jaxpr with masks; None if it needs none."""
-    (jaxpr, consts), (longer, longer_consts) = map(jaxprs.open_jaxpr, (closed, closed_longer))
+    (jaxpr, _), (longer, _) = map(jaxprs.open_jaxpr, (closed, closed_longer))
     if jaxpr is longer:
         return None
-    if [eqn.primitive for eqn in jaxpr.eqns] != [eqn.primitive for eqn in longer.eqns]:
+    if list(map(jaxprs.name_of, jaxpr.eqns)) != list(map(jaxprs.name_of, longer.eqns)):
         raise MixesRows("chooses its operations by the number of rows")
-    _check_constants([*consts, *jaxpr.outvars], [*longer_consts, *longer.outvars])
     steps = [_rewrite_equation(a, b, tables) for a, b in zip(jaxpr.eqns, longer.eqns, strict=True)]
     if not any(steps):
         return None
@@ -86,112 +71,86 @@ def _rewrite(closed: Jaxpr, closed_longer: Jaxpr, tables: _Tables) -> _Step | No
 
 
 def _rewrite_equation(eqn: JaxprEqn, longer: JaxprEqn, tables: _Tables) -> _Step | None:
-    primitive, params = eqn.primitive, eqn.params
-    _check_constants(eqn.invars, longer.invars)
-    inputs = list(map(_row_axes, eqn.invars, longer.invars))
-    if primitive is p.jit_p:
-        return _rewrite(params["jaxpr"], longer.params["jaxpr"], tables)
-    if primitive is p.cond_p:
-        return _cond(params["branches"], longer.params["branches"], tables)
-    if bodies := list(zip(jaxprs_in_params(params), jaxprs_in_params(longer.params), strict=True)):
-        is_scan_over_rows = params.get("length") != longer.params.get("length")
-        is_scatter = has(eqn, Trait.SCATTERS) and any(inputs)
-        if is_scan_over_rows or is_scatter or any(_rewrite(a, b, tables) for a, b in bodies):
-            raise MixesRows(f"combines rows inside {primitive}")
-        if has(eqn, Trait.WRAPS_BODY):
-            return None
-    if not any(inputs):
+    primitive, name = eqn.primitive, jaxprs.name_of(eqn)
+    if primitive is p.cond_p or has(eqn, Trait.CALL | Trait.CUSTOM_CALL | Trait.WRAPS_BODY):
+        return _rewrite_bodies(eqn, longer, tables)
+    inputs = list(map(row_axes, eqn.invars, longer.invars))
+    outputs = list(map(row_axes, eqn.outvars, longer.outvars))
+    if not (outputs and any(inputs + outputs)):
         return None
     if primitive in IDENTITIES:
-        return _masked(eqn, inputs, [params["axes"]], tables)
+        return _masked(eqn, inputs, [eqn.params["axes"]], tables)
     if primitive is p.dot_general_p:
-        return _masked(eqn, inputs, params["dimension_numbers"][0], tables)
-    if eqn.outvars and not _is_row_wise(eqn, inputs, _row_axes(eqn.outvars[0], longer.outvars[0])):
-        raise MixesRows(f"combines rows with {primitive}")
+        return _masked(eqn, inputs, eqn.params["dimension_numbers"][0], tables)
+    verdict = is_row_wise(eqn, inputs, outputs)
+    if verdict is None and all(axes in inputs and axes for axes in outputs):
+        warnings.warn(
+            f"lazy cannot see what {name} does at {jaxprs.user_line(eqn) or 'an unknown line'}. It "
+            "is given the touched rows in no set order, and then padding, so the result is right "
+            "only if it treats each row on its own",
+            stacklevel=1,
+        )
+    elif primitive is p.iota_p and not verdict:
+        raise MixesRows("depends on a row's position in the table")
+    elif not verdict:
+        raise MixesRows(f"combines rows with {name}")
+    elif not all(map(_has_whole_rows, eqn.outvars, outputs, [tables] * len(outputs))):
+        raise MixesRows(f"combines rows with {name}, or chooses its shape by the number of rows")
     return None
 
 
-def _cond(branches: Sequence[Jaxpr], longer: Sequence[Jaxpr], tables: _Tables) -> _Step | None:
-    steps = [_rewrite(a, b, tables) for a, b in zip(branches, longer, strict=True)]
+def _has_whole_rows(atom: object, axes: RowAxes, tables: _Tables) -> bool:
+    """Whether each row has entries of its own. A block that spans two rows may hold padding."""
+    shape = shape_of(atom)
+    return all(key in tables and shape[i] % tables[key].length == 0 for i, key in axes.items())
+
+
+def _rewrite_bodies(eqn: JaxprEqn, longer: JaxprEqn, tables: _Tables) -> _Step | None:
+    bodies = jaxprs.bodies(eqn)
+    if eqn.params.get("length") != longer.params.get("length"):
+        raise MixesRows(f"combines rows inside {jaxprs.name_of(eqn)}")
+    steps = [_rewrite(a, b, tables) for a, b in zip(bodies, jaxprs.bodies(longer), strict=False)]
     if not any(steps):
         return None
-    calls = [step or _evaluator(branch) for step, branch in zip(steps, branches, strict=True)]
-    return lambda args: lax.switch(args[0], calls, args[1:])
+    if has(eqn, Trait.CALL):
+        return steps[0]
+    if eqn.primitive is not p.cond_p:
+        raise MixesRows(f"combines rows inside {jaxprs.name_of(eqn)}")
+    calls = [step or _evaluator(branch) for step, branch in zip(steps, bodies, strict=True)]
+    return lambda args: jaxprs.switch_like(eqn, args[0], calls, args[1:])
 
 
 def _masked(
-    eqn: JaxprEqn,
-    inputs: Sequence[dict[int, float]],
-    reduced: Sequence[Sequence[int]],
-    tables: _Tables,
+    eqn: JaxprEqn, inputs: Sequence[RowAxes], reduced: Sequence[Sequence[int]], tables: _Tables
 ) -> _Step | None:
     """A reduction that sees its identity in place of the padding."""
     masks = [
         {axis: factor for axis, factor in rows.items() if axis in axes}
         for rows, axes in zip(inputs, reduced, strict=True)
     ]
+    if not all(map(_has_whole_rows, eqn.invars, masks, [tables] * len(masks))):
+        raise MixesRows(f"combines rows with {eqn.primitive}")
 
-    def mask(x: jax.Array, axes: dict[int, float]) -> jax.Array:
+    def mask(x: jax.Array, axes: RowAxes) -> jax.Array:
         for axis, factor in axes.items():
             length, size = tables[factor]
-            fill: Scalar = IDENTITIES.get(eqn.primitive, 0)
-            if math.isinf(fill):  # With no real row, an infinity would get into the state.
-                fill = jnp.where(size > 0, fill, 0)
             position = lax.broadcasted_iota(jnp.int32, x.shape, axis)
             is_real = position < size * (x.shape[axis] // length)
-            x = jnp.where(is_real, x, jnp.asarray(fill).astype(x.dtype))
+            x = jnp.where(is_real, x, _identity(eqn, x, size))
         return x
 
     return (lambda args: jaxprs.bind(eqn, list(map(mask, args, masks)))) if any(masks) else None
 
 
-def _is_row_wise(
-    eqn: JaxprEqn, inputs: Sequence[dict[int, float]], output: dict[int, float]
-) -> bool:
-    """Whether each row of the result comes from the same row of the operands."""
-    primitive, params = eqn.primitive, eqn.params
-    if has(eqn, Trait.MOVES_AXES):
-        return True
-    shapes, result = list(map(jaxprs.shape, eqn.invars)), jaxprs.shape(eqn.outvars[0])
-    if primitive is p.reshape_p:
-        # Later axes may be folded into the row axis. That keeps the real rows at its front.
-        before = [math.prod(shapes[0][:axis]) for axis in inputs[0]]
-        return not params["dimensions"] and before == [math.prod(result[:axis]) for axis in output]
-    rows = {axis for axes in inputs for axis in axes}
-    named = [np.ravel(params[key]) for key in _AXIS_PARAMS if params.get(key) is not None]
-    if named:
-        return rows.isdisjoint(np.concatenate(named).tolist())
-    if primitive is p.slice_p:
-        steps = params["strides"] or (1,) * len(result)
-        is_whole = all(result[axis] == shapes[0][axis] and steps[axis] == 1 for axis in rows)
-        return is_whole and output == inputs[0]
-    is_elementwise = all(
-        not shape
-        or (len(shape) == len(result) and all(map(lambda a, b: a in (1, b), shape, result)))
-        for shape in shapes
-    )
-    return (
-        is_elementwise and _WINDOW_PARAMS.isdisjoint(params) and primitive is not p.dynamic_slice_p
-    )
-
-
-def _row_axes(atom: Atom, longer: Atom) -> dict[int, float]:
-    """The axes that count rows, each with its table's factor."""
-    shapes = getattr(atom.aval, "shape", ()), getattr(longer.aval, "shape", ())
-    if len(shapes[0]) != len(shapes[1]):
-        raise MixesRows("chooses its shapes by the number of rows")
-    return {axis: b / a for axis, (a, b) in enumerate(zip(*shapes, strict=True)) if a != b}
-
-
-def _check_constants(values: Sequence[Atom], longer: Sequence[Atom]) -> None:
-    def is_same(a: Atom, b: Atom) -> bool:
-        if isinstance(a, Literal) and isinstance(b, Literal):
-            return np.asarray(a.val).tobytes() == np.asarray(b.val).tobytes()
-        if a is b or not (_checks.is_array(a) and _checks.is_array(b)):
-            return True
-        if _checks.is_traced(a) or _checks.is_traced(b) or not jnp.issubdtype(a.dtype, jnp.number):
-            return a.shape == b.shape
-        return np.asarray(a).tobytes() == np.asarray(b).tobytes()
-
-    if len(values) != len(longer) or not all(map(is_same, values, longer)):
-        raise MixesRows("uses the number of rows, as a mean over the table does")
+def _identity(eqn: JaxprEqn, x: jax.Array, size: jax.Array) -> jax.Array:
+    fill: Scalar = IDENTITIES.get(eqn.primitive, 0)
+    if not math.isinf(fill):
+        return jnp.asarray(fill).astype(x.dtype)
+    if x.dtype == bool:
+        fill = fill > 0
+    elif jnp.issubdtype(x.dtype, jnp.integer):
+        fill = jnp.iinfo(x.dtype).max if fill > 0 else jnp.iinfo(x.dtype).min
+    elif x.dtype.itemsize == 1:  # Most of these have no infinity.
+        fill = jnp.finfo(x.dtype).max if fill > 0 else jnp.finfo(x.dtype).min
+    # With no real row, the extreme value would get into the state.
+    return jnp.where(size > 0, jnp.asarray(fill, x.dtype), jnp.zeros((), x.dtype))

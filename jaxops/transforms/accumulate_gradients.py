@@ -1,6 +1,8 @@
 """Gradient accumulation with a staleness gate, around any optimizer."""
 
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,19 +10,31 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxops import _checks
-from jaxops._types import Aval, Gradient, Leaf, Params, PyTree, ScalarOrSchedule, Tables
+from jaxops._types import Aval, Flag, Gradient, Leaf, Params, PyTree, ScalarOrSchedule, Tables
 from jaxops.kernels import mesh
 from jaxops.kernels.indexing import PAD
 from jaxops.kernels.loops import run_if
 from jaxops.ops import admission
-from jaxops.ops.accumulator_state import AccumulatorState, check_reduction, conditional_accumulator
+from jaxops.ops.accumulator_state import (
+    AccumulatorState,
+    Static,
+    check_reduction,
+    conditional_accumulator,
+    without_staleness,
+)
 from jaxops.sparse.row_sparse import is_sparse, unchecked
-from jaxops.transforms.wrapping import check_transformation, jit_with_extra_args
+from jaxops.transforms.wrapping import check_state, check_transformation, jit_with_extra_args
 
 _OPAQUE: Leaf = object()
 
 
-class AccumulateGradientsState(NamedTuple):
+class _Fields(NamedTuple):
+    accumulator: AccumulatorState
+    inner_state: optax.OptState
+    updated: jax.Array
+
+
+class AccumulateGradientsState(_Fields):
     """The state of `accumulate_gradients`.
 
     Attributes:
@@ -29,9 +43,17 @@ class AccumulateGradientsState(NamedTuple):
         updated: Whether the last call ran the inner optimizer.
     """
 
-    accumulator: AccumulatorState
-    inner_state: optax.OptState
-    updated: jax.Array
+    __slots__ = ()
+
+    def __new__(
+        cls, accumulator: AccumulatorState, inner_state: optax.OptState, updated: Leaf
+    ) -> Self:
+        # max_staleness stays out of the state's structure, as inject_hyperparams may trace it.
+        # Unpickling comes through here too, which clears the 0 that format 1 has in its place.
+        settings = getattr(accumulator, "settings", None)
+        if isinstance(settings, Static) and settings.value.max_staleness is not None:
+            accumulator = accumulator._replace(settings=without_staleness(settings))
+        return super().__new__(cls, accumulator, inner_state, updated)
 
 
 def accumulate_gradients(
@@ -43,6 +65,7 @@ def accumulate_gradients(
     reduction: str = "batch_mean",
     max_staleness: ArrayLike = 0,
     skip_nonfinite: bool = False,
+    on_overflow: str | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Runs `inner` once for every `num_required` accepted gradients, on their reduction.
 
@@ -55,9 +78,6 @@ def accumulate_gradients(
     - `weight`: the gradient's share of the mean, such as its number of examples. The default is 1.
     - `flush`: whether to update now with whatever is held, as at the end of an epoch.
 
-    Under `jit`, a gradient whose rows overflow `capacity` is refused and counted in
-    `state.accumulator.refused.overflow`. `num_required` times the ids in a batch always suffices.
-
     Args:
         inner: The optimizer. With `tables` it must take `RowSparse` leaves, as `rmsprop` and `lazy`
             do. It is given gradients in the params' dtypes.
@@ -67,6 +87,11 @@ def accumulate_gradients(
         reduction: As in `conditional_accumulator`. The default equals one large batch.
         max_staleness: As in `conditional_accumulator`.
         skip_nonfinite: As in `conditional_accumulator`.
+        on_overflow: What to do with a gradient whose rows do not fit in `capacity`. `"flush"`
+            updates with what is held, and opens the next window with the gradient, so that only one
+            that cannot fit alone is refused. `"refuse"` drops and counts it, which stops training
+            for good if no later gradient fits either. None refuses, and warns unless `capacity` is
+            sure to suffice, as `num_required` times the ids in a batch is.
 
     Returns:
         A transformation whose state is an `AccumulateGradientsState`.
@@ -86,12 +111,14 @@ def accumulate_gradients(
     inner = check_transformation(inner)
     reduction = check_reduction(reduction)
     skip_nonfinite = _checks.flag("skip_nonfinite", skip_nonfinite)
+    if on_overflow not in (None, "refuse", "flush"):
+        raise ValueError(f'on_overflow must be "refuse", "flush" or None, but is {on_overflow!r}')
+    may_wait = on_overflow == "flush" and tables is not None
     staleness, staleness_ok = _checks.int32_scalar("max_staleness", max_staleness, 0)
     if not callable(num_required):
         _checks.int32_scalar("num_required", num_required, 1)
 
     def init(params: Params) -> AccumulateGradientsState:
-        # max_staleness stays out of the state's structure, as inject_hyperparams may trace it.
         accumulator = conditional_accumulator(
             params,
             tables=tables,
@@ -116,26 +143,34 @@ def accumulate_gradients(
         /,
         **extra_args: Any,
     ) -> tuple[PyTree, AccumulateGradientsState]:
-        accumulator = admission.admit(
-            state.accumulator, submission, jnp.where(staleness_ok, staleness, 0)
+        accumulator, waits = admission.admit(
+            state.accumulator, submission, jnp.where(staleness_ok, staleness, 0), may_wait
         )
         required = num_required(accumulator.global_step) if callable(num_required) else num_required
         required, required_ok = _checks.int32_scalar("num_required", required, 1)
         ready = required_ok & (accumulator.num_accumulated >= jnp.where(flush, 1, required))
 
-        @jax.jit
-        def emit(accumulator: AccumulatorState, old: optax.OptState) -> tuple[PyTree, ...]:
-            grads, accumulator = admission.take(accumulator, True)
-            updates, new = inner.update(grads, old, params, **extra_args)
-            new = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, old)
-            return _in_gradient_dtypes(updates, submission, accumulator), accumulator, new
+        def close(state: AccumulateGradientsState) -> tuple[PyTree, AccumulateGradientsState]:
+            grads, accumulator, updated = admission.take(state.accumulator, True)
 
-        traced = emit.trace(accumulator, state.inner_state)
-        types = jax.tree.unflatten(traced.out_tree, traced.jaxpr.out_avals)
-        no_updates = jax.tree.map(_no_update, types[0], is_leaf=is_sparse)
-        waiting = jax.tree.map(mesh.retype, (no_updates, accumulator, state.inner_state), types)
-        updates, *states = run_if(ready, lambda value: emit(*value[1:]), waiting)
-        return updates, AccumulateGradientsState._make((*states, ready))
+            def optimize(old: optax.OptState) -> tuple[PyTree, optax.OptState]:
+                updates, new = inner.update(grads, old, params, **extra_args)
+                new = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, old)
+                return _in_gradient_dtypes(updates, submission, accumulator), new
+
+            updates, new = _update_if(
+                updated if skip_nonfinite else True, optimize, state.inner_state
+            )
+            return updates, AccumulateGradientsState(accumulator, new, updated)
+
+        state = AccumulateGradientsState(accumulator, state.inner_state, jnp.bool_(False))
+        updates, state = _update_if(ready | waits, close, state)
+        if may_wait:
+            # It was fresh when it came, and the update that it caused does not make it stale.
+            again = submission._replace(local_step=None)
+            held = run_if(waits, lambda x: admission.admit(x, again, 0)[0], state.accumulator)
+            state = state._replace(accumulator=held)
+        return updates, state
 
     def update(
         updates: PyTree,
@@ -147,14 +182,51 @@ def accumulate_gradients(
         flush: ArrayLike = False,
         **extra_args: Any,
     ) -> tuple[PyTree, AccumulateGradientsState]:
+        check_state(state, AccumulateGradientsState, "jaxops.accumulate_gradients")
         terms = admission.check_terms(state.accumulator, "updates", updates)
         submission = admission.submit(terms, local_step, weight)
         flush = _checks.bool_scalar("flush", flush)
         updates, state = step(submission, state, params, flush, **extra_args)
         admission.raise_on_overflow(state.accumulator)
+        if on_overflow is None:
+            _warn_of_overflow(state.accumulator, terms, num_required)
         return updates, state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _update_if(
+    condition: Flag, update: Callable[[PyTree], tuple[PyTree, PyTree]], state: PyTree
+) -> tuple[PyTree, PyTree]:
+    """`update(state)` if the condition holds; else updates that change nothing, and `state`."""
+    if condition is True:
+        return update(state)
+    compiled = jax.jit(update)
+    traced = compiled.trace(state)
+    types = jax.tree.unflatten(traced.out_tree, traced.jaxpr.out_avals)
+    no_updates = jax.tree.map(_no_update, types[0], is_leaf=is_sparse)
+    waiting = jax.tree.map(mesh.retype, (no_updates, state), types)
+    return run_if(jnp.asarray(condition), lambda value: compiled(value[1]), waiting)
+
+
+def _warn_of_overflow(
+    accumulator: AccumulatorState, terms: list[admission.Term | None], num_required: Leaf
+) -> None:
+    layout, shapes = admission.sums_layout(accumulator), accumulator.settings.value.shapes
+    is_known = not (callable(num_required) or _checks.is_traced(num_required))
+    for path, held, shape, term in zip(layout.paths, layout.leaves, shapes, terms, strict=True):
+        if term is None or term.ids is None or term.ids.size == 0:
+            continue
+        most = shape[0] or PAD
+        if is_known and not jax.export.is_symbolic_dim(term.ids.size):
+            most = min(most, int(num_required) * term.ids.size)
+        if most > len(held.indices):
+            warnings.warn(
+                f"a window may list {most} rows of updates{path}, but its capacity is "
+                f"{len(held.indices)}, and gradients that do not fit are dropped; raise capacity, "
+                'or pass on_overflow="flush" or on_overflow="refuse"',
+                stacklevel=3,
+            )
 
 
 def _in_gradient_dtypes(

@@ -1,24 +1,27 @@
 """Any optax optimizer on just the rows that a gradient lists."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import optax
 from jax.tree_util import KeyPath, keystr
 
-from jaxops import _checks
+from jaxops import _boxes, _checks
 from jaxops._tree import Layout
 from jaxops._types import Aval, Leaf, Params, PyTree, Rows, Table
-from jaxops.kernels.engine import MIN_LENGTH, Change, Job, Touched, update_rows
-from jaxops.sparse.row_sparse import RowSparse, check_gradient, is_sparse, unchecked
-from jaxops.tracing.padding import MixesRows, Padded, ignoring_padding
+from jaxops.kernels.engine import Change, Job, Touched, update_rows
+from jaxops.sparse.row_sparse import check_gradient, is_sparse, unchecked
+from jaxops.tracing.padding import Padded
+from jaxops.tracing.row_axes import MixesRows
+from jaxops.tracing.some_rows import Arguments, update_some_rows
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState
+from jaxops.transforms.integers import ignoring_integers
+from jaxops.transforms.row_state import SparseLeaf, find_owners
 from jaxops.transforms.wrapping import check_transformation, jit_with_extra_args
 
 _PARAM = "param"  # No path of a slot looks like this.
-_ACCUMULATORS = (optax.MultiStepsState, optax.ApplyEvery, AccumulateGradientsState)
 _NEED_WHOLE_PARAMS = (
     optax.LookaheadState,
     optax.ScaleByBacktrackingLinesearchState,
@@ -42,10 +45,14 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         A transformation with exactly the state of `inner`, so a dense run's checkpoint loads.
 
     Raises:
-        ValueError: From `update`, if `inner` cannot run on a subset of rows. That is so if its
-            state is not row-shaped, if it averages over a table (adafactor), if it needs the whole
-            params (line searches, lookahead), or if it accumulates gradients (use
+        ValueError: From `update`, if `inner` cannot run on a subset of rows. That is so if it
+            depends on a table's size (adafactor) or on a row's position, if it combines rows other
+            than by a reduction, if it needs the whole params (line searches, lookahead), or if it
+            resets a row's state every few steps (SAM, and any accumulation: use
             `accumulate_gradients` around `lazy`).
+
+    Warns:
+        UserWarning: If rows pass through a call that cannot be looked into, such as a callback.
 
     Examples:
         >>> tx = jaxops.lazy(optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1)))
@@ -61,13 +68,20 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     def step(
         grads: PyTree, state: optax.OptState, params: Params, /, **extra_args: Any
     ) -> tuple[PyTree, optax.OptState]:
-        if not any(map(is_sparse, jax.tree.leaves(grads, is_sparse))):
-            return inner.update(grads, state, params, **extra_args)
-        return _step_on_rows(inner, grads, state, params, extra_args)
+        def update(grads: PyTree, state: optax.OptState, params: Params) -> PyTree:
+            if not any(map(is_sparse, jax.tree.leaves(grads, is_sparse))):
+                return inner.update(grads, state, params, **extra_args)
+            try:
+                return _step_on_rows(inner, grads, state, params, extra_args)
+            except MixesRows as reason:
+                raise _refusal(f"it {reason}") from reason.__cause__
+
+        return ignoring_integers(inner.init, update, _layout(grads), state, params)
 
     def update(
         updates: PyTree, state: optax.OptState, params: Params = None, **extra_args: Any
     ) -> tuple[PyTree, optax.OptState]:
+        updates, params = jax.tree.map(_boxes.unboxed, (updates, params), is_leaf=is_sparse)
         layout = _layout(updates)
         if any(map(is_sparse, layout.leaves)):
             _refuse_whole_params(state)
@@ -81,17 +95,6 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         return step(updates, state, params, **extra_args)
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
-
-
-class _Table(NamedTuple):
-    position: int
-    factor: int
-    """How many times longer it is made in a second trace, which shows what depends on its rows."""
-    grad: RowSparse
-
-    @property
-    def length(self) -> int:
-        return max(len(self.grad.indices), MIN_LENGTH)
 
 
 def _layout(grads: PyTree) -> Layout:
@@ -108,8 +111,8 @@ def _step_on_rows(
     layout, slots = _layout(grads), Layout("state", state)
     leaves = layout.leaves if params is None else layout.flatten("params", params)
     positions = [i for i, grad in enumerate(layout.leaves) if is_sparse(grad)]
-    tables = {i: _Table(i, factor, layout.leaves[i]) for factor, i in enumerate(positions, 2)}
-    owners = _find_owners(inner, layout, leaves, tables)
+    tables = {i: SparseLeaf(i, factor, layout.leaves[i]) for factor, i in enumerate(positions, 2)}
+    owners = find_owners(inner, layout, leaves, tables)
     _refuse_accumulators(state, owners)
     old_slots = dict(zip(slots.paths, slots.leaves, strict=True))
     arrays: dict[int, dict[str, Table]] = {
@@ -121,17 +124,17 @@ def _step_on_rows(
             i = owners[path].position
             name = f"updates{layout.paths[i]}"
             _checks.same_shape(f"state{path}", slot.shape[:1], name, (num_rows[i],))
-            num_rows[i], arrays[i][path] = len(slot), slot
+            num_rows[i], arrays[i][path] = slot.shape[0], slot
 
     def rule(touched: list[Touched]) -> tuple[list[Change], PyTree]:
         seen = dict(zip(tables, touched, strict=True))
         sums = {i: seen[i].grad.astype(table.grad.dtype) for i, table in tables.items()}
 
-        def arguments(convert: Callable[[Rows, _Table], Leaf]) -> tuple[PyTree, ...]:
+        def arguments(convert: Callable[[Rows, SparseLeaf], Leaf]) -> tuple[PyTree, ...]:
             def grad(i: int, leaf: Leaf) -> Leaf:
                 return convert(sums[i], tables[i]) if i in tables else leaf
 
-            def rows(table: _Table | None, name: str, leaf: Leaf) -> Leaf:
+            def rows(table: SparseLeaf | None, name: str, leaf: Leaf) -> Leaf:
                 return leaf if table is None else convert(seen[table.position].rows[name], table)
 
             own_params = (rows(tables.get(i), _PARAM, leaf) for i, leaf in enumerate(leaves))
@@ -141,15 +144,18 @@ def _step_on_rows(
                 None if params is None else layout.unflatten(own_params),
             )
 
-        try:
-            updates, new_state = ignoring_padding(
-                lambda *args: inner.update(*args, **extra_args),
-                arguments(lambda x, table: x),
-                arguments(lambda x, table: _type(x, table.factor * table.length)),
-                {t.factor: Padded(t.length, seen[i].size) for i, t in tables.items()},
-            )
-        except MixesRows as reason:
-            raise _refusal(f"it {reason}") from None
+        # A table of unknown size has only the rows that it is given.
+        whole = {t.factor: num_rows[i] or t.length for i, t in tables.items()}
+        updates, new_state = update_some_rows(
+            lambda *args: inner.update(*args, **extra_args),
+            Arguments(
+                padded=arguments(lambda x, table: x),
+                longer=arguments(lambda x, table: _type(x, table.factor * table.length)),
+                whole=arguments(lambda x, table: _type(x, whole[table.factor])),
+            ),
+            {t.factor: Padded(t.length, seen[i].size) for i, t in tables.items()},
+            whole,
+        )
         updates = layout.flatten("inner's updates", updates)
         changes = {i: Change({}, updates[i]) for i in tables}
 
@@ -177,44 +183,14 @@ def _type(x: Rows, num_rows: int) -> Aval:
     return jax.typeof(x).update(shape=(num_rows, *x.shape[1:]))
 
 
-def _find_owners(
-    inner: optax.GradientTransformation,
-    layout: Layout,
-    leaves: Sequence[Leaf],
-    tables: dict[int, _Table],
-) -> dict[str, _Table]:
-    """For each state leaf that has a table's rows, by its path, that table.
-
-    Equal shapes would not tell two tables apart, so this sees how the state grows with each.
-    """
-
-    def state_for(is_longer: bool) -> Layout:
-        params = list(leaves)
-        for i, table in tables.items():
-            shape = (table.length * (table.factor if is_longer else 1), *table.grad.shape[1:])
-            params[i] = jax.ShapeDtypeStruct(shape, leaves[i].dtype)
-        return Layout("state", jax.eval_shape(inner.init, layout.unflatten(params)))
-
-    by_growth = {(t.length, t.length * t.factor): t for t in tables.values()}
-    short, long = state_for(False), state_for(True)
-    owners = {}
-    for path, a, b in zip(short.paths, short.leaves, long.leaves, strict=True):
-        if a.shape != b.shape:
-            table = by_growth.get((*a.shape[:1], *b.shape[:1]))
-            if table is None or a.shape[1:] != b.shape[1:]:
-                raise _refusal(f"state{path} depends on a table's size but is not row-shaped")
-            owners[path] = table
-    return owners
-
-
-def _refuse_accumulators(state: optax.OptState, owners: dict[str, _Table]) -> None:
-    """They would apply only the rows that the last micro-batch happens to list."""
-    nodes = Layout("state", state, is_leaf=lambda x: isinstance(x, _ACCUMULATORS))
+def _refuse_accumulators(state: optax.OptState, owners: dict[str, SparseLeaf]) -> None:
+    """`accumulate_gradients` resets its sums inside a loop, where no analysis follows them."""
+    nodes = Layout("state", state, is_leaf=lambda x: isinstance(x, AccumulateGradientsState))
     for path, node in zip(nodes.paths, nodes.leaves, strict=True):
-        if isinstance(node, _ACCUMULATORS) and any(slot.startswith(path) for slot in owners):
+        if isinstance(node, AccumulateGradientsState) and any(x.startswith(path) for x in owners):
             raise ValueError(
-                f"lazy cannot accumulate gradients ({type(node).__name__}), because each step has "
-                "other rows; use jaxops.accumulate_gradients(jaxops.lazy(...), ...) instead"
+                "lazy cannot accumulate gradients, because each step has other rows; use "
+                "jaxops.accumulate_gradients(jaxops.lazy(...), ...) instead"
             )
 
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
@@ -17,6 +16,7 @@ from jaxops.kernels.engine import Change, Job, update_table
 from jaxops.kernels.indexing import per_row
 from jaxops.ops.rms_prop_rule import Hyperparameters, Slots, check_hyperparameters, rms_prop_step
 from jaxops.sparse.row_sparse import check_gradient, is_sparse, unchecked
+from jaxops.transforms.wrapping import check_state
 
 _NAMES = ("learning_rate", "decay", "momentum", "eps")
 
@@ -25,7 +25,7 @@ class RMSPropState(NamedTuple):
     """The state of `rmsprop`. Slots have the params' structure, and are at least float32.
 
     Attributes:
-        count: The number of updates so far.
+        count: The number of calls to `update` so far, including any that changed nothing.
         ms: The running mean square. It is real for complex params.
         mom: The momentum, with TensorFlow's sign: the last step subtracted. None without momentum.
         mg: The running mean. None unless centered.
@@ -85,7 +85,7 @@ def rmsprop(
             "catch_up cannot be combined with momentum, which moves unlisted rows in the dense "
             "optimizer; pass momentum=None"
         )
-    schedule = Partial(learning_rate) if callable(learning_rate) else None
+    schedule = learning_rate if callable(learning_rate) else None
     hyper = check_hyperparameters(
         learning_rate if schedule is None else 0,
         decay,
@@ -122,6 +122,7 @@ def rmsprop(
     def update(
         updates: PyTree, state: RMSPropState, params: Params = None, **extra_args: Any
     ) -> tuple[PyTree, RMSPropState]:
+        check_state(state, RMSPropState, "jaxops.rmsprop")
         layout = Layout("state.ms", state.ms)
         columns = {"ms": layout.leaves}
         for name, is_wanted in wanted.items():
@@ -137,7 +138,9 @@ def rmsprop(
             dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
         ]
         grads = list(map(_check_leaf, layout.paths, layout.flatten("updates", updates), slots))
-        count, results = _update(hyper, schedule, state.count, grads, slots)
+        # Called here, a schedule is neither traced once for good nor kept alive by a cache.
+        rate = None if schedule is None else schedule(state.count)
+        count, results = _update(hyper, rate, state.count, grads, slots)
         trees = {name: layout.unflatten(new[name] for _, new in results) for name in columns}
         return layout.unflatten(step for step, _ in results), state._replace(count=count, **trees)
 
@@ -159,14 +162,14 @@ def _check_leaf(path: str, grad: Leaf, slots: Slots) -> Gradient:
 @jax.jit
 def _update(
     hyper: Hyperparameters,
-    schedule: Partial | None,
+    rate: Leaf,
     count: jax.Array,
     grads: list[Gradient],
     slots: list[Slots],
 ) -> tuple[jax.Array, list[tuple[Gradient, Slots]]]:
     """The new count, and each leaf's update and new slots."""
-    if schedule is not None:
-        lr, ok = _checks.real_scalar("learning_rate(count)", schedule(count))
+    if rate is not None:
+        lr, ok = _checks.real_scalar("learning_rate(count)", rate)
         if ok is not None:
             hyper = hyper._replace(valid=ok if hyper.valid is None else ok & hyper.valid)
         hyper = hyper._replace(lr=lr)

@@ -1,6 +1,7 @@
 """What the transformations that wrap another one have in common."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import optax
@@ -17,6 +18,14 @@ def check_transformation(
             f"inner must be an optax transformation, such as optax.adam(0.1): {inner!r}"
         )
     return optax.with_extra_args_support(inner)
+
+
+def check_state(state: object, expected: type[NamedTuple], maker: str) -> None:
+    if getattr(state, "_fields", None) != expected._fields:
+        raise TypeError(
+            f"state is a {type(state).__name__}, but {maker} needs an {expected.__name__}; it was "
+            "made by another optimizer, so call this one's init"
+        )
 
 
 class _ByIdentity:

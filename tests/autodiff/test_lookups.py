@@ -178,6 +178,21 @@ WRAPPERS = {
 }
 
 
+BRANCHES = {"cond", "switch", "cond_returns_table"}
+
+
+def has_dense_use(name, wrappers):
+    """Whether a use that must be refused is live. The wrappers go from the inside out."""
+    has_branch, is_dense = name in BRANCHES, False
+    for wrapper in wrappers:
+        # vmap turns a branch on a mapped value into a select between whole tables.
+        is_dense |= wrapper in ("dense_too", "custom_around") or (wrapper == "vmap" and has_branch)
+        has_branch |= wrapper == "cond"
+        if wrapper == "stopped":
+            has_branch = is_dense = False
+    return is_dense
+
+
 @settings(max_examples=settings().max_examples * 2 // 3)
 @given(
     st.sampled_from([name for name in READS if name != "bfloat16_compute"]),
@@ -194,9 +209,8 @@ def test_random_compositions_are_equal_or_refused(name, wrappers, ids):
     except ValueError as error:
         refusal = str(error)
     if refusal:
-        # vmap turns a cond or a while loop into a select between whole tables.
         assert "is used densely" in refusal
-        assert {"dense_too", "custom_around", "vmap"} & set(wrappers)
+        assert has_dense_use(name, wrappers)
 
 
 BIG = spec(10**6, 64)

@@ -63,7 +63,7 @@ class Machine(RuleBasedStateMachine):
         gradient, state, ready = (jax.jit(take) if jit else take)(self.state, num_required)
         assert ready == (self.model.count >= num_required)
         dense, rows = self.model.take() if ready else (np.zeros(2), {})
-        assert_close((gradient["dense"], as_dict(gradient["table"])), (dense, rows))
+        assert_close((gradient["dense"], as_dict(gradient["table"])), (dense, rows), equal_nan=True)
         if not ready:
             assert_identical(state, self.state)
         self.state = state

@@ -104,7 +104,7 @@ def test_tree_map_params_reaches_dense_sums_but_not_held_rows(tables, capacity, 
 
 
 def test_an_overflow_raises_eagerly_and_is_counted_under_jit():
-    tx = accumulate_gradients(jaxops.rmsprop(0.1), 1, tables=True, capacity=1)
+    tx = accumulate_gradients(jaxops.rmsprop(0.1), 1, tables=True, capacity=1, on_overflow="refuse")
     args = RowSparse([0, 1], [1.0, 1.0], (3,)), tx.init(jnp.ones(3))
     with pytest.raises(ValueError, match="raise capacity"):
         tx.update(*args)

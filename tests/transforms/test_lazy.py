@@ -83,7 +83,7 @@ REFUSED = {
     "accumulate": (jaxops.accumulate_gradients(optax.sgd(0.1), 2), "use jaxops.accumulate_grad"),
 }
 COMMON = """sgd adam adamw adagrad rmsprop lion lamb sm3 sgd_momentum_schedule clip_then_adam
-    nan_padding_then_clip add_decayed_weights apply_if_finite masked""".split()  # noqa: SIM905
+    nan_padding_then_clip prodigy add_decayed_weights apply_if_finite masked""".split()  # noqa: SIM905
 ROWS = 11
 PARAMS = {"table": normal(0, ROWS, 3), "w": normal(1, 2)}
 
@@ -101,7 +101,12 @@ def on_touched_rows(update, grads, state, params, ids):
         return old.at[ids].set(new) if is_table(old) else new
 
     new = optax.apply_updates(small[2], updates), new_state
-    return jax.tree.map(write, (params, state), new)
+    return updates, jax.tree.map(write, (params, state), new)
+
+
+def assert_relatively_close(actual, expected):
+    """Some optimizers start with updates far too small to show in the params."""
+    assert_close(actual, expected, rtol=0, atol=1e-3 * np.abs(expected).max())
 
 
 def without_keys(tree):
@@ -118,9 +123,14 @@ def test_it_equals_the_optimizer_on_the_touched_rows(name):
     for step, ids in enumerate(batches):
         grads = {"table": RowSparse(ids, normal(step, 6, 3), (ROWS, 3)), "w": normal(step, 2)}
         updates, state = tx.update(grads, ours[1], ours[0])
-        ours = optax.apply_updates(ours[0], updates), state
+        before, ours = ours, (optax.apply_updates(ours[0], updates), state)
         touched = np.array([i for i in dict.fromkeys(ids) if i != PAD])
-        expected = on_touched_rows(dense_update, densify(grads), expected[1], expected[0], touched)
+        # From the same state, so that only one step's rounding lies between the two updates.
+        wanted, _ = on_touched_rows(dense_update, densify(grads), before[1], before[0], touched)
+        assert_relatively_close(updates["table"].to_dense()[touched], wanted["table"])
+        _, expected = on_touched_rows(
+            dense_update, densify(grads), expected[1], expected[0], touched
+        )
         assert_close(without_keys(ours), without_keys(expected))
     assert_identical(ours[0]["table"][3], PARAMS["table"][3])
 
@@ -135,15 +145,25 @@ def test_what_cannot_run_on_some_rows_is_refused_with_the_reason(name):
         run(lazy(inner), PARAMS, [GRADS])
 
 
+OTHER_REMEDIES = {
+    "accumulate": "name it in tables",
+    "backtracking_linesearch": "missing 3 required",  # As for a dense gradient.
+    "zoom_linesearch": "missing 3 required",
+}
+
+
 @pytest.mark.parametrize("name", [*WORKS, *REFUSED])
 def test_outside_lazy_each_is_right_or_raises(name):
     tx = WORKS.get(name) or REFUSED[name][0]
     try:
         updates, _ = tx.update(GRADS, tx.init(PARAMS), PARAMS)
-    except (TypeError, ValueError, NotImplementedError):
-        assert name not in ("identity", "jaxops_rmsprop")
+    except (TypeError, ValueError, NotImplementedError) as error:
+        message = str(error)
     else:
         assert_close(updates, tx.update(densify(GRADS), tx.init(PARAMS), PARAMS)[0])
+        return
+    assert name not in ("identity", "jaxops_rmsprop")
+    assert OTHER_REMEDIES.get(name, "inside jaxops.lazy") in message
 
 
 def test_the_sweep_covers_every_alias():

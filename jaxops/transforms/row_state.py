@@ -1,0 +1,70 @@
+"""Finding the parts of an optimizer's state that have a row for each row of a table."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import optax
+
+from jaxops._tree import Layout
+from jaxops._types import Leaf
+from jaxops.kernels.engine import padded_length
+from jaxops.sparse.row_sparse import RowSparse
+from jaxops.tracing.row_axes import MixesRows
+
+
+class SparseLeaf(NamedTuple):
+    position: int
+    factor: int
+    """How many times longer it is made in a second trace, which shows what depends on its rows."""
+    grad: RowSparse
+
+    @property
+    def length(self) -> int:
+        return padded_length(self.grad.indices)
+
+
+def find_owners(
+    inner: optax.GradientTransformation,
+    layout: Layout,
+    leaves: Sequence[Leaf],
+    tables: Mapping[int, SparseLeaf],
+) -> dict[str, SparseLeaf]:
+    """For each state leaf that has a table's rows, by its path, that table.
+
+    Equal shapes would not tell two tables apart, so this sees how the state grows with each.
+
+    Raises:
+        MixesRows: If the state depends on a table's size in any other way.
+    """
+
+    def state_for(num_rows: Callable[[SparseLeaf], int]) -> Layout:
+        params = list(leaves)
+        for i, table in tables.items():
+            shape = (num_rows(table), *table.grad.shape[1:])
+            params[i] = jax.ShapeDtypeStruct(shape, leaves[i].dtype)
+        return Layout("state", jax.eval_shape(inner.init, layout.unflatten(params)))
+
+    def real(table: SparseLeaf) -> int:
+        return leaves[table.position].shape[0] or table.length
+
+    whole = state_for(real)
+    try:
+        short, long = state_for(lambda t: t.length), state_for(lambda t: t.length * t.factor)
+    except Exception as error:
+        raise MixesRows("fails with another number of rows") from error
+    if not whole.paths == short.paths == long.paths:
+        raise MixesRows("chooses its state by the number of rows")
+    by_growth = {(t.length, t.length * t.factor): t for t in tables.values()}
+    owners = {}
+    for path, a, b, c in zip(short.paths, short.leaves, long.leaves, whole.leaves, strict=True):
+        if not a.shape == b.shape == c.shape:
+            table = by_growth.get((*a.shape[:1], *b.shape[:1]))
+            if not (
+                table and a.shape[1:] == b.shape[1:] and c.shape == (real(table), *a.shape[1:])
+            ):
+                raise MixesRows(
+                    f"has state{path}, which follows the number of rows but is not row-shaped"
+                )
+            owners[path] = table
+    return owners

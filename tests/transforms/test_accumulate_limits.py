@@ -1,0 +1,165 @@
+"""What `accumulate_gradients` does when rows or numbers do not fit."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.experimental import checkify
+
+import jaxops
+from jaxops import PAD, AccumulatorStatus, RowSparse, accumulate_gradients
+from tests.helpers import MB, assert_close, listed, run, spec, step_temporary_bytes
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+SGD = jaxops.lazy(optax.sgd(1.0))
+
+
+def summing(num_required, capacity, **options):
+    return accumulate_gradients(
+        SGD, num_required, tables=True, capacity=capacity, reduction="sum", **options
+    )
+
+
+def ones_at(ids, num_rows=8):
+    return RowSparse(ids, jnp.ones(len(ids)), (num_rows,))
+
+
+def test_flushing_on_overflow_applies_every_gradient():
+    tx, table = summing(4, 250, on_overflow="flush"), jnp.zeros(100_000)
+    batches = np.random.default_rng(0).integers(len(table), size=(1000, 64))
+
+    def step(carry, item):
+        updates, state = tx.update(ones_at(item[0], len(table)), carry[1], flush=item[1])
+        return (carry[0] + updates, state), None
+
+    items = np.concatenate([batches, np.full((1, 64), PAD)]), np.arange(1001) == 1000
+    (table, state), _ = jax.lax.scan(step, (table, tx.init(table)), items)
+    np.testing.assert_array_equal(-table, np.bincount(batches.ravel(), minlength=len(table)))
+    assert not any(state.accumulator.refused)
+    assert state.accumulator.global_step > 300
+
+
+FLUSHING = summing(3, 3, on_overflow="flush")
+flushing_update = jax.jit(FLUSHING.update)
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.lists(st.sampled_from([*range(6), PAD]), min_size=4, max_size=4), st.integers(0, 1)
+        )
+    )
+)
+def test_windows_close_as_a_plain_model_says(submissions):
+    state, window, step, refused = FLUSHING.init(jnp.zeros(8)), [], 0, [0, 0]
+    for ids, lag in submissions:
+        updates, state = flushing_update(ones_at(ids), state, local_step=step - lag)
+        rows, closed = [i for i in ids if i != PAD], None
+        if lag or len(set(rows)) > 3:
+            refused[1 - lag] += 1
+        elif len(set(rows).union(*window)) > 3:
+            closed, window = window, [rows]
+        elif len(window := [*window, rows]) == 3:
+            closed, window = window, []
+        step += closed is not None
+        assert_close(updates, -np.bincount([i for x in closed or [] for i in x], minlength=8))
+        held = state.accumulator
+        assert (state.updated, held.global_step) == (closed is not None, step)
+        assert (held.num_accumulated, [held.refused.stale, held.refused.overflow]) == (
+            len(window),
+            refused,
+        )
+
+
+def test_only_a_gradient_that_cannot_fit_alone_is_an_error():
+    _, state = FLUSHING.update(ones_at([0, 1]), FLUSHING.init(jnp.zeros(8)))
+    error, _ = checkify.checkify(flushing_update)(ones_at([2, 3]), state)
+    assert error.get() is None
+    updates, state = FLUSHING.update(ones_at([2, 3]), state)
+    assert (listed(updates), state.accumulator.status) == ({0, 1}, AccumulatorStatus.ACCEPTED)
+    with pytest.raises(ValueError, match="raise capacity"):
+        FLUSHING.update(ones_at([4, 5, 6, 7]), state)
+
+
+@pytest.mark.parametrize("num_required", [2, lambda step: 2])
+def test_a_window_that_could_overflow_warns_unless_told_what_to_do(num_required):
+    args = jnp.zeros(8), [ones_at([0, 1])]
+    with pytest.warns(UserWarning, match='capacity is 3.*on_overflow="flush"'):
+        run(summing(num_required, 3), *args)
+    for tx in (summing(num_required, 3, on_overflow="refuse"), summing(num_required, 8)):
+        assert run(tx, *args)[1].accumulator.num_accumulated == 1
+    with pytest.raises(ValueError, match="on_overflow must be"):
+        summing(num_required, 3, on_overflow="grow")
+
+
+@pytest.mark.parametrize("is_table", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "grad_dtype", "value", "reduction"),
+    [
+        ("float16", "float16", 40_000, "sum"),
+        ("float16", "float32", 100_000, "mean"),
+        ("float32", "float32", 3e38, "batch_mean"),
+    ],
+)
+def test_no_overflow_reaches_the_optimizer(is_table, dtype, grad_dtype, value, reduction):
+    def grad(value):
+        values = jnp.full(1, value, grad_dtype)
+        return RowSparse([0], values, (1,)) if is_table else values
+
+    tables = {"tables": True, "capacity": 1} if is_table else {}
+    inner, params = jaxops.rmsprop(0.1), jnp.ones(1, dtype)
+    tx = accumulate_gradients(inner, 2, reduction=reduction, skip_nonfinite=True, **tables)
+    new, state = run(tx, params, [grad(value)] * 2)
+    held = state.accumulator
+    assert_close((new, state.inner_state), (params, inner.init(params)))
+    assert (state.updated, held.global_step, held.num_accumulated) == (False, 0, 0)
+    assert (held.status, held.refused.non_finite) == (AccumulatorStatus.NON_FINITE, 2)
+    after = run(tx, params, [grad(value)] * 2 + [grad(1)] * 2)[0]
+    assert_close(after, run(tx, params, [grad(1)] * 2)[0])
+    assert after < 1
+
+
+def test_a_take_that_overflows_is_not_ready_and_a_sum_that_comes_back_is():
+    state = jaxops.sparse_conditional_accumulator(
+        (2,), "float16", capacity=1, reduction="sum", skip_nonfinite=True
+    )
+    state = jaxops.sparse_accumulator_apply_gradient(state, 0, [1, 1], [40_000, 40_000])
+    gradient, dropped, ready = jaxops.accumulator_take_gradient(state, 1)
+    assert (ready, listed(gradient), gradient.values[0], dropped.refused.non_finite) == (
+        0,
+        set(),
+        0,
+        1,
+    )
+    state = jaxops.sparse_accumulator_apply_gradient(state, 0, [1], [-40_000])
+    assert jaxops.accumulator_take_gradient(state, 1).gradient.to_dense().tolist() == [0, 40_000]
+
+
+def test_weight_0_lists_no_rows_and_takes_no_room():
+    inner = jaxops.lazy(optax.adamw(0.1, weight_decay=1.0))
+    tx = accumulate_gradients(inner, 2, tables=True, capacity=1, on_overflow="refuse")
+    params = jnp.ones(8)
+    _, state = tx.update(ones_at([0, 2]), tx.init(params), params, weight=0)
+    assert listed(tx.update(ones_at([1]), state, params)[0]) == {1}
+
+
+def test_the_state_claims_no_staleness_bound_that_it_does_not_hold():
+    state = accumulate_gradients(optax.sgd(1.0), 2, max_staleness=3).init(0.0)
+    assert "max_staleness=None" in repr(state)
+    with pytest.warns(UserWarning, match="max_staleness it does not know"):
+        assert jaxops.accumulator_apply_gradient(state.accumulator, 0, 1.0).num_accumulated == 1
+
+
+@pytest.mark.parametrize(
+    "inner", [jaxops.rmsprop(0.1), jaxops.lazy(optax.adamw(0.1))], ids=["rmsprop", "lazy"]
+)
+def test_neither_option_copies_a_table(inner):
+    tx = accumulate_gradients(
+        inner, 4, tables=True, capacity=512, on_overflow="flush", skip_nonfinite=True
+    )
+    table, ids = spec(10**6, 64), spec(256, dtype="int32")
+    assert step_temporary_bytes(lambda t, ids: jnp.sin(t[ids]).sum(), tx, table, ids) < 2 * MB
