@@ -16,6 +16,7 @@ from tests.helpers import (
     assert_close,
     assert_identical,
     count_compiles,
+    densify,
     import_nnx,
     listed,
     normal,
@@ -164,8 +165,13 @@ def test_hijax_variables_train_as_plain_ones_do(name, wrap):
             model = nnx.Sequential(nnx.Embed(8, 2, rngs=rngs), nnx.Linear(2, 1, rngs=rngs))
             graph, params = nnx.split(model)
             tx = MAKERS[name]()
-            step = train_step(lambda p, i: jnp.sin(nnx.merge(graph, p)(i)).sum(), tx, "embedding")
-            return jax.tree.leaves(wrap(step)(params, tx.init(params), IDS)[0])
+            grad_fn = jaxops.sparse_grad(
+                lambda p: jnp.sin(nnx.merge(graph, p)(IDS)).sum(), "embedding"
+            )
+            updates, _ = wrap(lambda p, state: tx.update(grad_fn(p), state, p))(
+                params, tx.init(params)
+            )
+            return jax.tree.leaves(densify(updates))
 
     assert_close(train(True), train(False))
 

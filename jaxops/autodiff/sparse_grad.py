@@ -143,9 +143,9 @@ def _differentiate(
         return loss, (aux, ids)
 
     zeros = [_zeros(site, arrays[site.table]) for site in program.sites]
-    (loss, (aux, ids)), (dense_grads, row_grads) = jax.value_and_grad(run, (0, 1), has_aux=True)(
-        dense, zeros
-    )
+    # allow_int admits the dtypes that are backed by integers, but have a tangent type of their own.
+    grad_fn = jax.value_and_grad(run, (0, 1), has_aux=True, allow_int=True)
+    (loss, (aux, ids)), (dense_grads, row_grads) = grad_fn(dense, zeros)
 
     grads = _replace([None] * len(layout.leaves), dense_at, dense_grads)
     parts: list[list[RowSparse]] = [[] for _ in arrays]

@@ -38,7 +38,8 @@ def accumulate_n(
             memory for one item and the sum. Under `jit`, use `accumulate_map` for that.
         shape: The shape that every leaf must have. None stands for any size. TensorFlow's op does
             not check it.
-        name: A `jax.named_scope` for the additions.
+        name: A `jax.named_scope` for the additions. In this place `tf.math.accumulate_n` has
+            `tensor_dtype`, which is not needed here.
 
     Returns:
         The sum, in the inputs' dtype. A leaf that is sparse in every term is a `RowSparse` that
@@ -58,6 +59,10 @@ def accumulate_n(
         shape = _checks.partial_shape("shape", shape)
         if any(size is not None and size < 0 for size in shape):
             raise ValueError(f"shape must use None for an unknown size, but is {shape}")
+    if not (name is None or isinstance(name, str)):
+        raise TypeError(
+            f"name must be a string, but is {name!r}; there is no tensor_dtype argument"
+        )
     is_stream = not isinstance(inputs, list | tuple)
     at_a_time = _terms_at_a_time(inputs) if isinstance(inputs, list | tuple) else 1
     total = None

@@ -92,10 +92,10 @@ def _rewrite_equation(eqn: JaxprEqn, longer: JaxprEqn, tables: _Tables) -> _Step
         )
     elif primitive is p.iota_p and not verdict:
         raise MixesRows("depends on a row's position in the table")
-    elif not verdict:
-        raise MixesRows(f"combines rows with {name}")
-    elif not all(map(_has_whole_rows, eqn.outvars, outputs, [tables] * len(outputs))):
-        raise MixesRows(f"combines rows with {name}, or chooses its shape by the number of rows")
+    elif not (verdict and all(map(_has_whole_rows, eqn.outvars, outputs, [tables] * len(outputs)))):
+        is_shaped = has(eqn, Trait.MOVES_AXES) or primitive is p.reshape_p
+        other = ", or chooses that shape by the number of rows" if is_shaped else ""
+        raise MixesRows(f"combines rows with {name}{other}")
     return None
 
 

@@ -43,4 +43,4 @@ def test_every_back_end_holds_the_same_bits(sizes, num_rows, data):
 def test_this_reaches_the_kernels():
     held = jax.eval_shape(lambda: held_rows.empty(4, (), np.float32, np.float32))
     lowered = HOLD.native.lower(held, np.zeros(3, np.int32))
-    assert set(kernels_in(lowered)) == {"add", "find", "group", "insert"}
+    assert set(kernels_in(lowered)) == {"add", "find", "group", "insert", "read"}

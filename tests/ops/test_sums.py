@@ -233,3 +233,8 @@ def test_a_map_over_sparse_gradients_never_holds_a_table(map_is_inside, dtype):
         gradient(jnp.arange(3, dtype=dtype), np.array([[1, 2], [2, 2]])), np.array([0, 2, 12])
     )
     assert temporary_bytes(gradient, spec(10**6, 8, dtype=dtype), spec(16, 32, dtype="i4")) < MB
+
+
+def test_a_dtype_in_the_place_of_the_name_is_explained():
+    with pytest.raises(TypeError, match="there is no tensor_dtype argument"):
+        accumulate_n([1.0, 2.0], None, jnp.float32)

@@ -23,7 +23,10 @@ INNER = {
     "catch_up": jaxops.rmsprop(0.1, catch_up=True),
     "lazy": jaxops.lazy(optax.adam(0.1)),
 }
-TX = {k: jaxops.accumulate_gradients(tx, 4, tables="table", capacity=8) for k, tx in INNER.items()}
+TX = {
+    k: jaxops.accumulate_gradients(tx, 4, tables="table", capacity=8, on_overflow="refuse")
+    for k, tx in INNER.items()
+}
 
 
 def start(place=lambda params: params):

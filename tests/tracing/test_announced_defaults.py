@@ -135,7 +135,7 @@ def test_an_inner_jit_keeps_its_shardings():
 
 def test_control_flow_has_no_parameter_that_is_not_known():
     known = {
-        "scan": "jaxpr length reverse unroll num_consts num_carry",
+        "scan": "jaxpr length reverse unroll num_consts num_carry ft_in ft_out",
         "remat": "jaxpr policy prevent_cse differentiated",
         "jit": """jaxpr name inline keep_unused donated_invars in_shardings out_shardings in_layouts
             out_layouts ctx_mesh compiler_options_kvs""",

@@ -38,8 +38,9 @@ def test_uneven_micro_batches_equal_one_large_batch(tables, loop):
     else:
         for batch in zip(ids, mask, strict=True):
             small = step(tx, small, batch)
-    for batch in zip(ids.reshape(2, -1), mask.reshape(2, -1), strict=True):
-        large = step(inner, large, batch)
+    # A micro-batch with no examples has weight 0, and so lists no rows.
+    for window in ([0, 1, 3], [4, 5, 6, 7]):
+        large = step(inner, large, (ids[window].ravel(), mask[window].ravel()))
     assert_close((small[0], small[1].inner_state), large)
 
 

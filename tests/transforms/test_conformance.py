@@ -22,7 +22,12 @@ GRADS = [
 def accumulate(lr, num_required=2, max_staleness=0):
     inner = jaxops.lazy(optax.adam(lr))
     return jaxops.accumulate_gradients(
-        inner, num_required, tables="table", capacity=6, max_staleness=max_staleness
+        inner,
+        num_required,
+        tables="table",
+        capacity=6,
+        max_staleness=max_staleness,
+        on_overflow="flush",
     )
 
 
