@@ -120,6 +120,7 @@ def check(steps, num_rows, listed, num_pads):
     assert np.isnan(np.delete(slot, listed, 0)).all()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("op", OPS)
 def test_each_primitive_alone(op):
     check([(op, "plain")], 40, [17, 3, 30], 4)
