@@ -109,8 +109,8 @@ class Machine {
         case Op::kDiv: EACH held[k] /= AT(b); break;
         case Op::kNeg: EACH held[k] = -held[k]; break;
         case Op::kNot: EACH held[k] = 1 - held[k]; break;
-        case Op::kMax: MAP((a[i] > b[i]) | (a[i] != a[i]) ? a[i] : b[i]); break;
-        case Op::kMin: MAP((a[i] < b[i]) | (a[i] != a[i]) ? a[i] : b[i]); break;
+        case Op::kMax: MAP(((a[i] > b[i]) | (a[i] != a[i])) ? a[i] : b[i]); break;
+        case Op::kMin: MAP(((a[i] < b[i]) | (a[i] != a[i])) ? a[i] : b[i]); break;
         case Op::kAbs: MAP(std::fabs(a[i])); break;
         case Op::kSign: MAP(a[i] > 0 ? 1.0f : a[i] < 0 ? -1.0f : a[i]); break;
         case Op::kSqrt: MAP(std::sqrt(a[i])); break;

@@ -1,0 +1,55 @@
+"""The surprises that the manual warns of are as it describes them."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from jax.experimental import checkify
+from jax.sharding import AxisType
+
+import jaxops
+from tests.helpers import MB, assert_identical, run, spec, temporary_bytes, train_step
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+
+def test_a_trust_ratio_uses_the_touched_rows():
+    table, grads = jnp.ones(2000), jaxops.RowSparse(jnp.arange(4), jnp.ones(4), (2000,))
+    lazy = run(jaxops.lazy(optax.lamb(0.1)), table, [grads])[0]
+    dense = run(optax.lamb(0.1), table, [grads.to_dense()])[0]
+    assert (1 - lazy[0], 1 - dense[0]) == pytest.approx((0.1, 2.24), abs=0.005)
+
+
+@pytest.mark.parametrize(("place", "copies"), [("outside", True), ("aux", False), ("new", False)])
+def test_a_metric_copies_the_table_only_if_it_reads_the_old_one_outside_the_loss(place, copies):
+    def loss(table, ids):
+        return table[ids].sum(), table[ids + 1].sum() if place == "aux" else None
+
+    tx = jaxops.rmsprop(0.1)
+
+    def step(old, state, ids):
+        new, state, value = train_step(loss, tx, True, has_aux=True)(old, state, ids)
+        metric = {"outside": old, "new": new}[place][ids + 1].sum() if place != "aux" else None
+        return new, state, value, metric
+
+    table = spec(10**6, 64)
+    args = table, jax.eval_shape(tx.init, table), spec(256, dtype=jnp.int32)
+    assert (temporary_bytes(step, *args, donate=(0, 1)) > MB) == copies
+
+
+def test_a_skipped_step_advances_only_the_count():
+    state = jaxops.rmsprop(0.1).init(1.0)
+    update, new = jax.jit(lambda rate: jaxops.rmsprop(rate).update(1.0, state))(jnp.nan)
+    assert (update, new.count) == (0, 1)
+    assert_identical(new.ms, state.ms)
+
+
+def test_index_checks_blame_padding_on_a_mesh():
+    def add(ids):
+        return jnp.zeros(4) + jaxops.RowSparse(ids, jnp.ones(2), (4,))
+
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (AxisType.Auto,))):
+        error, _ = jax.jit(checkify.checkify(add, checkify.index_checks))(
+            jnp.array([1, jaxops.PAD])
+        )
+    assert "out-of-bounds" in error.get()
