@@ -45,6 +45,27 @@ class Work:
         return 0.1 * normal(self.rows, self.width)
 
 
+@dataclasses.dataclass(frozen=True)
+class Bags:
+    """A recommender's work: each table is looked up with `count` bags of `length` Zipf ids."""
+
+    tables: int = 1
+    rows: int = 1_000_000
+    count: int = 4096
+    length: int = 20
+    width: int = 64
+
+    def batches(self) -> Iterator[np.ndarray]:
+        for ids in Work(self.rows, ids=self.tables * self.count * self.length).batches():
+            yield ids.reshape(self.tables, self.count, self.length)
+
+    def initial_tables(self) -> list[np.ndarray]:
+        return [0.1 * normal(self.rows, self.width, seed=i) for i in range(self.tables)]
+
+    def targets(self) -> np.ndarray:
+        return normal(self.count, self.tables * self.width, seed=self.tables)
+
+
 @functools.cache
 def _zipf(rows: int) -> tuple[np.ndarray, np.ndarray]:
     cumulative = np.cumsum(np.arange(1, rows + 1) ** -1.1)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import optax
 import with_jax
 import with_tensorflow
-from harness import Contender, Work, against_target, header, normal, race, row, show
+from harness import Bags, Contender, Work, against_target, header, normal, race, row, show
 
 import jaxops
 
@@ -42,6 +42,29 @@ def lazy_against_torch() -> Contenders:
         "jaxops": with_jax.training(WORK, jaxops.lazy(optax.adam(with_jax.LR))),
         "PyTorch `SparseAdam`": with_torch.training(WORK),
     }
+
+
+def against_fbgemm(work: Bags, rowwise: bool) -> Contenders:
+    import with_fbgemm
+
+    return {
+        "jaxops": with_jax.recommender(work, with_jax.adagrad(rowwise), checked=True),
+        "FBGEMM": with_fbgemm.recommender(work, rowwise),
+    }
+
+
+def rounded_bags() -> Contenders:
+    tx = with_jax.adagrad(rowwise=True)
+    return {
+        "jaxops": with_jax.recommender(Bags(), jaxops.stochastic_rounding(tx), "bfloat16"),
+        "itself in float32": with_jax.recommender(Bags(), tx),
+    }
+
+
+def more_bags() -> Contenders:
+    works = {"jaxops": Bags(count=40_960), "itself with 4,096": Bags()}
+    tx = with_jax.adagrad(rowwise=True)
+    return {name: with_jax.recommender(work, tx) for name, work in works.items()}
 
 
 def against_itself(work: Work, name: str, other: Work) -> Contenders:
@@ -87,6 +110,7 @@ class Case(NamedTuple):
     """For each peer in order, the least ratio of its time to ours."""
     calls: int
     """How many calls make a turn."""
+    needs: str = "jax"
 
 
 CASES = {
@@ -94,7 +118,14 @@ CASES = {
     "Sparse op, distinct ids": Case(lambda: sparse_op(Work(distribution="distinct")), [3], 20),
     "Step, `rmsprop`": Case(rmsprop_step, [55, 1.6], 8),
     "Step, `lazy(adamw)`": Case(lazy_against_optax, [50], 8),
-    "Step, `lazy(adam)`": Case(lazy_against_torch, [2.2], 20),
+    "Step, `lazy(adam)`": Case(lazy_against_torch, [2.2], 20, "torch"),
+    "Bags, `rowwise_adagrad`": Case(lambda: against_fbgemm(Bags(), True), [2], 10, "fbgemm_gpu"),
+    "Bags, `lazy(adagrad)`": Case(lambda: against_fbgemm(Bags(), False), [1.8], 10, "fbgemm_gpu"),
+    "Bags in 26 tables, `lazy(adagrad)`": Case(
+        lambda: against_fbgemm(Bags(26, 100_000, 1024, 4), False), [1.5], 10, "fbgemm_gpu"
+    ),
+    "Bags in bfloat16, with `stochastic_rounding`": Case(rounded_bags, [1 / 1.3], 10),
+    "Bags, 40,960 of them": Case(more_bags, [1 / 10], 5),
     "Step at 4,000,000 rows": Case(
         lambda: against_itself(Work(4_000_000), "itself at 400,000", Work(400_000)), [1 / 1.3], 20
     ),
@@ -111,8 +142,8 @@ CASES = {
 def run(only: str = "") -> None:
     header("Against peers", "Work", "jaxops, ms", "Peer", "Peer, ms", "Speed-up", "Target")
     for name, case in CASES.items():
-        if case.contenders is lazy_against_torch and not importlib.util.find_spec("torch"):
-            row(name, "not run: PyTorch is not installed", *[""] * 4)
+        if not importlib.util.find_spec(case.needs):
+            row(name, f"not run: {case.needs} is not installed", *[""] * 4)
         elif only in name:
             times = race(case.contenders(), case.calls)
             ours = times.pop("jaxops")

@@ -20,7 +20,7 @@ def describe_machine() -> None:
     with contextlib.suppress(OSError, IndexError):
         cpu = re.findall(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text())[0]
     versions = [f"Python {platform.python_version()}"]
-    for package in ("jax", "optax", "tensorflow-cpu", "torch"):
+    for package in ("jax", "optax", "tensorflow-cpu", "torch", "fbgemm-gpu-cpu"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{package} {importlib.metadata.version(package)}")
     print(f"{cpu}, {os.cpu_count()} cores; JAX on {jax.devices()[0].device_kind}")

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from harness import Contender, Work, donating, normal, on_device
+from harness import Bags, Contender, Work, donating, normal, on_device
 
 import jaxops
 
 LR, RHO, MOMENTUM, EPSILON = 0.01, 0.9, 0.9, 1e-10
+FIRST_SUM_OF_SQUARES = 0.1
 DENSE_SIZE = 2**24
 
 
@@ -52,6 +53,28 @@ def training(work: Work, tx: Any, sparse: bool = True, checked: bool = False) ->
     params = on_device(init_params(work))
     result = (lambda state: state[0]["table"]) if checked else None
     return donating(make_step(tx, sparse), (params, tx.init(params)), work.batches(), result)
+
+
+def adagrad(rowwise: bool) -> optax.GradientTransformation:
+    if rowwise:
+        return jaxops.rowwise_adagrad(LR, FIRST_SUM_OF_SQUARES)
+    return jaxops.lazy(optax.adagrad(LR, FIRST_SUM_OF_SQUARES))
+
+
+def recommender(
+    work: Bags, tx: Any, dtype: str = "float32", sparse: bool = True, checked: bool = False
+) -> Contender:
+    def loss_fn(params: Any, batch: Any) -> jax.Array:
+        ids, targets = batch
+        pooled = [t[i].astype(float).sum(1) for t, i in zip(params["table"], ids, strict=True)]
+        return jnp.sum((jnp.concatenate(pooled, 1) - targets) ** 2)
+
+    params = on_device({"table": [jnp.asarray(x, dtype) for x in work.initial_tables()]})
+    result = (lambda state: state[0]["table"][-1]) if checked else None
+    step = make_step(tx, sparse, loss_fn)
+    contender = donating(step, (params, tx.init(params)), work.batches(), result)
+    contender.inputs = zip(contender.inputs, itertools.repeat(on_device(work.targets())))
+    return contender
 
 
 def _rms_prop_state(var: np.ndarray) -> tuple[jax.Array, ...]:

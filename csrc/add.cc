@@ -1,4 +1,4 @@
-// (table, ids, rows) -> table. Ids may repeat, and a half-precision row is rounded once.
+// (table, batch; is_merged) -> table. Ids may repeat, and a half-precision row is rounded once.
 
 #include "groups.h"
 
@@ -7,10 +7,11 @@ namespace jaxops {
 namespace {
 
 // Needs no grouping: each thread owns some of the table's rows, and adds to them in batch order.
-void AddDirectly(const Call& call, const Array& table, const int32_t* ids, const Array& rows) {
+void AddDirectly(const Call& call, const Array& table, const Batch& batch) {
+  const int32_t* ids = batch.ids;
   // Threads gain only by overlapping cache misses, so a table that fits the cache gets one.
   const bool is_large = table.rows * table.row_bytes() > 32 << 20;
-  const int64_t num_owners = is_large ? Plan(call, rows.size(), 8192).num_workers : 1;
+  const int64_t num_owners = is_large ? Plan(call, batch.count * table.width, 8192).num_workers : 1;
   // Narrow rows share cache lines, and so must share owners.
   const int shift = table.width < 16 ? 4 : 0;
 
@@ -19,16 +20,16 @@ void AddDirectly(const Call& call, const Array& table, const int32_t* ids, const
       const uint32_t hash = static_cast<uint32_t>(id >> shift) * 0x9E3779B1u;
       return id >= 0 && id < table.rows && hash * num_owners >> 32 == owner;
     };
-    for (int64_t i = 0, ahead = kAhead * num_owners; i < rows.rows; ++i, ++ahead) {
-      if (ahead < rows.rows && owns(ids[ahead])) table.PrefetchRow(ids[ahead]);
+    for (int64_t i = 0, ahead = kAhead * num_owners; i < batch.count; ++i, ++ahead) {
+      if (ahead < batch.count && owns(ids[ahead])) table.PrefetchRow(ids[ahead]);
       if (!owns(ids[i])) continue;
       auto* row = reinterpret_cast<float*>(table.row(ids[i]));
-      LoadAndAdd(isa, row, rows.type, rows.row(i), table.width);
+      LoadAndAdd(isa, row, batch.values.type, batch.values.row(i), table.width);
     }
   });
 }
 
-void AddSums(const Call& call, const Array& table, const Groups& groups, const Array& rows) {
+void AddSums(const Call& call, const Array& table, const Groups& groups, const Batch& batch) {
   const auto row_of = [&](int64_t i) { return groups.ids[i]; };
   const Plan plan(call, groups.size, RowsPerTask(table.width));
   Scratch scratch(plan, table.width);
@@ -36,7 +37,7 @@ void AddSums(const Call& call, const Array& table, const Groups& groups, const A
     float* sum = scratch[worker];
     ForEachRow(table, begin, end, row_of, [&](int64_t i) {
       char* row = table.row(row_of(i));
-      groups.members.Sum(isa, sum, rows, i);
+      groups.members.Sum(isa, sum, batch, i);
       LoadAndAdd(isa, sum, table.type, row, table.width);
       Store(isa, table.type, row, sum, table.width);
     });
@@ -46,13 +47,16 @@ void AddSums(const Call& call, const Array& table, const Groups& groups, const A
 }  // namespace
 
 void Add(const Call& call) {
-  call.Expect(3, 1, 0);
-  const Array &table = call.InPlace(0, 0), &ids = call.args[1];
+  call.Expect(1 + Batch::kNumArgs, 1, 1);
+  const Array& table = call.InPlace(0, 0);
+  const Batch batch(call, 1);
   Require(table.is_float(), "the table must hold floats");
   Require(table.rows <= kPad, "the table has too many rows");
-  const Array& rows = call.args[2].floats(ids.rows, table.width);
-  if (table.type == Type::kFloat32) return AddDirectly(call, table, ids.ints(ids.rows), rows);
-  AddSums(call, table, Groups(ids, table.rows), rows);
+  Require(batch.values.width == table.width, "expected rows of the table");
+  const bool is_merged = call.settings[0], is_plain = !batch.bags && !batch.weights;
+  if (table.type == Type::kFloat32 && is_plain && !is_merged)
+    return AddDirectly(call, table, batch);
+  AddSums(call, table, Groups(batch, table.rows, is_merged), batch);
 }
 
 }  // namespace jaxops

@@ -50,6 +50,8 @@ struct Array {
     return rows == other_rows && width == other_width;
   }
 
+  Array Flat() const { return width == 0 ? *this : Array{data, size(), 1, type}; }
+
   int32_t* ints(int64_t length) const {
     Require(type == Type::kInt32 && has_shape(length, 1), "expected int32 of another length");
     Require(length <= kPad, "too many ids");

@@ -76,6 +76,39 @@ JAXOPS_AVX2 inline int64_t NarrowFloat16(Avx2, uint16_t* to, const float* from, 
 }
 #endif
 
+// Fills one register, or one float, from 16-bit values.
+template <class Isa, class Lanes>
+void WidenLanes(Isa, Lanes& to, Type type, const char* from) {
+  const auto* halves = reinterpret_cast<const uint16_t*>(from);
+  float values[sizeof(Lanes) / 4];
+  for (float& x : values) {
+    x = type == Type::kBfloat16 ? FromBfloat16(*halves++) : FromFloat16(*halves++);
+  }
+  std::memcpy(&to, values, sizeof(to));
+}
+
+#if defined(__x86_64__)
+JAXOPS_AVX2 inline void WidenLanes(Avx2, Avx2::Lanes& to, Type type, const char* from) {
+  const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  to = type == Type::kBfloat16
+           ? _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16))
+           : _mm256_cvtph_ps(halves);
+}
+#endif
+
+// The sum of a row, in an order that every instruction set can follow quickly.
+inline float Total(const float* row, int64_t width) {
+  float lanes[8] = {};
+  int64_t i = 0;
+  for (; i + 8 <= width; i += 8) {
+    for (int j = 0; j < 8; ++j) lanes[j] += row[i + j];
+  }
+  float total = 0;
+  for (const float lane : lanes) total += lane;
+  for (; i < width; ++i) total += row[i];
+  return total;
+}
+
 // For a short run, this is quicker than a call to memcpy, which a plain loop would become.
 inline void Copy(void* __restrict to, const void* __restrict from, int64_t bytes) {
   using Vector = char __attribute__((vector_size(32), aligned(1), may_alias));

@@ -2,6 +2,23 @@
 
 namespace jaxops {
 
+namespace {
+
+// FindDistinct, for ids that it has already been through.
+int32_t KeepDistinct(const int32_t* ids, int64_t count, int64_t num_rows, int32_t* distinct,
+                     int32_t* target) {
+  int32_t size = 0;
+  for (; size < count && ids[size] >= 0 && ids[size] < std::min<int64_t>(num_rows, kPad); ++size) {
+    distinct[size] = ids[size];
+    target[size] = size;
+  }
+  std::fill(distinct + size, distinct + count, kPad);
+  std::fill(target + size, target + count, kPad);
+  return size;
+}
+
+}  // namespace
+
 int32_t FindDistinct(const int32_t* ids, int64_t count, int64_t num_rows, int32_t* distinct,
                      int32_t* target) {
   int bits = 4;
@@ -44,5 +61,12 @@ Members::Members(const int32_t* target, int64_t count, int64_t size)
     if (is_member(i)) positions_[starts_[target[i] + 1]++] = static_cast<int32_t>(i);
   }
 }
+
+Groups::Groups(const Batch& batch, int64_t num_rows, bool is_merged)
+    : ids(batch.count),
+      target(batch.count),
+      size((is_merged ? KeepDistinct : FindDistinct)(batch.ids, batch.count, num_rows, ids.data(),
+                                                     target.data())),
+      members(target.data(), batch.count, size) {}
 
 }  // namespace jaxops

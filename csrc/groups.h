@@ -5,8 +5,7 @@
 
 #pragma once
 
-#include "call.h"
-#include "floats.h"
+#include "batch.h"
 #include "parallel.h"
 
 namespace jaxops {
@@ -21,22 +20,17 @@ class Members {
  public:
   Members(const int32_t* target, int64_t count, int64_t size);
 
-  bool is_empty(int64_t group) const { return starts_[group] == starts_[group + 1]; }
-  int32_t last(int64_t group) const { return positions_[starts_[group + 1] - 1]; }
-
-  // Adds the group's rows of `values` to `sum`.
-  template <class Isa>
-  void AddTo(Isa isa, float* sum, const Array& values, int64_t group) const {
-    for (int64_t at = starts_[group]; at < starts_[group + 1]; ++at) {
-      values.PrefetchRow(positions_[at + kAhead]);
-      LoadAndAdd(isa, sum, values.type, values.row(positions_[at]), values.width);
-    }
-  }
+  // A group's positions are `position(at)`, for `at` from its start up to that of the next.
+  int64_t start(int64_t group) const { return starts_[group]; }
+  int64_t position(int64_t at) const { return positions_[at]; }
 
   template <class Isa>
-  void Sum(Isa isa, float* sum, const Array& values, int64_t group) const {
-    std::fill_n(sum, values.width, 0.0f);
-    AddTo(isa, sum, values, group);
+  void Sum(Isa isa, float* sum, const Batch& batch, int64_t group) const {
+    WeightedSum(isa, sum, batch.values, start(group), start(group + 1),
+                [&](int64_t at, bool is_first_visit) {
+                  if (is_first_visit) batch.Prefetch(position(at + kAhead));
+                  return batch.term(position(at));
+                });
   }
 
  private:
@@ -45,11 +39,8 @@ class Members {
 };
 
 struct Groups {
-  Groups(const Array& batch, int64_t num_rows)
-      : ids(batch.rows),
-        target(batch.rows),
-        size(FindDistinct(batch.ints(batch.rows), batch.rows, num_rows, ids.data(), target.data())),
-        members(target.data(), batch.rows, size) {}
+  // Ids that are merged already are distinct, and end at the first that names no row.
+  Groups(const Batch& batch, int64_t num_rows, bool is_merged);
 
   std::vector<int32_t> ids;
   std::vector<int32_t> target;

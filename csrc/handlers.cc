@@ -11,7 +11,8 @@
 namespace jaxops {
 
 using Kernel = void(const Call&);
-Kernel Add, After, Drain, Find, Group, Insert, Merge, Read, Sum, UpdateRows, UpdateWhole, Write;
+Kernel Add, After, Dots, Drain, Find, Group, Insert, Merge, Pool, Read, Round, Sum, UpdateRows,
+    UpdateWhole, Write;
 
 namespace {
 
@@ -91,12 +92,15 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
 constexpr std::pair<const char*, XLA_FFI_Handler*> kHandlers[] = {
     {"jaxops_add_v1", Handle<Add>},
     {"jaxops_after_v1", Handle<After>},
+    {"jaxops_dots_v1", Handle<Dots>},
     {"jaxops_drain_v1", Handle<Drain>},
     {"jaxops_find_v1", Handle<Find>},
     {"jaxops_group_v1", Handle<Group>},
     {"jaxops_insert_v1", Handle<Insert>},
     {"jaxops_merge_v1", Handle<Merge>},
+    {"jaxops_pool_v1", Handle<Pool>},
     {"jaxops_read_v1", Handle<Read>},
+    {"jaxops_round_v1", Handle<Round>},
     {"jaxops_sum_v1", Handle<Sum>},
     {"jaxops_update_rows_v1", Handle<UpdateRows>},
     {"jaxops_update_whole_v1", Handle<UpdateWhole>},

@@ -8,11 +8,14 @@
 
 namespace jaxops {
 
+// A `Vector` may point at any floats. `Lanes` is the same as a value.
 struct Portable {
   typedef float Vector __attribute__((vector_size(16), aligned(1), may_alias));
+  typedef float Lanes __attribute__((vector_size(16)));
 };
 struct Avx2 {
   typedef float Vector __attribute__((vector_size(32), aligned(1), may_alias));
+  typedef float Lanes __attribute__((vector_size(32)));
 };
 
 // Tests clear this to run the portable code on a CPU that has AVX2.

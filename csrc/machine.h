@@ -152,18 +152,6 @@ class Machine {
     Load(isa, values, Type::kFloat16, reinterpret_cast<char*>(halves), kChunk);
   }
 
-  static float Total(const float* row, int64_t width) {
-    float lanes[8] = {};
-    int64_t i = 0;
-    for (; i + 8 <= width; i += 8) {
-      for (int j = 0; j < 8; ++j) lanes[j] += row[i + j];
-    }
-    float total = 0;
-    for (const float lane : lanes) total += lane;
-    for (; i < width; ++i) total += row[i];
-    return total;
-  }
-
   const Program& program_;
   int64_t num_chunks_;
   std::vector<Chunk> storage_;

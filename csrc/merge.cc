@@ -1,4 +1,4 @@
-// (target, values) -> float32 sums of the values by target
+// (batch, with each id's target in its place) -> float32 sums of the rows by target
 
 #include "groups.h"
 #include "pages.h"
@@ -6,19 +6,18 @@
 namespace jaxops {
 
 void Merge(const Call& call) {
-  call.Expect(2, 1, 0);
-  const int64_t count = call.args[0].rows, width = call.args[1].width;
-  const Array& values = call.args[1].floats(count, width);
+  call.Expect(Batch::kNumArgs, 1, 0);
+  const Batch batch(call, 0);
+  const int64_t count = batch.count, width = batch.values.width;
   const Array& sums = call.results[0].floats(count, width);
   Require(sums.type == Type::kFloat32, "sums must be float32");
-  const Members members(call.args[0].ints(count), count, count);
+  const Members members(batch.ids, count, count);
 
   PreferHugePages(sums);
   const Plan plan(call, count, RowsPerTask(width));
   ParallelFor(call, plan, [&](auto isa, int64_t, int64_t begin, int64_t end) {
-    sums.Zero(begin, end);
     for (int64_t i = begin; i < end; ++i) {
-      members.AddTo(isa, reinterpret_cast<float*>(sums.row(i)), values, i);
+      members.Sum(isa, reinterpret_cast<float*>(sums.row(i)), batch, i);
     }
   });
 }

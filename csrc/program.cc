@@ -2,12 +2,13 @@
 
 namespace jaxops {
 
-Program::Program(const Call& call, size_t skipped) {
-  Require(call.args.size() > skipped && call.results.size() >= skipped, "too few arrays");
-  inputs.assign(call.args.begin() + skipped, call.args.end());
+Program::Program(const Call& call, Skipped skipped) {
+  Require(call.args.size() > skipped.args && call.results.size() >= skipped.results,
+          "too few arrays");
+  inputs.assign(call.args.begin() + skipped.args, call.args.end());
   for (const Array& input : inputs) Require(input.is_float(), "a program takes only floats");
 
-  size_t at = skipped;
+  size_t at = skipped.settings;
   const auto next = [&](int64_t low, int64_t end) {
     Require(at < call.settings.size(), "the program is cut short");
     const int64_t value = call.settings[at++];
@@ -31,10 +32,10 @@ Program::Program(const Call& call, size_t skipped) {
       sums_rows = true;
     }
   }
-  for (size_t result = skipped; result < call.results.size(); ++result) {
+  for (size_t result = skipped.results; result < call.results.size(); ++result) {
     const int64_t table = next(-1, num_tables), source = next(num_inputs(), num_registers);
     const Array& array =
-        table < 0 ? call.results[result] : call.InPlace(skipped + 1 + table, result);
+        table < 0 ? call.results[result] : call.InPlace(skipped.args + 1 + table, result);
     outputs.push_back({table, source, array});
   }
   Require(at == call.settings.size(), "the program is too long");

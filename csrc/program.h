@@ -53,8 +53,11 @@ struct Output {
 // Results: the tables that change, then perhaps an update.
 // Settings: the numbers of tables, registers and instructions, the instructions, then the outputs.
 struct Program {
-  // Skips the kernel's own settings, and as many arguments and results, which all come first.
-  Program(const Call& call, size_t skipped);
+  // What belongs to the kernel, and comes first.
+  struct Skipped {
+    size_t args, results, settings;
+  };
+  Program(const Call& call, Skipped skipped);
 
   int64_t num_inputs() const { return static_cast<int64_t>(inputs.size()); }
   bool is_table(int64_t index) const { return index >= 1 && index <= num_tables; }

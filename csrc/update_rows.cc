@@ -1,7 +1,9 @@
-// (ids, values, tables..., operands...; num_rows, program) -> (distinct ids, tables..., update)
+// (batch, tables..., operands...; num_rows, is_merged, program) -> (distinct ids, tables...,
+// update)
 //
 // For a block of distinct rows at a time: sums their values, reads them, runs the program and
 // writes them. A table or an operand may have one value a row, and an operand one row for all.
+// The update's rows past the distinct ids are not written.
 
 #include "groups.h"
 #include "machine.h"
@@ -13,7 +15,6 @@ namespace {
 
 void CheckShapes(const Program& program, int64_t count, int64_t num_rows, int64_t width) {
   Require(width > 0, "the rows are empty");
-  program.inputs[0].floats(count, width);
   for (int64_t k = 1; k < program.num_inputs(); ++k) {
     const Array& input = program.inputs[k];
     Require(input.width == width || input.width == 1, "an array has rows of another width");
@@ -27,12 +28,12 @@ void CheckShapes(const Program& program, int64_t count, int64_t num_rows, int64_
 
 // Puts the inputs for the distinct rows in [begin, end) into the machine.
 template <class Isa>
-void LoadBlock(Isa isa, Machine& machine, const Program& program, const Groups& groups,
-               int64_t begin, int64_t end) {
+void LoadBlock(Isa isa, Machine& machine, const Program& program, const Batch& batch,
+               const Groups& groups, int64_t begin, int64_t end) {
   const int64_t width = program.inputs[0].width;
   float* sums = machine.Register(0);
   for (int64_t i = begin; i < end; ++i) {
-    groups.members.Sum(isa, sums + (i - begin) * width, program.inputs[0], i);
+    groups.members.Sum(isa, sums + (i - begin) * width, batch, i);
   }
   for (int64_t k = 1; k < program.num_inputs(); ++k) {
     if (program.is_scalar(k)) continue;
@@ -56,11 +57,12 @@ void LoadBlock(Isa isa, Machine& machine, const Program& program, const Groups& 
 }  // namespace
 
 void UpdateRows(const Call& call) {
-  const Program program(call, 1);
-  const int64_t count = call.args[0].rows, num_rows = call.settings[0];
+  const Program program(call, {Batch::kNumArgs - 1, 1, 2});
+  const Batch batch(call, 0);
+  const int64_t count = batch.count, num_rows = call.settings[0];
   const int64_t width = program.inputs[0].width;
   CheckShapes(program, count, num_rows, width);
-  const Groups groups(call.args[0], num_rows);
+  const Groups groups(batch, num_rows, call.settings[1]);
   std::copy(groups.ids.begin(), groups.ids.end(), call.results[0].ints(count));
   const auto prefetch = [&](int64_t i) {
     for (int64_t k = 1; k <= program.num_tables; ++k) program.inputs[k].PrefetchRow(groups.ids[i]);
@@ -70,23 +72,22 @@ void UpdateRows(const Call& call) {
   const int64_t rows_per_chunk = (kChunk + width - 1) / width;
   const bool has_update = !program.outputs.empty() && program.outputs.back().table < 0;
   if (has_update) PreferHugePages(program.outputs.back().array);
-  const Plan plan(call, has_update ? count : groups.size, RowsPerTask(width));
+  const Plan plan(call, groups.size, RowsPerTask(width));
   std::vector<Machine> machines = MakeMachines(plan.num_workers, program, block * width);
   ParallelFor(call, plan, [&](auto isa, int64_t worker, int64_t begin, int64_t end) {
     Machine& machine = machines[worker];
-    const int64_t real_end = std::clamp(groups.size, begin, end);
-    for (int64_t i = begin; i < real_end; ++i) {
+    for (int64_t i = begin; i < end; ++i) {
       for (int64_t k = 1; k <= program.num_tables; ++k)
         program.inputs[k].PrefetchPage(groups.ids[i]);
     }
     int64_t ahead = begin;
     const auto prefetch_up_to = [&](int64_t stop) {
-      for (; ahead < std::min(stop, real_end); ++ahead) prefetch(ahead);
+      for (; ahead < std::min(stop, end); ++ahead) prefetch(ahead);
     };
-    for (int64_t first = begin; first < real_end; first += block) {
-      const int64_t last = std::min(first + block, real_end);
+    for (int64_t first = begin; first < end; first += block) {
+      const int64_t last = std::min(first + block, end);
       prefetch_up_to(last);
-      LoadBlock(isa, machine, program, groups, first, last);
+      LoadBlock(isa, machine, program, batch, groups, first, last);
       machine.Run(isa, last - first, width,
                   [&](int64_t) { prefetch_up_to(std::min(ahead + rows_per_chunk, last + block)); });
       for (const auto [table, source, array] : program.outputs) {
@@ -96,7 +97,6 @@ void UpdateRows(const Call& call) {
         }
       }
     }
-    if (has_update) ZeroPadding(program.outputs.back().array, real_end, end);
   });
 }
 

@@ -1,4 +1,4 @@
-// (table, ids, rows) -> table. Of equal ids, the last counts.
+// (table, ids, rows) -> table. The ids are distinct.
 
 #include "groups.h"
 
@@ -10,13 +10,14 @@ void Write(const Call& call) {
   Require(rows.type == table.type && rows.has_shape(call.args[1].rows, table.width),
           "expected a row of the table for each id");
   Require(table.width > 0, "the rows are empty");
-  const Groups groups(call.args[1], table.rows);
-  const auto row_of = [&](int64_t i) { return groups.ids[i]; };
+  const int32_t* ids = call.args[1].ints(rows.rows);
+  const auto is_row = [&](int64_t i) { return ids[i] >= 0 && ids[i] < table.rows; };
+  const auto row_of = [&](int64_t i) { return is_row(i) ? ids[i] : 0; };
 
-  const Plan plan(call, groups.size, RowsPerTask(table.width));
+  const Plan plan(call, rows.rows, RowsPerTask(table.width));
   ParallelFor(call, plan, [&](auto, int64_t, int64_t begin, int64_t end) {
     ForEachRow(table, begin, end, row_of, [&](int64_t i) {
-      Copy(table.row(row_of(i)), rows.row(groups.members.last(i)), table.row_bytes());
+      if (is_row(i)) Copy(table.row(ids[i]), rows.row(i), table.row_bytes());
     });
   });
 }

@@ -1,7 +1,6 @@
 """Turning text files, or the standard library's documentation, into word ids."""
 
 import ast
-import codecs
 import collections
 import gzip
 import pathlib
@@ -14,11 +13,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _NOT_DOCUMENTATION = {"test", "tests", "idle_test", "site-packages", "dist-packages", "encodings"}
 
 
@@ -26,27 +21,20 @@ class CorpusError(Exception):
     """A problem with the user's text, worded for one line."""
 
 
-def _as_latin_1(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    # Windows puts letters such as "œ" where Latin-1 has control codes.
-    byte = error.object[error.start : error.start + 1]
-    return byte.decode("cp1252", "replace"), error.start + 1
-
-
-codecs.register_error("as_latin_1", _as_latin_1)
-
-
 def read_text(path: pathlib.Path) -> str:
-    """The text of a file, gzipped or not. Bytes that are not UTF-8 are taken for Latin-1."""
+    """The text of a file, gzipped or not."""
+    try:
+        import charset_normalizer
+    except ImportError:
+        raise CorpusError('reading files needs an extra: pip install ".[examples]"') from None
     try:
         data = path.read_bytes()
         if data.startswith(b"\x1f\x8b"):
             data = gzip.decompress(data)
-        encoding = next((name for name, marks in _MARKS.items() if data.startswith(marks)), None)
-        text = data.decode(encoding) if encoding else data.decode("utf-8-sig", "as_latin_1")
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise CorpusError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
-    if "\0" in text.rstrip("\0"):
+    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS).best()
+    if match is None or "\0" in (text := str(match)).rstrip("\0"):
         raise CorpusError(f"{path}: not text, or UTF-16 without a byte order mark; save as UTF-8")
     if not text.strip():
         raise CorpusError(f"{path}: the file is empty")

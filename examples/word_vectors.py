@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from corpus import CorpusError, index_words, read_text, split_words, standard_library_texts
+from subwords import NO_ROW, NUM_BUCKETS, bags_of
 
 import jaxops
 
@@ -26,15 +27,24 @@ NEGATIVES_PER_PAIR = 5
 SHARED_NEGATIVES = 64
 MIN_TOKENS = 200
 QUERIES = ["file", "integer", "socket", "exception", "king", "water", "red", "three"]
+MISSPELT = ["exeption", "dictionery", "asynchronus"]
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
 Params = dict[str, jax.Array]
 
 
+def look_up(table: jax.Array, words: np.ndarray) -> jax.Array:
+    """A word is an id, or a bag of ids whose rows are averaged."""
+    if words.ndim == 1:
+        return table[words]
+    sums = table.at[words].get(mode="fill", fill_value=0).sum(1)
+    return sums / (words != NO_ROW).sum(1, keepdims=True)
+
+
 def loss_fn(params: Params, batch: Batch) -> jax.Array:
     """Plain JAX, with nothing that knows about sparse gradients."""
     centers, contexts, noise = batch
-    words = params["word"][centers]
+    words = look_up(params["word"], centers)
     true_scores = jnp.sum(words * params["context"][contexts], axis=1)
     noise_scores = words @ params["context"][noise].T
     return (
@@ -43,8 +53,9 @@ def loss_fn(params: Params, batch: Batch) -> jax.Array:
     )
 
 
-def init_params(num_words: int, width: int, seed: int) -> Params:
-    word = jax.random.uniform(jax.random.key(seed), (num_words, width), minval=-0.5, maxval=0.5)
+def init_params(num_words: int, width: int, seed: int, num_buckets: int = 0) -> Params:
+    shape = num_words + num_buckets, width
+    word = jax.random.uniform(jax.random.key(seed), shape, minval=-0.5, maxval=0.5)
     return {"word": word / width, "context": jnp.zeros((num_words, width))}
 
 
@@ -104,9 +115,34 @@ def steps_per_second(
 
 
 def neighbours(vectors: np.ndarray, vocabulary: list[str], word: str, count: int = 6) -> list[str]:
-    at = vocabulary.index(word)
-    similarity = vectors @ vectors[at] / np.linalg.norm(vectors, axis=1)
-    return [vocabulary[i] for i in np.argsort(-similarity)[: count + 1] if i != at][:count]
+    return [
+        x
+        for x in nearest(vectors, vocabulary, vectors[vocabulary.index(word)], count + 1)
+        if x != word
+    ][:count]
+
+
+def nearest(
+    vectors: np.ndarray, vocabulary: list[str], to: np.ndarray, count: int = 6
+) -> list[str]:
+    similarity = vectors @ to / np.linalg.norm(vectors, axis=1)
+    return [vocabulary[i] for i in np.argsort(-similarity)[:count]]
+
+
+def show_neighbours(
+    words: list[str],
+    vectors: np.ndarray,
+    vocabulary: list[str],
+    vector_of: Callable[[str], np.ndarray] | None,
+) -> None:
+    for word in split_words(" ".join(words)):
+        if word in vocabulary:
+            print(f"  {word}: {', '.join(neighbours(vectors, vocabulary, word))}")
+        elif vector_of:
+            near = nearest(vectors, vocabulary, vector_of(word))
+            print(f"  {word} (not in the text): {', '.join(near)}")
+        else:
+            print(f"  {word}: (not in the text)")
 
 
 def save_vectors(path: pathlib.Path, vocabulary: list[str], vectors: np.ndarray) -> None:
@@ -121,6 +157,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("files", nargs="*", type=pathlib.Path, help="UTF-8, UTF-16 with BOM or Latin-1; may be .gz")
+    add("--subwords", action="store_true", help="make each word of its character n-grams too")
     add("--steps", type=int, help="default: one for every 40 tokens, and at least 1,000")
     add("--batch-size", type=int, default=512, help="word pairs in a step (default: %(default)s)")
     add("--width", type=int, default=100, help="numbers in a vector (default: %(default)s)")
@@ -161,7 +198,11 @@ def run(args: argparse.Namespace) -> None:
         )
     print(f"{len(tokens):,} tokens, {len(vocabulary):,} words")
     counts = np.bincount(tokens)
-    train, held_out = (batches(t, counts, args.batch_size, args.seed) for t in hold_out(tokens))
+    pairs = [batches(t, counts, args.batch_size, args.seed) for t in hold_out(tokens)]
+    bags = (
+        bags_of(vocabulary, vocabulary) if args.subwords else np.arange(len(vocabulary), dtype="i4")
+    )
+    train, held_out = (((bags[x[0]], *x[1:]) for x in data) for data in pairs)
     test_data = list(itertools.islice(held_out, 100))
 
     steps = args.steps or max(len(tokens) // 40, 1000)
@@ -169,7 +210,8 @@ def run(args: argparse.Namespace) -> None:
     settings = {"decay": 0.99, "eps": 1e-10, "initial_scale": 1e-6}
     tx = jaxops.rmsprop(schedule, **settings)
     step = make_step(jaxops.value_and_sparse_grad(loss_fn, tables=["word", "context"]), tx)
-    new_params = functools.partial(init_params, len(vocabulary), args.width, args.seed)
+    num_buckets = NUM_BUCKETS if args.subwords else 0
+    new_params = functools.partial(init_params, len(vocabulary), args.width, args.seed, num_buckets)
 
     params = new_params()
     state = tx.init(params)
@@ -181,18 +223,19 @@ def run(args: argparse.Namespace) -> None:
             show_progress(done, steps, float(loss))
     print(f"Held-out loss after:  {mean_loss(params, test_data):.3f}")
 
-    vectors = np.asarray(params["word"])
+    def vector_of(word: str) -> np.ndarray:
+        return np.asarray(look_up(params["word"], bags_of([word], vocabulary))[0])
+
+    parts = np.array_split(bags, len(bags) // 4096 + 1)
+    vectors = np.concatenate([jax.jit(look_up)(params["word"], part) for part in parts])
     if args.save:
         save_vectors(args.save, vocabulary, vectors)
         print(f"Saved the vectors to {args.save}")
     common = [
         word for word in QUERIES if word in vocabulary and counts[vocabulary.index(word)] > 50
     ]
-    for word in split_words(" ".join(args.words or common or vocabulary[:4])):
-        near = (
-            neighbours(vectors, vocabulary, word) if word in vocabulary else ["(not in the text)"]
-        )
-        print(f"  {word}: {', '.join(near)}")
+    words = args.words or (common or vocabulary[:4]) + (MISSPELT if args.subwords else [])
+    show_neighbours(words, vectors, vocabulary, vector_of if args.subwords else None)
 
     if args.time > 0:
         dense_tx = optax.rmsprop(schedule, **settings)

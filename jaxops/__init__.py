@@ -19,6 +19,7 @@ from jaxops.ops.accumulator_state import (
     conditional_accumulator,
     sparse_conditional_accumulator,
 )
+from jaxops.ops.embedding_bag import embedding_bag
 from jaxops.ops.rms_prop import (
     apply_centered_rms_prop,
     apply_rms_prop,
@@ -30,6 +31,8 @@ from jaxops.sparse.row_sparse import RowSparse
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState, accumulate_gradients
 from jaxops.transforms.lazy import lazy
 from jaxops.transforms.rmsprop import RMSPropState, rmsprop
+from jaxops.transforms.rowwise_adagrad import rowwise_adagrad
+from jaxops.transforms.stochastic_rounding import stochastic_rounding
 
 __all__ = [
     "PAD",
@@ -49,14 +52,17 @@ __all__ = [
     "apply_centered_rms_prop",
     "apply_rms_prop",
     "conditional_accumulator",
+    "embedding_bag",
     "has_kernels",
     "lazy",
     "psum",
     "rmsprop",
+    "rowwise_adagrad",
     "sparse_accumulator_apply_gradient",
     "sparse_apply_centered_rms_prop",
     "sparse_apply_rms_prop",
     "sparse_conditional_accumulator",
     "sparse_grad",
+    "stochastic_rounding",
     "value_and_sparse_grad",
 ]

@@ -147,16 +147,20 @@ def flag(name: str, x: Leaf) -> bool:
     return bool(x)
 
 
+def integers(name: str, x: Leaf) -> Array:
+    """An array of integers, of whatever width it came in."""
+    array = _numeric(name, x)
+    if array.size == 0 and not is_array(x):
+        return np.zeros(array.shape, np.int32)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, but has dtype {array.dtype}")
+    return array
+
+
 def integer_vector(name: str, x: Leaf) -> Array:
-    """A vector of integers, of whatever width it came in."""
-    vector = _numeric(name, x)
-    if vector.ndim != 1:
-        raise ValueError(f"{name} must be a vector, but has shape {vector.shape}")
-    if vector.size == 0 and not is_array(x):
-        return np.zeros(0, np.int32)
-    if not jnp.issubdtype(vector.dtype, jnp.integer):
-        raise TypeError(f"{name} must hold integers, but has dtype {vector.dtype}")
-    return vector
+    if len(shape := _numeric(name, x).shape) != 1:
+        raise ValueError(f"{name} must be a vector, but has shape {shape}")
+    return integers(name, x)
 
 
 def partial_shape(name: str, shape: Leaf) -> PartialShape:

@@ -40,4 +40,6 @@ Jaxpr: TypeAlias = Any
 """A jaxpr, with or without its constants. JAX versions differ in the classes for these."""
 Atom: TypeAlias = Any
 """A variable or a literal of a jaxpr."""
+Eqn: TypeAlias = Any
+"""An equation whose operands are known to be arrays, which `JaxprEqn` cannot say."""
 TreeDef: TypeAlias = Any

@@ -85,3 +85,27 @@ class Accumulator:
         self.clear()
         self.step += 1
         return dense, rows
+
+
+def embedding_bag(table, ids, weights, bags, num_bags, combiner):
+    """For a vector of ids, each with its bag."""
+    weights = np.ones(len(ids)) if weights is None else f64(weights)
+    is_row = (ids >= 0) & (ids < len(table))
+    result = np.zeros((num_bags, *table.shape[1:]))
+    for bag in range(num_bags):
+        own = is_row & (bags == bag)
+        rows, w = f64(table[ids[own]]), weights[own]
+        divisor = {"mean": w.sum(), "sqrtn": np.sqrt(w @ w)}.get(combiner, 1)
+        if own.any() and divisor != 0:
+            result[bag] = rows.max(0) if combiner == "max" else (rows.T * w).T.sum(0) / divisor
+    return result
+
+
+def rowwise_adagrad(w, s, grad, rows, lr, eps, weight_decay=0, max_norm=None):
+    """The new table and sums, for a matrix and its dense gradient."""
+    w, s, g = f64(w).copy(), f64(s).copy(), f64(grad)[rows]
+    s[rows] += np.mean(g * g, 1)
+    w[rows] = (1 - lr * weight_decay) * w[rows] - lr * g / (np.sqrt(s[rows, None]) + eps)
+    if max_norm is not None:
+        w[rows] *= np.minimum(1, max_norm / np.linalg.norm(w[rows], axis=1, keepdims=True))
+    return w, s

@@ -1,9 +1,11 @@
 import gzip
 import re
+import sys
 
 import corpus
 import numpy as np
 import pytest
+import subwords
 import word_vectors
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -82,6 +84,30 @@ def test_it_learns_which_words_go_together_and_saves_them(tmp_path, capsys):
     header, *lines = saved.read_text().splitlines()
     assert header == "56 100"
     assert np.array([line.split()[1:] for line in lines], float).shape == (56, 100)
+
+
+def test_with_subwords_a_misspelt_word_gets_neighbours(tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    words = ["".join(rng.choice(list("abcdefghijklmnopqrstuvwxyz"), 9)) for _ in range(32)]
+    text, misspelt = tmp_path / "text", words[0][:-1] + "é"
+    text.write_text("\n".join(" ".join(rng.choice(words[i % 8 :: 8], 300)) for i in range(200)))
+    options = ["--subwords", "--width", "16", "--time", "0", "--words", misspelt]
+    word_vectors.main([str(text), *options])
+    near = re.search(rf"{misspelt} \(not in the text\): (.*)", capsys.readouterr().out)[1]
+    assert set(near.split(", ")[:4]) == set(words[::8])
+
+
+def test_a_bag_has_the_word_and_its_n_grams():
+    assert subwords.n_grams("où") == ["<où", "où>", "<où>"]
+    known, unknown, long = subwords.bags_of(["où", "oùx", "x" * 99], ["a", "où"])
+    assert (known[0], known[1]) == (1, unknown[0])
+    assert [np.sum(x != subwords.NO_ROW) for x in (known, unknown, long)] == [4, 6, 48]
+
+
+def test_reading_a_file_without_the_extra_says_how_to_get_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "charset_normalizer", None)
+    with pytest.raises(SystemExit, match=r"pip install .*examples"):
+        word_vectors.main([str(tmp_path / "text")])
 
 
 def test_the_default_text_is_the_standard_library():

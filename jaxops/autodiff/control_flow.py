@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
@@ -14,6 +13,7 @@ from jax.sharding import NamedSharding
 from jaxops._types import Jaxpr, PyTree, Rows, Table
 from jaxops.autodiff import liveness
 from jaxops.autodiff.program import (
+    Listing,
     Operand,
     Outcome,
     Program,
@@ -23,8 +23,6 @@ from jaxops.autodiff.program import (
     refuse_dense_use,
     split_by_site,
 )
-from jaxops.kernels import mesh
-from jaxops.kernels.indexing import PAD
 from jaxops.tracing import jaxprs
 
 Views = Sequence[View | None]
@@ -77,9 +75,9 @@ def _cond(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -
         def call(taken: int) -> tuple[list, list]:
             own_zeros = split_by_site(branches, zeros)[taken]
             results, own_ids = branches[taken].run(tables, args[1:], own_zeros)
-            ids: list[jax.Array] = []
+            ids: list[Listing] = []
             for branch in branches:
-                ids += own_ids if branch is branches[taken] else map(_no_rows, branch.sites)
+                ids += own_ids if branch is branches[taken] else map(Site.nothing, branch.sites)
             return _without_views(tables, results, outputs), ids
 
         calls = [functools.partial(call, taken) for taken in range(len(branches))]
@@ -127,7 +125,7 @@ def _scan(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -
         )
         return _with_views([*state, *ys], outputs), ids
 
-    sites = [site._replace(ids_shape=(length, *site.ids_shape)) for site in body.sites]
+    sites = [site._replace(lengths=(length, *site.lengths)) for site in body.sites]
     return Program(run, outputs, sites)
 
 
@@ -141,10 +139,6 @@ def rule_for(eqn: JaxprEqn) -> Callable[..., Program] | None:
 def _is_a_hint(sharding: object) -> bool:
     """Whether it tells the compiler something that the types do not."""
     return isinstance(sharding, NamedSharding) and not sharding.mesh.explicit_axes
-
-
-def _no_rows(site: Site) -> jax.Array:
-    return mesh.vary(jnp.full(site.ids_shape, PAD, jnp.int32), site.varying_axes)
 
 
 def _dropped(views: Views, kept: Views) -> list[View | None]:

@@ -12,12 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
 from jax.extend.core import primitives as p
 
 from jaxops import _dtypes
-from jaxops._types import Array, Atom, Aval, Rows, Scalar, Shape, Table
-from jaxops.autodiff.program import Operand, Outcome, Program, Site, View, materialize
+from jaxops._types import Array, Eqn, Rows, Scalar, Shape, Table
+from jaxops.autodiff.program import Listing, Operand, Outcome, Program, Site, View, materialize
 from jaxops.kernels import mesh
 from jaxops.kernels.indexing import PAD
 from jaxops.kernels.read import read_rows
@@ -40,13 +39,13 @@ class _Rule(NamedTuple):
     """Takes the operands after the table."""
 
 
-def lookup(eqn: JaxprEqn, view: View, is_live: bool) -> Program | None:
+def lookup(eqn: Eqn, view: View, is_live: bool) -> Program | None:
     """The program for `eqn`, whose first operand is a table; None if it is no lookup."""
     make_rule = _RULES.get(eqn.primitive)
-    rule = make_rule and make_rule(eqn, _aval(eqn.invars[0]).shape)
+    rule = make_rule and make_rule(eqn, eqn.invars[0].aval.shape)
     if not rule:
         return None
-    result = _aval(eqn.outvars[0])
+    result = eqn.outvars[0].aval
     has_site = is_live and not view.is_frozen
 
     def run(tables: Sequence[Table], args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
@@ -60,7 +59,7 @@ def lookup(eqn: JaxprEqn, view: View, is_live: bool) -> Program | None:
             if has_site:
                 # Subtracting keeps the sign of a zero in the table, which adding would lose.
                 rows = rows - (-zeros[0])
-            listed = [mesh.vary(mesh.retype(read.listed), mesh.varying_axes(result))]
+            listed = [Listing(mesh.vary(mesh.retype(read.listed), mesh.varying_axes(result)))]
         rows = mesh.retype(rows)
         for deferred in view.deferred:
             if deferred.primitive is p.convert_element_type_p:
@@ -69,17 +68,17 @@ def lookup(eqn: JaxprEqn, view: View, is_live: bool) -> Program | None:
             rows = lax.stop_gradient(rows)
         return [mesh.retype(read.finish(rows), result)], listed if has_site else []
 
-    site = Site(view.table, (rule.num_ids,), mesh.varying_axes(result))
+    site = Site(view.table, rule.num_ids, mesh.varying_axes(result))
     return Program(run, [None], [site] if has_site else [])
 
 
-def _gather(eqn: JaxprEqn, shape: Shape) -> _Rule | None:
+def _gather(eqn: Eqn, shape: Shape) -> _Rule | None:
     numbers, sizes, mode = (eqn.params[k] for k in ("dimension_numbers", "slice_sizes", "mode"))
     if 0 not in numbers.start_index_map or _is_every_row(sizes[0], shape):
         return None
     column = numbers.start_index_map.index(0)
-    batch = _aval(eqn.invars[1]).shape[:-1]
-    result = _aval(eqn.outvars[0])
+    batch = eqn.invars[1].aval.shape[:-1]
+    result = eqn.outvars[0].aval
     count, height = math.prod(batch), sizes[0]
     last_starts = np.array(
         [shape[axis] - sizes[axis] for axis in numbers.start_index_map], np.int32
@@ -118,7 +117,7 @@ def _gather(eqn: JaxprEqn, shape: Shape) -> _Rule | None:
     return _Rule(count * height, plan)
 
 
-def _dynamic_slice(eqn: JaxprEqn, shape: Shape) -> _Rule | None:
+def _dynamic_slice(eqn: Eqn, shape: Shape) -> _Rule | None:
     height = eqn.params["slice_sizes"][0]
     if _is_every_row(height, shape):
         return None
@@ -131,7 +130,7 @@ def _dynamic_slice(eqn: JaxprEqn, shape: Shape) -> _Rule | None:
     return _Rule(height, plan)
 
 
-def _slice(eqn: JaxprEqn, shape: Shape) -> _Rule | None:
+def _slice(eqn: Eqn, shape: Shape) -> _Rule | None:
     starts, limits = eqn.params["start_indices"], eqn.params["limit_indices"]
     strides = eqn.params["strides"] or (1,) * len(shape)
     height = len(range(starts[0], limits[0], strides[0]))
@@ -146,7 +145,7 @@ def _slice(eqn: JaxprEqn, shape: Shape) -> _Rule | None:
     return _Rule(height, plan)
 
 
-def _only_row(eqn: JaxprEqn, shape: Shape) -> _Rule | None:
+def _only_row(eqn: Eqn, shape: Shape) -> _Rule | None:
     """flax's `Embed` broadcasts a table that has one row instead of indexing it."""
     if shape[0] != 1 or len(eqn.invars) != 1:
         return None
@@ -166,8 +165,8 @@ _RULES = {
 }
 
 
-def _changes_memory(eqn: JaxprEqn) -> bool:
-    before, after = _aval(eqn.invars[0]), _aval(eqn.outvars[0])
+def _changes_memory(eqn: Eqn) -> bool:
+    before, after = eqn.invars[0].aval, eqn.outvars[0].aval
     return eqn.primitive is p.device_put_p and before.memory_space != after.memory_space
 
 
@@ -175,10 +174,6 @@ def _is_every_row(height: int, shape: Shape) -> bool:
     return height == shape[0] > 1
 
 
-def _replay(eqn: JaxprEqn, args: Sequence[Array], **changes: object) -> jax.Array:
+def _replay(eqn: Eqn, args: Sequence[Array], **changes: object) -> jax.Array:
     axes = mesh.varying_axes(eqn.outvars[0].aval)
     return jaxprs.bind(eqn, [mesh.vary(x, axes) for x in args], **changes)[0]
-
-
-def _aval(atom: Atom) -> Aval:
-    return atom.aval

@@ -5,11 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
-from jax.extend.core import JaxprEqn
+import jax.numpy as jnp
 from jax.extend.core import primitives as p
 
-from jaxops._types import Array, Axes, Ids, Rows, Table
+from jaxops import _dtypes
+from jaxops._types import Array, Axes, Eqn, Ids, Rows, Table
+from jaxops.kernels import mesh
+from jaxops.kernels.indexing import PAD
 from jaxops.tracing import jaxprs
+from jaxops.tracing.primitives import Trait, has
 from jaxops.tracing.wide_tangent import wide_tangent_p
 
 
@@ -18,16 +22,38 @@ class View:
     """Stands for a table after operations that can wait for its rows, such as a cast."""
 
     table: int
-    deferred: tuple[JaxprEqn, ...] = ()
+    deferred: tuple[Eqn, ...] = ()
 
     @property
     def is_frozen(self) -> bool:
         return any(eqn.primitive is p.stop_gradient_p for eqn in self.deferred)
 
+    @property
+    def is_plain(self) -> bool:
+        return all(map(keeps_table, self.deferred))
+
+
+def keeps_table(eqn: Eqn) -> bool:
+    """Whether its result has the very values, gradient and memory of its first operand."""
+    if eqn.primitive is p.convert_element_type_p:
+        return eqn.params["new_dtype"] in (
+            eqn.invars[0].aval.dtype,
+            _dtypes.wide(eqn.invars[0].aval.dtype),
+        )
+    return has(eqn, Trait.KEEPS_VALUES) and eqn.primitive not in (p.stop_gradient_p, p.device_put_p)
+
+
+class Listing(NamedTuple):
+    """The ids of a site, and for a pooled one, their bags and weights as in a `Batch`."""
+
+    ids: Ids
+    bags: Ids | None = None
+    weights: jax.Array | None = None
+
 
 Operand: TypeAlias = Array | View
-Outcome: TypeAlias = tuple[list[Operand], list[Ids]]
-"""A program's results, and the ids for each of its sites."""
+Outcome: TypeAlias = tuple[list[Operand], list[Listing]]
+"""A program's results, and what each of its sites lists."""
 
 
 class Site(NamedTuple):
@@ -37,16 +63,33 @@ class Site(NamedTuple):
     """
 
     table: int
-    ids_shape: tuple[int, ...]
-    """The lengths of the enclosing scans, then the number of rows read."""
+    num_ids: int
     varying_axes: Axes
+    lengths: tuple[int, ...] = ()
+    """Those of the enclosing scans."""
+    num_bags: int | None = None
+    """For a pooled lookup. Its zeros are added to the sum of each bag."""
+    has_weights: bool = False
+
+    def zeros(self, table: Table) -> Rows:
+        is_pooled = self.num_bags is not None
+        shape = (*self.lengths, self.num_bags if is_pooled else self.num_ids, *table.shape[1:])
+        # Zeros that did not vary with the ids would have their gradients summed over devices.
+        zeros = jnp.zeros(shape, _dtypes.wide(table.dtype) if is_pooled else table.dtype)
+        return mesh.vary(zeros, self.varying_axes)
+
+    def nothing(self) -> Listing:
+        """What it lists in a branch that is not taken."""
+        ids = mesh.vary(jnp.full((*self.lengths, self.num_ids), PAD, jnp.int32), self.varying_axes)
+        weights = jnp.zeros_like(ids, jnp.float32) if self.has_weights else None
+        return Listing(ids, None if self.num_bags is None else ids, weights)
 
 
 class Program(NamedTuple):
     """A rewritten jaxpr or equation."""
 
     run: Callable[[Sequence[Table], Sequence[Operand], Sequence[Rows]], Outcome]
-    """Maps (tables, arguments, zeros for each site) to (results, ids for each site)."""
+    """Maps (tables, arguments, zeros for each site) to an `Outcome`."""
     views: Sequence[View | None]
     """The results that are tables. Among arguments and results, a table appears as its `View`."""
     sites: Sequence[Site] = ()

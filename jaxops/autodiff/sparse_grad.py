@@ -9,14 +9,14 @@ import jax.numpy as jnp
 
 from jaxops import _boxes, _checks, _dtypes
 from jaxops._tree import Layout, pick_tables
-from jaxops._types import Array, Axes, Jaxpr, Leaf, Params, PyTree, Scalar, Tables
-from jaxops.autodiff.program import DenseUse, Site, View, materialize
+from jaxops._types import Array, Axes, Jaxpr, Leaf, Params, PyTree, Rows, Scalar, Table, Tables
+from jaxops.autodiff.program import DenseUse, Listing, Site, View, materialize
 from jaxops.autodiff.rewrite import rewrite
 from jaxops.kernels import mesh
 from jaxops.kernels.after import after
-from jaxops.kernels.indexing import zero_padding
-from jaxops.sparse.collectives import gather_rows
-from jaxops.sparse.row_sparse import RowSparse, concatenate, table_shape, unchecked
+from jaxops.kernels.batch import Batch, collapse, join
+from jaxops.sparse.collectives import gather_batch
+from jaxops.sparse.row_sparse import from_batch, table_shape
 from jaxops.tracing.primitives import has_tangent
 
 _OUTSIDE = "look rows up outside the {} function, or leave it out of tables"
@@ -142,27 +142,26 @@ def _differentiate(
         loss, *aux = materialize(arrays, results)
         return loss, (aux, ids)
 
-    zeros = [_zeros(site, arrays[site.table]) for site in program.sites]
+    zeros = [site.zeros(arrays[site.table]) for site in program.sites]
     # allow_int admits the dtypes that are backed by integers, but have a tangent type of their own.
     grad_fn = jax.value_and_grad(run, (0, 1), has_aux=True, allow_int=True)
     (loss, (aux, ids)), (dense_grads, row_grads) = grad_fn(dense, zeros)
 
     grads = _replace([None] * len(layout.leaves), dense_at, dense_grads)
-    parts: list[list[RowSparse]] = [[] for _ in arrays]
-
-    for site, site_ids, values in zip(program.sites, ids, row_grads, strict=True):
-        parts[site.table].append(_site_gradient(site, site_ids, values, arrays[site.table]))
-    sparse = [concatenate(x) if x else _no_rows(t) for x, t in zip(parts, arrays, strict=True)]
+    parts: list[list[Batch]] = [[] for _ in arrays]
+    for site, listing, values in zip(program.sites, ids, row_grads, strict=True):
+        parts[site.table].append(_site_gradient(site, listing, values, arrays[site.table]))
+    batches = [join(x) if x else _no_rows(t) for x, t in zip(parts, arrays, strict=True)]
 
     @functools.cache
     def late_zero(axes: Axes) -> jax.Array:
         """Holds the update of a table back until all that read the old one is done."""
-        results = loss, aux, dense_grads, [rows.values for rows in sparse]
+        results = loss, aux, dense_grads, [(x.values, x.weights) for x in batches]
         return after(mesh.vary(jnp.int32(0), axes), results)
 
-    for i, rows in zip(table_at, sparse, strict=True):
-        late_ids = rows.indices + late_zero(mesh.varying_axes(jax.typeof(rows.indices)))
-        grads[i] = unchecked(late_ids, rows.values, rows.shape)
+    for i, table, batch in zip(table_at, arrays, batches, strict=True):
+        late_ids = batch.ids + late_zero(mesh.varying_axes(jax.typeof(batch.ids)))
+        grads[i] = from_batch(batch.replace(ids=late_ids), table.shape, table.dtype)
     return (loss, rebuild_aux(aux)), layout.unflatten(grads)
 
 
@@ -225,20 +224,14 @@ def _replace(items: Sequence[Leaf], positions: Sequence[int], values: Sequence[L
     return [new.get(i, item) for i, item in enumerate(items)]
 
 
-def _zeros(site: Site, table: jax.Array) -> jax.Array:
-    # Zeros that did not vary with the ids would have their gradients summed over devices.
-    zeros = jnp.zeros((*site.ids_shape, *table.shape[1:]), table.dtype)
-    return mesh.vary(zeros, site.varying_axes)
-
-
-def _site_gradient(site: Site, ids: jax.Array, values: jax.Array, table: jax.Array) -> RowSparse:
-    values = zero_padding(ids, values)
-    rows = unchecked(ids.ravel(), values.reshape(ids.size, *table.shape[1:]), table.shape)
+def _site_gradient(site: Site, listing: Listing, values: Rows, table: Table) -> Batch:
+    batch = Batch(listing.ids, values, listing.bags, listing.weights)
+    for _ in site.lengths:
+        batch = collapse(batch)
     # Inside shard_map, jax.grad sums over the axes along which the param is the same everywhere.
     shared = site.varying_axes - mesh.varying_axes(jax.typeof(table))
-    return gather_rows(rows, tuple(sorted(shared, key=str))) if shared else rows
+    return gather_batch(batch, tuple(sorted(shared, key=str))) if shared else batch
 
 
-def _no_rows(table: jax.Array) -> RowSparse:
-    values = jnp.zeros((0, *table.shape[1:]), table.dtype)
-    return unchecked(jnp.zeros(0, jnp.int32), values, table.shape)
+def _no_rows(table: Table) -> Batch:
+    return Batch(jnp.zeros(0, jnp.int32), jnp.zeros((0, *table.shape[1:]), table.dtype))

@@ -1,8 +1,9 @@
 """Adding to rows of a table."""
 
 from jaxops import _dtypes
-from jaxops._types import Ids, Rows, Table
+from jaxops._types import Array, Table
 from jaxops.kernels import mesh
+from jaxops.kernels.batch import Batch
 from jaxops.kernels.indexing import scatter
 from jaxops.kernels.merge import merge
 from jaxops.kernels.primitive import Kernel, holds_floats
@@ -10,16 +11,17 @@ from jaxops.kernels.read import read_rows
 from jaxops.kernels.write import write_rows
 
 
-def add_rows(table: Table, ids: Ids, rows: Rows) -> Table:
+def add_rows(table: Table, batch: Batch) -> Table:
     """Adds to rows. Ids may repeat; a half-precision row is rounded once."""
-    return _KERNEL(table, ids, rows)[0]
+    return _KERNEL(table, *batch.operands(), is_merged=batch.is_merged)[0]
 
 
-def _reference(table: Table, ids: Ids, rows: Rows) -> list[Table]:
+def _reference(table: Table, *operands: Array, is_merged: bool) -> list[Table]:
+    batch = Batch.of(*operands).replace(is_merged=is_merged)
     if _dtypes.wide(table.dtype) == table.dtype:
-        rows = mesh.replicate(rows.astype(table.dtype))
-        return [scatter(table, mesh.replicate(ids), "add", rows)]
-    ids, rows, _ = merge(ids, rows, table.shape[0])
+        rows = mesh.replicate(batch.rows().astype(table.dtype))
+        return [scatter(table, mesh.replicate(batch.ids), "add", rows)]
+    ids, rows, _ = merge(batch, table.shape[0])
     sums = read_rows(table, ids).astype(rows.dtype) + rows
     return [write_rows(table, ids, sums)]
 
@@ -27,7 +29,8 @@ def _reference(table: Table, ids: Ids, rows: Rows) -> list[Table]:
 _KERNEL = Kernel(
     "add",
     reference=_reference,
-    result_types=lambda table, ids, rows: [table],
-    accepts=lambda table, ids, rows: holds_floats(table, rows),
-    in_place=lambda *_: {0: 0},
+    result_types=lambda table, *_, is_merged: [table],
+    accepts=lambda table, ids, *rest, is_merged: holds_floats(table, rest[-1]) and ids.size > 0,
+    in_place=lambda *_, is_merged: {0: 0},
+    settings=lambda *_, is_merged: [is_merged],
 )

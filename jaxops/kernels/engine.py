@@ -14,8 +14,9 @@ from jaxops import _checks
 from jaxops._types import Array, Ids, PyTree, Rows, Table
 from jaxops.kernels import mesh
 from jaxops.kernels.after import after
+from jaxops.kernels.batch import Batch
 from jaxops.kernels.fusion import Fusion, fuse
-from jaxops.kernels.indexing import PAD, zero_padding
+from jaxops.kernels.indexing import PAD
 from jaxops.kernels.merge import Merged, merge
 from jaxops.kernels.read import read_rows
 from jaxops.kernels.update_rows import run_on_rows
@@ -30,8 +31,7 @@ _MIN_LENGTH = 2
 class Job(NamedTuple):
     """One table's gradient, and the arrays that have a row for each row of that table."""
 
-    ids: Ids
-    values: Rows
+    grad: Batch
     num_rows: int | None
     tables: dict[str, Table]
 
@@ -53,11 +53,10 @@ class Change(NamedTuple):
 
 
 class Done(NamedTuple):
-    """The job's arrays, the distinct ids and then `PAD`, and the update, 0 for `PAD`."""
+    """The job's arrays, and its update, which is merged. Its values are None if there is none."""
 
     tables: dict[str, Table]
-    ids: Ids
-    update: Rows | None
+    update: Batch
 
 
 Rule = Callable[[list[Touched]], tuple[list[Change], PyTree]]
@@ -68,8 +67,8 @@ def update_rows(rule: Rule, jobs: Sequence[Job]) -> tuple[list[Done], PyTree]:
     """Runs the rule on the listed rows, each listed once. Passes the rule's second result on."""
     for table in (x for job in jobs for x in job.tables.values()):
         _checks.on_device("a table, or a slot of its optimizer,", table)
-    lengths, jobs = [job.ids.shape[0] for job in jobs], list(map(_lengthened, jobs))
-    merged = [merge(job.ids, job.values, job.num_rows) for job in jobs]
+    lengths, jobs = [job.grad.ids.shape[0] for job in jobs], list(map(_lengthened, jobs))
+    merged = [merge(job.grad, job.num_rows) for job in jobs]
     touched = [
         Touched(m.values, {name: read_rows(x, m.ids) for name, x in job.tables.items()}, m.size)
         for job, m in zip(jobs, merged, strict=True)
@@ -82,7 +81,9 @@ def update_rows(rule: Rule, jobs: Sequence[Job]) -> tuple[list[Done], PyTree]:
 
     def finish(job: Job, merged: Merged, plan: _Plan, length: int) -> Done:
         ids, tables, update = _write(job, merged, plan, values)
-        return Done(job.tables | tables, ids[:length], None if update is None else update[:length])
+        rows: Array = None if update is None else update[:length]
+        is_merged = job.num_rows is not None
+        return Done(job.tables | tables, Batch(ids[:length], rows, is_merged=is_merged))
 
     return list(map(finish, jobs, merged, plans, lengths)), jax.tree.map(values.get, rest)
 
@@ -138,19 +139,18 @@ def _write(
     tables, update = {}, None
     if fusion := plan.fusion:
         # If XLA needs none of it, the merge above is dead code.
-        is_merged = any(node in values for node in jax.tree.leaves(plan.seen))
+        is_needed = any(node in values for node in jax.tree.leaves(plan.seen))
         ids, stored, update = run_on_rows(
             fusion.program,
-            *((ids, merged.values) if is_merged else (job.ids, job.values)),
+            Batch(ids, merged.values, is_merged=True) if is_needed else job.grad,
             [job.tables[name] for name in fusion.tables],
             _operands(fusion, values),
-            num_rows=job.num_rows,
-            is_merged=is_merged,
+            job.num_rows,
         )
         tables = dict(zip(fusion.stored, stored, strict=True))
     unfused = jax.tree.map(values.get, plan.unfused)
     tables |= {name: write_rows(job.tables[name], ids, x) for name, x in unfused.rows.items()}
-    return ids, tables, update if unfused.update is None else zero_padding(ids, unfused.update)
+    return ids, tables, update if unfused.update is None else unfused.update
 
 
 def _operands(fusion: Fusion, values: dict[Node, Array]) -> list[jax.Array]:
@@ -165,8 +165,10 @@ def padded_length(ids: Ids) -> int:
 
 
 def _lengthened(job: Job) -> Job:
-    if not (missing := padded_length(job.ids) - job.ids.shape[0]):
+    ids = job.grad.ids
+    if not (missing := padded_length(ids) - ids.shape[0]):
         return job
-    widths = [(0, missing)] + [(0, 0)] * (job.values.ndim - 1)
-    ids = jnp.pad(mesh.replicate(job.ids), widths[:1], constant_values=PAD)
-    return job._replace(ids=ids, values=jnp.pad(mesh.replicate(job.values), widths))
+    rows = mesh.replicate(job.grad.rows())
+    widths = [(0, missing)] + [(0, 0)] * (rows.ndim - 1)
+    ids = jnp.pad(mesh.replicate(ids), widths[:1], constant_values=PAD)
+    return job._replace(grad=Batch(ids, jnp.pad(rows, widths)))

@@ -25,6 +25,13 @@ def group(ids: Ids, num_rows: int | None) -> Groups:
     return Groups(*_KERNEL(ids, num_rows=PAD if num_rows is None else num_rows))
 
 
+def groups_of_distinct(ids: Ids) -> Groups:
+    """`group`, for ids that have been through it."""
+    ids = mesh.replicate(ids)
+    target = jnp.where(ids == PAD, PAD, jnp.arange(ids.shape[0], dtype=jnp.int32))
+    return Groups(ids, target, jnp.sum(ids != PAD, dtype=jnp.int32))
+
+
 @jax.jit(static_argnames="num_rows")
 def _reference(ids: Ids, *, num_rows: int) -> Groups:
     ids = mesh.replicate(jnp.where(is_row(ids, num_rows), ids, PAD))

@@ -12,7 +12,8 @@ from jaxops._types import Array, Aval, Axes, Scalar, Table
 
 
 def _mesh_of(x: Array) -> AbstractMesh:
-    return jax.typeof(x).sharding.mesh
+    aval = x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)
+    return aval.sharding.mesh
 
 
 def is_on_mesh(x: Array) -> bool:
@@ -43,6 +44,16 @@ def rows_sharding(table: Table) -> NamedSharding | None:
     """As `table_sharding`, for some of its rows: all on every device, columns split as before."""
     sharding = table_sharding(table)
     return sharding and NamedSharding(sharding.mesh, PartitionSpec(None, *sharding.spec[1:]))
+
+
+def lookup_sharding(table: Table, ids: Array) -> NamedSharding | None:
+    """As `table_sharding`, for `table[ids]`: split as the ids are, and else as the columns are."""
+    sharding = table_sharding(ids) or table_sharding(table)
+    if sharding is None:
+        return None
+    batch = tuple(jax.typeof(ids).sharding.spec)
+    columns = () if any(batch) else jax.typeof(table).sharding.spec[1:]
+    return sharding.update(spec=PartitionSpec(*batch, *columns))
 
 
 def replicate(x: Array) -> Array:
@@ -88,13 +99,13 @@ def full_like(x: Array | jax.ShapeDtypeStruct, fill: Scalar, dtype: DTypeLike) -
     return jnp.full_like(x, fill, dtype)
 
 
-def zero_per_row(x: Array, dtype: DTypeLike) -> jax.Array:
-    """A zero for each row of `x`, sharded as its rows are."""
+def full_per_row(x: Array, fill: Scalar, dtype: DTypeLike, rank: int = 1) -> jax.Array:
+    """A new buffer with the shape and sharding of the first axes of `x`."""
     is_traced = isinstance(x, jax.core.Tracer)
     sharding = table_sharding(x) if is_traced else getattr(x, "sharding", None)
     if not isinstance(sharding, NamedSharding):
-        return jnp.zeros(x.shape[:1], dtype)
-    rows = sharding.update(spec=PartitionSpec(*sharding.spec[:1]))
+        return jnp.full(x.shape[:rank], fill, dtype)
+    rows = sharding.update(spec=PartitionSpec(*sharding.spec[:rank]))
     if is_traced:
-        return jnp.zeros(x.shape[:1], dtype, out_sharding=rows)
-    return jnp.zeros(x.shape[:1], dtype, device=rows)
+        return jnp.broadcast_to(jnp.asarray(fill, dtype), x.shape[:rank], out_sharding=rows)
+    return jnp.full(x.shape[:rank], fill, dtype, device=rows)

@@ -51,6 +51,9 @@ class Kernel:
     """The integers that the native kernel gets beside the arrays."""
     on_cpu: Callable[..., Sequence[Array]] | None = None
     """Equals the reference, but suits XLA's CPU compiler better. It needs no derivative."""
+    transposes: Mapping[int, Callable[..., Array]] = dataclasses.field(default_factory=dict)
+    """For arguments that the results are linear in, a cheaper transpose than the reference's. It
+    takes the cotangents first."""
     version: int = 1
     """As in csrc/handlers.cc."""
 
@@ -107,6 +110,9 @@ class Kernel:
         self, primals: Sequence[Array], tangents: Sequence[Array], **params: object
     ) -> tuple[list[Array], list[Array]]:
         moving = [i for i, tangent in enumerate(tangents) if not _is_zero(tangent)]
+        if len(moving) == 1 and moving[0] in self.transposes:
+            changed = [tangents[i] if i in moving else x for i, x in enumerate(primals)]
+            return self(*primals, **params), self(*changed, **params)
         results, slopes = jax.jvp(
             self._as_function_of(moving, primals, params),
             [primals[i] for i in moving],
@@ -119,6 +125,9 @@ class Kernel:
         self, cotangents: Sequence[Array], *args: Array, **params: object
     ) -> list[Array]:
         linear = [i for i, x in enumerate(args) if ad.is_undefined_primal(x)]
+        if len(linear) == 1 and linear[0] in self.transposes:
+            cotangent = self.transposes[linear[0]](cotangents, *args, **params)
+            return [cotangent if i in linear else None for i in range(len(args))]
         zeros = [ad.zeros_like_aval(args[i].aval) for i in linear]
         _, pull_back = jax.vjp(self._as_function_of(linear, args, params), *zeros)
         found = dict(

@@ -1,17 +1,18 @@
 """Merging ids, reading their rows, running a vector program and writing the rows, as one step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._types import Aval, Ids, PyTree, Rows, Table
+from jaxops._types import Array, Aval, Ids, PyTree, Rows, Table
 from jaxops.kernels import mesh
 from jaxops.kernels.after import after
-from jaxops.kernels.indexing import PAD, gather, per_row, zero_padding
-from jaxops.kernels.merge import merge
+from jaxops.kernels.batch import Batch
+from jaxops.kernels.indexing import PAD, gather, per_row
+from jaxops.kernels.merge import merge, row_types
 from jaxops.kernels.primitive import Kernel, holds_floats
 from jaxops.kernels.program import Program, encode, run
 from jaxops.kernels.read import read_rows
@@ -20,37 +21,36 @@ from jaxops.kernels.write import write_rows
 # Without the native kernel, a CPU updates rows this many values at a time, so that they stay in
 # the cache between the program's passes, and so that the padding left by a merge is skipped.
 _CHUNK_VALUES = 2**15
+_NUM_BATCH_ARGS = 4
 
 
 def run_on_rows(
     program: Program,
-    ids: Ids,
-    values: Rows,
+    batch: Batch,
     tables: Sequence[Table],
     operands: Sequence[jax.Array],
-    *,
     num_rows: int | None,
-    is_merged: bool,
 ) -> tuple[Ids, list[Table], Rows | None]:
-    """The merged ids, the table for each of the program's stores, and its update, 0 for `PAD`.
+    """The merged ids, the table for each of the program's stores, and its update.
 
-    An operand that has rows has them in the order of the merged ids.
+    An operand that has rows has them in the order of the merged ids. For `PAD`, the update may be
+    anything.
     """
-    params = {"program": program, "num_rows": num_rows, "is_merged": is_merged}
-    ids, *results = _KERNEL(ids, values, *tables, *operands, **params)
+    params = {"program": program, "num_rows": num_rows, "is_merged": batch.is_merged}
+    ids, *results = _KERNEL(*batch.operands(), *tables, *operands, **params)
     return ids, results[: len(program.stores)], results[-1] if program.update else None
 
 
-def _reference(
-    ids: Ids,
-    values: Rows,
-    *arrays: jax.Array,
-    program: Program,
-    num_rows: int | None,
-    is_merged: bool = False,
-) -> list[jax.Array]:
-    if not is_merged:
-        ids, values, _ = merge(ids, values, num_rows)
+def _after_merging(update: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
+    def run(*args: Array, program: Program, num_rows: int | None, is_merged: bool) -> list[Array]:
+        batch = Batch.of(*args[:_NUM_BATCH_ARGS])
+        ids, values = (batch.ids, batch.rows()) if is_merged else merge(batch, num_rows)[:2]
+        return update(program, ids, values, *args[_NUM_BATCH_ARGS:])
+
+    return run
+
+
+def _at_once(program: Program, ids: Ids, values: Rows, *arrays: jax.Array) -> list[jax.Array]:
     tables, operands = arrays[: program.num_tables], arrays[program.num_tables :]
     early = {
         source: table
@@ -74,25 +74,13 @@ def _reference(
     late_ids = after(ids, [rows[i] for i in late])
     written |= {i: write_rows(tables[i], late_ids, x) for i, x in late.items()}
     results = [ids, *(written[table] for table, _ in program.stores)]
-    return results if update is None else [*results, zero_padding(ids, update)]
+    return results if update is None else [*results, update]
 
 
-def _in_chunks(
-    ids: Ids,
-    values: Rows,
-    *arrays: jax.Array,
-    program: Program,
-    num_rows: int | None,
-    is_merged: bool,
-) -> list[jax.Array]:
-    def at_once(ids: Ids, values: Rows, *arrays: jax.Array) -> list[jax.Array]:
-        return _reference(ids, values, *arrays, program=program, num_rows=num_rows, is_merged=True)
-
-    if not is_merged:
-        ids, values, _ = merge(ids, values, num_rows)
+def _in_chunks(program: Program, ids: Ids, values: Rows, *arrays: jax.Array) -> list[jax.Array]:
     length, chunk = ids.shape[0], max(_CHUNK_VALUES // max(math.prod(values.shape[1:]), 1), 2)
     if jax.export.is_symbolic_dim(length) or length <= 2 * chunk or mesh.is_on_mesh(values):
-        return at_once(ids, values, *arrays)
+        return _at_once(program, ids, values, *arrays)
     tables, operands = list(arrays[: program.num_tables]), arrays[program.num_tables :]
 
     def step(i: jax.Array, carry: PyTree) -> PyTree:
@@ -106,7 +94,7 @@ def _in_chunks(
 
         current = [changed.get(table, x) for table, x in enumerate(tables)]
         own_ids = jnp.where(is_new, part(ids), PAD)
-        _, *results = at_once(own_ids, part(values), *current, *map(part, operands))
+        _, *results = _at_once(program, own_ids, part(values), *current, *map(part, operands))
         if update is not None:
             rows = jnp.where(per_row(is_new, update), results.pop(), part(update))
             update = lax.dynamic_update_slice_in_dim(update, rows, start, 0)
@@ -120,25 +108,26 @@ def _in_chunks(
 
 
 def _result_types(
-    ids: Aval, values: Aval, *arrays: Aval, program: Program, **_: object
+    ids: Aval, bags: Aval, weights: Aval, values: Aval, *arrays: Aval, program: Program, **_: object
 ) -> list[Aval]:
     types = [ids, *(arrays[table] for table, _ in program.stores)]
     if program.update:
-        types.append(values.update(dtype=program.update[1], weak_type=False))
+        types.append(row_types(ids, values, program.update[1]))
     return types
 
 
 _KERNEL = Kernel(
     "update_rows",
-    reference=_reference,
+    reference=_after_merging(_at_once),
     result_types=_result_types,
-    accepts=lambda ids, *arrays, **_: holds_floats(*arrays),
+    accepts=lambda ids, bags, weights, *arrays, **_: holds_floats(*arrays) and ids.size > 0,
     in_place=lambda *_, program, **__: {
-        2 + table: 1 + i for i, (table, _) in enumerate(program.stores)
+        _NUM_BATCH_ARGS + table: 1 + i for i, (table, _) in enumerate(program.stores)
     },
     settings=lambda *_, program, num_rows, is_merged: [
         PAD if num_rows is None else num_rows,
+        is_merged,
         *encode(program),
     ],
-    on_cpu=_in_chunks,
+    on_cpu=_after_merging(_in_chunks),
 )

@@ -9,10 +9,12 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
 from jaxops._types import Array, Flag, Leaf, PartialShape, PyTree
+from jaxops.kernels.batch import Batch
 from jaxops.kernels.indexing import PAD
 from jaxops.ops import admission
 from jaxops.ops.accumulator_state import AccumulatorState
 from jaxops.sparse.held_rows import HeldRows
+from jaxops.sparse.hints import jit_keeping_hints
 from jaxops.sparse.ids import check_ids
 from jaxops.sparse.row_sparse import check_rows
 
@@ -120,7 +122,8 @@ def sparse_accumulator_apply_gradient(
     shape_is_valid: Flag = True
     if _checks.flag("has_known_shape", has_known_shape):
         shape_is_valid = _check_gradient_shape(gradient_shape, shape, ids)
-    return _apply(state, local_step, [admission.Term(values, ids)], weight, shape_is_valid)
+    term = admission.SparseTerm(Batch(ids, values), values.dtype)
+    return _apply(state, local_step, [term], weight, shape_is_valid)
 
 
 def accumulator_take_gradient(state: AccumulatorState, num_required: ArrayLike) -> TakeResult:
@@ -205,7 +208,7 @@ def _apply(
     return state
 
 
-@jax.jit
+@jit_keeping_hints
 def _take(state: AccumulatorState, num_required: jax.Array, is_valid: jax.Array) -> TakeResult:
     ready = is_valid & (state.num_accumulated >= num_required)
     return TakeResult(*admission.take(state, ready))

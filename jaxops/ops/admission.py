@@ -1,8 +1,9 @@
 """The accumulator's two rules: which gradients it admits, and how it reduces them."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,24 +12,30 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
 from jaxops._tree import Layout, is_absent
-from jaxops._types import Array, Flag, Ids, Leaf, PartialShape, PyTree, Scalar
-from jaxops.kernels.indexing import PAD, is_row, per_row
+from jaxops._types import Array, Flag, Leaf, PartialShape, PyTree, Scalar
+from jaxops.kernels.batch import Batch
+from jaxops.kernels.indexing import PAD, is_row
 from jaxops.ops.accumulator_state import AccumulatorState, AccumulatorStatus, Refusals
 from jaxops.sparse import held_rows
 from jaxops.sparse.held_rows import HeldRows, Location
-from jaxops.sparse.row_sparse import RowSparse, check_gradient, is_sparse, unchecked
+from jaxops.sparse.hints import jit_keeping_hints
+from jaxops.sparse.row_sparse import batch_of, check_gradient, from_padded, is_sparse
 
 _OVERFLOW = "the gradient's rows do not fit in the accumulator; raise capacity, or take more often"
 
 _Sum = jax.Array | HeldRows
+_Weighted: TypeAlias = Array | Batch | None
 
 
-class Term(NamedTuple):
-    """One leaf of a gradient."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SparseTerm:
+    batch: Batch
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
 
-    values: Array
-    ids: Ids | None = None
-    """None for a dense leaf."""
+
+Term: TypeAlias = Array | SparseTerm
+"""One leaf of a gradient."""
 
 
 class Submission(NamedTuple):
@@ -66,7 +73,7 @@ def check_terms(state: AccumulatorState, name: str, gradient: PyTree) -> list[Te
             raise TypeError(f"{name}{path} is dense, but is in tables; pass a RowSparse")
         grad = check_gradient(name + path, grad, "the accumulator", shape, _dtypes.wide(dtype))
         check_dtype(name + path, grad.dtype, dtype)
-        return Term(grad.values, grad.indices) if is_sparse(grad) else Term(grad)
+        return SparseTerm(batch_of(grad), grad.dtype) if is_sparse(grad) else grad
 
     grads = layout.flatten(name, gradient)
     return list(map(check, layout.paths, layout.leaves, settings.shapes, settings.dtypes, grads))
@@ -111,22 +118,35 @@ def admit(
 
     fits_alone: list[Flag] = [may_wait]
 
-    def weigh(term: Term | None) -> jax.Array | None:
+    def times_weight(values: Array) -> jax.Array:
+        values = _dtypes.widen(values)
+        # The mean over an empty micro-batch is NaN, and its weight of 0 must cancel that.
+        return jnp.where(weight == 0, 0, weight.astype(values.dtype) * values)
+
+    def weigh(term: Term | None) -> _Weighted:
         if term is None:
             return None
-        values = _dtypes.widen(term.values)
-        # The mean over an empty micro-batch is NaN, and its weight of 0 must cancel that.
-        values = jnp.where(weight == 0, 0, weight.astype(values.dtype) * values)
+        weighted: _Weighted
+        if not isinstance(term, SparseTerm):
+            weighted = times_weight(term)
+        else:
+            weighted = term.batch.replace(values=times_weight(term.batch.values))
         if settings.skip_nonfinite:
-            is_padding = False if term.ids is None else per_row(term.ids == PAD, values)
-            needs[AccumulatorStatus.NON_FINITE].append(jnp.all(jnp.isfinite(values) | is_padding))
-        return values
+            is_finite = (
+                weighted.is_finite()
+                if isinstance(weighted, Batch)
+                else jnp.isfinite(weighted).all()
+            )
+            needs[AccumulatorStatus.NON_FINITE].append(is_finite | (weight == 0))
+        return weighted
 
     def locate(held: HeldRows, shape: PartialShape, term: Term | None) -> Location | None:
-        if term is None or term.ids is None:
+        if not isinstance(term, SparseTerm):
             return None
-        location = held_rows.locate(held, jnp.where(weight == 0, PAD, term.ids), shape[0])
-        in_range = is_row(term.ids, shape[0]) | (term.ids == PAD)
+        ids = term.batch.ids
+        listed = term.batch.replace(ids=jnp.where(weight == 0, PAD, ids))
+        location = held_rows.locate(held, listed, shape[0])
+        in_range = is_row(ids, shape[0]) | (ids == PAD)
         needs[AccumulatorStatus.BAD_INDEX].append(jnp.all(in_range))
         needs[AccumulatorStatus.OVERFLOW].append(location.size <= len(held.indices))
         fits_alone.append(location.groups.size <= len(held.indices))
@@ -140,7 +160,7 @@ def admit(
     if needs[AccumulatorStatus.OVERFLOW]:
         _checks.report((status != AccumulatorStatus.OVERFLOW.value) | waits, _OVERFLOW)
 
-    def add(held: _Sum, values: jax.Array | None, location: Location | None) -> _Sum:
+    def add(held: _Sum, values: Array, location: Location | None) -> _Sum:
         if values is None:
             return held
         if isinstance(held, HeldRows):
@@ -188,7 +208,7 @@ def raise_on_overflow(state: AccumulatorState) -> None:
         raise ValueError(f"{_OVERFLOW} ({', '.join(sizes)})")
 
 
-@jax.jit
+@jit_keeping_hints
 def take(state: AccumulatorState, ready: Flag) -> tuple[PyTree, AccumulatorState, jax.Array]:
     """The reduced gradient and the cleared state if `ready`; else an empty one and `state`.
 
@@ -201,13 +221,11 @@ def take(state: AccumulatorState, ready: Flag) -> tuple[PyTree, AccumulatorState
             return jnp.ones_like(weight)
         return jnp.where(weight > 0, weight, 1)
 
-    def reduce(
-        held: _Sum, shape: PartialShape, dtype: np.dtype
-    ) -> tuple[jax.Array | RowSparse, _Sum]:
+    def reduce(held: _Sum, shape: PartialShape, dtype: np.dtype) -> tuple[jax.Array | Batch, _Sum]:
         if isinstance(held, HeldRows):
             weight = held.weights if settings.reduction == "mean" else state.weight
             ids, values, left = held_rows.release(held, divisor(weight), dtype, ready)
-            return unchecked(ids, values, shape), left
+            return Batch(ids, values, is_merged=shape[0] is not None), left
         total = held
         if settings.reduction != "sum":
             total = held / divisor(state.weight).astype(held.dtype)
@@ -218,7 +236,7 @@ def take(state: AccumulatorState, ready: Flag) -> tuple[PyTree, AccumulatorState
     if settings.skip_nonfinite:
         # Finite gradients can overflow in the sum or the cast. Refusing the one that does it would
         # leave the sum where the next does it too, so the whole window goes.
-        arrays = (x.values if isinstance(x, RowSparse) else x for x in grads)
+        arrays = (x.values if isinstance(x, Batch) else x for x in grads)
         is_finite = _all(jnp.isfinite(x).all() for x in arrays)
         grads, has_gradient = [_or_empty(is_finite, x) for x in grads], has_gradient & is_finite
         state = _refuse_held(state, ~is_finite)
@@ -228,15 +246,17 @@ def take(state: AccumulatorState, ready: Flag) -> tuple[PyTree, AccumulatorState
         weight=jnp.where(ready, 0, state.weight),
         sums=layout.unflatten(left for _, left in results),
     )
-    return layout.unflatten(grads), state, has_gradient
-
-
-def _or_empty(keep: jax.Array, grad: jax.Array | RowSparse) -> jax.Array | RowSparse:
-    if not isinstance(grad, RowSparse):
-        return jnp.where(keep, grad, 0)
-    return unchecked(
-        jnp.where(keep, grad.indices, PAD), jnp.where(keep, grad.values, 0), grad.shape
+    gradients = (
+        from_padded(x, shape) if isinstance(x, Batch) else x
+        for x, shape in zip(grads, settings.shapes, strict=True)
     )
+    return layout.unflatten(gradients), state, has_gradient
+
+
+def _or_empty(keep: jax.Array, grad: jax.Array | Batch) -> jax.Array | Batch:
+    if not isinstance(grad, Batch):
+        return jnp.where(keep, grad, 0)
+    return grad.replace(ids=jnp.where(keep, grad.ids, PAD), values=jnp.where(keep, grad.values, 0))
 
 
 def _refuse_held(state: AccumulatorState, when: jax.Array) -> AccumulatorState:

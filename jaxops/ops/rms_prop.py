@@ -8,10 +8,11 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
 from jaxops._tree import Layout, is_absent
-from jaxops._types import Array, Ids, Leaf, PyTree, Rows
+from jaxops._types import Array, Leaf, PyTree, Rows
+from jaxops.kernels.batch import Batch
 from jaxops.kernels.engine import Change, Job, update_table, update_whole
 from jaxops.ops.rms_prop_rule import Hyperparameters, Slots, check_hyperparameters, rms_prop_step
-from jaxops.sparse.row_sparse import check_gradient, check_rows, is_sparse, table_shape
+from jaxops.sparse.row_sparse import batch_of, check_gradient, check_rows, is_sparse, table_shape
 
 
 class RMSPropResult(NamedTuple):
@@ -191,8 +192,7 @@ def sparse_apply_centered_rms_prop(
 
 class _Leaf(NamedTuple):
     arrays: Slots
-    grad: Array | None
-    ids: Ids | None
+    grad: Array | Batch | None
 
 
 _NO_INDICES = object()
@@ -244,15 +244,15 @@ def _check_leaf(path: str, var: Leaf, slots: dict[str, Leaf], grad: Leaf, ids: L
         check_dtype(name, slots[name])
     arrays = {"var": var} | slots
     if is_absent(grad):
-        return _Leaf(arrays, None, None)
+        return _Leaf(arrays, None)
     if ids is _NO_INDICES:
         grad = check_gradient(f"grad{path}", grad, owner, var.shape, var.dtype)
-        ids, grad = (grad.indices, grad.values) if is_sparse(grad) else (None, grad)
-    else:
-        shape = table_shape(owner, var.shape)
-        ids, grad = check_rows("indices", ids, f"grad{path}", grad, owner, shape, var.dtype)
+        check_dtype("grad", grad)
+        return _Leaf(arrays, batch_of(grad) if is_sparse(grad) else grad)
+    shape = table_shape(owner, var.shape)
+    ids, grad = check_rows("indices", ids, f"grad{path}", grad, owner, shape, var.dtype)
     check_dtype("grad", grad)
-    return _Leaf(arrays, grad, ids)
+    return _Leaf(arrays, Batch(ids, grad))
 
 
 @jax.jit
@@ -262,11 +262,11 @@ def _update(hyper: Hyperparameters, leaves: list[_Leaf]) -> list[Slots]:
         var = hyper.commit(old["var"].astype(step.dtype) - step, old["var"])
         return Change(new | {"var": var})
 
-    def update(arrays: Slots, grad: Rows | None, ids: Ids | None) -> Slots:
+    def update(arrays: Slots, grad: Rows | Batch | None) -> Slots:
         if grad is None:
             return arrays
-        if ids is None:
+        if not isinstance(grad, Batch):
             return update_whole(rule, grad, arrays)
-        return update_table(rule, Job(ids, grad, len(arrays["var"]), arrays)).tables
+        return update_table(rule, Job(grad, len(arrays["var"]), arrays)).tables
 
     return [update(*leaf) for leaf in leaves]

@@ -10,7 +10,8 @@ from jaxops import _checks, _dtypes
 from jaxops._tree import Layout
 from jaxops._types import Gradient, Leaf, PyTree
 from jaxops.kernels import mesh
-from jaxops.sparse.row_sparse import RowSparse, is_sparse, unbatched, unchecked
+from jaxops.kernels.batch import Batch, collapse
+from jaxops.sparse.row_sparse import batch_of, from_batch, is_sparse, unbatched
 
 
 def psum(grads: PyTree, axis_name: Hashable) -> PyTree:
@@ -39,7 +40,8 @@ def psum(grads: PyTree, axis_name: Hashable) -> PyTree:
 
     def total(path: str, x: Leaf) -> Gradient:
         if is_sparse(x):
-            return gather_rows(unbatched(f"grads{path}", x), axis_name)
+            batch = gather_batch(batch_of(unbatched(f"grads{path}", x)), axis_name)
+            return from_batch(batch, x.shape, x.dtype)
         x = _checks.as_array(f"grads{path}", x)
         return jnp.asarray(lax.psum(_dtypes.widen(x), axis_name), x.dtype)
 
@@ -47,14 +49,11 @@ def psum(grads: PyTree, axis_name: Hashable) -> PyTree:
     return layout.unflatten(map(total, layout.paths, layout.leaves))
 
 
-def gather_rows(rows: RowSparse, axis_name: Hashable) -> RowSparse:
+def gather_batch(batch: Batch, axis_name: Hashable) -> Batch:
     """The sum over the axis, as the list of every device's rows."""
     names = axis_name if isinstance(axis_name, tuple | list) else (axis_name,)
     # Like lax.psum, type the result as equal on all devices. An axis of vmap has no such types.
     is_mesh_axis = set(names) <= set(jax.sharding.get_abstract_mesh().manual_axes)
-    parts = [rows.indices, rows.values]
     if is_mesh_axis:
-        parts = [mesh.vary(x, frozenset(names)) for x in parts]
-    to = "invarying" if is_mesh_axis else "varying"
-    ids, values = lax.all_gather(parts, axis_name, tiled=True, to=to)
-    return unchecked(ids, values, rows.shape)
+        batch = jax.tree.map(lambda x: mesh.vary(x, frozenset(names)), batch)
+    return collapse(lax.all_gather(batch, axis_name, to="invarying" if is_mesh_axis else "varying"))

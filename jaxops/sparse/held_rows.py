@@ -12,10 +12,11 @@ from jax.typing import DTypeLike
 
 from jaxops._types import Flag, Ids, Rows, Shape
 from jaxops.kernels.add import add_rows
+from jaxops.kernels.batch import Batch
 from jaxops.kernels.buckets import EMPTY
 from jaxops.kernels.drain import drain
 from jaxops.kernels.find import find
-from jaxops.kernels.group import Groups, group
+from jaxops.kernels.group import Groups, group, groups_of_distinct
 from jaxops.kernels.indexing import PAD
 from jaxops.kernels.insert import insert
 from jaxops.kernels.read import read_rows
@@ -55,13 +56,13 @@ def empty(capacity: int, row_shape: Shape, dtype: DTypeLike, weight_dtype: DType
     )
 
 
-def locate(held: HeldRows, ids: Ids, num_rows: int | None) -> Location:
-    groups = group(ids, num_rows)
+def locate(held: HeldRows, batch: Batch, num_rows: int | None) -> Location:
+    groups = groups_of_distinct(batch.ids) if batch.is_merged else group(batch.ids, num_rows)
     return Location(groups, *find(held.buckets, held.indices, held.size, groups.ids))
 
 
 def add(
-    held: HeldRows, location: Location, values: Rows, weight: jax.Array, accept: Flag
+    held: HeldRows, location: Location, batch: Batch, weight: jax.Array, accept: Flag
 ) -> HeldRows:
     """Adds the rows if `accept` holds, which it must not if they overflow; else changes nothing."""
     ids, target, _ = location.groups
@@ -73,8 +74,8 @@ def add(
     buckets, indices = insert(held.buckets, held.indices, ids, new_positions)
     return HeldRows(
         indices=indices,
-        values=add_rows(held.values, destinations, values),
-        weights=add_rows(held.weights, positions, jnp.broadcast_to(weight, positions.shape)),
+        values=add_rows(held.values, batch.replace(ids=destinations, is_merged=False)),
+        weights=add_rows(held.weights, Batch(positions, jnp.broadcast_to(weight, positions.shape))),
         size=jnp.where(accept, location.size, held.size),
         buckets=buckets,
     )

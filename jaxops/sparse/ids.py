@@ -10,7 +10,11 @@ from jaxops.kernels.indexing import PAD, is_row
 
 def check_ids(name: str, ids: Leaf, num_rows: int | None) -> Array:
     """`ids` as an int32 vector. A traced id out of range stays out of range."""
-    ids = _checks.integer_vector(name, ids)
+    return check_range(name, _checks.integer_vector(name, ids), num_rows)
+
+
+def check_range(name: str, ids: Array, num_rows: int | None) -> Array:
+    """As `check_ids`, for an array of integers of any shape."""
     rule = f"{name} must be in [0, {PAD if num_rows is None else num_rows}) or be PAD"
     if _checks.is_traced(ids):
         if ids.dtype != jnp.int32 or ids.weak_type:
@@ -21,5 +25,5 @@ def check_ids(name: str, ids: Leaf, num_rows: int | None) -> Array:
     host = np.asarray(ids)
     bad = np.flatnonzero(~(is_row(host, num_rows) | (host == PAD)))
     if bad.size:
-        raise ValueError(f"{rule}, but entry {bad[0]} is {host[bad[0]]}")
+        raise ValueError(f"{rule}, but entry {bad[0]} is {host.flat[bad[0]]}")
     return ids if ids.dtype == np.int32 else host.astype(np.int32)

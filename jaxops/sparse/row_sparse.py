@@ -1,5 +1,8 @@
 """The row-sparse array."""
 
+import dataclasses
+import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,15 +13,30 @@ from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks, _dtypes
-from jaxops._types import Array, Gradient, Leaf, PartialShape
-from jaxops.kernels import mesh
+from jaxops._types import Array, Gradient, Ids, Leaf, PartialShape, Rows, Shape
 from jaxops.kernels.add import add_rows
+from jaxops.kernels.batch import Batch, expand, join
 from jaxops.kernels.indexing import PAD
 from jaxops.kernels.merge import merge
 from jaxops.sparse import guard
 from jaxops.sparse.ids import check_ids
 
 _LEAF_KEYS = tuple(map(GetAttrKey, ("_tripwire", "_guard", "indices", "values")))
+
+
+@dataclasses.dataclass(eq=False)
+class _Hint:
+    """A cheaper form of a traced `RowSparse`. Where that is used, XLA deletes `values`.
+
+    It is no part of the pytree, so losing it costs time and changes no result.
+    """
+
+    leaves: tuple[Leaf, ...]
+    batch: Batch
+
+
+# By the id of the values, for a tree that is flattened and rebuilt from the very same leaves.
+_HINTS: weakref.WeakValueDictionary[int, _Hint] = weakref.WeakValueDictionary()
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -48,7 +66,7 @@ class RowSparse(metaclass=guard.Hinted):
         [6. 1. 5. 1.]
     """
 
-    __slots__ = ("_guards", "_indices", "_known_ids", "_shape", "_values")
+    __slots__ = ("_guards", "_hint", "_indices", "_known_ids", "_shape", "_values")
     __array_ufunc__ = None  # Makes `numpy_table + rows` call __radd__.
 
     def __init__(self, indices: Leaf, values: Leaf, shape: Sequence[int | None]):
@@ -57,6 +75,7 @@ class RowSparse(metaclass=guard.Hinted):
         self._indices, self._values = jnp.asarray(ids), jnp.asarray(rows)
         self._guards = guard.new_guards(ids.shape)
         self._known_ids: jax.Array | None = self._indices
+        self._hint: _Hint | None = None
 
     @property
     def indices(self) -> jax.Array:
@@ -92,14 +111,15 @@ class RowSparse(metaclass=guard.Hinted):
         """The dense array, which costs the whole table. Repeats are summed in float32 or wider."""
         if self.shape[0] is None:
             raise ValueError("to_dense needs a known row count; add the rows to a table instead")
-        return _to_dense(unbatched("rows", self))
+        return _to_dense(batch_of(unbatched("rows", self)), self.shape, self.dtype)
 
     def coalesce(self) -> "RowSparse":
         """The same array and length, with each row listed once.
 
         Rows come in order of first appearance, followed by `PAD` with zero values.
         """
-        return _coalesce(unbatched("rows", self))
+        ids, values = _coalesce(batch_of(unbatched("rows", self)), self.shape[0], self.dtype)
+        return from_padded(Batch(ids, values, is_merged=self.shape[0] is not None), self.shape)
 
     def __add__(self, other: "ArrayLike | RowSparse") -> Gradient:
         unbatched("rows", self)
@@ -115,7 +135,7 @@ class RowSparse(metaclass=guard.Hinted):
             _checks.same_kind("rows", self.dtype, "table", table.dtype)
         elif table.dtype != self.dtype:
             raise TypeError(f"rows has dtype {self.dtype}, but table has {table.dtype}")
-        return _add_rows(table, self)
+        return _add_rows(table, batch_of(self))
 
     __radd__ = __add__
     __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = guard.refuse
@@ -142,7 +162,9 @@ class RowSparse(metaclass=guard.Hinted):
         rows = object.__new__(cls)
         tripwire, key, rows._indices, rows._values = leaves
         rows._guards, rows._shape = guard.rearm(tripwire, key), shape
-        rows._known_ids = None
+        hint = _HINTS.get(id(rows._values))
+        rows._hint = hint if hint and all(map(operator.is_, hint.leaves, leaves)) else None
+        rows._known_ids = rows._indices if rows._hint else None
         return rows
 
 
@@ -157,16 +179,39 @@ def unchecked(indices: Array, values: Array, shape: PartialShape) -> RowSparse:
     return rows
 
 
+def from_batch(batch: Batch, shape: PartialShape, dtype: DTypeLike) -> RowSparse:
+    return _hinted(unchecked(batch.ids, expand(batch, jnp.dtype(dtype)), shape), batch)
+
+
+def from_padded(batch: Batch, shape: PartialShape) -> RowSparse:
+    """`from_batch`, for one that has a row for each id, and 0 for `PAD`."""
+    return _hinted(unchecked(batch.ids, batch.values, shape), batch)
+
+
+def _hinted(rows: RowSparse, batch: Batch) -> RowSparse:
+    # Concrete arrays can be donated, and a hint would hold memory beside them.
+    if isinstance(rows.values, jax.core.Tracer):
+        rows._hint = _HINTS[id(rows.values)] = _Hint(rows.tree_flatten()[0], batch)
+    return rows
+
+
+def has_hint(x: Leaf) -> bool:
+    return is_sparse(x) and x._hint is not None
+
+
+def batch_of(rows: RowSparse) -> Batch:
+    return rows._hint.batch if rows._hint else Batch(rows.indices, rows.values)
+
+
 def concatenate(parts: Sequence[RowSparse]) -> RowSparse:
     """The sum of row-sparse arrays of one shape, as the list of all their rows."""
     shape = next((part.shape for part in parts if part.shape[0] is not None), parts[0].shape)
     if len(parts) == 1:
         return parts[0]
-    return unchecked(
-        jnp.concatenate([mesh.replicate(part.indices) for part in parts]),
-        jnp.concatenate([mesh.replicate(part.values) for part in parts]),
-        shape,
-    )
+    batch = join(list(map(batch_of, parts)))
+    if any(map(has_hint, parts)):
+        return from_batch(batch, shape, parts[0].dtype)
+    return unchecked(batch.ids, batch.values, shape)
 
 
 def table_shape(name: str, shape: Leaf) -> PartialShape:
@@ -230,18 +275,15 @@ def unbatched(name: str, rows: RowSparse) -> RowSparse:
     return rows
 
 
-@jax.jit
-def _add_rows(table: jax.Array, rows: RowSparse) -> jax.Array:
-    return add_rows(table, rows.indices, rows.values)
+_add_rows = jax.jit(add_rows)
 
 
-@jax.jit
-def _to_dense(rows: RowSparse) -> jax.Array:
-    zeros = jnp.zeros(rows.shape, _dtypes.wide(rows.dtype))
-    return add_rows(zeros, rows.indices, rows.values).astype(rows.dtype)
+@jax.jit(static_argnums=(1, 2))
+def _to_dense(batch: Batch, shape: Shape, dtype: np.dtype) -> jax.Array:
+    return add_rows(jnp.zeros(shape, _dtypes.wide(dtype)), batch).astype(dtype)
 
 
-@jax.jit
-def _coalesce(rows: RowSparse) -> RowSparse:
-    ids, values, _ = merge(rows.indices, rows.values, rows.shape[0])
-    return unchecked(ids, values.astype(rows.dtype), rows.shape)
+@jax.jit(static_argnums=(1, 2))
+def _coalesce(batch: Batch, num_rows: int | None, dtype: np.dtype) -> tuple[Ids, Rows]:
+    ids, values, _ = merge(batch, num_rows)
+    return ids, values.astype(dtype)

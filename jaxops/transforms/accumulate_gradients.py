@@ -1,5 +1,6 @@
 """Gradient accumulation with a staleness gate, around any optimizer."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -22,7 +23,9 @@ from jaxops.ops.accumulator_state import (
     conditional_accumulator,
     without_staleness,
 )
-from jaxops.sparse.row_sparse import is_sparse, unchecked
+from jaxops.sparse.hints import is_packed, pack, unpack
+from jaxops.sparse.row_sparse import batch_of, from_batch, is_sparse, unchecked
+from jaxops.transforms.stochastic_rounding import rounds_stochastically
 from jaxops.transforms.wrapping import check_state, check_transformation, jit_with_extra_args
 
 _OPAQUE: Leaf = object()
@@ -156,6 +159,8 @@ def accumulate_gradients(
             def optimize(old: optax.OptState) -> tuple[PyTree, optax.OptState]:
                 updates, new = inner.update(grads, old, params, **extra_args)
                 new = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, old)
+                if rounds_stochastically(new):  # Its updates are exact only in float32.
+                    return updates, new
                 return _in_gradient_dtypes(updates, submission, accumulator), new
 
             updates, new = _update_if(
@@ -201,12 +206,12 @@ def _update_if(
     """`update(state)` if the condition holds; else updates that change nothing, and `state`."""
     if condition is True:
         return update(state)
-    compiled = jax.jit(update)
+    compiled = jax.jit(lambda state: pack(update(state)))
     traced = compiled.trace(state)
     types = jax.tree.unflatten(traced.out_tree, traced.jaxpr.out_avals)
-    no_updates = jax.tree.map(_no_update, types[0], is_leaf=is_sparse)
+    no_updates = jax.tree.map(_no_update, types[0], is_leaf=lambda x: is_sparse(x) or is_packed(x))
     waiting = jax.tree.map(mesh.retype, (no_updates, state), types)
-    return run_if(jnp.asarray(condition), lambda value: compiled(value[1]), waiting)
+    return unpack(run_if(jnp.asarray(condition), lambda value: compiled(value[1]), waiting))
 
 
 def _warn_of_overflow(
@@ -215,11 +220,11 @@ def _warn_of_overflow(
     layout, shapes = admission.sums_layout(accumulator), accumulator.settings.value.shapes
     is_known = not (callable(num_required) or _checks.is_traced(num_required))
     for path, held, shape, term in zip(layout.paths, layout.leaves, shapes, terms, strict=True):
-        if term is None or term.ids is None or term.ids.size == 0:
+        if not isinstance(term, admission.SparseTerm) or (length := term.batch.ids.size) == 0:
             continue
         most = shape[0] or PAD
-        if is_known and not jax.export.is_symbolic_dim(term.ids.size):
-            most = min(most, int(num_required) * term.ids.size)
+        if is_known and not jax.export.is_symbolic_dim(length):
+            most = min(most, int(num_required) * length)
         if most > len(held.indices):
             warnings.warn(
                 f"a window may list {most} rows of updates{path}, but its capacity is "
@@ -235,16 +240,20 @@ def _in_gradient_dtypes(
     def cast(update: Gradient | None, term: admission.Term | None) -> Gradient | None:
         if update is None or term is None:
             return update
-        dtype = term.values.dtype
-        if is_sparse(update):
-            return unchecked(update.indices, update.values.astype(dtype), update.shape)
-        return update.astype(dtype)
+        if not is_sparse(update):
+            return update.astype(term.dtype)
+        batch = batch_of(update)
+        batch = batch.replace(values=batch.rows().astype(term.dtype), bags=None, weights=None)
+        return from_batch(batch, update.shape, term.dtype)
 
     layout = admission.sums_layout(accumulator)
     return layout.unflatten(map(cast, layout.flatten("inner's updates", updates), submission.terms))
 
 
 def _no_update(aval: Aval) -> Gradient:
+    if is_packed(aval):
+        zeros = jax.tree.map(_no_update, aval)
+        return dataclasses.replace(zeros, batch=zeros.batch.replace(ids=zeros.batch.ids + PAD))
     if is_sparse(aval):
         return unchecked(
             jnp.full(aval.indices.shape, PAD, jnp.int32), _no_update(aval.values), aval.shape

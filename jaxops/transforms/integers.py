@@ -9,6 +9,7 @@ import optax
 from jaxops import _checks, _dtypes
 from jaxops._tree import Layout
 from jaxops._types import Leaf, Params, PyTree
+from jaxops.transforms.widened import widen_tables
 
 
 def ignoring_integers(
@@ -33,7 +34,7 @@ def ignoring_integers(
         return grads.unflatten(make(param) if is_idle else x for x, param, is_idle in items)
 
     floats = replaced(leaves, lambda x: x.astype(jnp.float32))
-    types = jax.eval_shape(init, floats)
+    types = jax.eval_shape(lambda x: init(widen_tables(x)), floats)
 
     def is_idle_slot(slot: Leaf, wanted: Leaf) -> bool:
         return _is_integer(slot) and _dtypes.is_inexact(wanted.dtype)

@@ -12,16 +12,22 @@ from jaxops import _boxes, _checks
 from jaxops._tree import Layout
 from jaxops._types import Aval, Leaf, Params, PyTree, Rows, Table
 from jaxops.kernels.engine import Change, Job, Touched, update_rows
-from jaxops.sparse.row_sparse import check_gradient, is_sparse, unchecked
+from jaxops.sparse.row_sparse import batch_of, check_gradient, from_batch, is_sparse
 from jaxops.tracing.padding import Padded
 from jaxops.tracing.row_axes import MixesRows
 from jaxops.tracing.some_rows import Arguments, update_some_rows
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState
 from jaxops.transforms.integers import ignoring_integers
 from jaxops.transforms.row_state import SparseLeaf, find_owners
+from jaxops.transforms.stochastic_rounding import rounds_stochastically
+from jaxops.transforms.widened import stored
 from jaxops.transforms.wrapping import check_transformation, jit_with_extra_args
 
 _PARAM = "param"  # No path of a slot looks like this.
+_ROUND_OUTSIDE = (
+    "stochastic_rounding needs the ids of the rows; use "
+    "jaxops.stochastic_rounding(jaxops.lazy(...)) instead"
+)
 _NEED_WHOLE_PARAMS = (
     optax.LookaheadState,
     optax.ScaleByBacktrackingLinesearchState,
@@ -74,6 +80,8 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
             try:
                 return _step_on_rows(inner, grads, state, params, extra_args)
             except MixesRows as reason:
+                if rounds_stochastically(state):
+                    raise ValueError(_ROUND_OUTSIDE) from None
                 raise _refusal(f"it {reason}") from reason.__cause__
 
         return ignoring_integers(inner.init, update, _layout(grads), state, params)
@@ -116,7 +124,7 @@ def _step_on_rows(
     _refuse_accumulators(state, owners)
     old_slots = dict(zip(slots.paths, slots.leaves, strict=True))
     arrays: dict[int, dict[str, Table]] = {
-        i: {} if params is None else {_PARAM: leaves[i]} for i in tables
+        i: {} if params is None else {_PARAM: stored(leaves[i])} for i in tables
     }
     num_rows = {i: leaves[i].shape[0] for i in tables}
     for path, slot in old_slots.items():
@@ -135,7 +143,9 @@ def _step_on_rows(
                 return convert(sums[i], tables[i]) if i in tables else leaf
 
             def rows(table: SparseLeaf | None, name: str, leaf: Leaf) -> Leaf:
-                return leaf if table is None else convert(seen[table.position].rows[name], table)
+                if table is None:
+                    return leaf
+                return convert(seen[table.position].rows[name].astype(leaf.dtype), table)
 
             own_params = (rows(tables.get(i), _PARAM, leaf) for i, leaf in enumerate(leaves))
             return (
@@ -169,11 +179,11 @@ def _step_on_rows(
         dense_updates = [None if i in tables else x for i, x in enumerate(updates)]
         return list(changes.values()), (dense_updates, new_state)
 
-    jobs = [Job(t.grad.indices, t.grad.values, num_rows[i], arrays[i]) for i, t in tables.items()]
+    jobs = [Job(batch_of(t.grad), num_rows[i], arrays[i]) for i, t in tables.items()]
     results, (updates, new_state) = update_rows(rule, jobs)
     written: dict[str, Table] = {}
     for (i, table), done in zip(tables.items(), results, strict=True):
-        updates[i] = unchecked(done.ids, done.update, table.grad.shape)
+        updates[i] = from_batch(done.update, table.grad.shape, done.update.values.dtype)
         written |= done.tables
     new_state = jax.tree.map_with_path(lambda keys, x: written.get(keystr(keys), x), new_state)
     return layout.unflatten(updates), new_state

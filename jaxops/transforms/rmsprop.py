@@ -15,7 +15,8 @@ from jaxops.kernels import mesh
 from jaxops.kernels.engine import Change, Job, update_table
 from jaxops.kernels.indexing import per_row
 from jaxops.ops.rms_prop_rule import Hyperparameters, Slots, check_hyperparameters, rms_prop_step
-from jaxops.sparse.row_sparse import check_gradient, is_sparse, unchecked
+from jaxops.sparse.hints import jit_keeping_hints
+from jaxops.sparse.row_sparse import batch_of, check_gradient, from_batch, is_sparse
 from jaxops.transforms.wrapping import check_state
 
 _NAMES = ("learning_rate", "decay", "momentum", "eps")
@@ -116,7 +117,7 @@ def rmsprop(
             ),
             mom=slot(zeros, has_momentum),
             mg=slot(zeros, centered),
-            last_step=slot(lambda x: mesh.zero_per_row(x, jnp.int32), catch_up),
+            last_step=slot(lambda x: mesh.full_per_row(x, 0, jnp.int32), catch_up),
         )
 
     def update(
@@ -159,7 +160,7 @@ def _check_leaf(path: str, grad: Leaf, slots: Slots) -> Gradient:
     return grad
 
 
-@jax.jit
+@jit_keeping_hints
 def _update(
     hyper: Hyperparameters,
     rate: Leaf,
@@ -190,7 +191,7 @@ def _update(
         if not is_sparse(grad):
             change = rule(grad, slots)
             return change.update, change.rows
-        done = update_table(rule, Job(grad.indices, grad.values, len(slots["ms"]), slots))
-        return unchecked(done.ids, done.update, grad.shape), done.tables
+        done = update_table(rule, Job(batch_of(grad), len(slots["ms"]), slots))
+        return from_batch(done.update, grad.shape, grad.dtype), done.tables
 
     return new_count, list(map(update, grads, slots))

@@ -8,6 +8,7 @@ import optax
 
 from jaxops import _checks
 from jaxops._types import Leaf, PyTree, TreeDef
+from jaxops.sparse.hints import jit_keeping_hints
 
 
 def check_transformation(
@@ -42,8 +43,11 @@ class _ByIdentity:
 
 
 def jit_with_extra_args(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """`jax.jit(fun)`, except that keyword leaves other than arrays and numbers are static."""
+    """`jax.jit(fun)`, which keeps hints. Keyword leaves but arrays and numbers are static."""
+    return jit_keeping_hints(fun, _jit_with_static_leaves)
 
+
+def _jit_with_static_leaves(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
     @jax.jit(static_argnums=(0, 1))
     def compiled(
         treedef: TreeDef, static: tuple[Leaf, ...], traced: list[Leaf], *args: PyTree

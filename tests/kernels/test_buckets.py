@@ -5,6 +5,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jaxops.kernels.batch import Batch
 from jaxops.sparse import held_rows
 from tests.kernels.back_ends import BackEnds, assert_same, kernels_in, needs_kernels
 from tests.kernels.batches import ids_for
@@ -12,9 +13,10 @@ from tests.reference import PAD
 
 
 def _hold(held, ids):
-    location = held_rows.locate(held, ids, None)
+    batch = Batch(ids, np.ones(len(ids), np.float32))
+    location = held_rows.locate(held, batch, None)
     fits = location.size <= len(held.indices)
-    return held_rows.add(held, location, np.ones(len(ids), np.float32), np.float32(1), fits)
+    return held_rows.add(held, location, batch, np.float32(1), fits)
 
 
 HOLD = BackEnds(_hold)

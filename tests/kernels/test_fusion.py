@@ -46,11 +46,12 @@ def test_a_stock_optimizer_is_one_kernel_with_no_arithmetic_left_to_xla(name, dt
     table, ids = spec(10_000, 64, dtype=dtype), spec(300, dtype=jnp.int32)
 
     def update(ids, values, state, table):
-        return tx.update(jaxops.RowSparse(ids, values, table.shape), state, table)
+        updates, state = tx.update(jaxops.RowSparse(ids, values, table.shape), state, table)
+        return table + updates, state
 
     args = ids, spec(300, 64, dtype=dtype), jax.eval_shape(tx.init, table), table
-    compiled = jax.jit(update, donate_argnums=2).lower(*args).compile()
-    assert kernels_in(compiled) == ["update_rows"]
+    compiled = jax.jit(update, donate_argnums=(2, 3)).lower(*args).compile()
+    assert kernels_in(compiled) == ["add", "update_rows"]
     results = (line.partition("(%")[0] for line in compiled.as_text().splitlines())
     assert not [x for x in results if "[300,64]" in x and x.endswith("fusion")]
 

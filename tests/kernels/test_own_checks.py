@@ -24,19 +24,23 @@ def ints(*values):
 
 IDS, ONE, EMPTY, HELD = ints(2, 0, PAD), np.int32(1), ints(*[PAD] * 16), ints(*[PAD] * 4)
 TABLE, ROWS = floats(5, 4), floats(3, 4)
+BATCH = [IDS, IDS, floats(3), floats(2, 4)]
 ADD_TO_TABLE = Program(1, 0, (Instruction(Op.ADD, (0, 1)),), ((0, 2),), None)
 CODE = encode(ADD_TO_TABLE._replace(update=(2, ROWS.dtype)))
 # A valid call of each kernel: its arguments, results, settings and aliases.
 CALLS = {
-    "add": ([TABLE, IDS, ROWS], [TABLE], [], {0: 0}),
+    "add": ([TABLE, *BATCH], [TABLE], [0], {0: 0}),
+    "dots": ([TABLE, IDS, IDS, ROWS], [floats(3)], [3, 4], {}),
     "drain": ([TABLE, floats(5), ONE], [TABLE, TABLE], [], {0: 0}),
     "find": ([EMPTY, HELD, ONE, IDS], [IDS, ONE], [], {}),
     "group": ([IDS], [IDS, IDS, ONE], [5], {}),
     "insert": ([EMPTY, HELD, IDS, IDS], [EMPTY, HELD], [], {0: 0, 1: 1}),
-    "merge": ([IDS, ROWS], [ROWS], [], {}),
+    "merge": (BATCH, [ROWS], [], {}),
+    "pool": ([TABLE, IDS, IDS, floats(3)], [ROWS], [3, 4], {}),
     "read": ([TABLE, IDS], [ROWS], [], {}),
+    "round": ([TABLE.astype(np.float16), IDS, ROWS, ONE], [ROWS], [], {2: 0}),
     "sum": ([ROWS, ROWS], [ROWS], [], {}),
-    "update_rows": ([IDS, ROWS, TABLE], [IDS, TABLE, ROWS], [5, *CODE], {2: 1}),
+    "update_rows": ([*BATCH, TABLE], [IDS, TABLE, ROWS], [5, 0, *CODE], {4: 1}),
     "update_whole": ([TABLE, TABLE], [TABLE], encode(ADD_TO_TABLE), {1: 0}),
     "write": ([TABLE, IDS, ROWS], [TABLE], [], {0: 0}),
 }
@@ -84,7 +88,7 @@ def test_extra_arrays_or_settings_and_missing_aliases_are_refused(name):
         assert_refused(name, args, results, settings, {}, match="alias")
 
 
-@pytest.mark.parametrize("position", range(1 + len(CODE)))
+@pytest.mark.parametrize("position", [0, *range(2, 2 + len(CODE))])
 def test_a_damaged_program_is_refused(position):
     args, results, settings, aliases = CALLS["update_rows"]
     assert_refused("update_rows", args, results, settings[:position], aliases)

@@ -8,6 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxops.kernels.batch import Batch as KernelBatch
+from jaxops.kernels.indexing import zero_padding
 from jaxops.kernels.program import Instruction, Op, Program
 from jaxops.kernels.update_rows import run_on_rows
 from jaxops.kernels.update_whole import run_on_whole
@@ -47,12 +49,14 @@ MEANINGS = {
     Op.ROW_SUM: (1, lambda x: x.sum(axis=1, keepdims=True)),
 }
 
-ON_ROWS = BackEnds(
-    lambda program, ids, values, tables, operands: run_on_rows(
-        program, ids, values, tables, operands, num_rows=len(tables[0]), is_merged=False
-    ),
-    0,
-)
+
+def on_rows(program, ids, values, tables, operands):
+    batch = KernelBatch(ids, values)
+    ids, stored, update = run_on_rows(program, batch, tables, operands, len(tables[0]))
+    return ids, stored, None if update is None else zero_padding(ids, update)
+
+
+ON_ROWS = BackEnds(on_rows, 0)
 ON_WHOLE = BackEnds(run_on_whole, 0)
 
 

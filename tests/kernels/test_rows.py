@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxops.kernels.add import add_rows
+from jaxops.kernels.batch import Batch as KernelBatch
 from jaxops.kernels.drain import drain
 from jaxops.kernels.merge import merge
 from jaxops.kernels.read import read_rows
@@ -20,8 +21,10 @@ from tests.reference import PAD, f64
 pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")
 each_dtype = pytest.mark.parametrize("dtype", sweep(DTYPES, DTYPES[:2]), ids=str)
 
-READ, WRITE, ADD = map(BackEnds, (read_rows, write_rows, add_rows))
-MERGE, DRAIN, SUM = BackEnds(merge, 2), BackEnds(drain, 3), BackEnds(sum_terms, 1)
+READ, WRITE = BackEnds(read_rows), BackEnds(write_rows)
+ADD = BackEnds(lambda table, ids, rows: add_rows(table, KernelBatch(ids, rows)))
+MERGE = BackEnds(lambda ids, rows, num_rows: merge(KernelBatch(ids, rows), num_rows), 2)
+DRAIN, SUM = BackEnds(drain, 3), BackEnds(sum_terms, 1)
 
 
 @each_dtype

@@ -96,6 +96,7 @@ def test_a_branch_for_another_platform_is_not_compiled():
 
     ours = jax.jit(jaxops.value_and_sparse_grad(loss, True))(TABLE)
     assert_close(ours, jax.jit(jax.value_and_grad(loss))(TABLE))
+    assert "nowhere" not in jax.jit(jaxops.value_and_sparse_grad(loss, True)).lower(TABLE).as_text()
 
     def update(g, _):
         return g / lax.platform_dependent(tpu=lambda: only_on_a_tpu(g.sum()), default=g.sum)

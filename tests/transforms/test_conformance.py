@@ -9,6 +9,7 @@ import pytest
 
 import jaxops
 from jaxops import RowSparse
+from jaxops.transforms.stochastic_rounding import rounds_stochastically
 from tests.helpers import assert_close, count_compiles, is_sparse, normal, run
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -38,6 +39,10 @@ FACTORIES = {
     "catch_up": lambda lr, decay=0.9: jaxops.rmsprop(lr, decay, catch_up=True),
     "lazy": lambda lr: jaxops.lazy(optax.adamw(lr)),
     "accumulate": accumulate,
+    "rowwise": lambda lr, first=0.1, eps=1e-8, decay=0.1: jaxops.rowwise_adagrad(
+        lr, first, eps, weight_decay=decay
+    ),
+    "rounding": lambda lr: jaxops.stochastic_rounding(jaxops.lazy(optax.adamw(lr))),
 }
 
 
@@ -130,7 +135,8 @@ def test_state_is_stable_under_scan(tx, dtype):
 
     state, updates = jax.eval_shape(lambda: jax.lax.scan(step, tx.init(params), jnp.arange(3)))
     assert types(state) == types(tx.init(params))
-    assert [x.dtype for x in updates] == [dtype] * 2
+    rounds = rounds_stochastically(state)
+    assert [x.dtype for x in updates] == ["float32" if rounds else dtype] * 2
 
 
 def test_a_donated_step_compiles_once(tx, expected):

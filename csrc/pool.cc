@@ -1,0 +1,44 @@
+// (table, ids, bags, weights; num_bags, width) -> for each bag, the weighted sum of its rows
+
+#include "groups.h"
+#include "lookups.h"
+
+namespace jaxops {
+
+namespace {
+
+// Bag b is made of the ids at `position(at)`, for `at` from `start(b)` up to `start(b + 1)`.
+template <class Start, class Position>
+void SumBags(const Call& call, const Lookups& lookups, Start start, Position position) {
+  const float* weights = OptionalFloats(call.args[3].Flat(), lookups.count);
+  auto* sums = reinterpret_cast<float*>(call.results[0].data);
+  const int64_t width = lookups.table.width, last = start(lookups.num_bags);
+  const Plan plan(call, lookups.num_bags, 1 + 4 * RowsPerTask(width) / (1 + lookups.length));
+  ParallelFor(call, plan, [&](auto isa, int64_t, int64_t begin, int64_t end) {
+    const Lookups own = lookups;
+    const auto term_at = [=](int64_t at, bool is_first_visit) {
+      if (is_first_visit && at + 2 * kAhead < last) own.Prefetch(position(at + 2 * kAhead));
+      return Term{own.row(position(at)), weights ? weights[position(at)] : 1};
+    };
+    for (int64_t bag = begin; bag < end; ++bag) {
+      WeightedSum(isa, sums + bag * width, own.table, start(bag), start(bag + 1), term_at);
+    }
+  });
+}
+
+}  // namespace
+
+void Pool(const Call& call) {
+  call.Expect(4, 1, 2);
+  const Lookups lookups(call, call.results[0]);
+  if (!lookups.bags) {
+    const auto start = [&](int64_t bag) { return bag * lookups.length; };
+    return SumBags(call, lookups, start, [](int64_t at) { return at; });
+  }
+  const Members members(lookups.bags, lookups.count, lookups.num_bags);
+  SumBags(
+      call, lookups, [&](int64_t bag) { return members.start(bag); },
+      [&](int64_t at) { return members.position(at); });
+}
+
+}  // namespace jaxops

@@ -1,0 +1,75 @@
+"""The program for a pooled lookup, whose gradient has a row for each bag and not for each id."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._types import Aval, Eqn, Ids, Rows, Table
+from jaxops.autodiff.program import Listing, Operand, Outcome, Program, Site, View, materialize
+from jaxops.kernels import mesh
+from jaxops.kernels.batch import from_operand
+from jaxops.kernels.indexing import PAD, is_row
+from jaxops.kernels.pool import pool
+
+
+class Pooling(NamedTuple):
+    """What `pool` is called with, and what the gradient lists."""
+
+    ids: Ids
+    weights: jax.Array | None
+    bags: Ids | None
+    finish: Callable[[Rows], Rows]
+    """From a row for each bag to the result, but for its shape and dtype."""
+    listed: Ids
+    listed_weights: jax.Array | None
+    listed_bags: Ids
+
+
+def pooled_lookup(
+    eqn: Eqn,
+    view: View,
+    is_live: bool,
+    *,
+    plan: Callable[..., Pooling],
+    num_ids: int,
+    num_bags: int,
+    has_weights: bool,
+) -> Program:
+    """`plan` takes the operands after the table, which is a plain view."""
+    result: Aval = eqn.outvars[0].aval
+    axes = mesh.varying_axes(result)
+
+    def run(tables: Sequence[Table], args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
+        table, x = tables[view.table], plan(*materialize(tables, args[1:]))
+        sums = pool(table, x.ids, x.weights, x.bags, None if x.bags is None else num_bags)
+        sums = mesh.vary(sums.reshape(num_bags, *table.shape[1:]), axes)
+        value = x.finish(sums + zeros[0] if is_live else sums)
+        listing = Listing(x.listed, x.listed_bags, x.listed_weights)
+        listing = jax.tree.map(lambda y: mesh.vary(y.ravel(), axes), listing)
+        return [value.reshape(result.shape).astype(result.dtype)], [listing] if is_live else []
+
+    site = Site(view.table, num_ids, axes, num_bags=num_bags, has_weights=has_weights)
+    return Program(run, [None], [site] if is_live else [])
+
+
+def pool_call(eqn: Eqn, view: View, is_live: bool) -> Program:
+    """For the primitive that `embedding_bag` binds."""
+    table, ids, _, weights = (atom.aval for atom in eqn.invars)
+    is_ragged = eqn.params["num_bags"] is not None
+    num_bags = eqn.params["num_bags"] if is_ragged else math.prod(ids.shape[:-1])
+
+    def plan(ids: Ids, bags: Ids, weights: jax.Array) -> Pooling:
+        own = bags
+        if not is_ragged:
+            own = jnp.arange(num_bags, dtype=jnp.int32).reshape(*ids.shape[:-1], 1)
+            own = jnp.broadcast_to(own, ids.shape)
+        listed = jnp.where(is_row(ids, table.shape[0]) & is_row(own, num_bags), ids, PAD)
+        given = from_operand(weights)
+        return Pooling(ids, given, from_operand(bags), lambda sums: sums, listed, given, own)
+
+    sizes = {"num_ids": ids.size, "num_bags": num_bags}
+    has_weights = from_operand(weights) is not None
+    return pooled_lookup(eqn, view, is_live, plan=plan, has_weights=has_weights, **sizes)

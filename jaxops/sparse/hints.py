@@ -1,0 +1,54 @@
+"""Taking the batch behind each `RowSparse` through `jit` and loops, which would drop it."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxops._types import Leaf, PartialShape, PyTree
+from jaxops.kernels.batch import Batch
+from jaxops.sparse.row_sparse import batch_of, from_batch, has_hint, is_sparse
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """A `RowSparse` whose leaves are those of its batch."""
+
+    batch: Batch
+    shape: PartialShape = dataclasses.field(metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+
+
+def is_packed(x: Leaf) -> bool:
+    return isinstance(x, Packed)
+
+
+def pack(tree: PyTree) -> PyTree:
+    def packed(x: Leaf) -> Leaf:
+        return Packed(batch_of(x), x.shape, x.dtype) if has_hint(x) else x
+
+    return jax.tree.map(packed, tree, is_leaf=is_sparse)
+
+
+def unpack(tree: PyTree) -> PyTree:
+    def restore(x: Leaf) -> Leaf:
+        return from_batch(x.batch, x.shape, x.dtype) if is_packed(x) else x
+
+    return jax.tree.map(restore, tree, is_leaf=lambda x: is_packed(x) or is_sparse(x))
+
+
+def jit_keeping_hints(
+    fun: Callable[..., PyTree], jit: Callable[..., Callable[..., PyTree]] = jax.jit
+) -> Callable[..., PyTree]:
+    """`jit(fun)`, for which hints on the positional arguments and on the results survive."""
+    plain = jit(fun)
+    packed = jit(lambda *args, **kwargs: pack(fun(*unpack(args), **kwargs)))
+
+    def call(*args: PyTree, **kwargs: PyTree) -> PyTree:
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args)):
+            return unpack(packed(*pack(args), **kwargs))
+        return plain(*args, **kwargs)
+
+    return call

@@ -1,0 +1,145 @@
+"""Training 16-bit params with steps that are smaller than their rounding."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from jaxops import _boxes, _checks, _dtypes
+from jaxops._tree import Layout, is_absent
+from jaxops._types import Gradient, Leaf, Params, PyTree
+from jaxops.kernels.batch import Batch
+from jaxops.kernels.merge import merge
+from jaxops.kernels.round import make_key, round_rows, round_whole
+from jaxops.sparse.row_sparse import batch_of, check_gradient, from_batch, is_sparse
+from jaxops.transforms.widened import Widened
+from jaxops.transforms.wrapping import check_state, check_transformation, jit_with_extra_args
+
+
+class StochasticRoundingState(NamedTuple):
+    count: jax.Array  # type: ignore[assignment]
+    """The number of updates. It wraps round, since a count that stopped would repeat its noise."""
+    inner_state: optax.OptState
+
+
+def stochastic_rounding(
+    inner: optax.GradientTransformation, *, seed: ArrayLike = 0
+) -> optax.GradientTransformationExtraArgs:
+    """Lets bfloat16 and float16 params learn from steps that rounding to nearest would erase.
+
+    For such a param, `inner` sees float32 gradients and params, and keeps float32 state. Its update
+    is then changed so that `optax.apply_updates` lands on one of the two 16-bit neighbours of the
+    exact result, with odds that make the mean exact. Other leaves pass through.
+
+    Put it outside `lazy`, `rmsprop` or `rowwise_adagrad`, with nothing after it that changes the
+    update. `update` needs the params. A result past the largest finite value is rounded to nearest.
+    XLA flushes float32's subnormals to zero, so a bfloat16 value under 2^-119 may not move.
+
+    Args:
+        inner: The optimizer.
+        seed: An int32. With the step count and each value's place, it decides the rounding, so a
+            run repeats exactly, also after a resume.
+
+    Returns:
+        A transformation whose updates for 16-bit params are float32. Its state has the fields
+        `count` and `inner_state`.
+
+    Raises:
+        ValueError: From `update`, if it is given no params.
+
+    Examples:
+        >>> params = jnp.ones(10_000, jnp.bfloat16)
+        >>> tx = jaxops.stochastic_rounding(optax.sgd(0.001))
+        >>> updates, state = tx.update(jnp.ones_like(params), tx.init(params), params)
+        >>> print(f"{1 + updates.mean():.3f}", jnp.unique(1 + updates))
+        0.999 [0.99609375 1.        ]
+    """
+    inner = check_transformation(inner)
+    seed, _ = _checks.int32_scalar("seed", seed)
+
+    def init(params: Params) -> StochasticRoundingState:
+        return StochasticRoundingState(
+            jnp.zeros((), jnp.int32), inner.init(jax.tree.map(_wide, params))
+        )
+
+    @jit_with_extra_args
+    def step(
+        grads: PyTree,
+        state: StochasticRoundingState,
+        params: Params,
+        seed: jax.Array,
+        /,
+        **extra_args: Any,
+    ) -> tuple[PyTree, StochasticRoundingState]:
+        layout = Layout("params", params)
+        pairs = list(zip(layout.flatten("updates", grads), layout.leaves, strict=True))
+        updates, inner_state = inner.update(
+            layout.unflatten(_wide(grad) if _is_narrow(x) else grad for grad, x in pairs),
+            state.inner_state,
+            layout.unflatten(
+                Widened(x) if is_sparse(grad) and _is_narrow(x) else _wide(x) for grad, x in pairs
+            ),
+            **extra_args,
+        )
+        key = make_key(seed, state.count)
+        updates = (
+            _round(x, update, make_key(key, i))
+            if _is_narrow(x) and not is_absent(update)
+            else update
+            for i, (x, update) in enumerate(
+                zip(layout.leaves, layout.flatten("inner's updates", updates), strict=True)
+            )
+        )
+        return layout.unflatten(updates), StochasticRoundingState(state.count + 1, inner_state)
+
+    def update(
+        updates: PyTree, state: StochasticRoundingState, params: Params = None, **extra_args: Any
+    ) -> tuple[PyTree, StochasticRoundingState]:
+        check_state(state, StochasticRoundingState, "jaxops.stochastic_rounding")
+        if params is None and jax.tree.leaves(updates):
+            raise ValueError(
+                "stochastic_rounding needs the params: call update(grads, state, params)"
+            )
+        updates, params = jax.tree.map(_boxes.unboxed, (updates, params), is_leaf=is_sparse)
+        layout = Layout("params", params)
+        grads = layout.flatten("updates", updates)
+        for path, grad, x in zip(layout.paths, grads, layout.leaves, strict=True):
+            if _is_narrow(x) and not is_absent(grad):
+                check_gradient(f"updates{path}", grad, f"params{path}", x.shape)
+        return step(updates, state, params, seed, **extra_args)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def rounds_stochastically(state: optax.OptState) -> bool:
+    """Whether the optimizer that has this state is, or holds, a `stochastic_rounding`."""
+
+    def is_ours(x: Leaf) -> bool:
+        return isinstance(x, StochasticRoundingState)
+
+    return any(map(is_ours, jax.tree.leaves(state, is_ours)))
+
+
+def _is_narrow(x: Leaf) -> bool:
+    return hasattr(x, "dtype") and x.dtype in (jnp.bfloat16, jnp.float16)
+
+
+def _wide(x: Leaf) -> Leaf:
+    if not _is_narrow(x):
+        return x
+    if is_sparse(x):
+        return from_batch(batch_of(x), x.shape, jnp.float32)
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return x.update(dtype=jnp.float32)
+    return _dtypes.widen(_boxes.unboxed(x))
+
+
+def _round(param: jax.Array, update: Gradient, key: jax.Array) -> Gradient:
+    if not is_sparse(update):
+        return round_whole(param, update.astype(jnp.float32), key)
+    batch = batch_of(update)
+    ids, rows = (batch.ids, batch.rows()) if batch.is_merged else merge(batch, len(param))[:2]
+    rounded = round_rows(param, ids, rows.astype(jnp.float32), key)
+    return from_batch(Batch(ids, rounded, is_merged=True), param.shape, jnp.float32)

@@ -1,0 +1,38 @@
+"""A 16-bit table that an optimizer is to take for a float32 one."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._types import Leaf, PyTree, Shape, Table
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Widened:
+    """Stands for `table.astype(float32)`, which would be a copy. Only rows are ever converted."""
+
+    table: Table
+
+    @property
+    def shape(self) -> Shape:
+        return self.table.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return jnp.dtype(jnp.float32)
+
+
+def stored(param: Leaf) -> Leaf:
+    return param.table if isinstance(param, Widened) else param
+
+
+def widen_tables(params: PyTree) -> PyTree:
+    """The params with the array that each stand-in stands for."""
+
+    def widen(x: Leaf) -> Leaf:
+        return x.table.astype(x.dtype) if isinstance(x, Widened) else x
+
+    return jax.tree.map(widen, params, is_leaf=lambda x: isinstance(x, Widened))
