@@ -29,15 +29,18 @@ void AddDirectly(const Call& call, const Array& table, const Batch& batch) {
   });
 }
 
-void AddSums(const Call& call, const Array& table, const Groups& groups, const Batch& batch) {
-  const auto row_of = [&](int64_t i) { return groups.ids[i]; };
-  const Plan plan(call, groups.size, RowsPerTask(table.width));
+// Adds what `sum_for(isa, sum, i)` writes to the row `ids[i]`, for `size` distinct rows.
+template <class SumFor>
+void AddSums(const Call& call, const Array& table, const int32_t* ids, int64_t size,
+             SumFor sum_for) {
+  const auto row_of = [&](int64_t i) { return ids[i]; };
+  const Plan plan(call, size, RowsPerTask(table.width));
   Scratch scratch(plan, table.width);
   ParallelFor(call, plan, [&](auto isa, int64_t worker, int64_t begin, int64_t end) {
     float* sum = scratch[worker];
     ForEachRow(table, begin, end, row_of, [&](int64_t i) {
       char* row = table.row(row_of(i));
-      groups.members.Sum(isa, sum, batch, i);
+      sum_for(isa, sum, i);
       LoadAndAdd(isa, sum, table.type, row, table.width);
       Store(isa, table.type, row, sum, table.width);
     });
@@ -54,9 +57,16 @@ void Add(const Call& call) {
   Require(table.rows <= kPad, "the table has too many rows");
   Require(batch.values.width == table.width, "expected rows of the table");
   const bool is_merged = call.settings[0], is_plain = !batch.bags && !batch.weights;
-  if (table.type == Type::kFloat32 && is_plain && !is_merged)
-    return AddDirectly(call, table, batch);
-  AddSums(call, table, Groups(batch, table.rows, is_merged), batch);
+  if (is_merged && is_plain) {
+    const int64_t size = CountDistinct(batch.ids, batch.count, table.rows);
+    return AddSums(call, table, batch.ids, size, [&](auto isa, float* sum, int64_t i) {
+      Load(isa, sum, batch.values.type, batch.values.row(i), table.width);
+    });
+  }
+  if (table.type == Type::kFloat32 && is_plain) return AddDirectly(call, table, batch);
+  const Groups groups(batch, table.rows, is_merged);
+  AddSums(call, table, groups.ids.data(), groups.size,
+          [&](auto isa, float* sum, int64_t i) { groups.members.Sum(isa, sum, batch, i); });
 }
 
 }  // namespace jaxops

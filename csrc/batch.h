@@ -37,9 +37,9 @@ struct Batch {
     return {row >= 0 && row < values.rows ? values.row(row) : nullptr, weights ? weights[i] : 1};
   }
 
-  // Bags are few, and so in the cache already.
   void Prefetch(int64_t i) const {
-    if (!bags) values.PrefetchRow(i);
+    if (const char* row = term(i).row)
+      jaxops::Prefetch(row, std::min<int64_t>(values.row_bytes(), 1024));
   }
 
   int64_t count;

@@ -94,6 +94,14 @@ JAXOPS_AVX2 inline void WidenLanes(Avx2, Avx2::Lanes& to, Type type, const char*
            ? _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16))
            : _mm256_cvtph_ps(halves);
 }
+
+JAXOPS_AVX512 inline void WidenLanes(Avx512, Avx512::Lanes& to, Type type, const char* from) {
+  const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+  constexpr __mmask16 kAll = 0xFFFF;  // GCC 12 warns of the forms that have no mask.
+  to = type == Type::kBfloat16 ? _mm512_castsi512_ps(_mm512_maskz_slli_epi32(
+                                     kAll, _mm512_maskz_cvtepu16_epi32(kAll, halves), 16))
+                               : _mm512_maskz_cvtph_ps(kAll, halves);
+}
 #endif
 
 // The sum of a row, in an order that every instruction set can follow quickly.

@@ -1,5 +1,7 @@
 #include "groups.h"
 
+#include <numeric>
+
 namespace jaxops {
 
 namespace {
@@ -7,11 +9,9 @@ namespace {
 // FindDistinct, for ids that it has already been through.
 int32_t KeepDistinct(const int32_t* ids, int64_t count, int64_t num_rows, int32_t* distinct,
                      int32_t* target) {
-  int32_t size = 0;
-  for (; size < count && ids[size] >= 0 && ids[size] < std::min<int64_t>(num_rows, kPad); ++size) {
-    distinct[size] = ids[size];
-    target[size] = size;
-  }
+  const int32_t size = CountDistinct(ids, count, num_rows);
+  std::copy_n(ids, size, distinct);
+  std::iota(target, target + size, 0);
   std::fill(distinct + size, distinct + count, kPad);
   std::fill(target + size, target + count, kPad);
   return size;
@@ -27,17 +27,21 @@ int32_t FindDistinct(const int32_t* ids, int64_t count, int64_t num_rows, int32_
   const uint64_t mask = buckets.size() - 1;
   num_rows = std::min<int64_t>(num_rows, kPad);
 
+  const auto home_of = [bits](int32_t id) {
+    // With one round, ids of certain strides would all fall into a few buckets.
+    const uint64_t hash = static_cast<uint64_t>(id) * 0x9E3779B97F4A7C15;
+    return (hash ^ hash >> 32) * 0xD6E8FEB86659FD93 >> (64 - bits);
+  };
+
   int32_t size = 0;
   for (int64_t i = 0; i < count; ++i) {
+    if (i + kAhead < count) __builtin_prefetch(&buckets[home_of(ids[i + kAhead])]);
     const int32_t id = ids[i];
     if (id < 0 || id >= num_rows) {
       target[i] = kPad;
       continue;
     }
-    // With one round, ids of certain strides would all fall into a few buckets.
-    uint64_t hash = static_cast<uint64_t>(id) * 0x9E3779B97F4A7C15;
-    hash = (hash ^ hash >> 32) * 0xD6E8FEB86659FD93;
-    uint64_t at = hash >> (64 - bits);
+    uint64_t at = home_of(id);
     while (buckets[at] >= 0 && distinct[buckets[at]] != id) at = (at + 1) & mask;
     if (buckets[at] < 0) {
       buckets[at] = size;

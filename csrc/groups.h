@@ -15,6 +15,12 @@ namespace jaxops {
 int32_t FindDistinct(const int32_t* ids, int64_t count, int64_t num_rows, int32_t* distinct,
                      int32_t* target);
 
+// Ids that are merged already are distinct, and end at the first that names no row.
+inline int32_t CountDistinct(const int32_t* ids, int64_t count, int64_t num_rows) {
+  const auto is_row = [=](int32_t id) { return id >= 0 && id < std::min<int64_t>(num_rows, kPad); };
+  return static_cast<int32_t>(std::find_if_not(ids, ids + count, is_row) - ids);
+}
+
 // For each of `size` groups, the positions whose target is that group.
 class Members {
  public:
@@ -39,7 +45,6 @@ class Members {
 };
 
 struct Groups {
-  // Ids that are merged already are distinct, and end at the first that names no row.
   Groups(const Batch& batch, int64_t num_rows, bool is_merged);
 
   std::vector<int32_t> ids;

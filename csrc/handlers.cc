@@ -123,7 +123,7 @@ extern "C" XLA_FFI_Handler* jaxops_handler(unsigned index) {
 extern "C" const char* jaxops_jaxlib_version() { return JAXOPS_JAXLIB_VERSION; }
 
 // Only for tests.
-extern "C" void jaxops_allow_avx2(bool allow) { allow_avx2 = allow; }
+extern "C" void jaxops_limit_vectors(int bytes) { max_vector_bytes = bytes; }
 extern "C" void jaxops_set_num_threads(int count) { num_threads = count; }
 
 #pragma GCC visibility pop

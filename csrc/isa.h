@@ -18,8 +18,13 @@ struct Avx2 {
   typedef float Lanes __attribute__((vector_size(32)));
 };
 
-// Tests clear this to run the portable code on a CPU that has AVX2.
-inline std::atomic<bool> allow_avx2{true};
+struct Avx512 : Avx2 {
+  typedef float Vector __attribute__((vector_size(64), aligned(1), may_alias));
+  typedef float Lanes __attribute__((vector_size(64)));
+};
+
+// Tests lower this to run the code for older CPUs.
+inline std::atomic<int> max_vector_bytes{64};
 
 #if defined(__x86_64__)
 #define JAXOPS_AVX2 __attribute__((target("avx2,f16c")))
@@ -28,16 +33,24 @@ template <class Body>
 JAXOPS_AVX2 __attribute__((flatten)) void WithAvx2(Body&& body) {
   body(Avx2{});
 }
+
+#define JAXOPS_AVX512 __attribute__((target("avx2,f16c,avx512f,avx512bw,avx512vl")))
+
+template <class Body>
+JAXOPS_AVX512 __attribute__((flatten)) void WithAvx512(Body&& body) {
+  body(Avx512{});
+}
 #endif
 
 // Calls `body(isa)`, compiled for the best instruction set that this CPU has.
 template <class Body>
 void WithBestIsa(Body&& body) {
 #if defined(__x86_64__)
+  const int bytes = max_vector_bytes.load(std::memory_order_relaxed);
+  // The first CPUs with AVX-512 slow their clocks for it. They lack VBMI, which is not used here.
+  if (bytes >= 64 && __builtin_cpu_supports("avx512vbmi")) return WithAvx512(body);
   // Every CPU with AVX2 has F16C too.
-  if (__builtin_cpu_supports("avx2") && allow_avx2.load(std::memory_order_relaxed)) {
-    return WithAvx2(body);
-  }
+  if (bytes >= 32 && __builtin_cpu_supports("avx2")) return WithAvx2(body);
 #endif
   body(Portable{});
 }

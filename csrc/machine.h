@@ -55,20 +55,29 @@ class Machine {
   void Run(Isa isa, int64_t rows, int64_t width, Meanwhile meanwhile) {
     const Instruction* const start = program_.instructions.data();
     const Instruction* const end = start + program_.instructions.size();
-    for (const Instruction* first = start; first != end;) {
-      // A sum needs its whole row, so all chunks stop there.
-      const Instruction* last =
-          std::find_if(first, end, [](auto& x) { return x.op == Op::kRowSum; });
-      for (int64_t chunk = 0; chunk * kChunk < rows * width; ++chunk) {
-        if (first == start) meanwhile(chunk);
+    bool is_first_pass = true;
+    for (const Instruction *first = start, *last; first != end; first = last) {
+      last = first + 1;
+      if (first->changes_layout()) {
+        const float* from = Register(first->sources[0]);
+        float* to = Register(first->result);
+        for (int64_t i = 0; i < rows; ++i) {
+          if (first->op == Op::kRowSum) {
+            to[i] = Total(from + i * width, width);
+          } else {
+            std::fill_n(to + i * width, width, float{from[i]});
+          }
+        }
+        continue;
+      }
+      while (last != end && !last->changes_layout() && last->is_per_row == first->is_per_row)
+        ++last;
+      const int64_t count = first->is_per_row ? rows : rows * width;
+      for (int64_t chunk = 0; chunk * kChunk < count; ++chunk) {
+        if (is_first_pass) meanwhile(chunk);
         RunChunk(isa, first, last, &places_[chunk * program_.num_registers]);
       }
-      if (last == end) break;
-      const float* from = Register(last->sources[0]);
-      for (int64_t i = 0; i < rows * width; i += width) {
-        std::fill_n(Register(last->result) + i, width, Total(from + i, width));
-      }
-      first = last + 1;
+      is_first_pass = false;
     }
   }
 
@@ -125,6 +134,7 @@ class Machine {
         case Op::kRoundFloat16: WITH_VALUES(RoundToFloat16(isa, a)); break;
         case Op::kCopy:
         case Op::kRowSum:
+        case Op::kSpread:
         case Op::kEnd: break;
       }
       if (step->result != kNoRegister) {

@@ -22,15 +22,20 @@ Program::Program(const Call& call, Skipped skipped) {
   const auto is_temporary = [&](int64_t index) { return index >= num_inputs(); };
 
   for (Instruction& step : instructions) {
-    step.op = static_cast<Op>(next(0, static_cast<int64_t>(Op::kEnd)));
+    const int64_t number = next(0, 2 * kPerRow);
+    step.op = static_cast<Op>(number % kPerRow);
+    step.is_per_row = number >= kPerRow;
+    Require(step.op < Op::kEnd, "the program holds a number out of range");
     step.result = next(kNoRegister, num_registers);
     for (int k = 0; k < 3; ++k) step.sources[k] = next(k == 0 ? kNoRegister : 0, num_registers);
     Require(step.result == kNoRegister || is_temporary(step.result),
             "a program cannot set an input");
-    if (step.op == Op::kRowSum) {
-      Require(is_temporary(step.result) && is_temporary(step.sources[0]), "a sum needs registers");
-      sums_rows = true;
+    if (step.changes_layout()) {
+      const bool has_source =
+          step.op == Op::kRowSum ? is_temporary(step.sources[0]) : step.sources[0] != kNoRegister;
+      Require(is_temporary(step.result) && has_source, "a sum needs registers");
     }
+    needs_rows |= step.changes_layout() || step.is_per_row;
   }
   for (size_t result = skipped.results; result < call.results.size(); ++result) {
     const int64_t table = next(-1, num_tables), source = next(num_inputs(), num_registers);

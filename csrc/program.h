@@ -1,5 +1,5 @@
 // A vector program: an optimizer's row-wise arithmetic, as a list of instructions.
-// jaxops/kernels/program.py writes the programs, and machine.h runs them.
+// jaxops/kernels/encode.py writes the programs, and machine.h runs them.
 
 #pragma once
 
@@ -7,7 +7,7 @@
 
 namespace jaxops {
 
-// The numbers are those of `Op` in program.py. Truth values are 0 and 1.
+// The numbers are those of program.py and encode.py. Truth values are 0 and 1.
 enum class Op : int64_t {
   kCopy = 0,
   kAdd = 1,
@@ -31,14 +31,21 @@ enum class Op : int64_t {
   kRoundBfloat16 = 19,
   kRoundFloat16 = 20,
   kRowSum = 21,
+  kSpread = 22,
   kEnd,
 };
 
 // An instruction's first source may be the result of the one before, which then need not be stored.
 constexpr int64_t kNoRegister = -1;
 
+// Added to the number of an operation whose registers hold one value for each row.
+constexpr int64_t kPerRow = 32;
+
 struct Instruction {
+  bool changes_layout() const { return op == Op::kRowSum || op == Op::kSpread; }
+
   Op op;
+  bool is_per_row;
   int64_t result;
   int64_t sources[3];
 };
@@ -70,7 +77,7 @@ struct Program {
   int64_t num_registers;
   std::vector<Instruction> instructions;
   std::vector<Output> outputs;
-  bool sums_rows = false;
+  bool needs_rows = false;
 };
 
 }  // namespace jaxops

@@ -40,15 +40,13 @@ void LoadBlock(Isa isa, Machine& machine, const Program& program, const Batch& b
     const Array input = program.inputs[k];
     const bool is_table = program.is_table(k);
     const bool is_direct = input.type == Type::kFloat32 && input.width % kChunk == 0;
-    for (int64_t i = begin, at = 0; i < end; ++i, at += width) {
+    for (int64_t i = begin, at = 0; i < end; ++i, at += input.width) {
       char* row = input.row(is_table ? groups.ids[i] : input.rows > 1 ? i : 0);
       if (is_direct) {
         for (int64_t j = 0; j < width; j += kChunk)
           machine.Point(k, (at + j) / kChunk, row + 4 * j);
       } else {
-        float* values = machine.Register(k) + at;
-        Load(isa, values, input.type, row, input.width);
-        if (input.width < width) std::fill_n(values + 1, width - 1, values[0]);
+        Load(isa, machine.Register(k) + at, input.type, row, input.width);
       }
     }
   }
@@ -92,7 +90,7 @@ void UpdateRows(const Call& call) {
                   [&](int64_t) { prefetch_up_to(std::min(ahead + rows_per_chunk, last + block)); });
       for (const auto [table, source, array] : program.outputs) {
         for (int64_t i = first; i < last; ++i) {
-          const float* row = machine.Register(source) + (i - first) * width;
+          const float* row = machine.Register(source) + (i - first) * array.width;
           Store(isa, array.type, array.row(table < 0 ? i : groups.ids[i]), row, array.width);
         }
       }

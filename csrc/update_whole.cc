@@ -7,7 +7,7 @@ namespace jaxops {
 
 void UpdateWhole(const Call& call) {
   const Program program(call, {0, 0, 0});
-  Require(!program.sums_rows, "whole arrays have no rows to sum");
+  Require(!program.needs_rows, "whole arrays have no rows to sum");
   const std::vector<Array>& inputs = program.inputs;
   const int64_t rows = inputs[0].rows, width = inputs[0].width, size = rows * width;
   std::vector<int64_t> streams;

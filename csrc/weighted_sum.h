@@ -44,14 +44,18 @@ void WeightedSum(Isa isa, float* sum, const Array& like, int64_t begin, int64_t 
   using Vector = typename Isa::Lanes;
   constexpr int64_t kLanes = sizeof(Vector) / 4;
   int64_t column = 0;
-  for (; column + 8 * kLanes <= like.width; column += 8 * kLanes) {
-    SumColumns<Vector, 8>(isa, sum, like, column, begin, end, term_at);
+  constexpr int kMost = std::min<int>(8, 64 / kLanes);
+  for (; column + kMost * kLanes <= like.width; column += kMost * kLanes) {
+    SumColumns<Vector, kMost>(isa, sum, like, column, begin, end, term_at);
   }
   for (; column + 2 * kLanes <= like.width; column += 2 * kLanes) {
     SumColumns<Vector, 2>(isa, sum, like, column, begin, end, term_at);
   }
   for (; column + kLanes <= like.width; column += kLanes) {
     SumColumns<Vector, 1>(isa, sum, like, column, begin, end, term_at);
+  }
+  for (; column + 4 <= like.width; column += 4) {
+    SumColumns<Portable::Lanes, 1>(isa, sum, like, column, begin, end, term_at);
   }
   for (; column < like.width; ++column) {
     SumColumns<float, 1>(isa, sum, like, column, begin, end, term_at);

@@ -11,8 +11,6 @@ from jax import lax
 
 from jaxops._types import Rows, Shape
 
-_NO_REGISTER = -1
-
 
 class Op(enum.IntEnum):
     """The numbers are those of csrc/program.h. Truth values are 0 and 1."""
@@ -128,38 +126,3 @@ def run(
         values.append(passing(len(values), _MEANINGS[op](*args).astype(jnp.float32)))
     new = [result(index, rows[table].shape, rows[table].dtype) for table, index in program.stores]
     return new, program.update and result(program.update[0], grad.shape, program.update[1])
-
-
-def encode(program: Program) -> list[int]:
-    """The program as csrc/program.h reads it.
-
-    The machine holds each result for the next instruction to start from, so a value gets a register
-    only if something else uses it. The register is used again once the value is dead.
-    """
-    first = program.num_inputs
-    outputs = [*program.stores, *([(-1, program.update[0])] if program.update else [])]
-    steps: list[Instruction] = []
-    for op, sources in program.instructions:
-        previous = first + len(steps) - 1
-        if op in (Op.ADD, Op.MUL) and sources[1] == previous:
-            sources = sources[::-1]
-        is_held = bool(steps) and sources[0] == previous and Op.ROW_SUM not in (op, steps[-1].op)
-        steps.append(Instruction(op, (_NO_REGISTER, *sources[1:]) if is_held else sources))
-    last_use = {i: at for at, step in enumerate(steps) for i in step.sources}
-    last_use |= {index: len(steps) for _, index in outputs}
-
-    registers = {i: i for i in (_NO_REGISTER, *range(first))}
-    num_registers = first
-    free: list[int] = []
-    code: list[int] = []
-    for at, (op, sources) in enumerate(steps):
-        result = _NO_REGISTER
-        if first + at in last_use or op is Op.ROW_SUM:
-            if not free:
-                free.append(num_registers)
-                num_registers += 1
-            result = registers[first + at] = free.pop()
-        code += [op, result, *(registers[i] for i in (*sources, 0, 0)[:3])]
-        free += [registers[i] for i in sorted({*sources}) if i >= first and last_use[i] == at]
-    code += [x for table, index in outputs for x in (table, registers[index])]
-    return [program.num_tables, num_registers, len(steps), *code]

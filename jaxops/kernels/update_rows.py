@@ -11,10 +11,11 @@ from jaxops._types import Array, Aval, Ids, PyTree, Rows, Table
 from jaxops.kernels import mesh
 from jaxops.kernels.after import after
 from jaxops.kernels.batch import Batch
+from jaxops.kernels.encode import encode
 from jaxops.kernels.indexing import PAD, gather, per_row
 from jaxops.kernels.merge import merge, row_types
 from jaxops.kernels.primitive import Kernel, holds_floats
-from jaxops.kernels.program import Program, encode, run
+from jaxops.kernels.program import Program, run
 from jaxops.kernels.read import read_rows
 from jaxops.kernels.write import write_rows
 
@@ -124,10 +125,10 @@ _KERNEL = Kernel(
     in_place=lambda *_, program, **__: {
         _NUM_BATCH_ARGS + table: 1 + i for i, (table, _) in enumerate(program.stores)
     },
-    settings=lambda *_, program, num_rows, is_merged: [
+    settings=lambda *avals, program, num_rows, is_merged: [
         PAD if num_rows is None else num_rows,
         is_merged,
-        *encode(program),
+        *encode(program, avals[_NUM_BATCH_ARGS - 1 :]),
     ],
     on_cpu=_after_merging(_in_chunks),
 )

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import jax
 
 from jaxops._types import Aval
+from jaxops.kernels.encode import encode
 from jaxops.kernels.primitive import Kernel, holds_floats
-from jaxops.kernels.program import Program, encode, run
+from jaxops.kernels.program import Program, run
 
 # Smaller arrays stay in the cache between XLA's passes, and XLA can fuse their neighbours in.
 _MIN_VALUES = 2**15
@@ -36,5 +37,5 @@ _KERNEL = Kernel(
         holds_floats(grad, *arrays) and math.prod(grad.shape) >= _MIN_VALUES
     ),
     in_place=lambda *_, program: {1 + table: i for i, (table, _) in enumerate(program.stores)},
-    settings=lambda *_, program: encode(program),
+    settings=lambda *avals, program: encode(program, avals),
 )

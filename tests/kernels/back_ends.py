@@ -23,14 +23,14 @@ def as_on_an_accelerator():
 
 
 @contextlib.contextmanager
-def on_a_cpu_with(*, avx2, threads):
+def on_a_cpu_with(*, vector_bytes, threads):
     library = native.library()
-    library.jaxops_allow_avx2(avx2)
+    library.jaxops_limit_vectors(vector_bytes)
     library.jaxops_set_num_threads(threads)
     try:
         yield
     finally:
-        library.jaxops_allow_avx2(True)
+        library.jaxops_limit_vectors(64)
         library.jaxops_set_num_threads(0)
 
 
@@ -70,7 +70,7 @@ class BackEnds:
             results.append(jax.device_get(self.cpu(*args)))
         if jaxops.has_kernels():
             results.append(jax.device_get(self.native(*args)))
-            for avx2, threads in [(False, 1), (True, 3)]:
-                with on_a_cpu_with(avx2=avx2, threads=threads):
+            for vector_bytes, threads in [(16, 1), (32, 3)]:
+                with on_a_cpu_with(vector_bytes=vector_bytes, threads=threads):
                     assert_same(jax.device_get(self.native(*args)), results[-1])
         return results

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from jaxops.kernels import native
-from jaxops.kernels.program import Instruction, Op, Program, encode
+from jaxops.kernels.encode import encode
+from jaxops.kernels.program import Instruction, Op, Program
 from tests.kernels.back_ends import needs_kernels
 from tests.reference import PAD
 
@@ -26,7 +27,7 @@ IDS, ONE, EMPTY, HELD = ints(2, 0, PAD), np.int32(1), ints(*[PAD] * 16), ints(*[
 TABLE, ROWS = floats(5, 4), floats(3, 4)
 BATCH = [IDS, IDS, floats(3), floats(2, 4)]
 ADD_TO_TABLE = Program(1, 0, (Instruction(Op.ADD, (0, 1)),), ((0, 2),), None)
-CODE = encode(ADD_TO_TABLE._replace(update=(2, ROWS.dtype)))
+CODE = encode(ADD_TO_TABLE._replace(update=(2, ROWS.dtype)), [ROWS, TABLE])
 # A valid call of each kernel: its arguments, results, settings and aliases.
 CALLS = {
     "add": ([TABLE, *BATCH], [TABLE], [0], {0: 0}),
@@ -41,7 +42,7 @@ CALLS = {
     "round": ([TABLE.astype(np.float16), IDS, ROWS, ONE], [ROWS], [], {2: 0}),
     "sum": ([ROWS, ROWS], [ROWS], [], {}),
     "update_rows": ([*BATCH, TABLE], [IDS, TABLE, ROWS], [5, 0, *CODE], {4: 1}),
-    "update_whole": ([TABLE, TABLE], [TABLE], encode(ADD_TO_TABLE), {1: 0}),
+    "update_whole": ([TABLE, TABLE], [TABLE], encode(ADD_TO_TABLE, [TABLE, TABLE]), {1: 0}),
     "write": ([TABLE, IDS, ROWS], [TABLE], [], {0: 0}),
 }
 
