@@ -33,7 +33,7 @@ def read_text(path: pathlib.Path) -> str:
             data = gzip.decompress(data)
     except (OSError, EOFError, zlib.error) as error:
         raise CorpusError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
-    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS).best()
+    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=np.inf).best()
     if match is None or "\0" in (text := str(match)).rstrip("\0"):
         raise CorpusError(f"{path}: not text, or UTF-16 without a byte order mark; save as UTF-8")
     if not text.strip():
