@@ -3,6 +3,7 @@ theme: readthedocs
 nav:
   - index.md
   - sparse-training.md
+  - recommenders.md
   - accumulation.md
   - tensorflow.md
   - scaling.md
