@@ -27,7 +27,8 @@ from jaxops.ops.rms_prop import (
     sparse_apply_rms_prop,
 )
 from jaxops.sparse.collectives import psum
-from jaxops.sparse.row_sparse import RowSparse
+from jaxops.sparse.norm import global_norm
+from jaxops.sparse.row_sparse import RowSparse, is_sparse
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState, accumulate_gradients
 from jaxops.transforms.lazy import lazy
 from jaxops.transforms.rmsprop import RMSPropState, rmsprop
@@ -53,7 +54,9 @@ __all__ = [
     "apply_rms_prop",
     "conditional_accumulator",
     "embedding_bag",
+    "global_norm",
     "has_kernels",
+    "is_sparse",
     "lazy",
     "psum",
     "rmsprop",

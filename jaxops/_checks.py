@@ -136,6 +136,16 @@ def int32_scalar(name: str, x: Leaf, low: int = _dtypes.INT32_MIN) -> tuple[Scal
     return np.int32(x), True
 
 
+def static_int(name: str, value: Leaf, low: int, high: int = _dtypes.INT32_MAX) -> int:
+    """An integer that shapes the computation, and so cannot be traced."""
+    if is_traced(value):
+        raise TypeError(f"{name} must be a static integer, but is traced; mark it as static")
+    int32_scalar(name, value, low)
+    if value > high:
+        raise ValueError(f"{name} must be at most {high}, but is {value}")
+    return operator.index(value)
+
+
 def bool_scalar(name: str, x: Leaf) -> Array:
     return _scalar(name, x, (jnp.bool_,), "a bool")
 

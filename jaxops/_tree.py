@@ -1,12 +1,13 @@
 """Lining pytrees up leaf by leaf, and picking the leaves that are tables."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import numpy as np
 from jax.tree_util import KeyPath, keystr
 
-from jaxops._types import Leaf, PyTree, Tables, TreeDef
+from jaxops import _checks
+from jaxops._types import Leaf, PyTree, RowAxesSpec, Tables, TreeDef
 
 
 def is_absent(x: object) -> bool:
@@ -77,6 +78,30 @@ def pick_tables(tables: Tables, layout: Layout) -> list[bool]:
     if not any(picked):
         raise ValueError(f"tables picks no leaf; {listing}")
     return picked
+
+
+def check_row_axes(row_axes: RowAxesSpec) -> RowAxesSpec:
+    if not isinstance(row_axes, Mapping):
+        return _checks.static_int("row_axes", row_axes, 1)
+    return {key: _checks.static_int(f"row_axes[{key!r}]", x, 1) for key, x in row_axes.items()}
+
+
+def pick_row_axes(row_axes: RowAxesSpec, layout: Layout) -> list[int]:
+    """For each leaf, its entry in the checked `row_axes`, or else 1."""
+    if not isinstance(row_axes, Mapping):
+        return [row_axes] * len(layout.leaves)
+    keys = [key_names(path) for path in layout.keys]
+    for name in row_axes:
+        if keys and not any(str(name) in path for path in keys):
+            raise ValueError(
+                f"row_axes names {name!r}, which matches no key; the paths in {layout.name} are: "
+                + ", ".join(layout.paths)
+            )
+    found = [{x for name, x in row_axes.items() if str(name) in path} for path in keys]
+    for path, options in zip(layout.paths, found, strict=True):
+        if len(options) > 1:
+            raise ValueError(f"row_axes gives {layout.name}{path} each of {sorted(options)}")
+    return [max(options, default=1) for options in found]
 
 
 def _spread(mask: PyTree, layout: Layout) -> list[bool]:

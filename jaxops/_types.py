@@ -1,6 +1,6 @@
 """Names for what the package's functions hand each other."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
 
 import jax
@@ -28,6 +28,8 @@ Leaf: TypeAlias = Any
 """What a user put in a pytree or passed for an array, before it has been checked."""
 Tables: TypeAlias = Any
 """A key name or several, a boolean prefix tree, or a function from the params to such a tree."""
+RowAxesSpec: TypeAlias = int | Mapping[str, int]
+"""How many leading axes make up a row's id: for every table, or by a key name in its path."""
 Array: TypeAlias = Any
 """A JAX or NumPy array. Checks leave NumPy input as it is, so that they compile nothing."""
 Scalar: TypeAlias = Any

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import jaxops
+from jaxops import is_sparse
 from tests.reference import f64
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -22,10 +23,6 @@ BFLOAT16_IN_PLACE = pytest.param(
 def import_nnx():
     """flax.nnx imports JAX's private names, so it can lag a JAX release, as it does 0.12.2."""
     return pytest.importorskip("flax.nnx", exc_type=ImportError)
-
-
-def is_sparse(x):
-    return isinstance(x, jaxops.RowSparse)
 
 
 def densify(tree):
@@ -73,8 +70,8 @@ def temporary_bytes(fun, *args, donate=()):
     return compiled.memory_analysis().temp_size_in_bytes
 
 
-def train_step(loss_fn, tx, tables, has_aux=False):
-    grad_fn = jaxops.value_and_sparse_grad(loss_fn, tables, has_aux=has_aux)
+def train_step(loss_fn, tx, tables, has_aux=False, **options):
+    grad_fn = jaxops.value_and_sparse_grad(loss_fn, tables, has_aux=has_aux, **options)
 
     def step(params, state, batch):
         value, grads = grad_fn(params, batch)
@@ -84,8 +81,8 @@ def train_step(loss_fn, tx, tables, has_aux=False):
     return step
 
 
-def step_temporary_bytes(loss_fn, tx, params, batch, tables=True, has_aux=False):
-    step = train_step(loss_fn, tx, tables, has_aux)
+def step_temporary_bytes(loss_fn, tx, params, batch, tables=True, has_aux=False, **options):
+    step = train_step(loss_fn, tx, tables, has_aux, **options)
     return temporary_bytes(step, params, jax.eval_shape(tx.init, params), batch, donate=(0, 1))
 
 

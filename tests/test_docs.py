@@ -1,6 +1,7 @@
 """Every Python block in the manual and every docstring example runs."""
 
 import doctest
+import importlib
 import re
 
 import jax
@@ -44,3 +45,10 @@ def test_each_function_has_an_example_that_is_right(name):
         runner.run(example)
     assert runner.tries > 0
     assert runner.failures == 0
+
+
+def test_the_example_for_nnx_is_right():
+    names = {"jax": jax, "jnp": jnp, "nnx": import_nnx(), "jaxops": jaxops}
+    function = importlib.import_module("jaxops.nnx").value_and_sparse_grad
+    (example,) = doctest.DocTestFinder().find(function, globs=names)
+    assert doctest.DocTestRunner().run(example) == (0, 4)

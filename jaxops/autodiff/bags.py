@@ -19,7 +19,8 @@ from jax.extend.core import primitives as p
 from jaxops._types import Array, Atom, Eqn, Jaxpr, Rows, Shape
 from jaxops.autodiff.gathers import is_of_whole_rows, select_rows
 from jaxops.autodiff.pooling import Pooling
-from jaxops.autodiff.program import View, keeps_table
+from jaxops.autodiff.program import Views
+from jaxops.autodiff.views import View
 from jaxops.kernels import mesh
 from jaxops.kernels.indexing import PAD, is_row
 from jaxops.kernels.primitive import FLOATS
@@ -48,6 +49,7 @@ class _Chain:
     """Rows that have been looked up, and have been through some links."""
 
     table: Atom
+    row: Shape
     batch: Shape
     operands: tuple[Atom, ...]
     eqns: tuple[Eqn, ...]
@@ -62,13 +64,14 @@ class _Numbers(NamedTuple):
     spread: Callable[[Array], jax.Array]
 
 
-def with_bags(closed: Jaxpr, views: Sequence[View | None]) -> Flat | None:
+_Follow = Callable[[Eqn, View], Views]
+"""Gives the plain views that an equation makes of its first operand."""
+
+
+def with_bags(closed: Jaxpr, views: Views, follow: _Follow) -> Flat | None:
     """The jaxpr with a `bag_p` for each bag; None if it has none."""
-    finder = _Finder()
-    invars = open_jaxpr(closed)[0].invars
-    finder.tables.update(
-        var for var, view in zip(invars, views, strict=True) if view and view.is_plain
-    )
+    pairs = zip(open_jaxpr(closed)[0].invars, views, strict=True)
+    finder = _Finder({var: view for var, view in pairs if view and view.is_plain}, follow)
     if not finder.tables:
         return None
     flat = flatten(closed, finder.should_open, finder.visit)
@@ -83,8 +86,8 @@ def with_bags(closed: Jaxpr, views: Sequence[View | None]) -> Flat | None:
 
 
 class _Finder:
-    def __init__(self) -> None:
-        self.tables: set[Atom] = set()
+    def __init__(self, tables: dict[Atom, View], follow: _Follow):
+        self.tables, self.follow = tables, follow
         self.chains: dict[Atom, _Chain] = {}
         self.makers: dict[Atom, Eqn] = {}
         self.found: list[tuple[_Chain, Eqn, Eqn]] = []
@@ -93,15 +96,16 @@ class _Finder:
         return any(x in self.tables or x in self.chains for x in _variables(eqn))
 
     def visit(self, eqn: Eqn) -> None:
-        if len(eqn.outvars) != 1 or not eqn.invars:
+        first = eqn.invars[0] if eqn.invars else None
+        if view := None if isinstance(first, Literal) else self.tables.get(first):
+            pairs = zip(eqn.outvars, self.follow(eqn, view), strict=False)
+            self.tables.update((var, new) for var, new in pairs if new)
+            if chain := _start(eqn, view):
+                self.chains[eqn.outvars[0]] = chain
+        if len(eqn.outvars) != 1:
             return
-        result, first = eqn.outvars[0], eqn.invars[0]
+        (result,) = eqn.outvars
         self.makers[result] = eqn
-        if not isinstance(first, Literal) and first in self.tables:
-            if keeps_table(eqn):
-                self.tables.add(result)
-            elif chain := _start(eqn):
-                self.chains[result] = chain
         for at, atom in enumerate(eqn.invars):
             if isinstance(atom, Literal) or not (chain := self.chains.get(atom)):
                 continue
@@ -131,20 +135,23 @@ def _variables(eqn: Eqn) -> list[Atom]:
     return [atom for atom in eqn.invars if not isinstance(atom, Literal)]
 
 
-def _start(eqn: Eqn) -> _Chain | None:
-    if eqn.primitive is not p.gather_p or not is_of_whole_rows(eqn):
+def _start(eqn: Eqn, view: View) -> _Chain | None:
+    if eqn.primitive is not p.gather_p or not is_of_whole_rows(eqn, view.row_axes):
         return None
     (table, indices), result = eqn.invars, eqn.outvars[0]
+    batch, heights = indices.aval.shape[:-1], eqn.params["slice_sizes"][: view.row_axes]
+    if set(heights) != {1} or result.aval.shape != (*batch, *view.row_shape):
+        return None
     if table.aval.dtype not in FLOATS or not all(type(n) is int and n for n in result.aval.shape):
         return None
-    if mesh.is_sharded(result.aval) or table.aval.shape[0] < 2:
+    if mesh.is_sharded(result.aval) or view.num_rows < 2:
         return None
 
     def run(read: _Read) -> _PerId:
-        ids, listed, is_read, fill = select_rows(eqn, read(indices))
+        ids, listed, is_read, fill = select_rows(eqn, read(indices), view.row_axes)
         return _PerId(ids, listed, is_read, jnp.full(ids.shape, fill, jnp.float32))
 
-    return _Chain(table, indices.aval.shape[:-1], (indices,), (eqn,), run)
+    return _Chain(table, view.row_shape, batch, (indices,), (eqn,), run)
 
 
 def _then(
@@ -162,7 +169,7 @@ def _cast(finder: _Finder, chain: _Chain, eqn: Eqn, at: int) -> _Chain | None:
 
 
 def _reshape(finder: _Finder, chain: _Chain, eqn: Eqn, at: int) -> _Chain | None:
-    shape, row = eqn.outvars[0].aval.shape, chain.table.aval.shape[1:]
+    shape, row = eqn.outvars[0].aval.shape, chain.row
     batch = shape[: len(shape) - len(row)]
     if (*batch, *row) != shape or eqn.params["dimensions"]:
         return None
@@ -276,7 +283,7 @@ def _dot(chain: _Chain, eqn: Eqn, at: int) -> Eqn | None:
 
 def _segments(chain: _Chain, eqn: Eqn, at: int) -> Eqn | None:
     start, segments = eqn.invars[:2]
-    rank, row, num_bags = len(chain.batch), chain.table.aval.shape[1:], start.aval.shape[:1]
+    rank, row, num_bags = len(chain.batch), chain.row, start.aval.shape[:1]
     whole_rows = lax.ScatterDimensionNumbers(tuple(range(rank, rank + len(row))), (0,), (0,))
     if at != 2 or eqn.params["dimension_numbers"] != whole_rows or start.aval.shape[1:] != row:
         return None

@@ -2,31 +2,37 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.extend.core import primitives as p
 from jax.sharding import NamedSharding
 
-from jaxops._types import Jaxpr, PyTree, Rows, Table
+from jaxops._types import Array, Jaxpr, PyTree, Rows
 from jaxops.autodiff import liveness
 from jaxops.autodiff.program import (
+    Arrays,
     Listing,
     Operand,
     Outcome,
     Program,
     Site,
-    View,
-    materialize,
-    refuse_dense_use,
+    Views,
     split_by_site,
 )
+from jaxops.autodiff.reading import materialize
+from jaxops.autodiff.views import View
 from jaxops.tracing import jaxprs
 
-Views = Sequence[View | None]
-Rewrite = Callable[[Jaxpr, Views, Sequence[bool]], Program]
+
+class Rewrite(Protocol):
+    def __call__(self, closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Program: ...
+
+    def refuse(self, views: Views, live: Sequence[bool], operation: str) -> None: ...
 
 
 def _jit(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -> Program:
@@ -40,8 +46,8 @@ def _jit(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) ->
             for x, sharding in zip(values, shardings, strict=True)
         ]
 
-    def run(tables: Sequence[Table], args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
-        results, ids = body.run(tables, placed(args, eqn.params["in_shardings"]), zeros)
+    def run(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
+        results, ids = body.run(arrays, placed(args, eqn.params["in_shardings"]), zeros)
         return placed(results, eqn.params["out_shardings"]), ids
 
     return body._replace(run=run)
@@ -51,14 +57,20 @@ def _remat(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) 
     params = jaxprs.params_of(eqn)
     body = rewrite(params["jaxpr"], views, live)
     prevent_cse = bool(np.any(params.get("prevent_cse", True)))
+    returned = (leaf for x in body.views if x for leaf, _ in x.leaves(only_trained=False))
+    beside = dict.fromkeys(returned)
 
-    def run(tables: Sequence[Table], args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
+    def run(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
         @functools.partial(jax.checkpoint, prevent_cse=prevent_cse, policy=params["policy"])
-        def call(arrays: list, zeros: list) -> tuple[list, list]:
-            results, ids = body.run(tables, _with_views(arrays, views), zeros)
-            return _without_views(tables, results, body.views), ids
+        def call(values: list, zeros: list) -> tuple[list, list, list]:
+            own = dict(arrays)
+            results, ids = body.run(own, _with_views(values, views), zeros)
+            new[:] = [leaf for leaf in beside if leaf not in arrays]
+            return _without_views(own, results, body.views), ids, [own[leaf] for leaf in new]
 
-        results, ids = call(_without_views(tables, args, views), list(zeros))
+        new: list[View] = []
+        results, ids, values = call(_without_views(arrays, args, views), list(zeros))
+        arrays.update(zip(new, values, strict=True))
         return _with_views(results, body.views), ids
 
     return body._replace(run=run)
@@ -69,16 +81,16 @@ def _cond(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -
     choices = zip(*(branch.views for branch in branches), strict=True)
     outputs = [options[0] if len(set(options)) == 1 else None for options in choices]
     for branch in branches:
-        refuse_dense_use(_dropped(branch.views, outputs), live, "cond, which returns it")
+        rewrite.refuse(_dropped(branch.views, outputs), live, "cond, which returns it")
 
-    def run(tables: Sequence[Table], args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
+    def run(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
         def call(taken: int) -> tuple[list, list]:
-            own_zeros = split_by_site(branches, zeros)[taken]
-            results, own_ids = branches[taken].run(tables, args[1:], own_zeros)
+            own, own_zeros = dict(arrays), split_by_site(branches, zeros)[taken]
+            results, own_ids = branches[taken].run(own, args[1:], own_zeros)
             ids: list[Listing] = []
             for branch in branches:
                 ids += own_ids if branch is branches[taken] else map(Site.nothing, branch.sites)
-            return _without_views(tables, results, outputs), ids
+            return _without_views(own, results, outputs), ids
 
         calls = [functools.partial(call, taken) for taken in range(len(branches))]
         results, ids = jaxprs.switch_like(eqn, args[0], calls)
@@ -91,28 +103,33 @@ def _scan(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -
     closed, length = eqn.params["jaxpr"], eqn.params["length"]
     num_consts, num_carry = jaxprs.scan_split(eqn)
     first_x = num_consts + num_carry
+    if any(view and view.row_axes > 1 for view in views[first_x:]):
+        return rewrite(_indexing_stacks(eqn, views), views, live)
     live_inputs, live = liveness.loop_liveness(closed, num_consts, num_carry, live)
 
     # A table stays a view if it is a constant, or a carry that the body hands on unchanged.
     carry = list(views[num_consts:first_x])
     while True:
         inputs = [*views[:num_consts], *carry, *[None] * (len(views) - first_x)]
-        refuse_dense_use(_dropped(views, inputs), live_inputs, "scan, as its xs or changing carry")
+        rewrite.refuse(_dropped(views, inputs), live_inputs, "scan, as its xs or changing carry")
         body = rewrite(closed, inputs, live)
         unchanged = [a if a == b else None for a, b in zip(carry, body.views, strict=False)]
         if unchanged == carry:
             break
+        changed = [b if a else None for a, b in zip(carry, body.views, strict=False)]
+        rewrite.refuse(_dropped(changed, unchanged), live[:num_carry], "scan, as a changing carry")
         carry = unchanged
     outputs = [*carry, *[None] * (len(live) - num_carry)]
-    refuse_dense_use(_dropped(body.views, outputs), live, "scan, which returns it")
+    rewrite.refuse(_dropped(body.views, outputs), live, "scan, which returns it")
 
-    def run(tables: Sequence[Table], args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
-        args = _without_views(tables, args, inputs)
+    def run(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
+        args = _without_views(arrays, args, inputs)
 
         def step(state: list, item: tuple[list, list]) -> tuple[list, PyTree]:
+            own = dict(arrays)
             operands = _with_views([*args[:num_consts], *state, *item[0]], inputs)
-            results, ids = body.run(tables, operands, item[1])
-            results = _without_views(tables, results, outputs)
+            results, ids = body.run(own, operands, item[1])
+            results = _without_views(own, results, outputs)
             return results[:num_carry], (results[num_carry:], ids)
 
         state, (ys, ids) = lax.scan(
@@ -127,6 +144,35 @@ def _scan(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -
 
     sites = [site._replace(lengths=(length, *site.lengths)) for site in body.sites]
     return Program(run, outputs, sites)
+
+
+def _indexing_stacks(eqn: JaxprEqn, views: Views) -> Jaxpr:
+    """The scan, with a body that picks each level of a stacked table itself."""
+    body, consts = jaxprs.open_jaxpr(eqn.params["jaxpr"])
+    num_consts, num_carry = jaxprs.scan_split(eqn)
+    xs_at = range(num_consts + num_carry, len(views))
+    stacks = {i for i, view in enumerate(views) if i in xs_at and view and view.row_axes > 1}
+
+    def scan(*args: Array) -> list[Array]:
+        def step(carry: list, item: tuple[jax.Array, dict[int, Array]]) -> tuple[list, list]:
+            level, xs = item
+            xs = xs | {i: lax.dynamic_index_in_dim(args[i], level, keepdims=False) for i in stacks}
+            operands = *args[:num_consts], *carry, *(xs[i] for i in xs_at)
+            results = jax.core.eval_jaxpr(body, consts, *operands)
+            return results[:num_carry], results[num_carry:]
+
+        levels = jnp.arange(eqn.params["length"], dtype=jnp.int32)
+        carry, ys = lax.scan(
+            step,
+            list(args[num_consts : xs_at.start]),
+            (levels, {i: args[i] for i in xs_at if i not in stacks}),
+            reverse=eqn.params["reverse"],
+            unroll=eqn.params["unroll"],
+        )
+        return [*carry, *ys]
+
+    with jaxprs.context_of(eqn):
+        return jax.make_jaxpr(scan)(*(atom.aval for atom in eqn.invars))
 
 
 _RULES = {p.jit_p: _jit, p.remat_p: _remat, "RematTraced": _remat, p.cond_p: _cond, p.scan_p: _scan}
@@ -146,12 +192,10 @@ def _dropped(views: Views, kept: Views) -> list[View | None]:
     return [view if keep is None else None for view, keep in zip(views, kept, strict=True)]
 
 
-def _without_views(
-    tables: Sequence[Table], values: Sequence[Operand], kept: Views
-) -> list[Operand]:
+def _without_views(arrays: Arrays, values: Sequence[Operand], kept: Views) -> list[Operand]:
     """Values that JAX can carry: None for the views in `kept`, and arrays for the rest."""
     pairs = zip(values, kept, strict=True)
-    return materialize(tables, [value if view is None else None for value, view in pairs])
+    return materialize(arrays, [value if view is None else None for value, view in pairs])
 
 
 def _with_views(values: Sequence[Operand], kept: Views) -> list[Operand]:

@@ -1,5 +1,6 @@
 """Which rows a `gather` reads, and which of them get its gradient."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,10 +9,82 @@ import numpy as np
 from jax import lax
 
 from jaxops import _dtypes
-from jaxops._types import Aval, Eqn, Scalar
-from jaxops.kernels.indexing import PAD
+from jaxops._types import Array, Eqn, Rows, Scalar
+from jaxops.kernels.indexing import PAD, per_row
+from jaxops.kernels.stacks import ravel
 
 _Mode = lax.GatherScatterMode
+
+
+def picks_rows(count: int, num_rows: int) -> bool:
+    """Whether reading `count` rows on end is a lookup, and not a use of the whole table."""
+    return count < num_rows or num_rows <= 1
+
+
+def is_known(eqn: Eqn) -> bool:
+    """Whether its mode is one that the functions here follow."""
+    return eqn.params["mode"] in (_Mode.CLIP, _Mode.PROMISE_IN_BOUNDS, _Mode.FILL_OR_DROP)
+
+
+def window_axes(eqn: Eqn) -> dict[int, int]:
+    """For each axis of the result that is one of the operand's, that axis."""
+    numbers = eqn.params["dimension_numbers"]
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    kept = (axis for axis in range(eqn.invars[0].aval.ndim) if axis not in dropped)
+    return dict(zip(numbers.offset_dims, kept, strict=True))
+
+
+def starts(
+    eqn: Eqn, indices: Array, batch: Sequence[jax.Array] | None = None
+) -> tuple[list[jax.Array], jax.Array]:
+    """Where each window starts on each axis, in range, and whether it was in range already.
+
+    If `indices` are only some of the equation's, `batch` has their positions among those.
+    """
+    numbers, sizes = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
+    shape, (indices, _) = eqn.invars[0].aval.shape, _dtypes.to_int32(indices)
+    last = np.array([shape[axis] - sizes[axis] for axis in numbers.start_index_map], np.int32)
+    clipped = jnp.clip(indices, 0, lax.expand_dims(last, range(indices.ndim - 1)))
+    is_inside = jnp.all(clipped == indices, axis=-1)
+    found = [zeros := jnp.zeros_like(is_inside, jnp.int32)] * len(shape)
+    for i, axis in enumerate(numbers.start_index_map):
+        found[axis] = clipped[..., i]
+    for axis, i in zip(
+        numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True
+    ):
+        found[axis] = zeros + (batch[i] if batch else lax.broadcasted_iota("int32", zeros.shape, i))
+    return found, is_inside
+
+
+def is_trained(eqn: Eqn, is_inside: jax.Array) -> jax.Array:
+    """Only "clip" trains the row that it clamps to. The other modes drop the gradient."""
+    return is_inside | (eqn.params["mode"] == _Mode.CLIP)
+
+
+def dropping_gradient(eqn: Eqn, rows: Rows, is_inside: jax.Array) -> Rows:
+    return jnp.where(per_row(is_trained(eqn, is_inside), rows), rows, lax.stop_gradient(rows))
+
+
+def filled(eqn: Eqn, rows: Rows, is_inside: jax.Array) -> Rows:
+    if eqn.params["mode"] != _Mode.FILL_OR_DROP:
+        return rows
+    return jnp.where(per_row(is_inside, rows), rows, jnp.asarray(_fill(eqn), rows.dtype))
+
+
+def _fill(eqn: Eqn) -> Scalar:
+    return np.nan if eqn.params["fill_value"] is None else eqn.params["fill_value"]
+
+
+def is_of_whole_rows(eqn: Eqn, row_axes: int) -> bool:
+    """Whether its result is laid out as a list of the rows that it reads."""
+    table, indices = (atom.aval for atom in eqn.invars)
+    numbers = eqn.params["dimension_numbers"]
+    return (
+        is_known(eqn)
+        and eqn.params["slice_sizes"][row_axes:] == table.shape[row_axes:]
+        and all(axis < row_axes for axis in numbers.operand_batching_dims)
+        and all(axis >= indices.ndim - 1 for axis in numbers.offset_dims)
+    )
 
 
 class Selection(NamedTuple):
@@ -24,27 +97,11 @@ class Selection(NamedTuple):
     fill: Scalar
 
 
-def is_of_whole_rows(eqn: Eqn) -> bool:
-    """Whether it is `table[ids]`, for ids of any shape."""
-    table, indices = (atom.aval for atom in eqn.invars)
-    rank = indices.ndim - 1
-    plain = lax.GatherDimensionNumbers(tuple(range(rank, rank + table.ndim - 1)), (0,), (0,))
-    return (
-        eqn.params["dimension_numbers"] == plain
-        and eqn.params["slice_sizes"] == (1, *table.shape[1:])
-        and eqn.params["mode"] in (_Mode.CLIP, _Mode.PROMISE_IN_BOUNDS, _Mode.FILL_OR_DROP)
-    )
-
-
-def select_rows(eqn: Eqn, indices: jax.Array) -> Selection:
-    """For a gather of whole rows."""
-    table: Aval = eqn.invars[0].aval
-    mode, fill = eqn.params["mode"], eqn.params["fill_value"]
-    given = _dtypes.to_int32(indices)[0][..., 0]
-    ids = jnp.clip(given, 0, table.shape[0] - 1)
-    inside = ids == given
-    # Only "clip" trains the row that it clamps to. The other modes drop the gradient.
-    listed = ids if mode == _Mode.CLIP else jnp.where(inside, ids, PAD)
-    if mode == _Mode.FILL_OR_DROP:
-        return Selection(ids, listed, inside, np.nan if fill is None else fill)
-    return Selection(ids, listed, jnp.ones_like(inside), 0)
+def select_rows(eqn: Eqn, indices: jax.Array, row_axes: int) -> Selection:
+    """For a gather of one whole row for each index."""
+    positions, is_inside = starts(eqn, indices)
+    ids = ravel(positions[:row_axes], eqn.invars[0].aval.shape[:row_axes])
+    listed = jnp.where(is_trained(eqn, is_inside), ids, PAD)
+    if eqn.params["mode"] == _Mode.FILL_OR_DROP:
+        return Selection(ids, listed, is_inside, _fill(eqn))
+    return Selection(ids, listed, jnp.ones_like(is_inside), 0)

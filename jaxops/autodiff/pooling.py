@@ -7,12 +7,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxops._types import Aval, Eqn, Ids, Rows, Table
-from jaxops.autodiff.program import Listing, Operand, Outcome, Program, Site, View, materialize
+from jaxops._types import Aval, Eqn, Ids, Rows
+from jaxops.autodiff.program import Arrays, Listing, Operand, Outcome, Program, Site
+from jaxops.autodiff.reading import materialize
+from jaxops.autodiff.views import Place, View, move
 from jaxops.kernels import mesh
 from jaxops.kernels.batch import from_operand
 from jaxops.kernels.indexing import PAD, is_row
 from jaxops.kernels.pool import pool
+from jaxops.kernels.stacks import flat
 
 
 class Pooling(NamedTuple):
@@ -41,18 +44,28 @@ def pooled_lookup(
     """`plan` takes the operands after the table, which is a plain view."""
     result: Aval = eqn.outvars[0].aval
     axes = mesh.varying_axes(result)
+    table = view.history()[0]
 
-    def run(tables: Sequence[Table], args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
-        table, x = tables[view.table], plan(*materialize(tables, args[1:]))
-        sums = pool(table, x.ids, x.weights, x.bags, None if x.bags is None else num_bags)
-        sums = mesh.vary(sums.reshape(num_bags, *table.shape[1:]), axes)
-        value = x.finish(sums + zeros[0] if is_live else sums)
-        listing = Listing(x.listed, x.listed_bags, x.listed_weights)
+    def run(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
+        x = plan(*materialize(arrays, args[1:]))
+        rows, ids = flat(arrays[table], table.row_axes), _in_table(view, arrays, x.ids)
+        sums = pool(rows, ids, x.weights, x.bags, None if x.bags is None else num_bags)
+        sums = mesh.vary(sums.reshape(num_bags, *table.row_shape), axes)
+        value = x.finish((sums + zeros[0] if is_live else sums).reshape(num_bags, *view.row_shape))
+        listing = Listing(_in_table(view, arrays, x.listed), x.listed_bags, x.listed_weights)
         listing = jax.tree.map(lambda y: mesh.vary(y.ravel(), axes), listing)
         return [value.reshape(result.shape).astype(result.dtype)], [listing] if is_live else []
 
-    site = Site(view.table, num_ids, axes, num_bags=num_bags, has_weights=has_weights)
+    site = Site(table, num_ids, axes, num_bags=num_bags, has_weights=has_weights)
     return Program(run, [None], [site] if is_live else [])
+
+
+def _in_table(view: View, arrays: Arrays, ids: Ids) -> Ids:
+    """Ids of a plain view as those of its table."""
+    start = place = Place(ids.ravel(), is_row(ids.ravel(), view.num_rows))
+    for step in view.history()[:0:-1]:
+        place = move(step, 0, place, [arrays[x] for x in step.operands[1:]])
+    return ids if place is start else jnp.where(place.is_listed, place.ids, PAD).reshape(ids.shape)
 
 
 def pool_call(eqn: Eqn, view: View, is_live: bool) -> Program:

@@ -1,117 +1,182 @@
 """Rewriting a jaxpr, equation by equation, so that its tables are only ever read by row."""
 
 import contextlib
-import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from jaxops import _dtypes
-from jaxops._types import Atom, Aval, Eqn, Jaxpr, Rows, Table
-from jaxops.autodiff import control_flow, liveness
+from jaxops._types import Atom, Eqn, Jaxpr, Rows
+from jaxops.autodiff import control_flow, custom_jvp, liveness, row_wise
 from jaxops.autodiff.bags import bag_p, with_bags
+from jaxops.autodiff.deferral import Capture, defer
 from jaxops.autodiff.lookups import lookup
 from jaxops.autodiff.pooling import pool_call, pooled_lookup
 from jaxops.autodiff.program import (
+    Arrays,
     DenseUse,
     Operand,
     Outcome,
     Program,
-    View,
-    materialize,
-    refuse_dense_use,
+    Views,
     split_by_site,
 )
+from jaxops.autodiff.reading import Reader, materialize
+from jaxops.autodiff.views import View
+from jaxops.kernels import mesh
 from jaxops.kernels.pool import KERNEL as POOL
 from jaxops.tracing import jaxprs
-from jaxops.tracing.primitives import Trait, has
+from jaxops.tracing.flat import Flat
 
 
-def rewrite(closed: Jaxpr, views: Sequence[View | None], live_outputs: Sequence[bool]) -> Program:
+def rewrite(closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Program:
     """The program for a jaxpr whose inputs include the tables `views`.
 
     Raises:
         DenseUse: If a gradient from a live output reaches a table other than through a lookup.
     """
-    if pooled := with_bags(closed, views):
-        # The jaxpr as it was traced knows better which line of the user's is to blame.
-        with contextlib.suppress(DenseUse):
-            return _rewrite(pooled, views, live_outputs)
-    return _rewrite(closed, views, live_outputs)
-
-
-def _rewrite(closed: Jaxpr, views: Sequence[View | None], live_outputs: Sequence[bool]) -> Program:
-    jaxpr, _ = jaxprs.open_jaxpr(closed)
-    live = liveness.live_variables(jaxpr, live_outputs)
-    known = dict(zip(jaxpr.invars, views, strict=True))
-
-    def views_of(atoms: Sequence[Atom]) -> list[View | None]:
-        return [None if isinstance(atom, Literal) else known.get(atom) for atom in atoms]
-
-    steps = []
-    for eqn in jaxpr.eqns:
-        try:
-            step = _rewrite_equation(eqn, views_of(eqn.invars), [v in live for v in eqn.outvars])
-        except DenseUse as use:
-            use.line = use.line or jaxprs.user_line(eqn)
-            raise
-        known.update(zip(eqn.outvars, step.views, strict=True))
-        steps.append(step)
-
-    def run(tables: Sequence[Table], args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
-        own_zeros, ids = split_by_site(steps, zeros), []
-
-        def apply(position: int, operands: list[Operand]) -> Sequence[Operand]:
-            results, own_ids = steps[position].run(tables, operands, own_zeros[position])
-            ids.extend(own_ids)
-            return results
-
-        return jaxprs.evaluate(closed, args, apply), ids
-
-    return Program(run, views_of(jaxpr.outvars), [site for step in steps for site in step.sites])
-
-
-def _rewrite_equation(eqn: Eqn, views: Sequence[View | None], live: Sequence[bool]) -> Program:
-    if any(views):
-        if rule := control_flow.rule_for(eqn):
-            return rule(rewrite, eqn, views, live)
-        if views[0] and eqn.primitive in (bag_p, POOL.primitive):
-            return _pooled(eqn, views, live)
-        if views[0] and _can_wait(eqn):
-            view = dataclasses.replace(views[0], deferred=(*views[0].deferred, eqn))
-            return Program(lambda tables, args, zeros: ([view], []), [view])
-        if views[0] and (program := lookup(eqn, views[0], any(live))):
+    used_whole: frozenset[Hashable] = frozenset()
+    while True:
+        rewriter = _Rewriter(used_whole)
+        program = rewriter(closed, views, live_outputs)
+        if rewriter.found_whole <= used_whole:
             return program
-        # A custom derivative is never looked into: its rule, not its body, gives the gradient.
-        refuse_dense_use(views, liveness.live_operands(eqn, live), jaxprs.name_of(eqn))
+        used_whole |= rewriter.found_whole
+
+
+class _Rewriter:
+    """One pass. A cut such as `table[:n]` waits, unless an earlier pass found it used whole."""
+
+    def __init__(self, used_whole: frozenset[Hashable]):
+        self.used_whole, self.found_whole = used_whole, set[Hashable]()
+        self._callers: list[Eqn] = []
+        self._made: dict[Hashable, list[View]] = {}
+
+    def __call__(self, closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Program:
+        if pooled := with_bags(closed, views, self._plain_results):
+            # The jaxpr as it was traced knows better which line of the user's is to blame.
+            with contextlib.suppress(DenseUse):
+                return self._jaxpr(pooled, views, live_outputs)
+        return self._jaxpr(closed, views, live_outputs)
+
+    def refuse(self, views: Views, live: Sequence[bool], operation: str) -> None:
+        """Sees to it that no gradient reaches these views, which are about to be made whole."""
+        trained = [x for x, is_live in zip(views, live, strict=True) if x and is_live]
+        trained = [x for x in trained if not x.is_frozen]
+        if cuts := frozenset().union(*(x.cuts for x in trained)) - self.used_whole:
+            self.found_whole |= cuts
+        elif trained:
+            raise DenseUse(trained[0], operation, self._callers)
+
+    def _jaxpr(self, closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Program:
+        jaxpr, consts = jaxprs.open_jaxpr(closed)
+        live = liveness.live_variables(jaxpr, live_outputs)
+        known = dict(zip(jaxpr.invars, views, strict=True))
+        makers: dict[Atom, Eqn] = {}
+
+        def views_of(atoms: Sequence[Atom]) -> list[View | None]:
+            return [None if isinstance(atom, Literal) else known.get(atom) for atom in atoms]
+
+        steps, eqns = [], []
+        for eqn in jaxpr.eqns:
+            step, atoms = _as_it_is(eqn), eqn.invars
+            if any(operands := views_of(eqn.invars)):
+                self._callers.append(eqn)
+                try:
+                    flags = [var in live for var in eqn.outvars]
+                    step, atoms = self._equation(eqn, operands, flags, makers)
+                finally:
+                    self._callers.pop()
+            else:
+                makers.update(dict.fromkeys(eqn.outvars, eqn))
+            known.update(zip(eqn.outvars, step.views, strict=True))
+            steps.append(step)
+            eqns.append(eqn if atoms is eqn.invars else eqn.replace(invars=atoms))
+        flat = Flat(jaxpr.constvars, list(consts), jaxpr.invars, jaxpr.outvars, eqns)
+
+        def run(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
+            own_zeros, ids = split_by_site(steps, zeros), []
+
+            def apply(position: int, operands: list[Operand]) -> Sequence[Operand]:
+                results, own_ids = steps[position].run(arrays, operands, own_zeros[position])
+                ids.extend(own_ids)
+                return results
+
+            return jaxprs.evaluate(flat, args, apply), ids
+
+        return Program(run, views_of(jaxpr.outvars), [x for step in steps for x in step.sites])
+
+    def _equation(
+        self, eqn: Eqn, views: Views, live: Sequence[bool], makers: Mapping[Atom, Eqn]
+    ) -> tuple[Program, list[Atom]]:
+        """Its program, and the arguments that this takes."""
+        if rule := control_flow.rule_for(eqn):
+            return rule(self, eqn, views, live), eqn.invars
+        if views[0] and eqn.primitive in (bag_p, POOL.primitive):
+            return self._pooled(eqn, views[0], views, live), eqn.invars
+        if views[0] and (program := lookup(eqn, views[0], any(live))):
+            return program, eqn.invars
+        capture = Capture(custom_jvp.step_for, makers)
+        if results := defer(eqn, views, capture, self._callers[:-1]):
+            if not capture.atoms:  # The branches of a cond may then return one and the same view.
+                results = self._made.setdefault((id(eqn), *views), results)
+            return self._waiting(eqn, results, list(capture.atoms), live), [*capture.atoms.values()]
+        self.refuse(views, liveness.live_operands(eqn, live), jaxprs.name_of(eqn))
+        return _as_it_is(eqn), eqn.invars
+
+    def _pooled(self, eqn: Eqn, view: View, views: Views, live: Sequence[bool]) -> Program:
+        self.refuse(views[1:], liveness.live_operands(eqn, live)[1:], "embedding_bag")
+        if eqn.primitive is bag_p:
+            return pooled_lookup(eqn, view, any(live), **eqn.params)
+        avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+        is_plain = view.is_plain and view.row_axes == 1 and avals[-1].dtype == jnp.float32
+        if is_plain and avals[0].size and avals[1].size:
+            return pool_call(eqn, view, any(live))
+        with jaxprs.context_of(eqn):
+            reference = jax.make_jaxpr(functools.partial(POOL.reference, **eqn.params))(*avals[:-1])
+        return self._jaxpr(reference, views, live)
+
+    def _is_read_at_once(self, view: View) -> bool:
+        is_cut = view.step is not None and view.step.is_cut
+        return is_cut and (view.num_rows <= 1 or bool(view.cuts & self.used_whole))
+
+    def _plain_results(self, eqn: Eqn, view: View) -> list[View | None]:
+        """What the equation makes of its first operand, where that is a plain view again."""
+        views = [view, *[None] * (len(eqn.invars) - 1)]
+        if lookup(eqn, view, is_live=False):
+            return []
+        results = defer(eqn, views, Capture(row_wise.step_for, {})) or []
+        return [x if x.is_plain and not self._is_read_at_once(x) else None for x in results]
+
+    def _waiting(
+        self, eqn: Eqn, results: list[View], beside: list[View], live: Sequence[bool]
+    ) -> Program:
+        """The program that keeps the arrays `beside` for the views, and reads the cuts that ask."""
+        types = [var.aval for var in eqn.outvars]
+        readers = {
+            i: Reader(view, view.num_rows, mesh.varying_axes(types[i]), live[i])
+            for i, view in enumerate(results)
+            if self._is_read_at_once(view)
+        }
+
+        def run(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
+            arrays.update(zip(beside, materialize(arrays, args), strict=True))
+            values: list[Operand] = list(results)
+            remaining, ids = iter(zeros), []
+            for i, reader in readers.items():
+                value, own_ids = reader.read_all(arrays, [next(remaining) for _ in reader.sites])
+                values[i] = mesh.retype(value, types[i])
+                ids += own_ids
+            return values, ids
+
+        views = [None if i in readers else view for i, view in enumerate(results)]
+        return Program(run, views, [site for reader in readers.values() for site in reader.sites])
+
+
+def _as_it_is(eqn: Eqn) -> Program:
     return Program(
-        lambda tables, args, zeros: (jaxprs.bind(eqn, materialize(tables, args)), []),
+        lambda arrays, args, zeros: (jaxprs.bind(eqn, materialize(arrays, args)), []),
         [None] * len(eqn.outvars),
     )
-
-
-def _pooled(eqn: Eqn, views: Sequence[View | None], live: Sequence[bool]) -> Program:
-    view = views[0]
-    assert view is not None
-    refuse_dense_use(views[1:], liveness.live_operands(eqn, live)[1:], "embedding_bag")
-    if eqn.primitive is bag_p:
-        return pooled_lookup(eqn, view, any(live), **eqn.params)
-    avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-    if view.is_plain and avals[-1].dtype == jnp.float32 and avals[0].size and avals[1].size:
-        return pool_call(eqn, view, any(live))
-    with jaxprs.context_of(eqn):
-        reference = jax.make_jaxpr(functools.partial(POOL.reference, **eqn.params))(*avals[:-1])
-    return _rewrite(reference, views, live)
-
-
-def _can_wait(eqn: Eqn) -> bool:
-    """Whether the operation can be applied to the rows that are looked up, not to the table."""
-    if not has(eqn, Trait.KEEPS_VALUES) or len(eqn.outvars) != 1:
-        return False
-    result: Aval = eqn.outvars[0].aval
-    if not isinstance(result, jax.core.ShapedArray):  # A box, which must hold just the table.
-        return len(eqn.invars) == 1
-    return _dtypes.is_inexact(result.dtype)

@@ -8,12 +8,14 @@ from jaxops.kernels.indexing import scatter
 from jaxops.kernels.merge import merge
 from jaxops.kernels.primitive import Kernel, holds_floats
 from jaxops.kernels.read import read_rows
+from jaxops.kernels.stacks import count_rows, flat, row_axes_of
 from jaxops.kernels.write import write_rows
 
 
 def add_rows(table: Table, batch: Batch) -> Table:
     """Adds to rows. Ids may repeat; a half-precision row is rounded once."""
-    return _KERNEL(table, *batch.operands(), is_merged=batch.is_merged)[0]
+    own = flat(table, row_axes_of(table, batch.values))
+    return _KERNEL(own, *batch.operands(), is_merged=batch.is_merged)[0].reshape(table.shape)
 
 
 def _reference(table: Table, *operands: Array, is_merged: bool) -> list[Table]:
@@ -21,8 +23,9 @@ def _reference(table: Table, *operands: Array, is_merged: bool) -> list[Table]:
     if _dtypes.wide(table.dtype) == table.dtype:
         rows = mesh.replicate(batch.rows().astype(table.dtype))
         return [scatter(table, mesh.replicate(batch.ids), "add", rows)]
-    ids, rows, _ = merge(batch, table.shape[0])
-    sums = read_rows(table, ids).astype(rows.dtype) + rows
+    row_axes = row_axes_of(table, batch.values)
+    ids, rows, _ = merge(batch, count_rows(table.shape, row_axes))
+    sums = read_rows(table, ids, row_axes).astype(rows.dtype) + rows
     return [write_rows(table, ids, sums)]
 
 

@@ -58,6 +58,15 @@ class Batch:
             is_ok |= ~is_row(self.bags, self.values.shape[0])
         return jnp.all(is_ok | (self.ids == PAD))
 
+    def without_zeros(self) -> "Batch":
+        """The same sum, with `PAD` for each id whose row is all zero."""
+        is_kept = (self.values != 0).any(range(1, self.values.ndim))
+        if self.bags is not None:
+            is_kept = gather(is_kept, self.bags) & is_row(self.bags, self.values.shape[0])
+        if self.weights is not None:
+            is_kept &= self.weights != 0
+        return self.replace(ids=jnp.where(is_kept, self.ids, PAD), is_merged=False)
+
     def operands(self) -> tuple[Array, ...]:
         """As csrc/batch.h takes it."""
         return self.ids, as_operand(self.bags), as_operand(self.weights), self.values

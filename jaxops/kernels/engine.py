@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxops import _checks
-from jaxops._types import Array, Ids, PyTree, Rows, Table
+from jaxops._types import Array, Ids, PartialShape, PyTree, Rows, Table
 from jaxops.kernels import mesh
 from jaxops.kernels.after import after
 from jaxops.kernels.batch import Batch
@@ -19,6 +20,7 @@ from jaxops.kernels.fusion import Fusion, fuse
 from jaxops.kernels.indexing import PAD
 from jaxops.kernels.merge import Merged, merge
 from jaxops.kernels.read import read_rows
+from jaxops.kernels.stacks import count_rows, flat
 from jaxops.kernels.update_rows import run_on_rows
 from jaxops.kernels.update_whole import run_on_whole
 from jaxops.kernels.write import write_rows
@@ -32,12 +34,27 @@ class Job(NamedTuple):
     """One table's gradient, and the arrays that have a row for each row of that table."""
 
     grad: Batch
-    num_rows: int | None
+    id_shape: PartialShape
+    """The sizes of the axes that make up a row's id."""
     tables: dict[str, Table]
+
+    @property
+    def num_rows(self) -> int | None:
+        return count_rows(self.id_shape, len(self.id_shape))
+
+    def with_rank(self, rows: Rows) -> Rows:
+        """The rows with an axis of size 1 for each row axis but the first."""
+        return lax.expand_dims(rows, range(1, len(self.id_shape)))
+
+    def without_rank(self, rows: Rows) -> Rows:
+        return lax.squeeze(rows, range(1, len(self.id_shape)))
 
 
 class Touched(NamedTuple):
-    """What a rule sees of a job. Only the first `size` rows are real, and the rest is padding."""
+    """What a rule sees of a job. Only the first `size` rows are real, and the rest is padding.
+
+    Rows have the rank of their table, so that a rule that goes by rank treats both alike.
+    """
 
     grad: Rows
     """The sum for each distinct id, at least float32."""
@@ -69,10 +86,7 @@ def update_rows(rule: Rule, jobs: Sequence[Job]) -> tuple[list[Done], PyTree]:
         _checks.on_device("a table, or a slot of its optimizer,", table)
     lengths, jobs = [job.grad.ids.shape[0] for job in jobs], list(map(_lengthened, jobs))
     merged = [merge(job.grad, job.num_rows) for job in jobs]
-    touched = [
-        Touched(m.values, {name: read_rows(x, m.ids) for name, x in job.tables.items()}, m.size)
-        for job, m in zip(jobs, merged, strict=True)
-    ]
+    touched = list(map(_touched, jobs, merged))
     can_fuse = not any(map(mesh.is_sharded, jax.tree.leaves(touched)))
     graph = Graph(rule, touched, open_calls=can_fuse)
     changes, rest = graph.result
@@ -81,7 +95,7 @@ def update_rows(rule: Rule, jobs: Sequence[Job]) -> tuple[list[Done], PyTree]:
 
     def finish(job: Job, merged: Merged, plan: _Plan, length: int) -> Done:
         ids, tables, update = _write(job, merged, plan, values)
-        rows: Array = None if update is None else update[:length]
+        rows: Array = None if update is None else job.without_rank(update)[:length]
         is_merged = job.num_rows is not None
         return Done(job.tables | tables, Batch(ids[:length], rows, is_merged=is_merged))
 
@@ -108,6 +122,11 @@ def update_whole(
     operands = _operands(fusion, graph.run(fusion.operands))
     results = run_on_whole(fusion.program, grad, [arrays[name] for name in fusion.tables], operands)
     return dict(zip(fusion.stored, results, strict=True))
+
+
+def _touched(job: Job, merged: Merged) -> Touched:
+    rows = {name: read_rows(x, merged.ids, len(job.id_shape)) for name, x in job.tables.items()}
+    return Touched(job.with_rank(merged.values), jax.tree.map(job.with_rank, rows), merged.size)
 
 
 class _Plan(NamedTuple):
@@ -140,16 +159,19 @@ def _write(
     if fusion := plan.fusion:
         # If XLA needs none of it, the merge above is dead code.
         is_needed = any(node in values for node in jax.tree.leaves(plan.seen))
+        batch = Batch(ids, merged.values, is_merged=True) if is_needed else job.grad
         ids, stored, update = run_on_rows(
             fusion.program,
-            Batch(ids, merged.values, is_merged=True) if is_needed else job.grad,
-            [job.tables[name] for name in fusion.tables],
+            batch.replace(values=job.with_rank(batch.values)),
+            [job.with_rank(flat(job.tables[name], len(job.id_shape))) for name in fusion.tables],
             _operands(fusion, values),
             job.num_rows,
         )
-        tables = dict(zip(fusion.stored, stored, strict=True))
+        for name, table in zip(fusion.stored, stored, strict=True):
+            tables[name] = table.reshape(job.tables[name].shape)
     unfused = jax.tree.map(values.get, plan.unfused)
-    tables |= {name: write_rows(job.tables[name], ids, x) for name, x in unfused.rows.items()}
+    for name, rows in unfused.rows.items():
+        tables[name] = write_rows(job.tables[name], ids, job.without_rank(rows))
     return ids, tables, update if unfused.update is None else unfused.update
 
 

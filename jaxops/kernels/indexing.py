@@ -13,6 +13,7 @@ from jax import lax
 from jaxops import _dtypes
 from jaxops._types import Array, Ids, Rows, Table
 from jaxops.kernels import mesh
+from jaxops.kernels.stacks import row_axes_of, unravel
 
 PAD: int = _dtypes.INT32_MAX
 """The id that names no row, for filling a batch up to a fixed length. It is the largest int32."""
@@ -31,25 +32,26 @@ def zero_padding(ids: Ids, rows: Rows) -> Rows:
     return jnp.where(per_row(ids != PAD, rows), rows, 0)
 
 
-def gather(table: Table, ids: Ids) -> Rows:
-    if table.shape[0] == 0:
-        return jnp.zeros((*ids.shape, *table.shape[1:]), table.dtype)
+def gather(table: Table, ids: Ids, row_axes: int = 1) -> Rows:
+    if 0 in table.shape[:row_axes]:
+        return jnp.zeros((*ids.shape, *table.shape[row_axes:]), table.dtype)
     if ids.shape == (1,):
-        return gather(table, _with_spare(ids, PAD))[:1]
+        return gather(table, _with_spare(ids, PAD), row_axes)[:1]
     if table.dtype == jnp.bfloat16:
         # JAX 0.10 on CPU gathers from a float32 conversion, which it would hoist out of a loop.
         table, ids = lax.optimization_barrier((table, ids))
-    return table.at[ids].get(
-        mode="clip", wrap_negative_indices=False, out_sharding=mesh.rows_sharding(table)
+    return table.at[unravel(ids, table.shape[:row_axes])].get(
+        mode="clip", wrap_negative_indices=False, out_sharding=mesh.rows_sharding(table, row_axes)
     )
 
 
 def scatter(table: Table, ids: Ids, method: Literal["set", "add", "min"], rows: Rows) -> Table:
+    row_axes = row_axes_of(table, rows)
     if ids.shape == (1,):
         ids, rows = _with_spare(ids, PAD), _with_spare(rows, 0)
-    if sharding := mesh.rows_sharding(table):
+    if sharding := mesh.rows_sharding(table, row_axes):
         rows = jax.sharding.reshard(rows, sharding)
-    return getattr(table.at[ids], method)(
+    return getattr(table.at[unravel(ids, table.shape[:row_axes])], method)(
         rows, mode="drop", wrap_negative_indices=False, out_sharding=mesh.table_sharding(table)
     )
 

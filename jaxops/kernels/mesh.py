@@ -40,10 +40,10 @@ def table_sharding(table: Table) -> NamedSharding | None:
     return jax.typeof(table).sharding if _mesh_of(table).explicit_axes else None
 
 
-def rows_sharding(table: Table) -> NamedSharding | None:
+def rows_sharding(table: Table, row_axes: int) -> NamedSharding | None:
     """As `table_sharding`, for some of its rows: all on every device, columns split as before."""
     sharding = table_sharding(table)
-    return sharding and NamedSharding(sharding.mesh, PartitionSpec(None, *sharding.spec[1:]))
+    return sharding and sharding.update(spec=PartitionSpec(None, *sharding.spec[row_axes:]))
 
 
 def lookup_sharding(table: Table, ids: Array) -> NamedSharding | None:

@@ -7,11 +7,14 @@ from jaxops._types import Ids, Rows, Table
 from jaxops.kernels import mesh
 from jaxops.kernels.indexing import gather, per_row
 from jaxops.kernels.primitive import Kernel, can_move
+from jaxops.kernels.stacks import flat
 
 
-def read_rows(table: Table, ids: Ids) -> Rows:
-    """`table[ids]`. An id out of range reads the nearest row."""
-    return _KERNEL(table, ids)[0]
+def read_rows(table: Table, ids: Ids, row_axes: int = 1) -> Rows:
+    """`table[ids]`. An id out of range reads some row."""
+    if row_axes > 1 and mesh.is_sharded(table):
+        return gather(table, ids, row_axes)
+    return _KERNEL(flat(table, row_axes), ids)[0]
 
 
 def _on_cpu(table: Table, ids: Ids) -> list[Rows]:

@@ -14,6 +14,7 @@ from jax import lax
 from jaxops._types import Ids, Rows, Table
 from jaxops.kernels.indexing import gather, per_row
 from jaxops.kernels.primitive import Kernel, holds_floats
+from jaxops.kernels.stacks import flat, row_axes_of
 
 _GOLDEN = np.uint32(0x9E3779B9)
 
@@ -28,7 +29,7 @@ def make_key(*numbers: jax.Array | int) -> jax.Array:
 
 def round_rows(table: Table, ids: Ids, update: Rows, key: jax.Array) -> Rows:
     """The float32 update of distinct rows, rounded. For `PAD`, the result may be anything."""
-    return _KERNEL(table, ids, update, key)[0]
+    return _KERNEL(flat(table, row_axes_of(table, update)), ids, update, key)[0]
 
 
 def round_whole(array: jax.Array, update: jax.Array, key: jax.Array) -> jax.Array:
@@ -38,7 +39,8 @@ def round_whole(array: jax.Array, update: jax.Array, key: jax.Array) -> jax.Arra
 
 
 def _reference(table: Table, ids: Ids, update: Rows, key: jax.Array) -> list[Rows]:
-    return [_rounded(gather(table, ids), update, _uniform(key, per_row(ids, update), update.shape))]
+    old = gather(table, ids, row_axes_of(table, update))
+    return [_rounded(old, update, _uniform(key, per_row(ids, update), update.shape))]
 
 
 def _mix(x: jax.Array) -> jax.Array:

@@ -3,11 +3,13 @@
 from jaxops._types import Ids, Rows, Table
 from jaxops.kernels.indexing import scatter
 from jaxops.kernels.primitive import Kernel, can_move
+from jaxops.kernels.stacks import flat, row_axes_of
 
 
 def write_rows(table: Table, ids: Ids, rows: Rows) -> Table:
     """Overwrites the rows of distinct ids."""
-    return _KERNEL(table, ids, rows.astype(table.dtype))[0]
+    (new,) = _KERNEL(flat(table, row_axes_of(table, rows)), ids, rows.astype(table.dtype))
+    return new.reshape(table.shape)
 
 
 _KERNEL = Kernel(

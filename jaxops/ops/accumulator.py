@@ -13,10 +13,10 @@ from jaxops.kernels.batch import Batch
 from jaxops.kernels.indexing import PAD
 from jaxops.ops import admission
 from jaxops.ops.accumulator_state import AccumulatorState
-from jaxops.sparse.held_rows import HeldRows
+from jaxops.sparse.held_rows import HeldRows, row_axes
 from jaxops.sparse.hints import jit_keeping_hints
 from jaxops.sparse.ids import check_ids
-from jaxops.sparse.row_sparse import check_rows
+from jaxops.sparse.shapes import check_rows
 
 
 class TakeResult(NamedTuple):
@@ -115,6 +115,7 @@ def sparse_accumulator_apply_gradient(
         "the accumulator",
         shape,
         like=_dtypes.wide(dtype),
+        row_axes=row_axes(held[0], shape),
     )
     admission.check_dtype("gradient_values", values.dtype, dtype)
     if has_known_shape is None:
@@ -234,7 +235,7 @@ def _check_gradient_shape(given: Leaf, declared: PartialShape, ids: Array) -> Fl
             check_ids("gradient_indices", ids, sizes[0])
             return True
     given, _ = _dtypes.to_int32(given)
-    ok = jnp.all((ids < given[0]) | (ids == PAD) | (given[0] == -1))
+    ok = jnp.all((ids < given[0]) | (ids == PAD) | (given[0] == -1)) | (declared[0] is not None)
     for axis, size in enumerate(declared):
         ok &= given[axis] >= -1 if size is None else given[axis] == size
     _checks.report(ok, f"{rule} and hold gradient_indices")

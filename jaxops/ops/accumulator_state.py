@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import functools
-import operator
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
@@ -13,11 +12,12 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import Layout, key_names, pick_tables, table_names
-from jaxops._types import Aval, Leaf, PartialShape, PyTree, Tables
+from jaxops._tree import Layout, check_row_axes, key_names, pick_row_axes, pick_tables, table_names
+from jaxops._types import Aval, Leaf, PartialShape, PyTree, RowAxesSpec, Tables
 from jaxops.kernels import mesh
 from jaxops.sparse import held_rows
-from jaxops.sparse.row_sparse import is_sparse, table_shape
+from jaxops.sparse.row_sparse import is_sparse
+from jaxops.sparse.shapes import table_shape
 
 _REDUCTIONS = ("mean", "batch_mean", "sum")
 
@@ -119,6 +119,7 @@ def conditional_accumulator(
     *,
     tables: Tables = None,
     capacity: PyTree = None,
+    row_axes: RowAxesSpec = 1,
     reduction: str = "mean",
     max_staleness: int = 0,
     skip_nonfinite: bool = False,
@@ -133,6 +134,7 @@ def conditional_accumulator(
         tables: The leaves whose gradients are `RowSparse`, picked as in `value_and_sparse_grad`.
         capacity: The number of distinct rows that a table can hold between takes. An int, a dict
             from key names to ints, a prefix tree of ints, or one int for each name in `tables`.
+        row_axes: For stacked tables, as given to `value_and_sparse_grad`.
         reduction: In either letter case. `"mean"` divides each row by the weight of the gradients
             that listed it, as TensorFlow does. `"batch_mean"` divides by all accepted weight, which
             gives the gradient of one large batch. `"sum"` does not divide.
@@ -159,12 +161,18 @@ def conditional_accumulator(
         _checks.param_like(f"like{path}", leaf)
         for path, leaf in zip(layout.paths, layout.leaves, strict=True)
     ]
-    capacities = _capacities(layout, tables, capacity)
-    for path, leaf, rows in zip(layout.paths, leaves, capacities, strict=True):
-        if rows is not None:
-            table_shape(f"the table like{path}", leaf.shape)
+    rooms = [
+        None if rows is None else _Room(rows, table_shape(f"the table like{path}", x.shape, n)[n:])
+        for path, x, rows, n in zip(
+            layout.paths,
+            leaves,
+            _capacities(layout, tables, capacity),
+            pick_row_axes(check_row_axes(row_axes), layout),
+            strict=True,
+        )
+    ]
     shapes = [leaf.shape for leaf in leaves]
-    return _new(layout, leaves, shapes, capacities, reduction, max_staleness, skip_nonfinite)
+    return _new(layout, leaves, shapes, rooms, reduction, max_staleness, skip_nonfinite)
 
 
 def sparse_conditional_accumulator(
@@ -172,6 +180,7 @@ def sparse_conditional_accumulator(
     dtype: DTypeLike = jnp.float32,
     *,
     capacity: int,
+    row_axes: int = 1,
     reduction: str = "mean",
     max_staleness: int = 0,
     skip_nonfinite: bool = False,
@@ -192,9 +201,10 @@ def sparse_conditional_accumulator(
     """
     _checks.inexact("the accumulator", jnp.dtype(dtype))
     like = jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(dtype))
-    shapes, capacities = [table_shape("shape", shape)], [_check_capacity(capacity)]
-    layout = Layout("like", like)
-    return _new(layout, [like], shapes, capacities, reduction, max_staleness, skip_nonfinite)
+    row_axes = _checks.static_int("row_axes", row_axes, 1)
+    shape = table_shape("shape", shape, row_axes)
+    layout, room = Layout("like", like), _Room(_check_capacity(capacity), shape[row_axes:])
+    return _new(layout, [like], [shape], [room], reduction, max_staleness, skip_nonfinite)
 
 
 def check_reduction(reduction: str) -> str:
@@ -203,11 +213,16 @@ def check_reduction(reduction: str) -> str:
     return reduction.lower()
 
 
+class _Room(NamedTuple):
+    capacity: int
+    row_shape: Leaf
+
+
 def _new(
     layout: Layout,
     leaves: Sequence[Aval],
     shapes: Sequence[PartialShape],
-    capacities: Sequence[int | None],
+    rooms: Sequence[_Room | None],
     reduction: str,
     max_staleness: int,
     skip_nonfinite: bool,
@@ -216,16 +231,18 @@ def _new(
         tuple(shapes),
         tuple(jnp.dtype(leaf.dtype) for leaf in leaves),
         check_reduction(reduction),
-        _static_int("max_staleness", max_staleness, 0, _dtypes.INT32_MAX),
+        _checks.static_int("max_staleness", max_staleness, 0),
         _checks.flag("skip_nonfinite", skip_nonfinite),
     )
     is_double = any(jnp.finfo(dtype).bits == 64 for dtype in settings.dtypes)
     weight_dtype = jnp.float64 if is_double else jnp.float32
 
-    def no_sum(leaf: Aval, shape: Leaf, capacity: int | None) -> jax.Array | held_rows.HeldRows:
-        if capacity is None:
+    def no_sum(leaf: Aval, room: _Room | None) -> jax.Array | held_rows.HeldRows:
+        if room is None:
             return mesh.full_like(leaf, 0, _dtypes.wide(leaf.dtype))
-        return held_rows.empty(capacity, shape[1:], _dtypes.wide(leaf.dtype), weight_dtype)
+        return held_rows.empty(
+            room.capacity, room.row_shape, _dtypes.wide(leaf.dtype), weight_dtype
+        )
 
     def zero() -> jax.Array:
         return jnp.zeros((), jnp.int32)  # A buffer each, or the state could not be donated.
@@ -236,7 +253,7 @@ def _new(
         weight=jnp.zeros((), weight_dtype),
         status=zero(),
         refused=Refusals._make(zero() for _ in Refusals._fields),
-        sums=layout.unflatten(map(no_sum, leaves, shapes, capacities)),
+        sums=layout.unflatten(map(no_sum, leaves, rooms)),
         settings=_static(settings),
     )
 
@@ -274,13 +291,4 @@ def _capacities(layout: Layout, tables: Tables, capacity: PyTree) -> list[int | 
 
 
 def _check_capacity(capacity: Leaf) -> int:
-    return _static_int("capacity", capacity, 1, held_rows.MAX_CAPACITY)
-
-
-def _static_int(name: str, value: Leaf, low: int, high: int) -> int:
-    if _checks.is_traced(value):
-        raise TypeError(f"{name} must be a static integer, but is traced; mark it as static")
-    _checks.int32_scalar(name, value, low)
-    if value > high:
-        raise ValueError(f"{name} must be at most {high}, but is {value}")
-    return operator.index(value)
+    return _checks.static_int("capacity", capacity, 1, held_rows.MAX_CAPACITY)

@@ -15,6 +15,7 @@ from jaxops._tree import Layout, is_absent
 from jaxops._types import Array, Flag, Leaf, PartialShape, PyTree, Scalar
 from jaxops.kernels.batch import Batch
 from jaxops.kernels.indexing import PAD, is_row
+from jaxops.kernels.stacks import count_rows
 from jaxops.ops.accumulator_state import AccumulatorState, AccumulatorStatus, Refusals
 from jaxops.sparse import held_rows
 from jaxops.sparse.held_rows import HeldRows, Location
@@ -73,6 +74,11 @@ def check_terms(state: AccumulatorState, name: str, gradient: PyTree) -> list[Te
             raise TypeError(f"{name}{path} is dense, but is in tables; pass a RowSparse")
         grad = check_gradient(name + path, grad, "the accumulator", shape, _dtypes.wide(dtype))
         check_dtype(name + path, grad.dtype, dtype)
+        if isinstance(held, HeldRows) and grad.row_axes != held_rows.row_axes(held, shape):
+            raise ValueError(
+                f"{name}{path} has row_axes={grad.row_axes}, but the accumulator was made with "
+                f"{held_rows.row_axes(held, shape)}; give both the same row_axes"
+            )
         return SparseTerm(batch_of(grad), grad.dtype) if is_sparse(grad) else grad
 
     grads = layout.flatten(name, gradient)
@@ -143,10 +149,10 @@ def admit(
     def locate(held: HeldRows, shape: PartialShape, term: Term | None) -> Location | None:
         if not isinstance(term, SparseTerm):
             return None
-        ids = term.batch.ids
+        ids, num_rows = term.batch.ids, count_rows(shape, held_rows.row_axes(held, shape))
         listed = term.batch.replace(ids=jnp.where(weight == 0, PAD, ids))
-        location = held_rows.locate(held, listed, shape[0])
-        in_range = is_row(ids, shape[0]) | (ids == PAD)
+        location = held_rows.locate(held, listed, num_rows)
+        in_range = is_row(ids, num_rows) | (ids == PAD)
         needs[AccumulatorStatus.BAD_INDEX].append(jnp.all(in_range))
         needs[AccumulatorStatus.OVERFLOW].append(location.size <= len(held.indices))
         fits_alone.append(location.groups.size <= len(held.indices))

@@ -13,7 +13,7 @@ from jaxops.kernels import mesh
 from jaxops.kernels.indexing import PAD, is_row, per_row
 from jaxops.kernels.pool import pool, rows_or_zeros
 from jaxops.sparse.ids import check_ids, check_range
-from jaxops.sparse.row_sparse import table_shape
+from jaxops.sparse.shapes import table_shape
 
 _COMBINERS = ("sum", "mean", "sqrtn", "max")
 

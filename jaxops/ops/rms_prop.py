@@ -11,8 +11,10 @@ from jaxops._tree import Layout, is_absent
 from jaxops._types import Array, Leaf, PyTree, Rows
 from jaxops.kernels.batch import Batch
 from jaxops.kernels.engine import Change, Job, update_table, update_whole
+from jaxops.kernels.stacks import row_axes_of
 from jaxops.ops.rms_prop_rule import Hyperparameters, Slots, check_hyperparameters, rms_prop_step
-from jaxops.sparse.row_sparse import batch_of, check_gradient, check_rows, is_sparse, table_shape
+from jaxops.sparse.row_sparse import batch_of, check_gradient, is_sparse
+from jaxops.sparse.shapes import check_rows, table_shape
 
 
 class RMSPropResult(NamedTuple):
@@ -267,6 +269,7 @@ def _update(hyper: Hyperparameters, leaves: list[_Leaf]) -> list[Slots]:
             return arrays
         if not isinstance(grad, Batch):
             return update_whole(rule, grad, arrays)
-        return update_table(rule, Job(grad, len(arrays["var"]), arrays)).tables
+        id_shape = arrays["var"].shape[: row_axes_of(arrays["var"], grad.values)]
+        return update_table(rule, Job(grad, id_shape, arrays)).tables
 
     return [update(*leaf) for leaf in leaves]

@@ -21,12 +21,17 @@ from jax.extend.random import define_prng_impl
 from jaxops._types import Array, Leaf, Shape
 from jaxops.kernels.indexing import PAD
 
-_REMEDY = "RowSparse gradient: put stock optax transforms inside jaxops.lazy(...)"
+_WRAP = "RowSparse gradient: put stock optax transforms inside jaxops.lazy(...)"
+_ARITHMETIC = (
+    "to scale, negate or cast it, map with is_leaf=jaxops.is_sparse; for its norm, use "
+    "jaxops.global_norm"
+)
+REMEDY = f"{_WRAP}; {_ARITHMETIC}"
 _SEAL = np.uint32(0x5EA1ED)
 
 
 def refuse(*args: object, **kwargs: object) -> NoReturn:
-    raise TypeError(f"leaf-by-leaf arithmetic would corrupt the indices of a {_REMEDY}")
+    raise TypeError(f"leaf-by-leaf arithmetic would corrupt the indices of a {REMEDY}")
 
 
 _KEY_TYPE = define_prng_impl(
@@ -36,7 +41,7 @@ _KEY_TYPE = define_prng_impl(
     random_bits=refuse,
     fold_in=refuse,
     name="jaxops_guard",
-    tag=_REMEDY,
+    tag=REMEDY,
 )
 
 
@@ -57,7 +62,8 @@ class Hinted(type):
     """
 
     def __repr__(cls) -> str:
-        return f"<class {_REMEDY}; so too partition or masked, if a function makes the labels>"
+        labels = "so too partition or masked, if a function makes the labels"
+        return f"<class {_WRAP}; {labels}; {_ARITHMETIC}>"
 
 
 def _tripwire(shape: Shape) -> np.ndarray:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxops._types import Flag, Ids, Rows, Shape
+from jaxops._types import Flag, Ids, PartialShape, Rows, Shape
 from jaxops.kernels.add import add_rows
 from jaxops.kernels.batch import Batch
 from jaxops.kernels.buckets import EMPTY
@@ -54,6 +54,11 @@ def empty(capacity: int, row_shape: Shape, dtype: DTypeLike, weight_dtype: DType
         size=jnp.zeros((), jnp.int32),
         buckets=jnp.full(1 << (4 * capacity - 1).bit_length(), EMPTY, jnp.int32),
     )
+
+
+def row_axes(held: HeldRows, shape: PartialShape) -> int:
+    """Those of the table of this shape whose rows it holds."""
+    return len(shape) - held.values.ndim + 1
 
 
 def locate(held: HeldRows, batch: Batch, num_rows: int | None) -> Location:

@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,10 +16,11 @@ from jaxops import _checks, _dtypes
 from jaxops._types import Array, Gradient, Ids, Leaf, PartialShape, Rows, Shape
 from jaxops.kernels.add import add_rows
 from jaxops.kernels.batch import Batch, expand, join
-from jaxops.kernels.indexing import PAD
 from jaxops.kernels.merge import merge
+from jaxops.kernels.stacks import count_rows
 from jaxops.sparse import guard
 from jaxops.sparse.ids import check_ids
+from jaxops.sparse.shapes import check_rows, table_shape
 
 _LEAF_KEYS = tuple(map(GetAttrKey, ("_tripwire", "_guard", "indices", "values")))
 
@@ -44,6 +45,8 @@ class RowSparse(metaclass=guard.Hinted):
     """An array that is zero outside the listed rows: TensorFlow's `IndexedSlices`.
 
     `table + rows` adds the rows to a dense table, which is all that `optax.apply_updates` needs.
+    It also has `-`, `astype`, and `*` and `/` by a scalar, all at the cost of its rows.
+
     It is a pytree, so it crosses `jit`, `scan`, `vmap` and `shard_map`. Leaf-by-leaf arithmetic,
     which is what a stock optax transform does, would corrupt the indices and raises instead.
     Mapping `jnp.zeros_like` over it gives one that lists no rows.
@@ -51,8 +54,10 @@ class RowSparse(metaclass=guard.Hinted):
     Args:
         indices: A vector of row ids. They may repeat (the values then sum), be in any order or be
             `PAD`. A traced id out of range counts as `PAD`; it never wraps or clamps.
-        values: One row for each id, of shape `(len(indices), *shape[1:])`.
+        values: One row for each id, of shape `(len(indices), *shape[row_axes:])`.
         shape: The shape of the dense array. `shape[0]` is None or -1 if the row count is unknown.
+        row_axes: How many leading axes make up a row's id. With 2, a `[fields, rows, width]` array
+            has `fields * rows` rows, which `indices` counts in C order.
 
     Raises:
         ValueError: If the shapes disagree or a concrete id is out of range.
@@ -64,14 +69,21 @@ class RowSparse(metaclass=guard.Hinted):
         [5. 0. 4. 0.]
         >>> print(jnp.ones(4) + rows)
         [6. 1. 5. 1.]
+        >>> print(jnp.ones(4) - 0.5 * rows)
+        [-1.5  1.  -1.   1. ]
     """
 
     __slots__ = ("_guards", "_hint", "_indices", "_known_ids", "_shape", "_values")
     __array_ufunc__ = None  # Makes `numpy_table + rows` call __radd__.
 
-    def __init__(self, indices: Leaf, values: Leaf, shape: Sequence[int | None]):
-        self._shape = table_shape("shape", shape)
-        ids, rows = check_rows("indices", indices, "values", values, "shape", self._shape)
+    def __init__(
+        self, indices: Leaf, values: Leaf, shape: Sequence[int | None], *, row_axes: int = 1
+    ):
+        row_axes = _checks.static_int("row_axes", row_axes, 1)
+        self._shape = table_shape("shape", shape, row_axes)
+        ids, rows = check_rows(
+            "indices", indices, "values", values, "shape", self._shape, row_axes=row_axes
+        )
         self._indices, self._values = jnp.asarray(ids), jnp.asarray(rows)
         self._guards = guard.new_guards(ids.shape)
         self._known_ids: jax.Array | None = self._indices
@@ -107,6 +119,22 @@ class RowSparse(metaclass=guard.Hinted):
         """The rank of the dense array."""
         return len(self._shape)
 
+    @property
+    def row_axes(self) -> int:
+        """How many leading axes of the dense array make up a row's id."""
+        return self.ndim - self._values.ndim + self._indices.ndim
+
+    def astype(self, dtype: DTypeLike) -> "RowSparse":
+        """The same rows in another dtype. For an integer one, repeats are summed first."""
+        dtype = jax.dtypes.canonicalize_dtype(dtype)
+        _checks.summable("the result of astype", dtype)
+        if dtype == self.dtype:
+            return self
+        if dtype == _dtypes.wide(self.dtype) and self._hint:
+            return from_batch(self._hint.batch, self.shape, dtype)
+        rows = self if _dtypes.is_inexact(dtype) else self.coalesce()
+        return unchecked(rows.indices, rows.values.astype(dtype), self.shape)
+
     def to_dense(self) -> jax.Array:
         """The dense array, which costs the whole table. Repeats are summed in float32 or wider."""
         if self.shape[0] is None:
@@ -118,8 +146,9 @@ class RowSparse(metaclass=guard.Hinted):
 
         Rows come in order of first appearance, followed by `PAD` with zero values.
         """
-        ids, values = _coalesce(batch_of(unbatched("rows", self)), self.shape[0], self.dtype)
-        return from_padded(Batch(ids, values, is_merged=self.shape[0] is not None), self.shape)
+        num_rows = count_rows(self.shape, self.row_axes)
+        ids, values = _coalesce(batch_of(unbatched("rows", self)), num_rows, self.dtype)
+        return from_padded(Batch(ids, values, is_merged=num_rows is not None), self.shape)
 
     def __add__(self, other: "ArrayLike | RowSparse") -> Gradient:
         unbatched("rows", self)
@@ -138,14 +167,47 @@ class RowSparse(metaclass=guard.Hinted):
         return _add_rows(table, batch_of(self))
 
     __radd__ = __add__
-    __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = guard.refuse
-    __pow__ = __neg__ = __abs__ = guard.refuse
+
+    def __sub__(self, other: "ArrayLike | RowSparse") -> Gradient:
+        return self + -(other if isinstance(other, RowSparse) else _checks.as_array("table", other))
+
+    def __rsub__(self, other: ArrayLike) -> jax.Array:
+        return -self + other
+
+    def __neg__(self) -> "RowSparse":
+        return self._scaled(operator.neg)
+
+    def __mul__(self, factor: ArrayLike) -> "RowSparse":
+        return self._scaled(operator.mul, factor)
+
+    def __truediv__(self, divisor: ArrayLike) -> "RowSparse":
+        return self._scaled(operator.truediv, divisor)
+
+    __rmul__ = __mul__
+    __rtruediv__ = __pow__ = __abs__ = guard.refuse
+
+    def _scaled(self, op: Callable[..., Rows], *by: Leaf) -> "RowSparse":
+        for x in by:
+            if not (isinstance(x, int | float | complex) or (_checks.is_array(x) and not x.shape)):
+                raise TypeError(f"only a scalar can multiply or divide a {guard.REMEDY}")
+        values = op(self.values, *by)
+        if not self._hint or _dtypes.is_complex(values.dtype):
+            return unchecked(self.indices, values, self.shape)
+        batch = self._hint.batch
+        own = batch.values.astype(_dtypes.wide(values.dtype))
+        own = op(own, *(jnp.asarray(x, own.dtype) for x in by))
+        batch = batch.replace(values=own.astype(values.dtype) if batch.is_plain else own)
+        return from_batch(batch, self.shape, values.dtype)
 
     def __array__(self, *args: object, **kwargs: object) -> np.ndarray:
         raise TypeError("a RowSparse is not converted implicitly; call .to_dense()")
 
     def __repr__(self) -> str:
-        return f"RowSparse(indices={self.indices!r}, values={self.values!r}, shape={self.shape})"
+        parts = f"indices={self.indices!r}, values={self.values!r}, shape={self.shape}"
+        is_stacked = all(map(_checks.is_array, (self._indices, self._values))) and self.row_axes > 1
+        return (
+            f"RowSparse({parts}, row_axes={self.row_axes})" if is_stacked else f"RowSparse({parts})"
+        )
 
     def __reduce__(self) -> tuple[object, ...]:
         return unchecked, (self.indices, self.values, self.shape)
@@ -169,6 +231,14 @@ class RowSparse(metaclass=guard.Hinted):
 
 
 def is_sparse(x: object) -> bool:
+    """Whether `x` is a `RowSparse`. As `is_leaf`, it has a tree map take each one whole.
+
+    Examples:
+        >>> grads = {"table": jaxops.RowSparse([1], [8.0], (3,))}
+        >>> halved = jax.tree.map(lambda g: g / 2, grads, is_leaf=jaxops.is_sparse)
+        >>> print(halved["table"].to_dense())
+        [0. 4. 0.]
+    """
     return isinstance(x, RowSparse)
 
 
@@ -208,45 +278,12 @@ def concatenate(parts: Sequence[RowSparse]) -> RowSparse:
     shape = next((part.shape for part in parts if part.shape[0] is not None), parts[0].shape)
     if len(parts) == 1:
         return parts[0]
+    if len(found := {part.row_axes for part in parts}) > 1:
+        raise ValueError(f"cannot add RowSparse arrays that differ in row_axes: {sorted(found)}")
     batch = join(list(map(batch_of, parts)))
     if any(map(has_hint, parts)):
         return from_batch(batch, shape, parts[0].dtype)
     return unchecked(batch.ids, batch.values, shape)
-
-
-def table_shape(name: str, shape: Leaf) -> PartialShape:
-    """A table's shape, with None for an unknown row count."""
-    sizes = _checks.partial_shape(name, shape)
-    if not sizes:
-        raise ValueError(f"{name} must have rank 1 or more to have rows, but has shape ()")
-    num_rows = None if sizes[0] == -1 else sizes[0]
-    if (num_rows or 0) < 0 or any(size is None or size < 0 for size in sizes[1:]):
-        raise ValueError(f"only the row count may be unknown in {name}, but it is {sizes}")
-    if (num_rows or 0) > PAD:
-        raise ValueError(f"{name} has {num_rows} rows, but int32 ids reach only {PAD}")
-    return (num_rows, *sizes[1:])
-
-
-def check_rows(
-    ids_name: str,
-    ids: Leaf,
-    name: str,
-    values: Leaf,
-    owner: str,
-    shape: PartialShape,
-    like: DTypeLike | None = None,
-) -> tuple[Array, Array]:
-    """Ids and values as arrays, checked against each other and the shape of the table `owner`."""
-    ids = check_ids(ids_name, ids, shape[0])
-    rows = _checks.as_array(name, values, like)
-    _checks.summable(name, rows.dtype)
-    if rows.shape == ids.shape == (0,) and not _checks.is_array(values):
-        rows = rows.reshape(0, *shape[1:])
-    if rows.shape[:1] != ids.shape:
-        raise ValueError(f"{name} has shape {rows.shape}, but {ids_name} lists {ids.size} rows")
-    if rows.shape[1:] != shape[1:]:
-        raise ValueError(f"{name} has rows of shape {rows.shape[1:]}, but {owner} has {shape[1:]}")
-    return ids, rows
 
 
 def check_gradient(
@@ -255,8 +292,8 @@ def check_gradient(
     """A dense or row-sparse gradient, checked against the shape of `owner`."""
     if not is_sparse(grad):
         grad = _checks.as_array(name, grad, like)
-    elif shape and grad.shape[1:] != shape[1:]:
-        raise ValueError(f"{name} has rows of shape {grad.shape[1:]}, but {owner} has {shape[1:]}")
+    elif shape and (own := grad.shape[grad.row_axes :]) != (row := shape[grad.row_axes :]):
+        raise ValueError(f"{name} has rows of shape {own}, but {owner} has {row}")
     _checks.same_shape(name, grad.shape, owner, shape)
     if is_sparse(grad):
         unbatched(name, grad)

@@ -58,7 +58,7 @@ def is_row_wise(
     if has(eqn, Trait.ALONG_AXES):
         # An operation such as top_k can also make rows of its own, from a size in its parameters.
         is_new = inputs and any(len(axes) > max(map(len, inputs)) for axes in outputs)
-        return not is_new and rows.isdisjoint(_named_axes(eqn, len(shapes[0])))
+        return not is_new and rows.isdisjoint(named_axes(eqn, len(shapes[0])))
     if has(eqn, Trait.WINDOW):
         padding = eqn.params.get("padding_config")
         return outputs[0] == inputs[0] and all(
@@ -71,7 +71,7 @@ def is_row_wise(
     return None
 
 
-def _named_axes(eqn: JaxprEqn, rank: int) -> list[int]:
+def named_axes(eqn: JaxprEqn, rank: int) -> list[int]:
     if eqn.primitive is p.fft_p:
         return list(range(rank - len(eqn.params["fft_lengths"]), rank))
     named = [np.ravel(eqn.params[key]) for key in _AXIS_PARAMS if key in eqn.params]

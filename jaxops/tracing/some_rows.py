@@ -1,54 +1,65 @@
 """Running an optimizer's update on some of a table's rows, or finding why it cannot be."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
 from jax.tree_util import keystr
 
-from jaxops._types import Jaxpr, PyTree
+from jaxops._types import Jaxpr, PyTree, Shape
 from jaxops.tracing.history import ResetsRows, check_history
 from jaxops.tracing.padding import Padded, ignoring_padding
 from jaxops.tracing.row_axes import MixesRows
 from jaxops.tracing.sizes import compute_alike
+from jaxops.tracing.stacks import check_stacks
 
 
 class Arguments(NamedTuple):
-    """The gradients, state and params of an update, in three sizes. The last two are types."""
+    """The gradients, state and params of an update."""
 
     padded: PyTree
-    longer: PyTree
-    """With the rows of each table multiplied by its factor."""
-    whole: PyTree
-    """With all the rows of each table."""
+    types: Callable[[Mapping[int, Shape]], PyTree]
+    """Their types, given the sizes of each table's row axes."""
 
 
 def update_some_rows(
     update: Callable[..., PyTree],
     args: Arguments,
     tables: Mapping[int, Padded],
-    num_rows: Mapping[int, int],
+    id_shapes: Mapping[int, Shape],
 ) -> PyTree:
     """`update(*args.padded)`, as if the real rows were all that there is. Keys are factors.
 
     Raises:
         MixesRows: If that would not be what `update` does to those rows of the whole tables.
     """
-    whole = jax.make_jaxpr(update)(*args.whole)
-    try:
-        closed, result = jax.make_jaxpr(update, return_shape=True)(*args.padded)
-        longer = jax.make_jaxpr(update)(*args.longer)
-    except Exception as error:
-        raise MixesRows("fails with another number of rows") from error
+    short = {key: (tables[key].length, *[1] * len(x[1:])) for key, x in id_shapes.items()}
+    long = {key: (key * shape[0], *shape[1:]) for key, shape in short.items()}
+
+    def trace(args: PyTree) -> tuple[Jaxpr, PyTree]:
+        try:
+            return jax.make_jaxpr(update, return_shape=True)(*args)
+        except Exception as error:
+            raise MixesRows("fails with another number of rows") from error
+
+    whole = jax.make_jaxpr(update)(*args.types(id_shapes))
+    (closed, result), (longer, _) = trace(args.padded), trace(args.types(long))
     step = ignoring_padding(closed, longer, tables)
-    for other, sizes in ((longer, {k: k * t.length for k, t in tables.items()}), (whole, num_rows)):
-        if not compute_alike(closed, other, [(t.length, sizes[k]) for k, t in tables.items()]):
+    check_stacks(lambda sizes: trace(args.types(sizes))[0], short)
+    for other, sizes in ((longer, long), (whole, id_shapes)):
+        lengths = {pair for key in short for pair in _size_pairs(short[key], sizes[key])}
+        if not compute_alike(closed, other, lengths):
             raise MixesRows(
                 "uses the number of rows, as a mean over the table does, or a mask or label that "
                 "is chosen by size (compute that from the params, and pass it as a tree)"
             )
     _check_state(closed, longer, args.padded, result)
     return jax.tree.unflatten(jax.tree.structure(result), step(jax.tree.leaves(args.padded)))
+
+
+def _size_pairs(a: Shape, b: Shape) -> list[tuple[int, int]]:
+    return [*zip(a, b, strict=True), (math.prod(a), math.prod(b))]
 
 
 def _check_state(closed: Jaxpr, longer: Jaxpr, args: PyTree, result: PyTree) -> None:

@@ -11,10 +11,22 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxops import _checks
-from jaxops._types import Aval, Flag, Gradient, Leaf, Params, PyTree, ScalarOrSchedule, Tables
+from jaxops._tree import check_row_axes
+from jaxops._types import (
+    Aval,
+    Flag,
+    Gradient,
+    Leaf,
+    Params,
+    PyTree,
+    RowAxesSpec,
+    ScalarOrSchedule,
+    Tables,
+)
 from jaxops.kernels import mesh
 from jaxops.kernels.indexing import PAD
 from jaxops.kernels.loops import run_if
+from jaxops.kernels.stacks import count_rows
 from jaxops.ops import admission
 from jaxops.ops.accumulator_state import (
     AccumulatorState,
@@ -23,6 +35,7 @@ from jaxops.ops.accumulator_state import (
     conditional_accumulator,
     without_staleness,
 )
+from jaxops.sparse import held_rows
 from jaxops.sparse.hints import is_packed, pack, unpack
 from jaxops.sparse.row_sparse import batch_of, from_batch, is_sparse, unchecked
 from jaxops.transforms.stochastic_rounding import rounds_stochastically
@@ -65,6 +78,7 @@ def accumulate_gradients(
     *,
     tables: Tables = None,
     capacity: PyTree = None,
+    row_axes: RowAxesSpec = 1,
     reduction: str = "batch_mean",
     max_staleness: ArrayLike = 0,
     skip_nonfinite: bool = False,
@@ -87,6 +101,7 @@ def accumulate_gradients(
         num_required: The number of gradients in an update, or a schedule over the global step.
         tables: As in `conditional_accumulator`.
         capacity: As in `conditional_accumulator`.
+        row_axes: As in `conditional_accumulator`.
         reduction: As in `conditional_accumulator`. The default equals one large batch.
         max_staleness: As in `conditional_accumulator`.
         skip_nonfinite: As in `conditional_accumulator`.
@@ -112,7 +127,7 @@ def accumulate_gradients(
         -3.25 True
     """
     inner = check_transformation(inner)
-    reduction = check_reduction(reduction)
+    reduction, row_axes = check_reduction(reduction), check_row_axes(row_axes)
     skip_nonfinite = _checks.flag("skip_nonfinite", skip_nonfinite)
     if on_overflow not in (None, "refuse", "flush"):
         raise ValueError(f'on_overflow must be "refuse", "flush" or None, but is {on_overflow!r}')
@@ -126,6 +141,7 @@ def accumulate_gradients(
             params,
             tables=tables,
             capacity=capacity,
+            row_axes=row_axes,
             reduction=reduction,
             skip_nonfinite=skip_nonfinite,
         )
@@ -222,7 +238,7 @@ def _warn_of_overflow(
     for path, held, shape, term in zip(layout.paths, layout.leaves, shapes, terms, strict=True):
         if not isinstance(term, admission.SparseTerm) or (length := term.batch.ids.size) == 0:
             continue
-        most = shape[0] or PAD
+        most = count_rows(shape, held_rows.row_axes(held, shape)) or PAD
         if is_known and not jax.export.is_symbolic_dim(length):
             most = min(most, int(num_required) * length)
         if most > len(held.indices):

@@ -1,7 +1,7 @@
 """Any optax optimizer on just the rows that a gradient lists."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from jax.tree_util import KeyPath, keystr
 
 from jaxops import _boxes, _checks
 from jaxops._tree import Layout
-from jaxops._types import Aval, Leaf, Params, PyTree, Rows, Table
+from jaxops._types import Aval, Leaf, Params, PyTree, Rows, Shape, Table
 from jaxops.kernels.engine import Change, Job, Touched, update_rows
 from jaxops.sparse.row_sparse import batch_of, check_gradient, from_batch, is_sparse
 from jaxops.tracing.padding import Padded
@@ -126,13 +126,14 @@ def _step_on_rows(
     arrays: dict[int, dict[str, Table]] = {
         i: {} if params is None else {_PARAM: stored(leaves[i])} for i in tables
     }
-    num_rows = {i: leaves[i].shape[0] for i in tables}
+    id_shapes = {i: leaves[i].shape[: table.grad.row_axes] for i, table in tables.items()}
     for path, slot in old_slots.items():
         if path in owners:
             i = owners[path].position
             name = f"updates{layout.paths[i]}"
-            _checks.same_shape(f"state{path}", slot.shape[:1], name, (num_rows[i],))
-            num_rows[i], arrays[i][path] = slot.shape[0], slot
+            own = slot.shape[: len(id_shapes[i])]
+            _checks.same_shape(f"state{path}", own, name, id_shapes[i])
+            id_shapes[i], arrays[i][path] = own, slot
 
     def rule(touched: list[Touched]) -> tuple[list[Change], PyTree]:
         seen = dict(zip(tables, touched, strict=True))
@@ -154,15 +155,17 @@ def _step_on_rows(
                 None if params is None else layout.unflatten(own_params),
             )
 
+        def types(sizes: Mapping[int, Shape]) -> tuple[PyTree, ...]:
+            return arguments(lambda x, table: _type(x, sizes[table.factor]))
+
         # A table of unknown size has only the rows that it is given.
-        whole = {t.factor: num_rows[i] or t.length for i, t in tables.items()}
+        whole = {
+            t.factor: id_shapes[i] if all(id_shapes[i]) else t.with_rows(t.length)
+            for i, t in tables.items()
+        }
         updates, new_state = update_some_rows(
             lambda *args: inner.update(*args, **extra_args),
-            Arguments(
-                padded=arguments(lambda x, table: x),
-                longer=arguments(lambda x, table: _type(x, table.factor * table.length)),
-                whole=arguments(lambda x, table: _type(x, whole[table.factor])),
-            ),
+            Arguments(arguments(lambda x, table: x), types),
             {t.factor: Padded(t.length, seen[i].size) for i, t in tables.items()},
             whole,
         )
@@ -179,7 +182,7 @@ def _step_on_rows(
         dense_updates = [None if i in tables else x for i, x in enumerate(updates)]
         return list(changes.values()), (dense_updates, new_state)
 
-    jobs = [Job(batch_of(t.grad), num_rows[i], arrays[i]) for i, t in tables.items()]
+    jobs = [Job(batch_of(t.grad), id_shapes[i], arrays[i]) for i, t in tables.items()]
     results, (updates, new_state) = update_rows(rule, jobs)
     written: dict[str, Table] = {}
     for (i, table), done in zip(tables.items(), results, strict=True):
@@ -189,8 +192,8 @@ def _step_on_rows(
     return layout.unflatten(updates), new_state
 
 
-def _type(x: Rows, num_rows: int) -> Aval:
-    return jax.typeof(x).update(shape=(num_rows, *x.shape[1:]))
+def _type(x: Rows, id_shape: Shape) -> Aval:
+    return jax.typeof(x).update(shape=(*id_shape, *x.shape[len(id_shape) :]))
 
 
 def _refuse_accumulators(state: optax.OptState, owners: dict[str, SparseLeaf]) -> None:

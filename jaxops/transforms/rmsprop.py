@@ -9,8 +9,8 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import Layout, is_absent
-from jaxops._types import Aval, Gradient, Leaf, Params, PyTree, Rows, ScalarOrSchedule
+from jaxops._tree import Layout, check_row_axes, is_absent, pick_row_axes
+from jaxops._types import Aval, Gradient, Leaf, Params, PyTree, RowAxesSpec, Rows, ScalarOrSchedule
 from jaxops.kernels import mesh
 from jaxops.kernels.engine import Change, Job, update_table
 from jaxops.kernels.indexing import per_row
@@ -49,6 +49,7 @@ def rmsprop(
     momentum: ArrayLike | None = None,
     *,
     catch_up: bool = False,
+    row_axes: RowAxesSpec = 1,
 ) -> optax.GradientTransformationExtraArgs:
     """RMSProp with optax's argument names and the defaults of TensorFlow's v1 optimizer.
 
@@ -64,6 +65,7 @@ def rmsprop(
         momentum: The decay of the momentum. None and 0 keep no momentum slot.
         catch_up: Whether a listed row first decays its slots for the steps that it sat out. A
             sparse run then equals the dense optimizer, for a constant `decay`.
+        row_axes: As given to `value_and_sparse_grad`. Only `catch_up` needs it, for its state.
 
     Returns:
         A transformation whose state is an `RMSPropState`. Updates have the gradient's dtype.
@@ -95,6 +97,7 @@ def rmsprop(
         _NAMES,
     )
     initial_scale, _ = _checks.real_scalar("initial_scale", initial_scale, 0)
+    row_axes = check_row_axes(row_axes)
     wanted = {"mom": has_momentum, "mg": centered, "last_step": catch_up}
 
     def init(params: Params) -> RMSPropState:
@@ -104,8 +107,8 @@ def rmsprop(
             for path, leaf in zip(layout.paths, layout.leaves, strict=True)
         ]
 
-        def slot(make: Callable[[Aval], jax.Array], is_wanted: bool = True) -> PyTree:
-            return layout.unflatten(map(make, leaves)) if is_wanted else None
+        def slot(make: Callable[..., jax.Array], is_wanted: bool = True, *others: list) -> PyTree:
+            return layout.unflatten(map(make, leaves, *others)) if is_wanted else None
 
         def zeros(x: Aval) -> jax.Array:
             return mesh.full_like(x, 0, _dtypes.wide(x.dtype))
@@ -117,7 +120,11 @@ def rmsprop(
             ),
             mom=slot(zeros, has_momentum),
             mg=slot(zeros, centered),
-            last_step=slot(lambda x: mesh.full_per_row(x, 0, jnp.int32), catch_up),
+            last_step=slot(
+                lambda x, rank: mesh.full_per_row(x, 0, jnp.int32, rank),
+                catch_up,
+                pick_row_axes(row_axes, layout),
+            ),
         )
 
     def update(
@@ -154,6 +161,10 @@ def _check_leaf(path: str, grad: Leaf, slots: Slots) -> Gradient:
     name, ms = f"updates{path}", slots["ms"]
     grad = check_gradient(name, grad, f"params{path}", ms.shape, ms.dtype)
     _checks.inexact(name, grad.dtype)
+    if is_sparse(grad) and slots.get("last_step", ms).ndim < grad.row_axes:
+        raise ValueError(
+            f"{name} has row_axes={grad.row_axes}; with catch_up, give rmsprop the same row_axes"
+        )
     for key in slots.keys() & {"mom", "mg"}:
         _checks.same_shape(f"state.{key}{path}", slots[key].shape, f"state.ms{path}", ms.shape)
         _checks.same_kind(name, grad.dtype, f"params{path}", slots[key].dtype)
@@ -191,7 +202,7 @@ def _update(
         if not is_sparse(grad):
             change = rule(grad, slots)
             return change.update, change.rows
-        done = update_table(rule, Job(batch_of(grad), len(slots["ms"]), slots))
+        done = update_table(rule, Job(batch_of(grad), slots["ms"].shape[: grad.row_axes], slots))
         return from_batch(done.update, grad.shape, grad.dtype), done.tables
 
     return new_count, list(map(update, grads, slots))

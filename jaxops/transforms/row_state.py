@@ -7,7 +7,7 @@ import jax
 import optax
 
 from jaxops._tree import Layout
-from jaxops._types import Leaf
+from jaxops._types import Leaf, Shape
 from jaxops.kernels.engine import padded_length
 from jaxops.sparse.row_sparse import RowSparse
 from jaxops.tracing.row_axes import MixesRows
@@ -22,6 +22,10 @@ class SparseLeaf(NamedTuple):
     @property
     def length(self) -> int:
         return padded_length(self.grad.indices)
+
+    def with_rows(self, num_rows: int) -> Shape:
+        """The sizes of its row axes, when the first holds all the rows."""
+        return num_rows, *(1,) * (self.grad.row_axes - 1)
 
 
 def find_owners(
@@ -38,19 +42,21 @@ def find_owners(
         MixesRows: If the state depends on a table's size in any other way.
     """
 
-    def state_for(num_rows: Callable[[SparseLeaf], int]) -> Layout:
+    def state_for(id_shape: Callable[[SparseLeaf], Shape]) -> Layout:
         params = list(leaves)
         for i, table in tables.items():
-            shape = (num_rows(table), *table.grad.shape[1:])
+            shape = (*id_shape(table), *table.grad.values.shape[1:])
             params[i] = jax.ShapeDtypeStruct(shape, leaves[i].dtype)
         return Layout("state", jax.eval_shape(inner.init, layout.unflatten(params)))
 
-    def real(table: SparseLeaf) -> int:
-        return leaves[table.position].shape[0] or table.length
+    def real(table: SparseLeaf) -> Shape:
+        own = leaves[table.position].shape[: table.grad.row_axes]
+        return own if all(own) else table.with_rows(table.length)
 
     whole = state_for(real)
     try:
-        short, long = state_for(lambda t: t.length), state_for(lambda t: t.length * t.factor)
+        short = state_for(lambda t: t.with_rows(t.length))
+        long = state_for(lambda t: t.with_rows(t.length * t.factor))
     except Exception as error:
         raise MixesRows("fails with another number of rows") from error
     if not whole.paths == short.paths == long.paths:
@@ -60,9 +66,8 @@ def find_owners(
     for path, a, b, c in zip(short.paths, short.leaves, long.leaves, whole.leaves, strict=True):
         if not a.shape == b.shape == c.shape:
             table = by_growth.get((*a.shape[:1], *b.shape[:1]))
-            if not (
-                table and a.shape[1:] == b.shape[1:] and c.shape == (real(table), *a.shape[1:])
-            ):
+            row = a.shape[table.grad.row_axes :] if table else ()
+            if not (table and a.shape[1:] == b.shape[1:] and c.shape == (*real(table), *row)):
                 raise MixesRows(
                     f"has state{path}, which follows the number of rows but is not row-shaped"
                 )

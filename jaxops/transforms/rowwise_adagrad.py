@@ -139,6 +139,11 @@ def _check_leaf(path: str, grad: Leaf, arrays: dict[str, jax.Array]) -> Gradient
     name, s = f"updates{path}", arrays["s"]
     grad = grad if is_sparse(grad) else _checks.as_array(name, grad, s.dtype)
     _checks.inexact(name, grad.dtype)
+    if is_sparse(grad) and grad.row_axes > s.ndim > 0:
+        raise ValueError(
+            f"{name} has row_axes={grad.row_axes}, but rowwise_adagrad takes a mean over the last "
+            "axis; give the table one more axis, of size 1"
+        )
     shape = arrays["w"].shape if "w" in arrays else (*s.shape, *grad.shape[s.ndim :][-1:])
     if _slot_shape(shape) != s.shape:
         raise ValueError(
@@ -167,7 +172,7 @@ def _update(
         if not is_sparse(grad):
             change = rule(grad, arrays)
             return change.update, change.rows["s"]
-        done = update_table(rule, Job(batch_of(grad), len(arrays["s"]), arrays))
+        done = update_table(rule, Job(batch_of(grad), arrays["s"].shape[: grad.row_axes], arrays))
         return from_batch(done.update, grad.shape, grad.dtype), done.tables["s"]
 
     return optax.safe_increment(count), list(map(update, grads, arrays))

@@ -13,6 +13,7 @@ from jaxops._types import Gradient, Leaf, Params, PyTree
 from jaxops.kernels.batch import Batch
 from jaxops.kernels.merge import merge
 from jaxops.kernels.round import make_key, round_rows, round_whole
+from jaxops.kernels.stacks import count_rows
 from jaxops.sparse.row_sparse import batch_of, check_gradient, from_batch, is_sparse
 from jaxops.transforms.widened import Widened
 from jaxops.transforms.wrapping import check_state, check_transformation, jit_with_extra_args
@@ -139,7 +140,7 @@ def _wide(x: Leaf) -> Leaf:
 def _round(param: jax.Array, update: Gradient, key: jax.Array) -> Gradient:
     if not is_sparse(update):
         return round_whole(param, update.astype(jnp.float32), key)
-    batch = batch_of(update)
-    ids, rows = (batch.ids, batch.rows()) if batch.is_merged else merge(batch, len(param))[:2]
+    batch, num_rows = batch_of(update), count_rows(param.shape, update.row_axes)
+    ids, rows = (batch.ids, batch.rows()) if batch.is_merged else merge(batch, num_rows)[:2]
     rounded = round_rows(param, ids, rows.astype(jnp.float32), key)
     return from_batch(Batch(ids, rounded, is_merged=True), param.shape, jnp.float32)

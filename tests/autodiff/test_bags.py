@@ -180,7 +180,7 @@ def test_a_step_merges_its_ids_once(name, monkeypatch):
 
     def recording(target, **options):
         def lower(ctx, *args, settings):
-            on_table = any(x.shape[:1] == (10**5,) for x in ctx.avals_in)
+            on_table = "update" in target or ctx.avals_in[0].shape[:1] == (10**5,)
             flag = {"jaxops_add_v1": 0, "jaxops_update_rows_v1": 1}.get(target)
             if "group" in target or (on_table and flag is not None and not settings[flag]):
                 merges.append(target)

@@ -79,6 +79,14 @@ READS = {
     ),
     "bfloat16_compute": lambda t, ids: t.astype(jnp.bfloat16)[jnp.arange(3) + ids[0] % 5],
     "copied": lambda t, ids: jax.device_put(jnp.array(t))[ids],
+    "scaled": lambda t, ids: (t * 2.0)[ids],
+    "normalized": lambda t, ids: (t / jnp.linalg.norm(t, axis=1, keepdims=True))[ids],
+    "some_columns": lambda t, ids: t[:, 1:3][ids],
+    "some_rows": lambda t, ids: t[1:8][ids],
+    "rows_in_parts": lambda t, ids: t.reshape(len(t), 2, -1)[ids],
+    "as_a_stack": lambda t, ids: t[1:9].reshape(2, 4, -1)[ids % 2, ids],
+    "after_frozen_rows": lambda t, ids: jnp.concatenate([lax.stop_gradient(t[:4]), t[4:]])[ids],
+    "softplus": lambda t, ids: jax.nn.softplus(t)[ids],
     "vmap": lambda t, ids: jax.vmap(lambda i: t[i])(ids),
     "nested_jit": lambda t, ids: jax.jit(lambda t: jax.jit(lambda i: t[i])(ids))(
         jax.jit(jnp.copy)(t)
@@ -173,6 +181,8 @@ WRAPPERS = {
     "vmap": lambda f: lambda t, ids: jax.vmap(f, (None, 0))(t, jnp.stack([ids, ids[::-1]])),
     "stopped": lambda f: lambda t, ids: lax.stop_gradient(f(t, ids).sum()) + t[ids],
     "twice": lambda f: lambda t, ids: f(t, ids).sum() + jnp.sin(f(t, ids - 2)).sum(),
+    "squashed": lambda f: lambda t, ids: f(jnp.tanh(t), ids),
+    "row_weights": lambda f: lambda t, ids: f(t * jnp.arange(1.0, 10)[:, None] / 5, ids),
     "dense_too": lambda f: lambda t, ids: f(t, ids).sum() + t.mean(),
     "custom_around": lambda f: lambda t, ids: f(reverse_gradient(t), ids),
 }

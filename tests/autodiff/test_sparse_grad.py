@@ -5,11 +5,12 @@ import inspect
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
 import jaxops
-from tests.helpers import assert_close, count_compiles, is_sparse, listed, normal
+from tests.helpers import assert_close, count_compiles, is_sparse, listed, normal, run
 
 PARAMS = {"user": {"embedding": normal(0, 7, 3)}, "item": {"embedding": normal(1, 9, 3)}, "b": 0.5}
 IDS = jnp.array([4, 1, 4])
@@ -132,7 +133,7 @@ def through_a_reference(table):
         (lambda t: jnp.sum(t**2), "integer_pow"),
         (lambda t: t[:, 0], "slice"),
         (lambda t: t[:, IDS[1:2]], "gather"),
-        (lambda t: (2 * t)[IDS], "mul"),
+        (lambda t: (t / t.sum(0, keepdims=True))[IDS], "reduce_sum"),
         (lambda t: t.at[0].set(0)[IDS], "scatter"),
         (lambda t: t.astype(jnp.bfloat16).T[0].astype(float), "transpose"),
         (lambda t: jnp.zeros((7, 3)).at[:].add(t), "add"),
@@ -189,3 +190,60 @@ def test_a_constant_loss_lists_no_rows(wrap):
     grad_fn = jaxops.value_and_sparse_grad(lambda t: (0.0, t[1]), True, has_aux=True)
     (loss, row), grads = wrap(grad_fn)(jnp.arange(3.0))
     assert (loss, row, grads.indices.tolist()) == (0, 1, [])
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("kind", ["vjp", "jvp", "vjp_in_a_scan"])
+def test_a_rule_that_closes_over_a_value_of_the_loss_is_told_what_to_do(kind, wrap):
+    def loss(table, ids, count=None):
+        count = (ids[:, None] == ids[None]).sum(1).astype(float) if count is None else count
+        if kind == "jvp":
+            scale = jax.custom_jvp(lambda x: x)
+            scale.defjvp(lambda x, dx: (x[0], dx[0] / count))
+        else:
+            scale = jax.custom_vjp(lambda x: x)
+            scale.defvjp(lambda x: (x, None), lambda _, g: (g / count,))
+        if kind == "vjp_in_a_scan":
+            return lax.map(scale, table[ids][None]).sum()
+        return scale(table[ids]).sum()
+
+    grad_fn = wrap(jaxops.sparse_grad(loss, True))
+    with pytest.raises(ValueError, match="make that value an argument"):
+        grad_fn(jnp.ones(5), IDS)
+    assert grad_fn(jnp.ones(5), IDS, jnp.array([2.0, 1, 2])).values.tolist() == [0.5, 1, 0.5]
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda t, ids: jnp.sin(t[ids]) * (ids >= 0)[:, None].astype(float),
+        lambda t, ids: (t[ids] * (ids >= 0)[:, None].astype(float)).sum(0),
+        lambda t, ids: jnp.where((ids >= 0)[:, None], t[ids], 0).sum(0),
+        lambda t, ids: t[ids[:, None]].sum(1)[0],
+        lambda t, ids: jnp.where(jnp.arange(3)[:, None] < 2, t, lax.stop_gradient(t))[ids],
+    ],
+    ids=["product", "weighted_bag", "masked_bag", "unused_bag", "frozen_row"],
+)
+@pytest.mark.parametrize(("skip_zeros", "moved"), [(False, [1, 2]), (True, [1])])
+def test_skip_zeros_spares_masked_rows_their_weight_decay(masked, skip_zeros, moved):
+    table, tx = jnp.ones((3, 2)), jaxops.lazy(optax.adamw(0.1, weight_decay=0.1))
+    grad_fn = jaxops.sparse_grad(lambda *x: masked(*x).sum(), True, skip_zeros=skip_zeros)
+    new = jax.jit(lambda t, ids: run(tx, t, [grad_fn(t, ids)])[0])(table, jnp.array([1, -1]))
+    assert jnp.flatnonzero((new != table).any(1)).tolist() == moved
+
+
+def test_skip_zeros_keeps_nan_and_rows_that_are_partly_zero():
+    scales = jnp.array([[0, 0], [0, 1], [np.nan, 0]])
+    grad_fn = jaxops.sparse_grad(lambda t: jnp.sum(t[IDS - 1] * scales), True, skip_zeros=True)
+    assert grad_fn(jnp.ones((4, 2))).indices.tolist() == [jaxops.PAD, 0, 3]
+
+
+def test_a_change_to_the_params_is_warned_of_unless_it_is_returned():
+    def loss(params):
+        params["steps"] += 1
+        return params["t"][0], params["steps"]
+
+    params = {"t": jnp.ones(2), "steps": jnp.int32(0)}
+    with pytest.warns(UserWarning, match=r"fun changed params\['steps'\]"):
+        jaxops.sparse_grad(lambda p: loss(p)[0], "t")(params)
+    assert jaxops.sparse_grad(loss, "t", has_aux=True)(params)[1] == 1

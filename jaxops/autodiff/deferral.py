@@ -1,0 +1,108 @@
+"""Making views of an equation's results, if it can wait for a lookup."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+from jax.extend.core import Literal
+from jax.extend.core import primitives as p
+
+from jaxops._types import Atom, Eqn
+from jaxops.autodiff.row_wise import Rule
+from jaxops.autodiff.views import Source, Step, View, changes_memory
+from jaxops.kernels.indexing import PAD
+from jaxops.tracing.row_axes import shape_of
+
+MAX_DEPTH = 100
+"""Views are read by recursion."""
+# Enough for a mask or a cast. More would compute again what the model needs whole anyway.
+_DEPTH_BESIDE = 8
+
+
+class Capture:
+    """Makes views of the ordinary arrays that a table meets.
+
+    What computes those waits too where it can, or a broadcast mask would be as large as the table.
+    """
+
+    def __init__(self, rule: Rule, makers: Mapping[Atom, Eqn]):
+        self.rule, self.makers = rule, makers
+        self.atoms: dict[View, Atom] = {}
+        """What each view that has no step stands for."""
+        self._made: dict[tuple[int, int], View] = {}
+
+    def view(self, atom: Atom, row_axes: int, depth: int = _DEPTH_BESIDE) -> View:
+        if (id(atom), row_axes) not in self._made:
+            made = self._deferred(atom, row_axes, depth) if row_axes and depth else None
+            if made is None:
+                made = View(shape_of(atom), row_axes)
+                self.atoms[made] = atom
+            self._made[id(atom), row_axes] = made
+        return self._made[id(atom), row_axes]
+
+    def _deferred(self, atom: Atom, row_axes: int, depth: int) -> View | None:
+        eqn = None if isinstance(atom, Literal) else self.makers.get(atom)
+        if eqn is None or changes_memory(eqn) or not _has_ids(atom, row_axes):
+            return None
+        if not all(isinstance(x.aval, jax.core.ShapedArray) for x in eqn.invars):
+            return None
+        output = eqn.outvars.index(atom)
+        if not (step := self.rule(eqn, output, row_axes)):
+            return None
+        pairs = zip(eqn.invars, step.sources, strict=False)
+        operands = tuple(self.view(x, source.row_axes, depth - 1) for x, source in pairs)
+        return View(shape_of(atom), row_axes, None, step, operands, (eqn,), output)
+
+
+def defer(
+    eqn: Eqn, views: Sequence[View | None], capture: Capture, callers: Sequence[Eqn] = ()
+) -> list[View] | None:
+    """A view for each result; None unless all can wait."""
+    if max(view.depth for view in views if view) >= MAX_DEPTH or not eqn.outvars:
+        return None
+    make = functools.partial(_defer_output, (*callers, eqn), views, capture)
+    results = [view for output in range(len(eqn.outvars)) if (view := make(output))]
+    return results if len(results) == len(eqn.outvars) else None
+
+
+def _defer_output(
+    eqns: tuple[Eqn, ...], views: Sequence[View | None], capture: Capture, output: int
+) -> View | None:
+    eqn, result = eqns[-1], eqns[-1].outvars[output]
+    is_box = not isinstance(result.aval, jax.core.ShapedArray)
+    if is_box and len(views) != 1:
+        return None
+    shape = views[0].shape if is_box and views[0] else shape_of(result)
+    for k in range(1, len(shape) + 1):
+        step = capture.rule(eqn, output, k) if _has_ids(result, k) else None
+        if step and (kept := _kept(eqn, step, views)):
+            operands = tuple(
+                view or capture.view(atom, source.row_axes)
+                for view, atom, source in zip(kept, eqn.invars, step.sources, strict=False)
+            )
+            return View(shape, k, None, step, operands, eqns, output)
+    return None
+
+
+def _kept(eqn: Eqn, step: Step, views: Sequence[View | None]) -> list[View | None] | None:
+    """The views whose rows are what the step reads. A frozen one may be made whole instead."""
+
+    def fits(view: View, source: Source) -> bool:
+        # vmap repeats a table to select between the branches of a cond, which would list both.
+        if source.move and eqn.primitive is p.broadcast_in_dim_p:
+            return False
+        return source.row_axes > 0 and math.prod(view.shape[: source.row_axes]) == view.num_rows
+
+    pairs = list(zip(views, step.sources, strict=False))
+    kept = [view if view and fits(view, source) else None for view, source in pairs]
+    is_lost = (
+        view and not view.is_frozen and view not in kept[i : i + 1]
+        for i, (view, _) in enumerate(pairs)
+    )
+    return kept if any(kept) and not any(is_lost) else None
+
+
+def _has_ids(atom: Atom, row_axes: int) -> bool:
+    shape = shape_of(atom)
+    return all(isinstance(size, int) for size in shape) and math.prod(shape[:row_axes]) <= PAD

@@ -1,0 +1,103 @@
+"""Telling the user why a table's gradient cannot be sparse, or is not worth it as it is."""
+
+import math
+import warnings
+from collections.abc import Sequence
+
+from jaxops._types import Eqn, Jaxpr
+from jaxops.autodiff import custom_jvp
+from jaxops.autodiff.program import DenseUse, Program
+from jaxops.autodiff.rewrite import rewrite
+from jaxops.autodiff.views import View
+from jaxops.tracing import jaxprs
+from jaxops.tracing.primitives import Trait, has
+
+_OUTSIDE = "look rows up outside the {} function, or leave it out of tables"
+_REMEDIES = {
+    **dict.fromkeys(custom_jvp.NAMES, _OUTSIDE.format("custom_jvp")),
+    **dict.fromkeys(("custom_vjp_call", "CustomVJPTraced"), _OUTSIDE.format("custom_vjp")),
+    "while": "a while loop has no reverse derivative, so use scan, or fori_loop with fixed bounds",
+    "shard_map": "take the gradient inside the shard_map, or leave it out of tables",
+}
+
+
+def rewrite_loss(closed: Jaxpr, tables: Sequence[View], names: Sequence[str]) -> Program:
+    """The program for a jaxpr from the tables and other arrays, to a loss and other arrays.
+
+    Raises:
+        ValueError: If the loss uses a table densely.
+    """
+    try:
+        program = _rewrite(closed, tables)
+    except DenseUse as use:
+        raise ValueError(_refusal(closed, use, names)) from None
+    for name, table in zip(names, tables, strict=True):
+        _warn_of_stack(closed, program, table, name)
+    return program
+
+
+def _rewrite(closed: Jaxpr, tables: Sequence[View]) -> Program:
+    by_position = {view.table: view for view in tables}
+    live = [True] + [False] * (len(closed.out_avals) - 1)
+    return rewrite(closed, [by_position.get(i) for i in range(len(closed.in_avals))], live)
+
+
+def _refusal(closed: Jaxpr, use: DenseUse, names: Sequence[str]) -> str:
+    table, *steps = use.view.history()
+    assert table.table is not None
+    work = [view.eqns for view in steps if not has(view.eqns[-1], Trait.KEEPS_VALUES)]
+    first, eqns = (jaxprs.name_of(work[0][-1]), work[0]) if work else (use.operation, use.eqns)
+    remedy = _REMEDIES.get(use.operation) or _REMEDIES.get(first)
+    parts = [
+        f"{names[table.table]} is used densely by {first} at {_line(eqns)}",
+        remedy or "leave it out of tables, or stop_gradient that use",
+    ]
+    if work:
+        parts.append(f"all that comes of it goes into {use.operation} at {_line(use.eqns)}")
+    if better := _best_row_axes(closed, table):
+        parts.append(
+            f"or, if its lookups pick a row by {better[1]} leading "
+            f"{'axis' if better[1] == 1 else 'axes'}, pass row_axes={better[1]} for it"
+        )
+    return "; ".join(parts)
+
+
+def _line(eqns: Sequence[Eqn]) -> str:
+    return next(filter(None, map(jaxprs.user_line, reversed(eqns))), "an unknown line")
+
+
+def _warn_of_stack(closed: Jaxpr, program: Program, table: View, name: str) -> None:
+    row = table.row_shape
+    # Rows that are short beside their table are ordinary ones, even if only parts are read.
+    if not (len(row) > 1 or (row and row[0] > table.num_rows)):
+        return
+    size, whole = _gradient_size(program, table), math.prod(table.shape)
+    if size is None or 2 * size < whole:
+        return
+    better = _best_row_axes(closed, table)
+    if better and better[0] < size:
+        warnings.warn(
+            f"the gradient of {name} has {size:,} values, against {whole:,} in the table, because "
+            f"each lookup lists a whole slice of shape {row}; pass row_axes={better[1]} for it, "
+            "to list only the rows that are read",
+            stacklevel=5,
+        )
+
+
+def _gradient_size(program: Program, table: View) -> int | None:
+    """None if it is symbolic."""
+    counts = (x.num_ids * math.prod(x.lengths) for x in program.sites if x.table is table)
+    size = sum(counts) * math.prod(table.row_shape)
+    return size if isinstance(size, int) else None
+
+
+def _best_row_axes(closed: Jaxpr, table: View) -> tuple[int, int] | None:
+    """The smallest gradient that another `row_axes` would give the table, and that number."""
+    options = []
+    for row_axes in set(range(1, len(table.shape) + 1)) - {table.row_axes}:
+        other = View(table.shape, row_axes, table.table)
+        try:
+            options.append((_gradient_size(_rewrite(closed, [other]), other) or 0, row_axes))
+        except DenseUse:
+            continue
+    return min(options, default=None)

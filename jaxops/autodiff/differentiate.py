@@ -1,0 +1,109 @@
+"""Differentiating the rewritten loss, and gathering its sites into a gradient for each table."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxops import _boxes, _checks
+from jaxops._tree import Layout, pick_row_axes, pick_tables
+from jaxops._types import Array, Axes, Params, PyTree, RowAxesSpec, Rows, Scalar, Table, Tables
+from jaxops.autodiff.diagnosis import rewrite_loss
+from jaxops.autodiff.loss import (
+    Loss,
+    check_closures,
+    is_differentiable,
+    refuse_reference,
+    replace,
+    trace_loss,
+)
+from jaxops.autodiff.program import Listing, Site
+from jaxops.autodiff.reading import materialize
+from jaxops.autodiff.views import View
+from jaxops.kernels import mesh
+from jaxops.kernels.after import after
+from jaxops.kernels.batch import Batch, collapse, join
+from jaxops.sparse.collectives import gather_batch
+from jaxops.sparse.row_sparse import from_batch
+from jaxops.sparse.shapes import table_shape
+
+
+class Options(NamedTuple):
+    tables: Tables
+    row_axes: RowAxesSpec
+    skip_zeros: bool
+
+
+def differentiate(
+    fun: Loss, params: Params, options: Options
+) -> tuple[tuple[Scalar, PyTree], PyTree]:
+    layout = Layout("params", params)
+    views, dense_at = _sort_leaves(layout, options)
+    tables = {view: jnp.asarray(_boxes.unboxed(layout.leaves[i])) for i, view in views.items()}
+    dense = [layout.leaves[i] for i in dense_at]
+    traced = trace_loss(fun, layout, list(views), dense_at)
+    program = rewrite_loss(traced.jaxpr, list(tables), [f"params{layout.paths[i]}" for i in views])
+
+    def run(dense: list[Array], zeros: list[jax.Array]) -> tuple[jax.Array, tuple[list, list]]:
+        arrays = dict(tables)
+        results, ids = program.run(arrays, [*tables, *dense], zeros)
+        loss, *aux = materialize(arrays, results)
+        return loss, (aux, ids)
+
+    zeros = [site.zeros(tables[site.table]) for site in program.sites]
+    # allow_int admits the dtypes that are backed by integers, but have a tangent type of their own.
+    grad_fn = jax.value_and_grad(run, (0, 1), has_aux=True, allow_int=True)
+    check_closures(traced, grad_fn, dense, zeros)
+    (loss, (aux, ids)), (dense_grads, row_grads) = grad_fn(dense, zeros)
+
+    grads = replace([None] * len(layout.leaves), dense_at, dense_grads)
+    parts: dict[View, list[Batch]] = {view: [] for view in tables}
+    for site, listing, values in zip(program.sites, ids, row_grads, strict=True):
+        parts[site.table].append(_site_gradient(site, listing, values, tables[site.table]))
+    batches = [join(x) if x else _no_rows(view, tables[view]) for view, x in parts.items()]
+    if options.skip_zeros:
+        batches = [batch.without_zeros() for batch in batches]
+
+    @functools.cache
+    def late_zero(axes: Axes) -> jax.Array:
+        """Holds the update of a table back until all that read the old one is done."""
+        results = loss, aux, dense_grads, [(x.values, x.weights) for x in batches]
+        return after(mesh.vary(jnp.int32(0), axes), results)
+
+    for i, table, batch in zip(views, tables.values(), batches, strict=True):
+        late_ids = batch.ids + late_zero(mesh.varying_axes(jax.typeof(batch.ids)))
+        grads[i] = from_batch(batch.replace(ids=late_ids), table.shape, table.dtype)
+    return (loss, traced.rebuild_aux(aux)), layout.unflatten(grads)
+
+
+def _sort_leaves(layout: Layout, options: Options) -> tuple[dict[int, View], list[int]]:
+    """The tables by their positions, and the positions of the other leaves that have a gradient."""
+    views: dict[int, View] = {}
+    dense_at = []
+    is_table, row_axes = (
+        pick_tables(options.tables, layout),
+        pick_row_axes(options.row_axes, layout),
+    )
+    for i, (path, leaf) in enumerate(zip(layout.paths, layout.leaves, strict=True)):
+        refuse_reference(f"params{path}", leaf)
+        if is_table[i]:
+            shape = _checks.param_like(f"the table params{path}", leaf).shape
+            table_shape(f"the table params{path}", shape, row_axes[i])
+            views[i] = View(shape, row_axes[i], len(views))
+        elif is_differentiable(leaf):
+            dense_at.append(i)
+    return views, dense_at
+
+
+def _site_gradient(site: Site, listing: Listing, values: Rows, table: Table) -> Batch:
+    batch = Batch(listing.ids, values, listing.bags, listing.weights)
+    for _ in site.lengths:
+        batch = collapse(batch)
+    # Inside shard_map, jax.grad sums over the axes along which the param is the same everywhere.
+    shared = site.varying_axes - mesh.varying_axes(jax.typeof(table))
+    return gather_batch(batch, tuple(sorted(shared, key=str))) if shared else batch
+
+
+def _no_rows(view: View, table: Table) -> Batch:
+    return Batch(jnp.zeros(0, jnp.int32), jnp.zeros((0, *view.row_shape), table.dtype))

@@ -1,0 +1,78 @@
+"""Reading a view: some of its rows, with a site for each table behind them, or all of it."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._types import Array, Axes, Ids, Rows
+from jaxops.autodiff.program import Arrays, Listing, Operand, Site
+from jaxops.autodiff.views import Place, Route, View, rows_of
+from jaxops.kernels import mesh
+from jaxops.kernels.indexing import PAD
+from jaxops.kernels.read import read_rows
+from jaxops.tracing import jaxprs
+from jaxops.tracing.wide_tangent import wide_tangent_p
+
+
+class Reader:
+    """Reads `num_ids` rows of a view, for a result that varies along `axes`."""
+
+    def __init__(self, view: View, num_ids: int, axes: Axes, is_live: bool):
+        self.view, self.axes = view, axes
+        self._routes = view.leaves(only_trained=True) if is_live and not view.is_frozen else []
+        self.sites = [Site(table, num_ids, axes) for table, _ in self._routes]
+
+    def read(
+        self, arrays: Arrays, ids: Ids, is_listed: jax.Array, zeros: Sequence[Rows]
+    ) -> tuple[Rows, list[Listing]]:
+        """The rows at `ids`, which are in range, and what each site lists."""
+        own_zeros = dict(zip(self._routes, zeros, strict=True))
+        listed: dict[tuple[View, Route], Listing] = {}
+
+        def read(leaf: View, place: Place) -> Rows:
+            if not leaf.row_axes:
+                return mesh.retype(arrays[leaf])
+            table, key = jnp.asarray(arrays[leaf]), (leaf, place.route)
+            for eqn in place.transfers:
+                with jaxprs.context_of(eqn):
+                    (table,) = jaxprs.bind(eqn, [table])
+            with mesh.context_of(table):
+                rows = read_rows(table, mesh.retype(place.ids), leaf.row_axes)
+                rows = mesh.vary(rows, self.axes)
+                if key in own_zeros:
+                    # Subtracting keeps the sign of a zero in the table, which adding would lose.
+                    rows = rows - (-own_zeros[key])
+                    ids = mesh.retype(jnp.where(place.is_listed, place.ids, PAD))
+                    listed[key] = Listing(mesh.vary(ids, self.axes))
+            return mesh.retype(rows)
+
+        rows = rows_of(self.view, Place(ids, is_listed), read)
+        return rows, [listed[key] for key in self._routes]
+
+    def read_all(self, arrays: Arrays, zeros: Sequence[Rows]) -> tuple[jax.Array, list[Listing]]:
+        ids = jnp.arange(self.view.num_rows, dtype=jnp.int32)
+        rows, listed = self.read(arrays, ids, jnp.ones_like(ids, bool), zeros)
+        return rows.reshape(self.view.shape), listed
+
+
+def materialize(arrays: Arrays, values: Sequence[Operand]) -> list[Array]:
+    """`values`, with each view replaced by the whole array that it stands for."""
+    known = dict(arrays) if any(isinstance(x, View) for x in values) else {}
+
+    def whole(view: View) -> Array:
+        if view in known:
+            return known[view]
+        eqn = view.eqns[-1]
+        with jaxprs.context_of(eqn):
+            if view.step and view.step.is_cut:  # XLA may copy a table that it has to slice.
+                result = eqn.outvars[view.output].aval
+                reader = Reader(view, view.num_rows, mesh.varying_axes(result), is_live=False)
+                known[view] = mesh.retype(reader.read_all(arrays, [])[0], result)
+            elif eqn.primitive is wide_tangent_p:  # That changes no value.
+                known[view] = whole(view.operands[0])
+            else:
+                known[view] = jaxprs.bind(eqn, list(map(whole, view.operands)))[view.output]
+        return known[view]
+
+    return [whole(value) if isinstance(value, View) else value for value in values]

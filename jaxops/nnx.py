@@ -1,0 +1,85 @@
+"""Row-sparse gradients for flax nnx models. Importing this module needs flax."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxops._types import Leaf, PyTree, RowAxesSpec, Scalar, Tables
+from jaxops.autodiff import sparse_grad
+from jaxops.autodiff.loss import replace
+
+__all__ = ["value_and_sparse_grad"]
+
+_CONTEXT = "jaxops"
+
+
+def value_and_sparse_grad(
+    fun: Callable[..., Any],
+    tables: Tables,
+    *,
+    has_aux: bool = False,
+    row_axes: RowAxesSpec = 1,
+    skip_zeros: bool = False,
+) -> Callable[..., tuple[Any, nnx.State]]:
+    """`nnx.value_and_grad`, with a `RowSparse` gradient for each table.
+
+    Whatever `fun` changes in the nnx objects among its arguments, such as batch statistics and
+    random streams, is changed in the caller's. The arguments and errors are those of
+    `jaxops.value_and_sparse_grad`, and `tables` picks from the model's `nnx.Param`s.
+
+    Returns:
+        A function with the arguments of `fun`, the model first. It returns `(loss, grads)`, or
+        `((loss, aux), grads)`, where `grads` is like `nnx.state(model, nnx.Param)`.
+
+    Examples:
+        >>> model = nnx.Embed(1000, 2, rngs=nnx.Rngs(0))
+        >>> grad_fn = jaxops.nnx.value_and_sparse_grad(lambda m, ids: m(ids).sum(), "embedding")
+        >>> loss, grads = grad_fn(model, jnp.array([7, 3]))
+        >>> print(jax.tree.leaves(grads, jaxops.is_sparse)[0].indices)
+        [7 3]
+    """
+    options = {"row_axes": row_axes, "skip_zeros": skip_zeros}
+    differentiate = functools.partial(sparse_grad.value_and_sparse_grad, tables=tables, **options)
+    differentiate(fun, has_aux=has_aux)  # Checks the arguments now, and not at the first call.
+
+    @functools.wraps(fun, updated=())
+    @nnx.update_context(_CONTEXT)
+    def value_and_grad(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, nnx.State]:
+        leaves, treedef = jax.tree.flatten((args, kwargs), is_leaf=_is_stateful)
+        at = [i for i, leaf in enumerate(leaves) if _is_stateful(leaf)]
+        with nnx.split_context(_CONTEXT) as context:
+            graph, params, rest = context.split(model, nnx.Param, ...)
+            others = context.split([leaves[i] for i in at])
+
+        def pure(params: nnx.State) -> tuple[Scalar, PyTree]:
+            given = {id(x): i for i, x in enumerate(jax.tree.leaves((params, rest, others[1])))}
+            with nnx.merge_context(_CONTEXT, True) as context:
+                model, objects = context.merge(graph, params, rest), context.merge(*others)
+            args, kwargs = jax.tree.unflatten(treedef, replace(leaves, at, objects))
+            loss, aux = sparse_grad.check_result(fun(model, *args, **kwargs), has_aux)
+            with nnx.split_context(_CONTEXT) as context:
+                new_graph, state = context.split([model, objects, aux])
+            # A table must not come back as a result, which the update would have to wait for.
+            state = jax.tree.map(lambda x: _Unchanged(given[id(x)]) if id(x) in given else x, state)
+            return loss, (new_graph, state)
+
+        old = jax.tree.leaves((params, rest, others[1]))
+        (loss, (new_graph, state)), grads = differentiate(pure, has_aux=True)(params)
+        state = jax.tree.map(lambda x: old[x.position] if isinstance(x, _Unchanged) else x, state)
+        with nnx.merge_context(_CONTEXT, False) as context:
+            *_, aux = context.merge(new_graph, state)
+        return ((loss, aux) if has_aux else loss), grads
+
+    return value_and_grad
+
+
+class _Unchanged:
+    def __init__(self, position: int):
+        self.position = position
+
+
+def _is_stateful(x: Leaf) -> bool:
+    return isinstance(x, nnx.Object | nnx.Variable)
