@@ -29,7 +29,8 @@ inline void Prefetch(const void* start, int64_t bytes) {
 // Kernels compute with the first three, and can only move any of the float8 types.
 enum class Type { kFloat32, kBfloat16, kFloat16, kInt32, kFloat8, kOther };
 
-// A row-major array, with every axis but the first folded into `width`. A scalar is 1 x 1.
+// A row-major array, with its row axes folded into `rows` and the rest into `width`.
+// A scalar is 1 x 1.
 struct Array {
   char* data;
   int64_t rows;

@@ -39,29 +39,32 @@ Type TypeOf(ffi::DataType type) {
   }
 }
 
-Array View(const ffi::AnyBuffer& buffer) {
+Array View(const ffi::AnyBuffer& buffer, int64_t row_axes) {
   Array array{static_cast<char*>(buffer.untyped_data()), 1, 1, TypeOf(buffer.element_type())};
   const auto sizes = buffer.dimensions();
-  for (size_t axis = 0; axis < sizes.size(); ++axis) {
-    (axis == 0 ? array.rows : array.width) *= sizes[axis];
+  for (int64_t axis = 0; axis < static_cast<int64_t>(sizes.size()); ++axis) {
+    (axis < row_axes ? array.rows : array.width) *= sizes[axis];
   }
   return array;
 }
 
+// `row_axes` has, for each argument and then each result, how many of its axes count rows.
 ffi::Error Run(Kernel* kernel, ffi::ThreadPool& pool, ffi::RemainingArgs args,
-               ffi::RemainingRets results, ffi::Span<const int64_t> settings) try {
+               ffi::RemainingRets results, ffi::Span<const int64_t> settings,
+               ffi::Span<const int64_t> row_axes) try {
+  Require(row_axes.size() == args.size() + results.size(), "expected row_axes for each array");
   Call call{{}, {}, {settings.begin(), settings.end()}, num_threads, {}};
   if (call.num_threads == 0) call.num_threads = pool.num_threads();
   call.schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
   for (size_t i = 0; i < args.size(); ++i) {
     const auto buffer = args.get<ffi::AnyBuffer>(i);
     Require(buffer.has_value(), "an argument is not an array");
-    call.args.push_back(View(*buffer));
+    call.args.push_back(View(*buffer, row_axes[i]));
   }
   for (size_t i = 0; i < results.size(); ++i) {
     auto buffer = results.get<ffi::AnyBuffer>(i);
     Require(buffer.has_value(), "a result is not an array");
-    call.results.push_back(View(**buffer));
+    call.results.push_back(View(**buffer, row_axes[args.size() + i]));
   }
   kernel(call);
   return ffi::Error::Success();
@@ -79,9 +82,10 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
           .RemainingArgs()
           .RemainingRets()
           .Attr<ffi::Span<const int64_t>>("settings")
+          .Attr<ffi::Span<const int64_t>>("row_axes")
           .To([](ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
-                 ffi::Span<const int64_t> settings) {
-            return Run(kernel, pool, args, results, settings);
+                 ffi::Span<const int64_t> settings, ffi::Span<const int64_t> row_axes) {
+            return Run(kernel, pool, args, results, settings, row_axes);
           })
           .release();
   return handler->Call(frame);

@@ -41,8 +41,12 @@ def value_and_sparse_grad(
         >>> print(jax.tree.leaves(grads, jaxops.is_sparse)[0].indices)
         [7 3]
     """
-    options = {"row_axes": row_axes, "skip_zeros": skip_zeros}
-    differentiate = functools.partial(sparse_grad.value_and_sparse_grad, tables=tables, **options)
+
+    def differentiate(fun: Callable[..., Any], has_aux: bool) -> Callable[..., PyTree]:
+        return sparse_grad.value_and_sparse_grad(
+            fun, tables, has_aux=has_aux, row_axes=row_axes, skip_zeros=skip_zeros
+        )
+
     differentiate(fun, has_aux=has_aux)  # Checks the arguments now, and not at the first call.
 
     @functools.wraps(fun, updated=())

@@ -14,6 +14,7 @@ from jaxops._types import Array, Atom, Eqn, Ids, Jaxpr, Rows
 from jaxops.autodiff import row_wise
 from jaxops.autodiff.deferral import MAX_DEPTH, Capture
 from jaxops.autodiff.views import Place, Source, Step, View, rows_of
+from jaxops.kernels import mesh
 from jaxops.kernels.read import read_rows
 from jaxops.tracing import jaxprs
 from jaxops.tracing.flat import flatten
@@ -102,8 +103,10 @@ def _on_rows(
     rest = flat._replace(eqns=others, outvars=list(beside.values()))
 
     def run(ids: Ids, *operands: Array) -> Rows:
-        values = jaxprs.evaluate(rest, operands, lambda i, args: jaxprs.bind(others[i], args))
-        arrays = dict(zip(beside, values, strict=True))
+        values = jaxprs.evaluate(
+            rest, operands, lambda i, args: jaxprs.bind(others[i], [*map(mesh.retype, args)])
+        )
+        arrays = dict(zip(beside, map(mesh.retype, values), strict=True))
 
         def read(leaf: View, place: Place) -> Rows:
             if leaf not in arrays:

@@ -37,14 +37,14 @@ class Reader:
             for eqn in place.transfers:
                 with jaxprs.context_of(eqn):
                     (table,) = jaxprs.bind(eqn, [table])
+            ids = jnp.where(place.is_listed, place.ids, PAD)
             with mesh.context_of(table):
                 rows = read_rows(table, mesh.retype(place.ids), leaf.row_axes)
                 rows = mesh.vary(rows, self.axes)
                 if key in own_zeros:
                     # Subtracting keeps the sign of a zero in the table, which adding would lose.
                     rows = rows - (-own_zeros[key])
-                    ids = mesh.retype(jnp.where(place.is_listed, place.ids, PAD))
-                    listed[key] = Listing(mesh.vary(ids, self.axes))
+                    listed[key] = Listing(mesh.vary(mesh.retype(ids), self.axes))
             return mesh.retype(rows)
 
         rows = rows_of(self.view, Place(ids, is_listed), read)

@@ -8,14 +8,13 @@ from jaxops.kernels.indexing import scatter
 from jaxops.kernels.merge import merge
 from jaxops.kernels.primitive import Kernel, holds_floats
 from jaxops.kernels.read import read_rows
-from jaxops.kernels.stacks import count_rows, flat, row_axes_of
+from jaxops.kernels.stacks import count_rows, row_axes_of
 from jaxops.kernels.write import write_rows
 
 
 def add_rows(table: Table, batch: Batch) -> Table:
     """Adds to rows. Ids may repeat; a half-precision row is rounded once."""
-    own = flat(table, row_axes_of(table, batch.values))
-    return _KERNEL(own, *batch.operands(), is_merged=batch.is_merged)[0].reshape(table.shape)
+    return _KERNEL(table, *batch.operands(), is_merged=batch.is_merged)[0]
 
 
 def _reference(table: Table, *operands: Array, is_merged: bool) -> list[Table]:
@@ -34,6 +33,7 @@ _KERNEL = Kernel(
     reference=_reference,
     result_types=lambda table, *_, is_merged: [table],
     accepts=lambda table, ids, *rest, is_merged: holds_floats(table, rest[-1]) and ids.size > 0,
+    stacks=lambda table, *batch, is_merged: {0: row_axes_of(table, batch[-1])},
     in_place=lambda *_, is_merged: {0: 0},
     settings=lambda *_, is_merged: [is_merged],
 )

@@ -20,7 +20,7 @@ from jaxops.kernels.fusion import Fusion, fuse
 from jaxops.kernels.indexing import PAD
 from jaxops.kernels.merge import Merged, merge
 from jaxops.kernels.read import read_rows
-from jaxops.kernels.stacks import count_rows, flat
+from jaxops.kernels.stacks import count_rows
 from jaxops.kernels.update_rows import run_on_rows
 from jaxops.kernels.update_whole import run_on_whole
 from jaxops.kernels.write import write_rows
@@ -47,7 +47,7 @@ class Job(NamedTuple):
         return lax.expand_dims(rows, range(1, len(self.id_shape)))
 
     def without_rank(self, rows: Rows) -> Rows:
-        return lax.squeeze(rows, range(1, len(self.id_shape)))
+        return lax.squeeze(rows, range(1, len(self.id_shape))) if self.id_shape[1:] else rows
 
 
 class Touched(NamedTuple):
@@ -95,7 +95,7 @@ def update_rows(rule: Rule, jobs: Sequence[Job]) -> tuple[list[Done], PyTree]:
 
     def finish(job: Job, merged: Merged, plan: _Plan, length: int) -> Done:
         ids, tables, update = _write(job, merged, plan, values)
-        rows: Array = None if update is None else job.without_rank(update)[:length]
+        rows: Array = None if update is None else update[:length]
         is_merged = job.num_rows is not None
         return Done(job.tables | tables, Batch(ids[:length], rows, is_merged=is_merged))
 
@@ -159,19 +159,18 @@ def _write(
     if fusion := plan.fusion:
         # If XLA needs none of it, the merge above is dead code.
         is_needed = any(node in values for node in jax.tree.leaves(plan.seen))
-        batch = Batch(ids, merged.values, is_merged=True) if is_needed else job.grad
+        row = job.with_rank(merged.values).shape[1:]
         ids, stored, update = run_on_rows(
             fusion.program,
-            batch.replace(values=job.with_rank(batch.values)),
-            [job.with_rank(flat(job.tables[name], len(job.id_shape))) for name in fusion.tables],
-            _operands(fusion, values),
+            Batch(ids, merged.values, is_merged=True) if is_needed else job.grad,
+            [job.tables[name] for name in fusion.tables],
+            [job.without_rank(x) if x.shape[1:] == row else x for x in _operands(fusion, values)],
             job.num_rows,
+            len(job.id_shape),
         )
-        for name, table in zip(fusion.stored, stored, strict=True):
-            tables[name] = table.reshape(job.tables[name].shape)
-    unfused = jax.tree.map(values.get, plan.unfused)
-    for name, rows in unfused.rows.items():
-        tables[name] = write_rows(job.tables[name], ids, job.without_rank(rows))
+        tables = dict(zip(fusion.stored, stored, strict=True))
+    unfused = jax.tree.map(lambda node: job.without_rank(values[node]), plan.unfused)
+    tables |= {name: write_rows(job.tables[name], ids, x) for name, x in unfused.rows.items()}
     return ids, tables, update if unfused.update is None else unfused.update
 
 

@@ -49,6 +49,9 @@ class Kernel:
     """For each argument that the native kernel overwrites, the result that it becomes."""
     settings: Callable[..., Sequence[int]] = lambda *_, **__: ()
     """The integers that the native kernel gets beside the arrays."""
+    stacks: Callable[..., Mapping[int, int]] = lambda *_, **__: {}
+    """For each argument that is a table, how many of its axes count rows, if that may be over 1.
+    XLA would copy a table that was reshaped on its way to being overwritten."""
     on_cpu: Callable[..., Sequence[Array]] | None = None
     """Equals the reference, but suits XLA's CPU compiler better. It needs no derivative."""
     transposes: Mapping[int, Callable[..., Array]] = dataclasses.field(default_factory=dict)
@@ -94,8 +97,12 @@ class Kernel:
             return mlir.lower_fun(self.on_cpu or self._run_reference)(ctx, *args, **params)
         aliases = dict(self.in_place(*ctx.avals_in, **params))
         settings = np.array(self.settings(*ctx.avals_in, **params), np.int64)
+        stacks = self.stacks(*ctx.avals_in, **params)
+        row_axes = [stacks.get(i, 1) for i in range(len(args))] + [1] * len(ctx.avals_out)
+        for arg, result in aliases.items():
+            row_axes[len(args) + result] = row_axes[arg]
         lower = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases)
-        return lower(ctx, *args, settings=settings)
+        return lower(ctx, *args, settings=settings, row_axes=np.array(row_axes, np.int64))
 
     def _as_function_of(
         self, positions: Sequence[int], args: Sequence[Array], params: Mapping[str, object]

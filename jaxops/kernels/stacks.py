@@ -21,7 +21,7 @@ def row_axes_of(table: Table, rows: Rows) -> int:
 
 
 def flat(table: Table, row_axes: int) -> Table:
-    """The table with one row axis, unless it is on several devices, where that could move it."""
+    """A table to read with one row axis, unless it is sharded, where that could move it."""
     return table if row_axes == 1 or mesh.is_sharded(table) else lax.collapse(table, 0, row_axes)
 
 

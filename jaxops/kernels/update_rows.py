@@ -31,6 +31,7 @@ def run_on_rows(
     tables: Sequence[Table],
     operands: Sequence[jax.Array],
     num_rows: int | None,
+    row_axes: int = 1,
 ) -> tuple[Ids, list[Table], Rows | None]:
     """The merged ids, the table for each of the program's stores, and its update.
 
@@ -38,25 +39,29 @@ def run_on_rows(
     anything.
     """
     params = {"program": program, "num_rows": num_rows, "is_merged": batch.is_merged}
-    ids, *results = _KERNEL(*batch.operands(), *tables, *operands, **params)
+    ids, *results = _KERNEL(*batch.operands(), *tables, *operands, row_axes=row_axes, **params)
     return ids, results[: len(program.stores)], results[-1] if program.update else None
 
 
 def _after_merging(update: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
-    def run(*args: Array, program: Program, num_rows: int | None, is_merged: bool) -> list[Array]:
+    def run(
+        *args: Array, program: Program, num_rows: int | None, is_merged: bool, row_axes: int
+    ) -> list[Array]:
         batch = Batch.of(*args[:_NUM_BATCH_ARGS])
         ids, values = (batch.ids, batch.rows()) if is_merged else merge(batch, num_rows)[:2]
-        return update(program, ids, values, *args[_NUM_BATCH_ARGS:])
+        return update(program, row_axes, ids, values, *args[_NUM_BATCH_ARGS:])
 
     return run
 
 
-def _at_once(program: Program, ids: Ids, values: Rows, *arrays: jax.Array) -> list[jax.Array]:
+def _at_once(
+    program: Program, row_axes: int, ids: Ids, values: Rows, *arrays: jax.Array
+) -> list[jax.Array]:
     tables, operands = arrays[: program.num_tables], arrays[program.num_tables :]
     early = {
         source: table
         for table, source in program.stores
-        if (tables[table].dtype, tables[table].shape[1:]) == (jnp.float32, values.shape[1:])
+        if (tables[table].dtype, tables[table].shape[row_axes:]) == (jnp.float32, values.shape[1:])
         and program.is_replaced_by(table, source)
     }
     written: dict[int, Table] = {}
@@ -67,9 +72,12 @@ def _at_once(program: Program, ids: Ids, values: Rows, *arrays: jax.Array) -> li
         if index not in early or rows.shape != values.shape:
             return rows
         written[early[index]] = write_rows(tables[early[index]], ids, rows)
-        return gather(written[early[index]], ids)
+        return gather(written[early[index]], ids, row_axes)
 
-    rows = [(gather if i in early.values() else read_rows)(x, ids) for i, x in enumerate(tables)]
+    rows = [
+        (gather if i in early.values() else read_rows)(x, ids, row_axes)
+        for i, x in enumerate(tables)
+    ]
     new, update = run(program, values, rows, operands, write_early)
     late = {i: x for (i, _), x in zip(program.stores, new, strict=True) if i not in written}
     late_ids = after(ids, [rows[i] for i in late])
@@ -78,10 +86,12 @@ def _at_once(program: Program, ids: Ids, values: Rows, *arrays: jax.Array) -> li
     return results if update is None else [*results, update]
 
 
-def _in_chunks(program: Program, ids: Ids, values: Rows, *arrays: jax.Array) -> list[jax.Array]:
+def _in_chunks(
+    program: Program, row_axes: int, ids: Ids, values: Rows, *arrays: jax.Array
+) -> list[jax.Array]:
     length, chunk = ids.shape[0], max(_CHUNK_VALUES // max(math.prod(values.shape[1:]), 1), 2)
     if jax.export.is_symbolic_dim(length) or length <= 2 * chunk or mesh.is_on_mesh(values):
-        return _at_once(program, ids, values, *arrays)
+        return _at_once(program, row_axes, ids, values, *arrays)
     tables, operands = list(arrays[: program.num_tables]), arrays[program.num_tables :]
 
     def step(i: jax.Array, carry: PyTree) -> PyTree:
@@ -95,7 +105,9 @@ def _in_chunks(program: Program, ids: Ids, values: Rows, *arrays: jax.Array) -> 
 
         current = [changed.get(table, x) for table, x in enumerate(tables)]
         own_ids = jnp.where(is_new, part(ids), PAD)
-        _, *results = _at_once(program, own_ids, part(values), *current, *map(part, operands))
+        _, *results = _at_once(
+            program, row_axes, own_ids, part(values), *current, *map(part, operands)
+        )
         if update is not None:
             rows = jnp.where(per_row(is_new, update), results.pop(), part(update))
             update = lax.dynamic_update_slice_in_dim(update, rows, start, 0)
@@ -117,6 +129,15 @@ def _result_types(
     return types
 
 
+def _settings(
+    *avals: Aval, program: Program, num_rows: int | None, is_merged: bool, row_axes: int
+) -> list[int]:
+    inputs = list(avals[_NUM_BATCH_ARGS - 1 :])
+    for i in range(1, 1 + program.num_tables):
+        inputs[i] = jax.ShapeDtypeStruct(inputs[i].shape[row_axes - 1 :], inputs[i].dtype)
+    return [PAD if num_rows is None else num_rows, is_merged, *encode(program, inputs)]
+
+
 _KERNEL = Kernel(
     "update_rows",
     reference=_after_merging(_at_once),
@@ -125,10 +146,9 @@ _KERNEL = Kernel(
     in_place=lambda *_, program, **__: {
         _NUM_BATCH_ARGS + table: 1 + i for i, (table, _) in enumerate(program.stores)
     },
-    settings=lambda *avals, program, num_rows, is_merged: [
-        PAD if num_rows is None else num_rows,
-        is_merged,
-        *encode(program, avals[_NUM_BATCH_ARGS - 1 :]),
-    ],
+    settings=_settings,
+    stacks=lambda *_, program, row_axes, **__: {
+        _NUM_BATCH_ARGS + table: row_axes for table in range(program.num_tables)
+    },
     on_cpu=_after_merging(_in_chunks),
 )

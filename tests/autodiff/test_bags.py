@@ -179,12 +179,12 @@ def test_a_step_merges_its_ids_once(name, monkeypatch):
     ffi_lowering = jax.ffi.ffi_lowering
 
     def recording(target, **options):
-        def lower(ctx, *args, settings):
+        def lower(ctx, *args, settings, row_axes):
             on_table = "update" in target or ctx.avals_in[0].shape[:1] == (10**5,)
             flag = {"jaxops_add_v1": 0, "jaxops_update_rows_v1": 1}.get(target)
             if "group" in target or (on_table and flag is not None and not settings[flag]):
                 merges.append(target)
-            return ffi_lowering(target, **options)(ctx, *args, settings=settings)
+            return ffi_lowering(target, **options)(ctx, *args, settings=settings, row_axes=row_axes)
 
         return lower
 

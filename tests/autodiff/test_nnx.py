@@ -32,7 +32,7 @@ class Model(nnx.Module):
         return self.dropout(self.norm(self.embed(ids)) * self.again(ids + 1), rngs=rngs)
 
 
-def loss(model, ids, rngs=None, *, scale=1.0):
+def loss(model, ids, rngs=None, scale=1.0):
     return scale * jnp.sum(jnp.sin(model(ids, rngs)))
 
 
@@ -60,15 +60,15 @@ def test_dropout_statistics_and_shared_variables_advance_alike(wrap, has_own_rng
 
 
 def test_aux_new_attributes_and_changed_params_come_back():
-    def sowing(model):
-        model.sow(nnx.Intermediate, "seen", model.embed(IDS))
+    def changing(model):
+        model.seen = nnx.Intermediate(model.embed(IDS))
         model.norm.bias[...] += 1
         return loss(model, IDS), {"name": "x", "norm": model.norm, "rows": model.embed(IDS)}
 
     model = Model()
-    (_, aux), _ = value_and_sparse_grad(sowing, "embedding", has_aux=True)(model)
+    (_, aux), _ = value_and_sparse_grad(changing, "embedding", has_aux=True)(model)
     assert (aux["name"], aux["norm"]) == ("x", model.norm)
-    assert_close([aux["rows"], model.seen[0]], [model.embed(IDS)] * 2)
+    assert_close([aux["rows"], model.seen[...]], [model.embed(IDS)] * 2)
     assert model.norm.bias[...].tolist() == [1] * 8
 
 

@@ -44,7 +44,7 @@ WORK = {
     "scaled": lambda t, w: t * jnp.sqrt(t.shape[1]),
     "learned_scale": lambda t, w: t * w[0] + w[1, 0],
     "broadcast_by_hand": lambda t, w: t * jnp.broadcast_to(w[0], t.shape),
-    "tanh_in_bfloat16": lambda t, w: jnp.tanh(t).astype(jnp.bfloat16).astype(t.dtype),
+    "complex_modulus": lambda t, w: jnp.abs(t.astype(jnp.complex64) + 1j),
     "unit_norm": lambda t, w: t / jnp.linalg.norm(t, axis=-1, keepdims=True),
     "stopped_norm": lambda t, w: t / lax.stop_gradient(jnp.linalg.norm(t, axis=-1))[:, None],
     "einsum_norm": lambda t, w: t * lax.rsqrt(jnp.einsum("nd,nd->n", t, t))[:, None],

@@ -52,7 +52,8 @@ def call(name, args, results, settings, aliases):
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
     kernel = jax.ffi.ffi_call(target, types, input_output_aliases=aliases)
     # Results come back through the host, so that an error has to surface here.
-    return jax.device_get(kernel(*args, settings=np.array(settings, np.int64)))
+    row_axes = np.ones(len(args) + len(types), np.int64)
+    return jax.device_get(kernel(*args, settings=np.array(settings, np.int64), row_axes=row_axes))
 
 
 def assert_refused(*args, match=""):
