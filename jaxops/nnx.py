@@ -23,6 +23,7 @@ def value_and_sparse_grad(
     has_aux: bool = False,
     row_axes: RowAxesSpec = 1,
     skip_zeros: bool = False,
+    keep_sharded: bool = False,
 ) -> Callable[..., tuple[Any, nnx.State]]:
     """`nnx.value_and_grad`, with a `RowSparse` gradient for each table.
 
@@ -44,7 +45,12 @@ def value_and_sparse_grad(
 
     def differentiate(fun: Callable[..., Any], has_aux: bool) -> Callable[..., PyTree]:
         return sparse_grad.value_and_sparse_grad(
-            fun, tables, has_aux=has_aux, row_axes=row_axes, skip_zeros=skip_zeros
+            fun,
+            tables,
+            has_aux=has_aux,
+            row_axes=row_axes,
+            skip_zeros=skip_zeros,
+            keep_sharded=keep_sharded,
         )
 
     differentiate(fun, has_aux=has_aux)  # Checks the arguments now, and not at the first call.

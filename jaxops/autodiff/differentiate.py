@@ -24,6 +24,7 @@ from jaxops.autodiff.views import View
 from jaxops.kernels import mesh
 from jaxops.kernels.after import after
 from jaxops.kernels.batch import Batch, collapse, join
+from jaxops.kernels.split import split_of
 from jaxops.sparse.collectives import gather_batch
 from jaxops.sparse.row_sparse import from_batch
 from jaxops.sparse.shapes import table_shape
@@ -33,6 +34,7 @@ class Options(NamedTuple):
     tables: Tables
     row_axes: RowAxesSpec
     skip_zeros: bool
+    keep_sharded: bool
 
 
 def differentiate(
@@ -43,7 +45,8 @@ def differentiate(
     tables = {view: jnp.asarray(_boxes.unboxed(layout.leaves[i])) for i, view in views.items()}
     dense = [layout.leaves[i] for i in dense_at]
     traced = trace_loss(fun, layout, list(views), dense_at)
-    program = rewrite_loss(traced.jaxpr, list(tables), [f"params{layout.paths[i]}" for i in views])
+    names = [f"params{layout.paths[i]}" for i in views]
+    program = rewrite_loss(traced.jaxpr, list(tables), names)
 
     def run(dense: list[Array], zeros: list[jax.Array]) -> tuple[jax.Array, tuple[list, list]]:
         arrays = dict(tables)
@@ -88,9 +91,10 @@ def _sort_leaves(layout: Layout, options: Options) -> tuple[dict[int, View], lis
     for i, (path, leaf) in enumerate(zip(layout.paths, layout.leaves, strict=True)):
         refuse_reference(f"params{path}", leaf)
         if is_table[i]:
-            shape = _checks.param_like(f"the table params{path}", leaf).shape
-            table_shape(f"the table params{path}", shape, row_axes[i])
-            views[i] = View(shape, row_axes[i], len(views))
+            table = _checks.param_like(f"the table params{path}", leaf)
+            table_shape(f"the table params{path}", table.shape, row_axes[i])
+            split = split_of(table, row_axes[i]) if options.keep_sharded else None
+            views[i] = View(table.shape, row_axes[i], len(views), split=split)
         elif is_differentiable(leaf):
             dense_at.append(i)
     return views, dense_at

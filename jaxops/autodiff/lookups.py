@@ -59,11 +59,14 @@ def lookup(eqn: Eqn, view: View, is_live: bool) -> Program | None:
     reader = Reader(view, found.num_ids, mesh.varying_axes(result), is_live)
 
     def run(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
-        read = found.plan(*map(mesh.retype, materialize(arrays, args[1:])))
-        rows, listed = reader.read(arrays, read.ids, read.is_listed, zeros)
-        if not view.is_plain:  # Params in the work that waited lose that gradient too.
-            rows = jnp.where(per_row(read.is_listed, rows), rows, lax.stop_gradient(rows))
-        return [mesh.retype(read.finish(rows), result)], listed
+        operands = materialize(arrays, args[1:])
+        with reader.context():
+            read = found.plan(*map(mesh.retype, operands))
+            rows, listed = reader.read(arrays, read.ids, read.is_listed, zeros)
+            if not view.is_plain:  # Params in the work that waited lose that gradient too.
+                rows = jnp.where(per_row(read.is_listed, rows), rows, lax.stop_gradient(rows))
+            value = read.finish(rows)
+        return [mesh.retype(value, result)], listed
 
     return Program(run, [None], reader.sites)
 

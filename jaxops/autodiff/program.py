@@ -5,9 +5,10 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxops import _dtypes
-from jaxops._types import Array, Axes, Eqn, Ids, Rows, Table
+from jaxops._types import Array, Axes, Eqn, Ids, Rows, Shape, Table
 from jaxops.autodiff.views import View
 from jaxops.kernels import mesh
 from jaxops.kernels.indexing import PAD
@@ -45,17 +46,23 @@ class Site(NamedTuple):
     has_weights: bool = False
 
     def zeros(self, table: Table) -> Rows:
-        is_pooled = self.num_bags is not None
-        shape = (*self.lengths, self.num_bags if is_pooled else self.num_ids, *self.table.row_shape)
-        # Zeros that did not vary with the ids would have their gradients summed over devices.
-        zeros = jnp.zeros(shape, _dtypes.wide(table.dtype) if is_pooled else table.dtype)
-        return mesh.vary(zeros, self.varying_axes)
+        if self.num_bags is None:
+            return self._full(self.num_ids, self.table.row_shape, 0, table.dtype)
+        return self._full(self.num_bags, self.table.row_shape, 0, _dtypes.wide(table.dtype))
 
     def nothing(self) -> Listing:
         """What it lists in a branch that is not taken."""
-        ids = mesh.vary(jnp.full((*self.lengths, self.num_ids), PAD, jnp.int32), self.varying_axes)
+        ids = self._full(self.num_ids, (), PAD, jnp.int32)
         weights = jnp.zeros_like(ids, jnp.float32) if self.has_weights else None
         return Listing(ids, None if self.num_bags is None else ids, weights)
+
+    def _full(self, length: int, row_shape: Shape, fill: int, dtype: DTypeLike) -> jax.Array:
+        split = self.table.split
+        shape = (*self.lengths, split.rounded_up(length) if split else length, *row_shape)
+        sharding = split and split.sharding(len(self.lengths))
+        filled = jnp.broadcast_to(jnp.asarray(fill, dtype), shape, out_sharding=sharding)
+        # Zeros that did not vary with the ids would have their gradients summed over devices.
+        return mesh.vary(filled, self.varying_axes)
 
 
 class Program(NamedTuple):

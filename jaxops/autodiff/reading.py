@@ -1,5 +1,6 @@
 """Reading a view: some of its rows, with a site for each table behind them, or all of it."""
 
+import contextlib
 from collections.abc import Sequence
 
 import jax
@@ -37,18 +38,30 @@ class Reader:
             for eqn in place.transfers:
                 with jaxprs.context_of(eqn):
                     (table,) = jaxprs.bind(eqn, [table])
-            ids = jnp.where(place.is_listed, place.ids, PAD)
+            ids = place.ids, jnp.where(place.is_listed, place.ids, PAD)
+            place_ids = leaf.split.placed if leaf.split else mesh.retype
+            if leaf.split:
+                ids = leaf.split.padded(ids[0], PAD), leaf.split.padded(ids[1], PAD)
             with mesh.context_of(table):
-                rows = read_rows(table, mesh.retype(place.ids), leaf.row_axes)
-                rows = mesh.vary(rows, self.axes)
+                rows = mesh.vary(read_rows(table, place_ids(ids[0]), leaf.row_axes), self.axes)
                 if key in own_zeros:
                     # Subtracting keeps the sign of a zero in the table, which adding would lose.
                     rows = rows - (-own_zeros[key])
-                    listed[key] = Listing(mesh.vary(mesh.retype(ids), self.axes))
-            return mesh.retype(rows)
+                    listed[key] = Listing(mesh.vary(place_ids(ids[1]), self.axes))
+            rows = mesh.retype(rows)
+            return rows[: len(place.ids)] if leaf.split else rows
 
         rows = rows_of(self.view, Place(ids, is_listed), read)
         return rows, [listed[key] for key in self._routes]
+
+    def context(self) -> contextlib.AbstractContextManager[object]:
+        """Where rows are to stay split, it leaves their placing to the compiler.
+
+        JAX hands a sharded lookup's ids over in such a context, with no sharding in their type.
+        """
+        splits = (leaf.split for leaf, _ in self.view.leaves(only_trained=False) if leaf.split)
+        split = next(splits, None)
+        return mesh.automatic(split.mesh) if split else contextlib.nullcontext()
 
     def read_all(self, arrays: Arrays, zeros: Sequence[Rows]) -> tuple[jax.Array, list[Listing]]:
         ids = jnp.arange(self.view.num_rows, dtype=jnp.int32)

@@ -20,6 +20,7 @@ def value_and_sparse_grad(
     has_aux: bool = False,
     row_axes: RowAxesSpec = 1,
     skip_zeros: bool = False,
+    keep_sharded: bool = False,
 ) -> Callable[..., tuple[Any, PyTree]]:
     """`jax.value_and_grad`, with a `RowSparse` gradient for each table.
 
@@ -36,6 +37,8 @@ def value_and_sparse_grad(
             for the tables that it does not name. A `[fields, rows, width]` stack needs 2.
         skip_zeros: Whether to leave out a lookup whose gradient is all zero, so that masked padding
             and frozen rows get no weight decay and no momentum.
+        keep_sharded: Whether each device keeps only the gradient of its own part of the batch. It
+            applies to a table whose rows, and not its columns, are split over an Explicit mesh.
 
     Returns:
         A function with the arguments of `fun` that returns `(loss, grads)`, or
@@ -61,7 +64,12 @@ def value_and_sparse_grad(
     if not callable(fun):
         raise TypeError(f"fun must be callable, but is a {type(fun).__name__}")
     has_aux = _checks.flag("has_aux", has_aux)
-    options = Options(tables, check_row_axes(row_axes), _checks.flag("skip_zeros", skip_zeros))
+    options = Options(
+        tables,
+        check_row_axes(row_axes),
+        _checks.flag("skip_zeros", skip_zeros),
+        _checks.flag("keep_sharded", keep_sharded),
+    )
 
     @functools.wraps(fun, updated=())
     def value_and_grad(params: Params, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
@@ -81,6 +89,7 @@ def sparse_grad(
     has_aux: bool = False,
     row_axes: RowAxesSpec = 1,
     skip_zeros: bool = False,
+    keep_sharded: bool = False,
 ) -> Callable[..., PyTree]:
     """`jax.grad`, with a `RowSparse` gradient for each table. See `value_and_sparse_grad`.
 
@@ -93,7 +102,12 @@ def sparse_grad(
         [0. 0. 3. 0.]
     """
     value_and_grad = value_and_sparse_grad(
-        fun, tables, has_aux=has_aux, row_axes=row_axes, skip_zeros=skip_zeros
+        fun,
+        tables,
+        has_aux=has_aux,
+        row_axes=row_axes,
+        skip_zeros=skip_zeros,
+        keep_sharded=keep_sharded,
     )
 
     @functools.wraps(fun, updated=())

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxops._types import Eqn, Ids, Rows, Shape
 from jaxops.autodiff import liveness
+from jaxops.kernels.split import Split
 from jaxops.tracing.primitives import Trait, has, has_tangent
 
 
@@ -53,6 +54,8 @@ class View:
     eqns: tuple[Eqn, ...] = ()
     """The calls around the operation, and last, the operation."""
     output: int = 0
+    split: Split | None = None
+    """For a table, how the rows that are read of it are to stay split over devices."""
 
     @property
     def num_rows(self) -> int:

@@ -13,6 +13,7 @@ from jaxops import _dtypes
 from jaxops._types import Array, Ids, Rows
 from jaxops.kernels import mesh
 from jaxops.kernels.indexing import PAD, gather, is_row, per_row, zero_padding
+from jaxops.kernels.split import Split, split_axis, split_of
 
 
 @jax.tree_util.register_dataclass
@@ -28,7 +29,8 @@ class Batch:
     weights: jax.Array | None = None
     """For each id, a float32 factor of its row."""
     is_merged: bool = dataclasses.field(default=False, metadata={"static": True})
-    """Whether the ids are distinct rows of the table, and then `PAD`."""
+    """Whether the ids are distinct rows of the table, and then `PAD`. In a batch that is split over
+    devices, `PAD` may be anywhere."""
 
     @property
     def is_plain(self) -> bool:
@@ -66,6 +68,11 @@ class Batch:
         if self.weights is not None:
             is_kept &= self.weights != 0
         return self.replace(ids=jnp.where(is_kept, self.ids, PAD), is_merged=False)
+
+    def spread(self, split: Split) -> "Batch":
+        """The same sum, with a row for each id, and a part on each device."""
+        rows = self.values if self.is_plain else jax.tree.map(mesh.replicate, self).rows()
+        return Batch(split.spread(self.ids, PAD), split.spread(rows, 0), is_merged=self.is_merged)
 
     def operands(self) -> tuple[Array, ...]:
         """As csrc/batch.h takes it."""
@@ -108,6 +115,8 @@ def join(batches: Sequence[Batch]) -> Batch:
 
     if len(batches) == 1:
         return batches[0]
+    if len(splits := {split_of(batch.ids) for batch in batches}) == 1 and (split := splits.pop()):
+        return split.map(lambda *parts: join(parts))(*(batch.spread(split) for batch in batches))
     values = [batch.values for batch in batches]
     if len({x.dtype for x in values}) > 1:
         values = list(map(_dtypes.widen, values))
@@ -123,6 +132,8 @@ def join(batches: Sequence[Batch]) -> Batch:
 def collapse(stack: Batch) -> Batch:
     """All the rows of batches that are stacked, as by `scan`. Only its innermost axis goes."""
     axis = stack.ids.ndim - 2
+    if split_axis(stack.ids) == axis + 1 and (split := split_of(stack.ids, axis + 2)):
+        return split.map(collapse, split.spec(axis))(stack)
     if stack.bags is not None:
         num_bags = stack.values.shape[axis + 1]
         offsets = num_bags * lax.broadcasted_iota(jnp.int32, stack.bags.shape, axis)

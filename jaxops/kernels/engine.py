@@ -4,6 +4,7 @@ The rule is traced, and its row-wise end becomes a vector program that does all 
 XLA computes the rest, and rows are merged and read on their own only if that needs them.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -18,8 +19,9 @@ from jaxops.kernels.after import after
 from jaxops.kernels.batch import Batch
 from jaxops.kernels.fusion import Fusion, fuse
 from jaxops.kernels.indexing import PAD
-from jaxops.kernels.merge import Merged, merge
+from jaxops.kernels.merge import Merged, merge, merge_apart
 from jaxops.kernels.read import read_rows
+from jaxops.kernels.split import Split, split_of
 from jaxops.kernels.stacks import count_rows
 from jaxops.kernels.update_rows import run_on_rows
 from jaxops.kernels.update_whole import run_on_whole
@@ -42,6 +44,14 @@ class Job(NamedTuple):
     def num_rows(self) -> int | None:
         return count_rows(self.id_shape, len(self.id_shape))
 
+    @property
+    def split(self) -> Split | None:
+        """How the gradient is split over devices, if the rows of all the arrays are split alike."""
+        split = split_of(self.grad.ids)
+        is_fixed = isinstance(self.grad.ids.shape[0], int) and self.grad.ids.shape[0] > 0
+        is_alike = all(split_of(x, len(self.id_shape)) == split for x in self.tables.values())
+        return split if is_fixed and is_alike else None
+
     def with_rank(self, rows: Rows) -> Rows:
         """The rows with an axis of size 1 for each row axis but the first."""
         return lax.expand_dims(rows, range(1, len(self.id_shape)))
@@ -51,7 +61,7 @@ class Job(NamedTuple):
 
 
 class Touched(NamedTuple):
-    """What a rule sees of a job. Only the first `size` rows are real, and the rest is padding.
+    """What a rule sees of a job. Some rows are only padding.
 
     Rows have the rank of their table, so that a rule that goes by rank treats both alike.
     """
@@ -59,7 +69,7 @@ class Touched(NamedTuple):
     grad: Rows
     """The sum for each distinct id, at least float32."""
     rows: dict[str, Rows]
-    size: jax.Array
+    is_real: jax.Array
 
 
 class Change(NamedTuple):
@@ -84,8 +94,28 @@ def update_rows(rule: Rule, jobs: Sequence[Job]) -> tuple[list[Done], PyTree]:
     """Runs the rule on the listed rows, each listed once. Passes the rule's second result on."""
     for table in (x for job in jobs for x in job.tables.values()):
         _checks.on_device("a table, or a slot of its optimizer,", table)
+    if not any(splits := [job.split for job in jobs]):
+        return _update_rows(rule, jobs, splits)
+    try:
+        return _update_rows(rule, jobs, splits)
+    except Exception as error:
+        # An optimizer may be written so that JAX cannot type it for split rows, as with a vdot.
+        result = _update_rows(rule, jobs, [None] * len(jobs))
+        warnings.warn(
+            f"this optimizer cannot run on sharded rows, so every device gets them all: {error}",
+            stacklevel=1,
+        )
+        return result
+
+
+def _update_rows(
+    rule: Rule, jobs: Sequence[Job], splits: Sequence[Split | None]
+) -> tuple[list[Done], PyTree]:
     lengths, jobs = [job.grad.ids.shape[0] for job in jobs], list(map(_lengthened, jobs))
-    merged = [merge(job.grad, job.num_rows) for job in jobs]
+    merged = [
+        merge_apart(job.grad, job.num_rows, split) if split else merge(job.grad, job.num_rows)
+        for job, split in zip(jobs, splits, strict=True)
+    ]
     touched = list(map(_touched, jobs, merged))
     can_fuse = not any(map(mesh.is_sharded, jax.tree.leaves(touched)))
     graph = Graph(rule, touched, open_calls=can_fuse)
@@ -95,9 +125,9 @@ def update_rows(rule: Rule, jobs: Sequence[Job]) -> tuple[list[Done], PyTree]:
 
     def finish(job: Job, merged: Merged, plan: _Plan, length: int) -> Done:
         ids, tables, update = _write(job, merged, plan, values)
-        rows: Array = None if update is None else update[:length]
+        rows: Array = None if update is None else _cut(update, length)
         is_merged = job.num_rows is not None
-        return Done(job.tables | tables, Batch(ids[:length], rows, is_merged=is_merged))
+        return Done(job.tables | tables, Batch(_cut(ids, length), rows, is_merged=is_merged))
 
     return list(map(finish, jobs, merged, plans, lengths)), jax.tree.map(values.get, rest)
 
@@ -126,7 +156,9 @@ def update_whole(
 
 def _touched(job: Job, merged: Merged) -> Touched:
     rows = {name: read_rows(x, merged.ids, len(job.id_shape)) for name, x in job.tables.items()}
-    return Touched(job.with_rank(merged.values), jax.tree.map(job.with_rank, rows), merged.size)
+    return Touched(
+        job.with_rank(merged.values), jax.tree.map(job.with_rank, rows), merged.ids != PAD
+    )
 
 
 class _Plan(NamedTuple):
@@ -183,6 +215,10 @@ def padded_length(ids: Ids) -> int:
     """How many rows a rule sees for these ids."""
     length, is_symbolic = ids.shape[0], bool(jax.export.is_symbolic_dim(ids.shape[0]))
     return length if is_symbolic else max(length, _MIN_LENGTH)
+
+
+def _cut(x: jax.Array, length: int) -> jax.Array:
+    return x if x.shape[0] == length else x[:length]
 
 
 def _lengthened(job: Job) -> Job:

@@ -6,14 +6,16 @@ from jax import lax
 
 from jaxops._types import Ids
 from jaxops.kernels.buckets import EMPTY, probe_sequence
-from jaxops.kernels.indexing import PAD, gather
+from jaxops.kernels.indexing import PAD
 from jaxops.kernels.primitive import Kernel
+from jaxops.kernels.read import read_rows
+from jaxops.kernels.split import split_of
 
 
 def find(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
     """Where each of the distinct `ids` is or would go in `held`, and the size it would then have.
 
-    New ids follow the first `size`, in order. `PAD` gets `PAD`.
+    New ids follow the first `size`, in order unless they are split over devices. `PAD` gets `PAD`.
     """
     positions, new_size = _KERNEL(buckets, held, size, ids)
     return positions, new_size
@@ -23,8 +25,8 @@ def _reference(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tupl
     start, stride = probe_sequence(ids, len(buckets))
 
     def misses(bucket: jax.Array) -> jax.Array:
-        position = gather(buckets, bucket)
-        return (position != EMPTY) & (gather(held, position) != ids) & (ids != PAD)
+        position = read_rows(buckets, bucket)
+        return (position != EMPTY) & (read_rows(held, position) != ids) & (ids != PAD)
 
     def probe(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         bucket, is_open = carry
@@ -32,10 +34,32 @@ def _reference(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tupl
         return bucket, misses(bucket)
 
     bucket, _ = lax.while_loop(lambda carry: carry[1].any(), probe, (start, misses(start)))
-    found = jnp.where(ids == PAD, EMPTY, gather(buckets, bucket))
+    found = jnp.where(ids == PAD, EMPTY, read_rows(buckets, bucket))
     is_new = (found == EMPTY) & (ids != PAD)
-    positions = jnp.where(is_new, size + jnp.cumsum(is_new, dtype=jnp.int32) - 1, found)
+    positions = jnp.where(is_new, size + _ranks(is_new), found)
     return positions, size + jnp.sum(is_new, dtype=jnp.int32)
+
+
+def _ranks(is_new: jax.Array) -> jax.Array:
+    """Numbers the true entries from 0."""
+    if not (split := split_of(is_new)):
+        return jnp.cumsum(is_new, dtype=jnp.int32) - 1
+
+    # Devices take turns. A run of numbers would send all of one device's rows to one owner.
+    def on_each_device(is_new: jax.Array) -> jax.Array:
+        turns = jnp.cumsum(is_new, dtype=jnp.int32) - 1
+        counts = lax.all_gather(turns[-1] + 1, split.axes)
+        is_earlier = jnp.arange(split.size) < lax.axis_index(split.axes)
+
+        def taking_part(counts: jax.Array) -> jax.Array:
+            """For each turn, how many of these devices have an entry."""
+            ended = jnp.zeros(len(turns) + 1, jnp.int32).at[counts].add(1)
+            return lax.cumsum(ended, reverse=True)[1:]
+
+        sizes, earlier = taking_part(counts), taking_part(jnp.where(is_earlier, counts, 0))
+        return read_rows(jnp.cumsum(sizes) - sizes + earlier, turns)
+
+    return split.map(on_each_device)(is_new)
 
 
 _KERNEL = Kernel(

@@ -27,7 +27,6 @@ def group(ids: Ids, num_rows: int | None) -> Groups:
 
 def groups_of_distinct(ids: Ids) -> Groups:
     """`group`, for ids that have been through it."""
-    ids = mesh.replicate(ids)
     target = jnp.where(ids == PAD, PAD, jnp.arange(ids.shape[0], dtype=jnp.int32))
     return Groups(ids, target, jnp.sum(ids != PAD, dtype=jnp.int32))
 
@@ -43,7 +42,8 @@ def _reference(ids: Ids, *, num_rows: int) -> Groups:
     is_first = (first == jnp.arange(length, dtype=jnp.int32)) & (ids != PAD)
     seen = jnp.cumsum(is_first, dtype=jnp.int32)
     target = jnp.where(ids == PAD, PAD, gather(seen, first) - 1)
-    return Groups(scatter(jnp.full_like(ids, PAD), target, "set", ids), target, seen[-1])
+    distinct = scatter(jnp.full_like(ids, PAD), jnp.where(is_first, target, PAD), "set", ids)
+    return Groups(distinct, target, seen[-1])
 
 
 def first_by_hashing(ids: Ids) -> Ids:

@@ -1,9 +1,11 @@
 """Summing the rows of equal ids."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 
 from jaxops import _dtypes
@@ -11,26 +13,75 @@ from jaxops._types import Array, Aval, Ids, Rows
 from jaxops.kernels import mesh
 from jaxops.kernels.batch import Batch
 from jaxops.kernels.group import group
-from jaxops.kernels.indexing import PAD, scatter, zero_padding
+from jaxops.kernels.indexing import PAD, gather, mix, scatter, zero_padding
 from jaxops.kernels.primitive import Kernel, holds_floats
+from jaxops.kernels.routing import Round, travel
+from jaxops.kernels.split import Split, split_of
 
 
 class Merged(NamedTuple):
-    """Distinct ids in order of first appearance, then `PAD`; their sums, at least float32."""
+    """Distinct ids and `PAD`, and their sums, which are at least float32, and 0 for `PAD`."""
 
     ids: Ids
     values: Rows
-    size: jax.Array
 
 
 def merge(batch: Batch, num_rows: int | None) -> Merged:
-    """Sums the rows of equal ids, and drops those out of range. The length stays."""
-    if batch.is_merged:
+    """Sums the rows of equal ids, and drops those out of range. The length stays.
+
+    Ids come in order of first appearance, and then `PAD`.
+    """
+    if batch.is_merged and not split_of(batch.ids):
         ids, rows = mesh.replicate(batch.ids), _dtypes.widen(mesh.replicate(batch.rows()))
-        return Merged(ids, zero_padding(ids, rows), jnp.sum(ids != PAD, dtype=jnp.int32))
+        return Merged(ids, zero_padding(ids, rows))
     groups = group(batch.ids, num_rows)
     (sums,) = _KERNEL(*batch.replace(ids=groups.target).operands())
-    return Merged(groups.ids, sums, groups.size)
+    return Merged(groups.ids, sums)
+
+
+def merge_apart(batch: Batch, num_rows: int | None, split: Split) -> Merged:
+    """`merge`, for a batch that stays split. Each id is left on the first device that lists it."""
+    batch = batch.spread(split)
+    if batch.is_merged:
+        return Merged(batch.ids, zero_padding(batch.ids, _dtypes.widen(batch.values)))
+    return _routed((split, num_rows), batch.ids, batch.values)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@jax.jit(static_argnums=0)
+def _routed(static: tuple[Split, int | None], ids: Ids, values: Rows) -> Merged:
+    split, num_rows = static
+
+    def on_each_device(ids: Ids, values: Rows) -> Merged:
+        own = merge(Batch(ids, values), num_rows)
+
+        def serve(round: Round, result: Merged) -> Merged:
+            asked = round.send(own.ids, PAD)
+            target = group(asked, None).target
+            (sums,) = _KERNEL(*Batch(target, round.send(own.values)).operands())
+            seen = lax.cummax(jnp.where(target == PAD, -1, target))
+            is_first = seen > jnp.pad(seen[:-1], (1, 0), constant_values=-1)
+            answers = Merged(jnp.where(is_first, asked, PAD), gather(sums, target))
+            return jax.tree.map(round.reply, answers, result)
+
+        # Any device will do for the sum. A hash spreads the work whatever the ids are.
+        owners = (mix(own.ids.astype(jnp.uint32)) % split.size).astype(jnp.int32)
+        ids, sums = travel(split, own.ids, owners, serve, own)
+        return Merged(ids, zero_padding(ids, sums))
+
+    return split.map(on_each_device)(ids, values)
+
+
+@_routed.defjvp
+def _(static: tuple[Split, int | None], primals: Array, tangents: Array) -> tuple[Merged, Merged]:
+    """A loop of rounds has no reverse derivative."""
+    result, length = _routed(static, *primals), len(primals[0])
+    target = group(
+        jnp.concatenate([*map(mesh.replicate, (result.ids, primals[0]))]), static[1]
+    ).target
+    slope = _dtypes.widen(mesh.replicate(tangents[1]))
+    sums = gather(scatter(jnp.zeros_like(slope), target[length:], "add", slope), target[:length])
+    return result, Merged(tangents[0], zero_padding(result.ids, static[0].spread(sums, 0)))
 
 
 def _reference(*operands: Array) -> list[Rows]:

@@ -5,7 +5,7 @@ import contextlib
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxops._types import Array, Aval, Axes, Scalar, Table
@@ -33,6 +33,12 @@ def context_of(x: Array) -> contextlib.AbstractContextManager[object]:
     """The mesh context that `x` was typed in."""
     mesh = _mesh_of(x)
     return jax.sharding.use_abstract_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext()
+
+
+def automatic(mesh: AbstractMesh) -> contextlib.AbstractContextManager[object]:
+    """The context in which the compiler places arrays on this mesh."""
+    types = dict.fromkeys(mesh.axis_names, AxisType.Auto)
+    return jax.sharding.use_abstract_mesh(mesh.update_axis_types(types))
 
 
 def table_sharding(table: Table) -> NamedSharding | None:

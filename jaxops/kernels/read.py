@@ -5,16 +5,36 @@ from jax import lax
 
 from jaxops._types import Ids, Rows, Table
 from jaxops.kernels import mesh
+from jaxops.kernels.group import group
 from jaxops.kernels.indexing import gather, per_row
 from jaxops.kernels.primitive import Kernel, can_move
+from jaxops.kernels.routing import Round, Shards, routed
+from jaxops.kernels.split import shared_split
 from jaxops.kernels.stacks import flat
 
 
 def read_rows(table: Table, ids: Ids, row_axes: int = 1) -> Rows:
     """`table[ids]`. An id out of range reads some row."""
+    if split := shared_split(table, ids, row_axes):
+        return _routed(Shards.of(split, table, row_axes), table, ids)
     if row_axes > 1 and mesh.is_sharded(table):
         return gather(table, ids, row_axes)
     return _KERNEL(flat(table, row_axes), ids)[0]
+
+
+@routed(lambda shards, table, ids: gather(table, mesh.replicate(ids), len(shards.id_shape)))
+def _routed(shards: Shards, table: Table, ids: Ids) -> Rows:
+    row_axes = len(shards.id_shape)
+
+    def on_each_device(shard: Table, ids: Ids) -> Rows:
+        def serve(round: Round, asked: Ids, rows: Rows) -> Rows:
+            return round.reply(read_rows(shard, asked, row_axes), rows)
+
+        groups = group(ids, shards.num_rows)
+        rows = jnp.zeros((*ids.shape, *shard.shape[row_axes:]), shard.dtype)
+        return read_rows(shards.visit(groups.ids, serve, rows), groups.target)
+
+    return shards.split.map(on_each_device)(table, ids)
 
 
 def _on_cpu(table: Table, ids: Ids) -> list[Rows]:

@@ -12,8 +12,10 @@ import numpy as np
 from jax import lax
 
 from jaxops._types import Ids, Rows, Table
-from jaxops.kernels.indexing import gather, per_row
+from jaxops.kernels import mesh
+from jaxops.kernels.indexing import gather, mix, per_row
 from jaxops.kernels.primitive import Kernel, holds_floats
+from jaxops.kernels.read import read_rows
 from jaxops.kernels.stacks import flat, row_axes_of
 
 _GOLDEN = np.uint32(0x9E3779B9)
@@ -23,13 +25,17 @@ def make_key(*numbers: jax.Array | int) -> jax.Array:
     """An int32 that depends on each of the 32-bit numbers."""
     key = jnp.uint32(0)
     for number in numbers:
-        key = _mix((key + _GOLDEN) ^ jnp.asarray(number).astype(jnp.uint32))
+        key = mix((key + _GOLDEN) ^ jnp.asarray(number).astype(jnp.uint32))
     return key.astype(jnp.int32)
 
 
 def round_rows(table: Table, ids: Ids, update: Rows, key: jax.Array) -> Rows:
     """The float32 update of distinct rows, rounded. For `PAD`, the result may be anything."""
-    return _KERNEL(flat(table, row_axes_of(table, update)), ids, update, key)[0]
+    row_axes = row_axes_of(table, update)
+    if mesh.is_sharded(table):
+        noise = _uniform(key, per_row(ids, update), update.shape)
+        return _rounded(read_rows(table, ids, row_axes), update, noise)
+    return _KERNEL(flat(table, row_axes), ids, update, key)[0]
 
 
 def round_whole(array: jax.Array, update: jax.Array, key: jax.Array) -> jax.Array:
@@ -39,14 +45,7 @@ def round_whole(array: jax.Array, update: jax.Array, key: jax.Array) -> jax.Arra
 
 
 def _reference(table: Table, ids: Ids, update: Rows, key: jax.Array) -> list[Rows]:
-    old = gather(table, ids, row_axes_of(table, update))
-    return [_rounded(old, update, _uniform(key, per_row(ids, update), update.shape))]
-
-
-def _mix(x: jax.Array) -> jax.Array:
-    x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
-    x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
-    return x ^ (x >> 16)
+    return [_rounded(gather(table, ids), update, _uniform(key, per_row(ids, update), update.shape))]
 
 
 def _uniform(key: jax.Array, ids: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -54,8 +53,8 @@ def _uniform(key: jax.Array, ids: jax.Array, shape: tuple[int, ...]) -> jax.Arra
     columns = jnp.arange(math.prod(shape[1:]), dtype=jnp.uint32).reshape(
         (1, *shape[1:])[: len(shape)]
     )
-    row_keys = _mix(_mix(ids.astype(jnp.uint32)) ^ key.astype(jnp.uint32))
-    return (_mix(row_keys + columns * _GOLDEN) >> 8 | 1).astype(jnp.float32) * 2.0**-24
+    row_keys = mix(mix(ids.astype(jnp.uint32)) ^ key.astype(jnp.uint32))
+    return (mix(row_keys + columns * _GOLDEN) >> 8 | 1).astype(jnp.float32) * 2.0**-24
 
 
 @jax.custom_jvp

@@ -48,7 +48,7 @@ def _after_merging(update: Callable[..., list[jax.Array]]) -> Callable[..., list
         *args: Array, program: Program, num_rows: int | None, is_merged: bool, row_axes: int
     ) -> list[Array]:
         batch = Batch.of(*args[:_NUM_BATCH_ARGS])
-        ids, values = (batch.ids, batch.rows()) if is_merged else merge(batch, num_rows)[:2]
+        ids, values = (batch.ids, batch.rows()) if is_merged else merge(batch, num_rows)
         return update(program, row_axes, ids, values, *args[_NUM_BATCH_ARGS:])
 
     return run

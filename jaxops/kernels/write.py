@@ -1,14 +1,34 @@
 """Overwriting rows of a table."""
 
+import jax
+import jax.numpy as jnp
+
 from jaxops._types import Ids, Rows, Table
-from jaxops.kernels.indexing import scatter
+from jaxops.kernels import mesh
+from jaxops.kernels.indexing import PAD, is_row, scatter
 from jaxops.kernels.primitive import Kernel, can_move
+from jaxops.kernels.routing import Round, Shards, routed
+from jaxops.kernels.split import shared_split
 from jaxops.kernels.stacks import row_axes_of
 
 
 def write_rows(table: Table, ids: Ids, rows: Rows) -> Table:
     """Overwrites the rows of distinct ids."""
-    return _KERNEL(table, ids, rows.astype(table.dtype))[0]
+    rows, row_axes = rows.astype(table.dtype), row_axes_of(table, rows)
+    if split := shared_split(table, ids, row_axes):
+        return _routed(Shards.of(split, table, row_axes), table, ids, split.spread(rows, 0))
+    return _KERNEL(table, ids, rows)[0]
+
+
+@routed(lambda shards, table, ids, rows: scatter(table, mesh.replicate(ids), "set", rows))
+def _routed(shards: Shards, table: Table, ids: Ids, rows: Rows) -> Table:
+    def on_each_device(shard: Table, ids: Ids, rows: Rows) -> Table:
+        def serve(round: Round, own: Ids, shard: Table) -> Table:
+            return write_rows(shard, own, round.send(rows))
+
+        return shards.visit(jnp.where(is_row(ids, shards.num_rows), ids, PAD), serve, shard)
+
+    return shards.split.map(on_each_device, jax.typeof(table).sharding.spec)(table, ids, rows)
 
 
 _KERNEL = Kernel(

@@ -156,21 +156,37 @@ def conditional_accumulator(
         >>> print(jaxops.accumulator_take_gradient(state, 2).gradient["w"])
         [2. 2.]
     """
+    settings = reduction, max_staleness, skip_nonfinite
+    return accumulator_for(like, tables, capacity, row_axes, *settings, keeps_order=True)
+
+
+def accumulator_for(
+    like: PyTree,
+    tables: Tables,
+    capacity: PyTree,
+    row_axes: RowAxesSpec,
+    reduction: str,
+    max_staleness: int,
+    skip_nonfinite: bool,
+    *,
+    keeps_order: bool,
+) -> AccumulatorState:
+    """Unless it keeps rows in order of arrival, it splits them over devices as their table is."""
     layout = Layout("like", like, is_leaf=is_sparse)
     leaves = [
         _checks.param_like(f"like{path}", leaf)
         for path, leaf in zip(layout.paths, layout.leaves, strict=True)
     ]
-    rooms = [
-        None if rows is None else _Room(rows, table_shape(f"the table like{path}", x.shape, n)[n:])
-        for path, x, rows, n in zip(
-            layout.paths,
-            leaves,
-            _capacities(layout, tables, capacity),
-            pick_row_axes(check_row_axes(row_axes), layout),
-            strict=True,
-        )
-    ]
+
+    def room(path: str, x: Aval, capacity: int | None, row_axes: int) -> _Room | None:
+        if capacity is None:
+            return None
+        shape = table_shape(f"the table like{path}", x.shape, row_axes)
+        return _Room(capacity, shape[row_axes:], None if keeps_order else x)
+
+    capacities = _capacities(layout, tables, capacity)
+    ranks = pick_row_axes(check_row_axes(row_axes), layout)
+    rooms = list(map(room, layout.paths, leaves, capacities, ranks))
     shapes = [leaf.shape for leaf in leaves]
     return _new(layout, leaves, shapes, rooms, reduction, max_staleness, skip_nonfinite)
 
@@ -216,6 +232,7 @@ def check_reduction(reduction: str) -> str:
 class _Room(NamedTuple):
     capacity: int
     row_shape: Leaf
+    beside: Leaf = None
 
 
 def _new(
@@ -241,7 +258,7 @@ def _new(
         if room is None:
             return mesh.full_like(leaf, 0, _dtypes.wide(leaf.dtype))
         return held_rows.empty(
-            room.capacity, room.row_shape, _dtypes.wide(leaf.dtype), weight_dtype
+            room.capacity, room.row_shape, _dtypes.wide(leaf.dtype), weight_dtype, room.beside
         )
 
     def zero() -> jax.Array:

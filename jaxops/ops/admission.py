@@ -15,7 +15,6 @@ from jaxops._tree import Layout, is_absent
 from jaxops._types import Array, Flag, Leaf, PartialShape, PyTree, Scalar
 from jaxops.kernels.batch import Batch
 from jaxops.kernels.indexing import PAD, is_row
-from jaxops.kernels.stacks import count_rows
 from jaxops.ops.accumulator_state import AccumulatorState, AccumulatorStatus, Refusals
 from jaxops.sparse import held_rows
 from jaxops.sparse.held_rows import HeldRows, Location
@@ -129,6 +128,13 @@ def admit(
         # The mean over an empty micro-batch is NaN, and its weight of 0 must cancel that.
         return jnp.where(weight == 0, 0, weight.astype(values.dtype) * values)
 
+    def arrange(held: HeldRows, shape: PartialShape, term: Term | None) -> Term | None:
+        if not isinstance(term, SparseTerm):
+            return term
+        ids, num_rows = term.batch.ids, held_rows.num_rows(held, shape)
+        needs[AccumulatorStatus.BAD_INDEX].append(jnp.all(is_row(ids, num_rows) | (ids == PAD)))
+        return SparseTerm(held_rows.arranged(held, term.batch, num_rows), term.dtype)
+
     def weigh(term: Term | None) -> _Weighted:
         if term is None:
             return None
@@ -149,17 +155,15 @@ def admit(
     def locate(held: HeldRows, shape: PartialShape, term: Term | None) -> Location | None:
         if not isinstance(term, SparseTerm):
             return None
-        ids, num_rows = term.batch.ids, count_rows(shape, held_rows.row_axes(held, shape))
-        listed = term.batch.replace(ids=jnp.where(weight == 0, PAD, ids))
-        location = held_rows.locate(held, listed, num_rows)
-        in_range = is_row(ids, num_rows) | (ids == PAD)
-        needs[AccumulatorStatus.BAD_INDEX].append(jnp.all(in_range))
+        listed = term.batch.replace(ids=jnp.where(weight == 0, PAD, term.batch.ids))
+        location = held_rows.locate(held, listed, held_rows.num_rows(held, shape))
         needs[AccumulatorStatus.OVERFLOW].append(location.size <= len(held.indices))
         fits_alone.append(location.groups.size <= len(held.indices))
         return location
 
-    weighted = list(map(weigh, submission.terms))
-    locations = list(map(locate, layout.leaves, settings.shapes, submission.terms))
+    terms = list(map(arrange, layout.leaves, settings.shapes, submission.terms))
+    weighted = list(map(weigh, terms))
+    locations = list(map(locate, layout.leaves, settings.shapes, terms))
     status = _first_unmet(needs)
     accept = status == AccumulatorStatus.ACCEPTED.value
     waits = (status == AccumulatorStatus.OVERFLOW.value) & _all(fits_alone)

@@ -76,7 +76,7 @@ def new_guards(shape: Shape) -> tuple[Leaf, Leaf]:
         tripwire, seals = jnp.zeros((*shape, 0), np.uint8), jnp.full((*shape, 1), _SEAL)
         return tripwire, jax.random.wrap_key_data(seals, impl=_KEY_TYPE)
     same: Array = np.broadcast_to(_SEAL, (*shape, 1))
-    return _tripwire((*shape, 0)), jax.random.wrap_key_data(same, impl=_KEY_TYPE)
+    return rearm(_tripwire((*shape, 0)), jax.random.wrap_key_data(same, impl=_KEY_TYPE))
 
 
 def sealed(ids: Leaf, key: Leaf) -> Leaf:
@@ -107,4 +107,13 @@ def rearm(tripwire: Leaf, key: Leaf) -> tuple[Leaf, Leaf]:
         refuse()
     if isinstance(tripwire, jax.Array) and not isinstance(tripwire, jax.core.Tracer):
         tripwire = _tripwire(tripwire.shape)
+    if _is_key(key) and not isinstance(key, jax.core.Tracer):
+        key.__array__ = _refuse_numpy  # NumPy looks on the instance first.
     return tripwire, key
+
+
+def _refuse_numpy(*args: object, **kwargs: object) -> NoReturn:
+    raise TypeError(
+        "a RowSparse cannot go to NumPy leaf by leaf, as in process_allgather; pass "
+        "(rows.indices, rows.values) instead, with tiled=True, and make a RowSparse of the result"
+    )

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxops._types import Flag, Ids, PartialShape, Rows, Shape
+from jaxops._types import Flag, Ids, Leaf, PartialShape, Rows, Shape
+from jaxops.kernels import mesh
 from jaxops.kernels.add import add_rows
 from jaxops.kernels.batch import Batch
 from jaxops.kernels.buckets import EMPTY
@@ -19,7 +20,10 @@ from jaxops.kernels.find import find
 from jaxops.kernels.group import Groups, group, groups_of_distinct
 from jaxops.kernels.indexing import PAD
 from jaxops.kernels.insert import insert
+from jaxops.kernels.merge import merge_apart
 from jaxops.kernels.read import read_rows
+from jaxops.kernels.split import full_beside, split_of
+from jaxops.kernels.stacks import count_rows
 
 MAX_CAPACITY = 2**28
 
@@ -46,19 +50,45 @@ class Location(NamedTuple):
     """The number of rows that would then be held, which may exceed the capacity."""
 
 
-def empty(capacity: int, row_shape: Shape, dtype: DTypeLike, weight_dtype: DTypeLike) -> HeldRows:
+def empty(
+    capacity: int, row_shape: Shape, dtype: DTypeLike, weight_dtype: DTypeLike, beside: Leaf = None
+) -> HeldRows:
+    """With `beside`, a table, they are split over devices as its rows are, if their sizes allow."""
+    num_buckets = 1 << (4 * capacity - 1).bit_length()
+    split = None if beside is None else split_of(beside, beside.ndim - len(row_shape))
+    if split and (capacity % split.size or num_buckets % split.size):
+        split = None
+
+    def full(shape: Shape, fill: int, dtype: DTypeLike) -> jax.Array:
+        return (
+            full_beside(beside, shape, fill, dtype, split)
+            if split
+            else jnp.full(shape, fill, dtype)
+        )
+
     return HeldRows(
-        indices=jnp.full(capacity, PAD, jnp.int32),
-        values=jnp.zeros((capacity, *row_shape), dtype),
-        weights=jnp.zeros(capacity, weight_dtype),
+        indices=full((capacity,), PAD, jnp.int32),
+        values=full((capacity, *row_shape), 0, dtype),
+        weights=full((capacity,), 0, weight_dtype),
         size=jnp.zeros((), jnp.int32),
-        buckets=jnp.full(1 << (4 * capacity - 1).bit_length(), EMPTY, jnp.int32),
+        buckets=full((num_buckets,), EMPTY, jnp.int32),
     )
+
+
+def arranged(held: HeldRows, batch: Batch, num_rows: int | None) -> Batch:
+    """The same sum, in the form that `locate` and `add` take."""
+    if (split := split_of(held.indices)) and batch.ids.size:
+        return Batch(*merge_apart(batch, num_rows, split), is_merged=True)
+    return jax.tree.map(mesh.replicate, batch)
 
 
 def row_axes(held: HeldRows, shape: PartialShape) -> int:
     """Those of the table of this shape whose rows it holds."""
     return len(shape) - held.values.ndim + 1
+
+
+def num_rows(held: HeldRows, shape: PartialShape) -> int | None:
+    return count_rows(shape, row_axes(held, shape))
 
 
 def locate(held: HeldRows, batch: Batch, num_rows: int | None) -> Location:
@@ -75,7 +105,9 @@ def add(
         return held
     positions = jnp.where(accept, location.positions, PAD)
     new_positions = jnp.where(positions >= held.size, positions, PAD)
-    destinations = jnp.where(target != PAD, read_rows(positions, target), PAD)
+    destinations = positions
+    if not batch.is_merged:
+        destinations = jnp.where(target != PAD, read_rows(positions, target), PAD)
     buckets, indices = insert(held.buckets, held.indices, ids, new_positions)
     return HeldRows(
         indices=indices,

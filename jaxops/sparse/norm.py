@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jaxops import _checks, _dtypes
 from jaxops._tree import Layout
 from jaxops._types import Leaf, PyTree
-from jaxops.kernels.merge import merge
+from jaxops.kernels.merge import merge, merge_apart
+from jaxops.kernels.split import split_of
 from jaxops.kernels.stacks import count_rows
 from jaxops.sparse.row_sparse import batch_of, is_sparse, unbatched
 
@@ -31,7 +32,8 @@ def global_norm(tree: PyTree) -> jax.Array:
     def squares(path: str, x: Leaf) -> jax.Array:
         if is_sparse(x):
             batch = batch_of(unbatched(f"tree{path}", x))
-            x = merge(batch, count_rows(x.shape, x.row_axes)).values
+            num_rows, split = count_rows(x.shape, x.row_axes), split_of(batch.ids)
+            x = (merge_apart(batch, num_rows, split) if split else merge(batch, num_rows)).values
         x = jnp.asarray(_checks.as_array(f"tree{path}", x))
         x = _dtypes.widen(x) if _dtypes.is_inexact(x.dtype) else x.astype(float)
         return jnp.sum(_dtypes.abs_sq(x))

@@ -322,5 +322,5 @@ def _to_dense(batch: Batch, shape: Shape, dtype: np.dtype) -> jax.Array:
 
 @jax.jit(static_argnums=(1, 2))
 def _coalesce(batch: Batch, num_rows: int | None, dtype: np.dtype) -> tuple[Ids, Rows]:
-    ids, values, _ = merge(batch, num_rows)
+    ids, values = merge(batch, num_rows)
     return ids, values.astype(dtype)

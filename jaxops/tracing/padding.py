@@ -1,6 +1,6 @@
 """Running a function on padded rows as if the padding were not there.
 
-A compiled step has a fixed number of rows, of which only the first few are real. Every reduction
+A compiled step has a fixed number of rows, of which only some are real. Every reduction
 over the rows gets a mask, and anything else that is not known to keep them apart is refused.
 """
 
@@ -22,10 +22,10 @@ from jaxops.tracing.row_axes import MixesRows, RowAxes, is_row_wise, row_axes, s
 
 
 class Padded(NamedTuple):
-    """One table's rows: how many there are with the padding, and how many are real."""
+    """One table's rows: how many there are with the padding, and which are real."""
 
     length: int
-    size: jax.Array
+    is_real: jax.Array
 
 
 _Tables = Mapping[int, Padded]
@@ -133,16 +133,16 @@ def _masked(
 
     def mask(x: jax.Array, axes: RowAxes) -> jax.Array:
         for axis, factor in axes.items():
-            length, size = tables[factor]
-            position = lax.broadcasted_iota(jnp.int32, x.shape, axis)
-            is_real = position < size * (x.shape[axis] // length)
-            x = jnp.where(is_real, x, _identity(eqn, x, size))
+            length, is_real = tables[factor]
+            entries = lax.broadcast_in_dim(is_real, (length, x.shape[axis] // length), (0,)).ravel()
+            entries = lax.expand_dims(entries, [i for i in range(x.ndim) if i != axis])
+            x = jnp.where(entries, x, _identity(eqn, x, is_real))
         return x
 
     return (lambda args: jaxprs.bind(eqn, list(map(mask, args, masks)))) if any(masks) else None
 
 
-def _identity(eqn: JaxprEqn, x: jax.Array, size: jax.Array) -> jax.Array:
+def _identity(eqn: JaxprEqn, x: jax.Array, is_real: jax.Array) -> jax.Array:
     fill: Scalar = IDENTITIES.get(eqn.primitive, 0)
     if not math.isinf(fill):
         return jnp.asarray(fill).astype(x.dtype)
@@ -153,4 +153,4 @@ def _identity(eqn: JaxprEqn, x: jax.Array, size: jax.Array) -> jax.Array:
     elif x.dtype.itemsize == 1:  # Most of these have no infinity.
         fill = jnp.finfo(x.dtype).max if fill > 0 else jnp.finfo(x.dtype).min
     # With no real row, the extreme value would get into the state.
-    return jnp.where(size > 0, jnp.asarray(fill, x.dtype), jnp.zeros((), x.dtype))
+    return jnp.where(is_real.any(), jnp.asarray(fill, x.dtype), jnp.zeros((), x.dtype))

@@ -26,13 +26,12 @@ from jaxops._types import (
 from jaxops.kernels import mesh
 from jaxops.kernels.indexing import PAD
 from jaxops.kernels.loops import run_if
-from jaxops.kernels.stacks import count_rows
 from jaxops.ops import admission
 from jaxops.ops.accumulator_state import (
     AccumulatorState,
     Static,
+    accumulator_for,
     check_reduction,
-    conditional_accumulator,
     without_staleness,
 )
 from jaxops.sparse import held_rows
@@ -137,13 +136,8 @@ def accumulate_gradients(
         _checks.int32_scalar("num_required", num_required, 1)
 
     def init(params: Params) -> AccumulateGradientsState:
-        accumulator = conditional_accumulator(
-            params,
-            tables=tables,
-            capacity=capacity,
-            row_axes=row_axes,
-            reduction=reduction,
-            skip_nonfinite=skip_nonfinite,
+        accumulator = accumulator_for(
+            params, tables, capacity, row_axes, reduction, 0, skip_nonfinite, keeps_order=False
         )
         if type(params).__name__ == "_ParamsPlaceholder":
             # optax.tree_map_params is asking which parts of the state mirror the params. A leaf
@@ -238,7 +232,7 @@ def _warn_of_overflow(
     for path, held, shape, term in zip(layout.paths, layout.leaves, shapes, terms, strict=True):
         if not isinstance(term, admission.SparseTerm) or (length := term.batch.ids.size) == 0:
             continue
-        most = count_rows(shape, held_rows.row_axes(held, shape)) or PAD
+        most = held_rows.num_rows(held, shape) or PAD
         if is_known and not jax.export.is_symbolic_dim(length):
             most = min(most, int(num_required) * length)
         if most > len(held.indices):

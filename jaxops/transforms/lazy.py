@@ -166,7 +166,7 @@ def _step_on_rows(
         updates, new_state = update_some_rows(
             lambda *args: inner.update(*args, **extra_args),
             Arguments(arguments(lambda x, table: x), types),
-            {t.factor: Padded(t.length, seen[i].size) for i, t in tables.items()},
+            {t.factor: Padded(t.length, seen[i].is_real) for i, t in tables.items()},
             whole,
         )
         updates = layout.flatten("inner's updates", updates)

@@ -10,9 +10,11 @@ from jax.typing import ArrayLike
 from jaxops import _boxes, _checks, _dtypes
 from jaxops._tree import Layout, is_absent
 from jaxops._types import Gradient, Leaf, Params, PyTree
+from jaxops.kernels import mesh
 from jaxops.kernels.batch import Batch
-from jaxops.kernels.merge import merge
+from jaxops.kernels.merge import merge, merge_apart
 from jaxops.kernels.round import make_key, round_rows, round_whole
+from jaxops.kernels.split import shared_split
 from jaxops.kernels.stacks import count_rows
 from jaxops.sparse.row_sparse import batch_of, check_gradient, from_batch, is_sparse
 from jaxops.transforms.widened import Widened
@@ -141,6 +143,11 @@ def _round(param: jax.Array, update: Gradient, key: jax.Array) -> Gradient:
     if not is_sparse(update):
         return round_whole(param, update.astype(jnp.float32), key)
     batch, num_rows = batch_of(update), count_rows(param.shape, update.row_axes)
-    ids, rows = (batch.ids, batch.rows()) if batch.is_merged else merge(batch, num_rows)[:2]
+    if split := shared_split(param, batch.ids, update.row_axes):
+        ids, rows = merge_apart(batch, num_rows, split)
+    elif batch.is_merged:
+        ids, rows = mesh.replicate(batch.ids), mesh.replicate(batch.rows())
+    else:
+        ids, rows = merge(batch, num_rows)
     rounded = round_rows(param, ids, rows.astype(jnp.float32), key)
     return from_batch(Batch(ids, rounded, is_merged=True), param.shape, jnp.float32)

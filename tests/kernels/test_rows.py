@@ -74,8 +74,7 @@ def test_a_merge_lists_each_row_once_in_order_of_appearance(dtype, data):
     length = len(batch.ids)
     expected = padded(ids, length, PAD), padded(sums.astype(np.float32), length, 0)
     for result in MERGE(batch.ids, batch.rows, len(batch.table)):
-        assert_same(result[:2], expected)
-        assert result.size == len(ids)
+        assert_same(result, expected)
 
 
 def test_sums_that_depend_on_their_order_follow_the_batch():
@@ -86,7 +85,7 @@ def test_sums_that_depend_on_their_order_follow_the_batch():
     np.add.at(expected, ids, rows)
     assert_same(ADD(table, ids, rows)[-1], expected)
     result = MERGE(ids, rows, len(table))[-1]
-    assert_same(result.values[: result.size], expected[merged(Batch(table, ids, rows))[0]])
+    assert_same(result.values[result.ids != PAD], expected[merged(Batch(table, ids, rows))[0]])
 
 
 @each_dtype
