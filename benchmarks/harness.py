@@ -1,8 +1,14 @@
 """Inputs and timing that all benchmarks share."""
 
+import contextlib
 import dataclasses
 import functools
+import importlib.metadata
 import itertools
+import os
+import pathlib
+import platform
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +16,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+import jaxops
 
 ROUNDS = 10
 WARM_UP = 2
@@ -125,6 +133,19 @@ def race(contenders: dict[str, Contender], calls: int = 10) -> dict[str, np.ndar
     for other in results[1:]:
         np.testing.assert_allclose(other, results[0], rtol=1e-3, atol=1e-4)
     return {name: np.percentile(ms[WARM_UP:], [25, 50, 75]) for name, ms in times.items()}
+
+
+def describe_machine() -> None:
+    cpu = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError, IndexError):
+        cpu = re.findall(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text())[0]
+    versions = [f"Python {platform.python_version()}"]
+    for package in ("jax", "optax", "tensorflow-cpu", "torch", "fbgemm-gpu-cpu"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions.append(f"{package} {importlib.metadata.version(package)}")
+    print(f"{cpu}, {os.cpu_count()} cores; JAX on {jax.devices()[0].device_kind}")
+    print(", ".join(versions), "with" if jaxops.has_kernels() else "without", "the native kernels")
+    print("Times are medians, with the quartiles in brackets.")
 
 
 def show(quartiles: np.ndarray) -> str:

@@ -1,31 +1,12 @@
 """Runs the benchmarks and prints Markdown tables. Close other programs first."""
 
 import argparse
-import contextlib
-import importlib.metadata
-import os
 import pathlib
-import platform
-import re
 
-import jax
 import overheads
+import stacks
 import sweeps
-
-import jaxops
-
-
-def describe_machine() -> None:
-    cpu = platform.processor() or platform.machine()
-    with contextlib.suppress(OSError, IndexError):
-        cpu = re.findall(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text())[0]
-    versions = [f"Python {platform.python_version()}"]
-    for package in ("jax", "optax", "tensorflow-cpu", "torch", "fbgemm-gpu-cpu"):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions.append(f"{package} {importlib.metadata.version(package)}")
-    print(f"{cpu}, {os.cpu_count()} cores; JAX on {jax.devices()[0].device_kind}")
-    print(", ".join(versions), "with" if jaxops.has_kernels() else "without", "the native kernels")
-    print("Times are medians, with the quartiles in brackets.")
+from harness import describe_machine
 
 
 def main() -> None:
@@ -36,6 +17,7 @@ def main() -> None:
 
     parts = {
         "peers": against_peers,
+        "stacks": stacks.run,
         "sizes": lambda: sweeps.table_sizes(args.plot),
         "variations": sweeps.variations,
         "scan": sweeps.inside_scan,

@@ -1,12 +1,27 @@
-"""PyTorch's contender: a sparse embedding with SparseAdam."""
+"""PyTorch's contenders: sparse embeddings, on the kind of device that JAX uses."""
 
+import jax
 import torch
-from harness import Contender, Work
-from with_jax import LR, init_params
+from harness import Bags, Contender, Work
+from with_jax import FIRST_SUM_OF_SQUARES, LR, init_params
+
+DEVICE = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
+
+
+def _tensor(x: object, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    return torch.tensor(x, dtype=dtype, device=DEVICE)
+
+
+def _descend(loss: torch.Tensor, optimizers: list[torch.optim.Optimizer]) -> None:
+    loss.backward()
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.get_device_module(DEVICE).synchronize()
 
 
 def training(work: Work) -> Contender:
-    table, layer = map(torch.tensor, init_params(work).values())
+    table, layer = map(_tensor, init_params(work).values())
     embedding = torch.nn.Embedding.from_pretrained(table, freeze=False, sparse=True)
     optimizers = [
         torch.optim.SparseAdam(embedding.parameters(), LR),
@@ -15,9 +30,20 @@ def training(work: Work) -> Contender:
 
     def step(ids: torch.Tensor) -> None:
         left, right = embedding(ids).chunk(2)
-        torch.nn.functional.softplus(((left @ layer) * right).sum(1)).mean().backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        _descend(torch.nn.functional.softplus(((left @ layer) * right).sum(1)).mean(), optimizers)
 
-    return Contender(step, (torch.tensor(ids, dtype=torch.int64) for ids in work.batches()))
+    return Contender(step, (_tensor(ids, torch.int64) for ids in work.batches()))
+
+
+def recommender(work: Bags) -> Contender:
+    """For one table."""
+    (table,), targets = map(_tensor, work.initial_tables()), _tensor(work.targets())
+    bags = torch.nn.EmbeddingBag.from_pretrained(table, freeze=False, mode="sum", sparse=True)
+    adagrad = torch.optim.Adagrad([bags.weight], LR, initial_accumulator_value=FIRST_SUM_OF_SQUARES)
+
+    def step(ids: torch.Tensor) -> None:
+        with torch.sparse.check_sparse_tensor_invariants(False):
+            _descend(torch.nn.functional.mse_loss(bags(ids), targets, reduction="sum"), [adagrad])
+
+    batches = (_tensor(ids, torch.int64) for (ids,) in work.batches())
+    return Contender(step, batches, lambda: bags.weight.detach().cpu())

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
@@ -25,21 +25,22 @@ ROWS, WIDTH, BATCH, STEPS = 120_000, 16, 240, 100
 
 
 def loss_fn(params: Any, ids: jax.Array) -> jax.Array:
-    return jnp.mean((params["embedding"][ids] @ params["weights"] - jnp.sin(ids)) ** 2)
+    rows = params["embedding"].at[ids].get(out_sharding=P("devices"))
+    return jnp.mean((rows @ params["weights"] - jnp.sin(ids)) ** 2)
 
 
-def train() -> None:
-    mesh = jax.make_mesh((jax.device_count(),), ("devices",), (AxisType.Auto,))
-    split, whole = NamedSharding(mesh, P("devices")), NamedSharding(mesh, P())
+def train(keep_sharded: bool) -> None:
+    mesh = jax.make_mesh((jax.device_count(),), ("devices",))
+    split = NamedSharding(mesh, P("devices"))
 
     # Each process makes only its own rows.
-    @functools.partial(jax.jit, out_shardings={"embedding": split, "weights": whole})
+    @jax.jit
     def init() -> Any:
-        table = 0.1 * jax.random.normal(jax.random.key(0), (ROWS, WIDTH))
+        table = 0.1 * jax.random.normal(jax.random.key(0), (ROWS, WIDTH), out_sharding=split)
         return {"embedding": table, "weights": jnp.full(WIDTH, 0.25)}
 
     tx = jaxops.lazy(optax.adam(0.02))
-    grad_fn = jaxops.value_and_sparse_grad(loss_fn, tables="embedding")
+    grad_fn = jaxops.value_and_sparse_grad(loss_fn, tables="embedding", keep_sharded=keep_sharded)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params: Any, state: Any, ids: jax.Array) -> tuple[Any, Any, jax.Array]:
@@ -69,6 +70,9 @@ def main() -> None:
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--index", type=int, default=0, help="of this process, from 0")
     parser.add_argument("--coordinator", default="127.0.0.1:12355", help="address of process 0")
+    parser.add_argument(
+        "--keep-sharded", action="store_true", help="send rows only to their owners"
+    )
     args = parser.parse_args()
     if not 0 <= args.index < args.processes or BATCH % args.processes:
         parser.error(f"--processes must divide {BATCH}, and --index must be below it")
@@ -76,7 +80,7 @@ def main() -> None:
         jax.distributed.initialize(
             args.coordinator, args.processes, args.index, coordinator_bind_address=args.coordinator
         )
-    train()
+    train(args.keep_sharded)
 
 
 if __name__ == "__main__":

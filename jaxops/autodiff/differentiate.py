@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops import _boxes, _checks
-from jaxops._tree import Layout, pick_row_axes, pick_tables
+from jaxops._tree import Layout, check_row_axes, pick_row_axes, pick_tables
 from jaxops._types import Array, Axes, Params, PyTree, RowAxesSpec, Rows, Scalar, Table, Tables
 from jaxops.autodiff.diagnosis import rewrite_loss
 from jaxops.autodiff.loss import (
@@ -37,8 +37,15 @@ class Options(NamedTuple):
     keep_sharded: bool
 
 
+def check_options(
+    tables: Tables, row_axes: RowAxesSpec, skip_zeros: bool, keep_sharded: bool
+) -> Options:
+    flags = _checks.flag("skip_zeros", skip_zeros), _checks.flag("keep_sharded", keep_sharded)
+    return Options(tables, check_row_axes(row_axes), *flags)
+
+
 def differentiate(
-    fun: Loss, params: Params, options: Options
+    fun: Loss, params: Params, options: Options, returns_loss: bool
 ) -> tuple[tuple[Scalar, PyTree], PyTree]:
     layout = Layout("params", params)
     views, dense_at = _sort_leaves(layout, options)
@@ -71,7 +78,12 @@ def differentiate(
     @functools.cache
     def late_zero(axes: Axes) -> jax.Array:
         """Holds the update of a table back until all that read the old one is done."""
-        results = loss, aux, dense_grads, [(x.values, x.weights) for x in batches]
+        results = (
+            loss if returns_loss else None,
+            aux,
+            dense_grads,
+            [(x.values, x.weights) for x in batches],
+        )
         return after(mesh.vary(jnp.int32(0), axes), results)
 
     for i, table, batch in zip(views, tables.values(), batches, strict=True):

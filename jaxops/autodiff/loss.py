@@ -1,7 +1,7 @@
 """Tracing a user's loss as a function of its tables and its other params."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -79,9 +79,10 @@ def check_closures(traced: Traced, grad_fn: Callable[..., PyTree], *args: PyTree
     What those close over is gone by then. JAX finds that only when the caller's `jit` is done.
     """
 
-    if _has_custom_rule(traced.jaxpr) and any(
-        map(traced.is_own, jax.make_jaxpr(grad_fn)(*args).consts)
-    ):
+    if not any(has(eqn, Trait.CUSTOM_CALL) for x in _within(traced.jaxpr) for eqn in x.eqns):
+        return
+    consts = (x for y in _within(jax.make_jaxpr(grad_fn)(*args)) for x in jaxprs.open_jaxpr(y)[1])
+    if any(map(traced.is_own, consts)):
         raise ValueError(
             "a custom_vjp or custom_jvp rule closes over a value that is computed in the loss; "
             "make that value an argument of the custom function (for custom_vjp, return it from "
@@ -89,11 +90,11 @@ def check_closures(traced: Traced, grad_fn: Callable[..., PyTree], *args: PyTree
         )
 
 
-def _has_custom_rule(closed: Jaxpr) -> bool:
-    return any(
-        has(eqn, Trait.CUSTOM_CALL) or any(map(_has_custom_rule, jaxprs.bodies(eqn)))
-        for eqn in jaxprs.open_jaxpr(closed)[0].eqns
-    )
+def _within(closed: Jaxpr) -> Iterator[Jaxpr]:
+    yield closed
+    for eqn in closed.eqns:
+        for body in jaxprs.bodies(eqn):
+            yield from _within(body)
 
 
 def _warn_of_changes(params: PyTree, kept: list[Leaf]) -> None:

@@ -7,9 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxops import _checks
-from jaxops._tree import check_row_axes
 from jaxops._types import Params, PyTree, RowAxesSpec, Scalar, Tables
-from jaxops.autodiff.differentiate import Options, differentiate
+from jaxops.autodiff.differentiate import Options, check_options, differentiate
 from jaxops.autodiff.loss import is_differentiable
 
 
@@ -61,25 +60,8 @@ def value_and_sparse_grad(
         >>> print(value, grads["embedding"].indices)
         4.0 [7 3]
     """
-    if not callable(fun):
-        raise TypeError(f"fun must be callable, but is a {type(fun).__name__}")
-    has_aux = _checks.flag("has_aux", has_aux)
-    options = Options(
-        tables,
-        check_row_axes(row_axes),
-        _checks.flag("skip_zeros", skip_zeros),
-        _checks.flag("keep_sharded", keep_sharded),
-    )
-
-    @functools.wraps(fun, updated=())
-    def value_and_grad(params: Params, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
-        def loss_and_aux(params: Params) -> tuple[Scalar, PyTree]:
-            return check_result(fun(params, *args, **kwargs), has_aux)
-
-        (loss, aux), grads = differentiate(loss_and_aux, params, options)
-        return ((loss, aux) if has_aux else loss), grads
-
-    return value_and_grad
+    options = check_options(tables, row_axes, skip_zeros, keep_sharded)
+    return _transformed(fun, has_aux, options, returns_loss=True)
 
 
 def sparse_grad(
@@ -101,21 +83,28 @@ def sparse_grad(
         >>> print(grad_fn(jnp.ones(4)).to_dense())
         [0. 0. 3. 0.]
     """
-    value_and_grad = value_and_sparse_grad(
-        fun,
-        tables,
-        has_aux=has_aux,
-        row_axes=row_axes,
-        skip_zeros=skip_zeros,
-        keep_sharded=keep_sharded,
-    )
+    options = check_options(tables, row_axes, skip_zeros, keep_sharded)
+    return _transformed(fun, has_aux, options, returns_loss=False)
+
+
+def _transformed(
+    fun: Callable[..., Any], has_aux: bool, options: Options, *, returns_loss: bool
+) -> Callable[..., PyTree]:
+    if not callable(fun):
+        raise TypeError(f"fun must be callable, but is a {type(fun).__name__}")
+    has_aux = _checks.flag("has_aux", has_aux)
 
     @functools.wraps(fun, updated=())
-    def grad(params: Params, /, *args: Any, **kwargs: Any) -> PyTree:
-        value, grads = value_and_grad(params, *args, **kwargs)
-        return (grads, value[1]) if has_aux else grads
+    def transformed(params: Params, /, *args: Any, **kwargs: Any) -> PyTree:
+        def loss_and_aux(params: Params) -> tuple[Scalar, PyTree]:
+            return check_result(fun(params, *args, **kwargs), has_aux)
 
-    return grad
+        (loss, aux), grads = differentiate(loss_and_aux, params, options, returns_loss)
+        if returns_loss:
+            return ((loss, aux) if has_aux else loss), grads
+        return (grads, aux) if has_aux else grads
+
+    return transformed
 
 
 def check_result(result: PyTree, has_aux: bool) -> tuple[Scalar, PyTree]:

@@ -9,6 +9,7 @@ from jaxops.kernels.buckets import EMPTY, probe_sequence
 from jaxops.kernels.indexing import PAD
 from jaxops.kernels.primitive import Kernel
 from jaxops.kernels.read import read_rows
+from jaxops.kernels.running import running_sum
 from jaxops.kernels.split import split_of
 
 
@@ -43,21 +44,21 @@ def _reference(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tupl
 def _ranks(is_new: jax.Array) -> jax.Array:
     """Numbers the true entries from 0."""
     if not (split := split_of(is_new)):
-        return jnp.cumsum(is_new, dtype=jnp.int32) - 1
+        return running_sum(is_new) - 1
 
     # Devices take turns. A run of numbers would send all of one device's rows to one owner.
     def on_each_device(is_new: jax.Array) -> jax.Array:
-        turns = jnp.cumsum(is_new, dtype=jnp.int32) - 1
+        turns = running_sum(is_new) - 1
         counts = lax.all_gather(turns[-1] + 1, split.axes)
         is_earlier = jnp.arange(split.size) < lax.axis_index(split.axes)
 
         def taking_part(counts: jax.Array) -> jax.Array:
             """For each turn, how many of these devices have an entry."""
             ended = jnp.zeros(len(turns) + 1, jnp.int32).at[counts].add(1)
-            return lax.cumsum(ended, reverse=True)[1:]
+            return split.size - running_sum(ended)[:-1]
 
         sizes, earlier = taking_part(counts), taking_part(jnp.where(is_earlier, counts, 0))
-        return read_rows(jnp.cumsum(sizes) - sizes + earlier, turns)
+        return read_rows(running_sum(sizes) - sizes + earlier, turns)
 
     return split.map(on_each_device)(is_new)
 

@@ -11,6 +11,7 @@ from jaxops._types import Array, Ids
 from jaxops.kernels import mesh
 from jaxops.kernels.indexing import PAD, gather, is_row, scatter
 from jaxops.kernels.primitive import Kernel
+from jaxops.kernels.running import running_max, running_sum
 
 
 class Groups(NamedTuple):
@@ -40,7 +41,7 @@ def _reference(ids: Ids, *, num_rows: int) -> Groups:
     on_cpu = first_by_sorting if jax.export.is_symbolic_dim(length) else first_by_hashing
     first = lax.platform_dependent(ids, cpu=on_cpu, default=first_by_sorting)
     is_first = (first == jnp.arange(length, dtype=jnp.int32)) & (ids != PAD)
-    seen = jnp.cumsum(is_first, dtype=jnp.int32)
+    seen = running_sum(is_first)
     target = jnp.where(ids == PAD, PAD, gather(seen, first) - 1)
     distinct = scatter(jnp.full_like(ids, PAD), jnp.where(is_first, target, PAD), "set", ids)
     return Groups(distinct, target, seen[-1])
@@ -73,7 +74,7 @@ def first_by_sorting(ids: Ids) -> Ids:
     """The first position of each id, with no loop. Suits an accelerator."""
     positions = jnp.arange(ids.shape[0], dtype=jnp.int32)
     ordered, origin = lax.sort_key_val(ids, positions)
-    run_start = lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1), positions, 0))
+    run_start = running_max(jnp.where(ordered != jnp.roll(ordered, 1), positions, 0))
     return scatter(jnp.zeros_like(ids), origin, "set", gather(origin, run_start))
 
 

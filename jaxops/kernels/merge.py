@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 
 from jaxops import _dtypes
@@ -16,6 +15,7 @@ from jaxops.kernels.group import group
 from jaxops.kernels.indexing import PAD, gather, mix, scatter, zero_padding
 from jaxops.kernels.primitive import Kernel, holds_floats
 from jaxops.kernels.routing import Round, travel
+from jaxops.kernels.running import running_max
 from jaxops.kernels.split import Split, split_of
 
 
@@ -59,7 +59,7 @@ def _routed(static: tuple[Split, int | None], ids: Ids, values: Rows) -> Merged:
             asked = round.send(own.ids, PAD)
             target = group(asked, None).target
             (sums,) = _KERNEL(*Batch(target, round.send(own.values)).operands())
-            seen = lax.cummax(jnp.where(target == PAD, -1, target))
+            seen = running_max(jnp.where(target == PAD, -1, target))
             is_first = seen > jnp.pad(seen[:-1], (1, 0), constant_values=-1)
             answers = Merged(jnp.where(is_first, asked, PAD), gather(sums, target))
             return jax.tree.map(round.reply, answers, result)

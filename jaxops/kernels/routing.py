@@ -18,6 +18,7 @@ from jax import lax
 from jaxops._types import Array, Ids, PyTree, Shape, Table
 from jaxops.kernels import mesh
 from jaxops.kernels.indexing import PAD, gather, scatter
+from jaxops.kernels.running import running_max, running_sum
 from jaxops.kernels.split import Split, split_axis
 from jaxops.kernels.stacks import ravel, unravel
 
@@ -62,8 +63,8 @@ def travel(
     def go(carry: PyTree) -> PyTree:
         first, state = carry
         waits = (keys >= first) & (owners < split.size)
-        before = jnp.cumsum(waits, dtype=jnp.int32) - waits.astype(jnp.int32)
-        rank = before - lax.cummax(jnp.where(is_start, before, 0))
+        before = running_sum(waits) - waits.astype(jnp.int32)
+        rank = before - running_max(jnp.where(is_start, before, 0))
         end = lax.pmin(jnp.min(jnp.where(waits & (rank >= room), keys, _NO_KEY)), split.axes)
         places = jnp.where(waits & (keys < end), owners * room + rank, PAD)
         origins = scatter(jnp.full(split.size * room, PAD, jnp.int32), places, "set", positions)

@@ -39,7 +39,7 @@ POOLED = {
     "sum": lambda t, i, w: t[i].sum(1),
     "mean": lambda t, i, w: t[i].mean(1),
     "first_axis": lambda t, i, w: t[i.T].sum(0),
-    "two_axes": lambda t, i, w: t[i.reshape(2, -1, 2)].sum((0, 2)),
+    "two_axes": lambda t, i, w: t[i.reshape(2, -1, i.shape[1])].sum((0, 2)),
     "keepdims": lambda t, i, w: t[i].sum(1, keepdims=True),
     "weights": lambda t, i, w: (t[i] * w[..., None]).sum(1),
     "weights_first": lambda t, i, w: (w[..., None] * t[i] / 3).mean(1),

@@ -225,6 +225,7 @@ def test_a_rule_that_closes_over_a_value_of_the_loss_is_told_what_to_do(kind, wr
     ids=["product", "weighted_bag", "masked_bag", "unused_bag", "frozen_row"],
 )
 @pytest.mark.parametrize(("skip_zeros", "moved"), [(False, [1, 2]), (True, [1])])
+@pytest.mark.usefixtures("standard_promotion")
 def test_skip_zeros_spares_masked_rows_their_weight_decay(masked, skip_zeros, moved):
     table, tx = jnp.ones((3, 2)), jaxops.lazy(optax.adamw(0.1, weight_decay=0.1))
     grad_fn = jaxops.sparse_grad(lambda *x: masked(*x).sum(), True, skip_zeros=skip_zeros)

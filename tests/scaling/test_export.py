@@ -1,11 +1,14 @@
 """Everything lowers for CUDA and TPU. Nothing here runs on them."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
 
 import jaxops
+from jaxops.kernels import indexing
 from tests.helpers import dense_op, sparse_op, spec, train_step
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -63,6 +66,23 @@ def test_it_lowers(name, dtype, platform):
     text = export(spec(10_000, 64, dtype=dtype), IDS).mlir_module()
     assert "stablehlo.scatter" in text
     assert "callback" not in text
-    # CUDA takes the same branches, but JAX 0.12 exports its cumsum as a loop.
-    if platform == "tpu" and name in ("ops", "rmsprop_step", "lazy_step"):
+    if name in ("ops", "rmsprop_step", "lazy_step"):
         assert "stablehlo.while" not in text, "a loop meant for CPUs reached an accelerator"
+
+
+@pytest.mark.parametrize("name", ["rmsprop_step", "lazy_step"])
+def test_every_write_to_a_table_says_that_its_rows_are_distinct(name):
+    export = jax.export.export(jax.jit(PROGRAMS[name]), platforms=["cuda"])
+    text = export(spec(10_000, 64), IDS).mlir_module()
+    scatters = re.findall(r'"stablehlo.scatter".*?-> tensor<(\w+)>', text, re.S)
+    flags = [("unique_indices = true" in x) for x in re.findall(r'"stablehlo.scatter".*', text)]
+    assert {flag for flag, x in zip(flags, scatters, strict=True) if x == "10000x64xf32"} == {True}
+
+
+def test_the_promise_of_distinct_rows_holds_for_padding_too(monkeypatch):
+    promised = []
+
+    monkeypatch.setattr(indexing, "unravel", lambda ids, _: promised.append(ids.tolist()) or (ids,))
+    ids = jnp.array([2, jaxops.PAD, -1, jaxops.PAD, 0, -1, 3, 3])
+    assert indexing.scatter(jnp.zeros(3), ids, "set", jnp.arange(1.0, 9)).tolist() == [5, 0, 1]
+    assert len(set(promised[0])) == len(ids)

@@ -50,7 +50,9 @@ OPTIMIZERS = {
 
 def look_up(table, ids):
     spec = jax.typeof(ids).sharding.spec
-    return table.at[ids].get(out_sharding=spec if jax.sharding.get_abstract_mesh().explicit_axes else None)
+    return table.at[ids].get(
+        out_sharding=spec if jax.sharding.get_abstract_mesh().explicit_axes else None
+    )
 
 
 def plain(params, ids):

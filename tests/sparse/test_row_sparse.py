@@ -7,7 +7,7 @@ import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jax.experimental import checkify
+from jax.experimental import checkify, multihost_utils
 
 from jaxops import PAD, RowSparse
 from jaxops.sparse.merge import first_by_hashing, first_by_sorting
@@ -188,3 +188,12 @@ def test_adding_to_a_donated_table_does_not_copy_it(dtype):
 
     args = spec(10**6, 64, dtype=dtype), spec(256, dtype="int32"), spec(256, 64, dtype=dtype)
     assert temporary_bytes(add, *args, donate=0) < MB
+
+
+@pytest.mark.parametrize("source", [example, jax.jit(example)], ids=["built", "returned"])
+def test_process_allgather_is_told_what_to_do(source):
+    rows = source()
+    with pytest.raises(TypeError, match=r"pass \(rows.indices, rows.values\) instead"):
+        multihost_utils.process_allgather(rows)
+    parts = multihost_utils.process_allgather((rows.indices, rows.values), tiled=True)
+    assert_close(RowSparse(*parts, rows.shape), rows)

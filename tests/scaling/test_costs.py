@@ -1,0 +1,48 @@
+"""What a sharded step costs each device, as benchmarks/meshes.py measures it."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import MB, ROOT, sweep
+
+# The number of devices is fixed when JAX starts.
+SCRIPT = """
+import json, sys, jax, meshes
+jax.config.update("jax_num_cpu_devices", 64)
+print(json.dumps([meshes.cost(*args) for args in json.loads(sys.argv[1])]))
+"""
+
+
+def costs(*cases):
+    command = [sys.executable, "-c", SCRIPT, json.dumps(cases)]
+    output = subprocess.check_output(command, cwd=ROOT / "benchmarks", timeout=600)
+    return json.loads(output)
+
+
+@pytest.mark.parametrize("name", sweep(["lazy", "clipped", "rowwise", "accumulated"], ["lazy"]))
+def test_a_devices_cost_does_not_grow_with_the_mesh(name):
+    bag = 16 if name == "rowwise" else 1
+    (few, before), (many, after) = costs((name, 8, True, bag), (name, 64, True, bag))
+    assert many <= 1.5 * few
+    if name == "accumulated":  # It also gathers one int32 from each device.
+        before.remove(["all-gather", 4 * 8])
+        after.remove(["all-gather", 4 * 64])
+    else:
+        assert many < 64 * MB
+    assert sorted(after) == sorted(before)
+
+
+def test_the_default_path_reduces_only_the_rows_of_the_table_and_its_slots():
+    ((_, collectives),) = costs(("rmsprop", 8))
+    assert sum(size for kind, size in collectives if kind == "all-reduce") == 3 * 8 * 8192 * 64 * 4
+
+
+@pytest.mark.sweep
+def test_the_command_for_gpu_owners_runs_on_a_cpu():
+    command = [sys.executable, ROOT / "benchmarks/on_device.py", "--rows", "2000"]
+    output = subprocess.check_output(command, text=True, timeout=600)
+    assert output.count("| ok |") == 7
+    assert "optax.MultiSteps" in output
