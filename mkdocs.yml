@@ -3,7 +3,9 @@ theme: readthedocs
 nav:
   - index.md
   - sparse-training.md
+  - lookups.md
   - recommenders.md
+  - recipes.md
   - accumulation.md
   - tensorflow.md
   - scaling.md

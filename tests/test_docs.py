@@ -3,6 +3,8 @@
 import doctest
 import importlib
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ import optax
 import pytest
 
 import jaxops
+from jaxops.autodiff import lookups
 from tests.helpers import ROOT, import_nnx
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -27,6 +30,9 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     if "import tensorflow" in source:
         pytest.importorskip("tensorflow")
     assert "assert " in source, "a page must check its own results"
+    if "import keras" in source:  # It keeps the back end that it was first imported with.
+        subprocess.run([sys.executable, "-c", source], check=True, timeout=600, cwd=ROOT)
+        return
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     exec(compile(source, page, "exec"), names)
@@ -52,3 +58,13 @@ def test_the_example_for_nnx_is_right():
     function = importlib.import_module("jaxops.nnx").value_and_sparse_grad
     (example,) = doctest.DocTestFinder().find(function, globs=names)
     assert doctest.DocTestRunner().run(example) == (0, 4)
+
+
+def test_the_lookup_rule_on_the_contributing_page_works(monkeypatch):
+    (source,) = re.findall(
+        r"^```py\n(.*?)^```", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M | re.S
+    )
+    monkeypatch.setattr(lookups, "_RULES", {})
+    exec(source, dict(vars(lookups)))
+    rows = jaxops.sparse_grad(lambda t: jnp.flip(t, 0) @ jnp.arange(3.0), True)(jnp.ones(3))
+    assert rows.to_dense().tolist() == [2, 1, 0]
