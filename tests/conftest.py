@@ -1,3 +1,4 @@
+import collections
 import os
 
 import hypothesis
@@ -19,6 +20,16 @@ hypothesis.settings.register_profile(
     "thorough", hypothesis.settings.get_profile("local"), max_examples=600
 )
 hypothesis.settings.load_profile("local")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = collections.Counter()
+    for item in items:
+        if item.get_closest_marker("sampled") and not item.get_closest_marker("sweep"):
+            seen[item.function] += 1
+            if seen[item.function] % 5 != 1:
+                item.add_marker(pytest.mark.sweep)
 
 
 @pytest.fixture

@@ -114,6 +114,7 @@ def optimize_once(make):
     [*map(optimize_once, MAKERS.values()), lambda i: jaxops.accumulate_map(lambda x: x * i, TABLE)],
     ids=[*MAKERS, "accumulate_map"],
 )
+@pytest.mark.sampled
 def test_an_executable_goes_when_its_function_does(trial):
     counts = []
     for i in range(3):
@@ -210,6 +211,7 @@ def test_a_table_in_host_memory_has_a_gradient_where_the_model_moves_it():
 
 
 @each_optimizer
+@pytest.mark.sampled
 def test_a_step_exports_with_a_symbolic_batch_size(make):
     tx = make()
 

@@ -104,6 +104,7 @@ def both_gradients(name):
     ids=arrays(np.int32, (4, 3), elements=st.sampled_from([*range(-2, 11), jaxops.PAD])),
     weights=strategies.exact_values((4, 3)),
 )
+@pytest.mark.sampled
 def test_values_and_gradients_equal_jax_grad(name, ids, weights):
     ours, theirs = both_gradients(name)((normal(0, 9, 4), weights), ids)
     assert_close(ours, theirs, atol=2e-5)
@@ -147,6 +148,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sampled
 def test_an_optimizer_gives_the_same_with_bags_as_with_their_expansion(name):
     tx, loss = OPTIMIZERS[name], loss_of(POOLED["shared_table"])
     params, ids = (normal(0, 9, 4), normal(1, 4, 3)), jnp.arange(12).reshape(4, 3) % 7

@@ -145,12 +145,14 @@ def assert_equals_jax_grad(loss, table, id_lists):
 
 
 @pytest.mark.parametrize("name", READS)
+@pytest.mark.sampled
 def test_values_and_rows_equal_jax_grad(name):
     assert_equals_jax_grad(loss_of(READS[name]), TABLE, IDS)
 
 
 @pytest.mark.parametrize("shape", [(9,), (9, 2, 3), (1, 4)])
 @pytest.mark.parametrize("name", ["index", "take", "scan"])
+@pytest.mark.sampled
 def test_tables_of_other_shapes(name, shape):
     assert_equals_jax_grad(loss_of(READS[name]), normal(1, *shape), IDS)
 

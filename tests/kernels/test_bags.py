@@ -53,6 +53,7 @@ def bagged(draw, dtype):
 
 @each_dtype
 @given(data=st.data(), is_ragged=st.booleans())
+@pytest.mark.sampled
 def test_pooling_and_the_gradient_of_its_weights(dtype, data, is_ragged):
     table, ids, bags, weights, cotangent = data.draw(bagged(dtype))
     cotangent, shape = np.nan_to_num(cotangent, posinf=0, neginf=0), ids.shape
@@ -74,6 +75,7 @@ def test_pooling_and_the_gradient_of_its_weights(dtype, data, is_ragged):
 
 @each_dtype
 @given(data=st.data())
+@pytest.mark.sampled
 def test_a_gradient_in_bags_merges_and_adds_as_its_expansion_does(dtype, data):
     table, ids, bags, weights, values = data.draw(bagged(dtype))
     has_bag = (bags >= 0) & (bags < len(values))
@@ -91,6 +93,7 @@ def test_a_gradient_in_bags_merges_and_adds_as_its_expansion_does(dtype, data):
 @given(
     data=st.data(), key=st.integers(-(2**31), 2**31 - 1), scale=st.sampled_from([1e-6, 0.01, 3e3])
 )
+@pytest.mark.sampled
 def test_rounding_gives_the_same_bits_on_every_back_end(dtype, data, key, scale):
     table, ids, rows = batch = data.draw(batches.batches(dtype))
     update = rows.astype(np.float32) * np.float32(scale)

@@ -45,6 +45,7 @@ def run(sabotage="", switch="1"):
 
 
 @needs_kernels
+@pytest.mark.sweep
 def test_importing_starts_no_back_end():
     assert run("import jaxops; jax.config.update('jax_num_cpu_devices', 2)") == ("True", 0)
 
@@ -54,6 +55,7 @@ def test_the_switch_turns_the_kernels_off_without_a_word():
 
 
 @pytest.mark.parametrize("content", [None, b"not a library"], ids=["missing", "damaged"])
+@pytest.mark.sampled
 def test_a_library_that_does_not_load_is_reported_once(content, tmp_path):
     path = tmp_path / "library.so"
     if content:
@@ -63,5 +65,6 @@ def test_a_library_that_does_not_load_is_reported_once(content, tmp_path):
 
 @needs_kernels
 @pytest.mark.parametrize("version", ["0.1.0", "9.0.0"])
+@pytest.mark.sampled
 def test_a_jaxlib_that_refuses_the_library_is_unharmed(version):
     assert run(OTHER_VERSION.format(version=version)) == ("False", 1)

@@ -179,6 +179,7 @@ def programs(draw, num_tables, has_rows):
 
 @given(programs(2, has_rows=True), st.sampled_from(DTYPES), st.data())
 @settings(max_examples=settings().max_examples // 2)
+@pytest.mark.sweep
 def test_random_programs_on_rows(program, dtype, data):
     batch = data.draw(batches(dtype, SIZES[2:]))
     tables = [batch.table, data.draw(values_for(batch.table.shape, np.float32))]

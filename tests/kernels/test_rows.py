@@ -56,6 +56,7 @@ def check_add(batch):
 
 @each_dtype
 @given(data=st.data())
+@pytest.mark.sampled
 def test_an_add_sums_repeats_and_rounds_once(dtype, data):
     check_add(data.draw(batches(dtype)))
 
@@ -68,13 +69,14 @@ def test_threads_share_an_add_to_a_large_table(batch):
 
 @each_dtype
 @given(data=st.data())
+@pytest.mark.sampled
 def test_a_merge_lists_each_row_once_in_order_of_appearance(dtype, data):
     batch = data.draw(batches(dtype))
     ids, sums = merged(batch)
     length = len(batch.ids)
     expected = padded(ids, length, PAD), padded(sums.astype(np.float32), length, 0)
     for result in MERGE(batch.ids, batch.rows, len(batch.table)):
-        assert_same(result, expected)
+        assert_same(tuple(result), expected)
 
 
 def test_sums_that_depend_on_their_order_follow_the_batch():
@@ -111,6 +113,7 @@ def test_a_sum_rounds_once(dtype, size, data):
 
 @needs_kernels
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.sampled
 def test_these_tests_reach_the_kernels(dtype):
     table, ids, rows = np.ones((600, 64), dtype), np.zeros(5, np.int32), np.ones((5, 64), dtype)
     for back_ends, args, names in [

@@ -45,6 +45,7 @@ def outcomes(combiner, is_ragged):
     bags=strategies.ids(3, lengths=[6]),
     weights=st.none() | strategies.values(6, 0.5, 2),
 )
+@pytest.mark.sampled
 def test_values_and_gradients_equal_numpy(combiner, is_ragged, ids, bags, weights):
     weights = None if combiner == "max" else weights
     bags, cotangent = bags if is_ragged else np.arange(6) // 2, np.asarray(normal(1, 3, 3))

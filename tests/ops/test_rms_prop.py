@@ -253,6 +253,7 @@ def test_ops_work_under_vmap():
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("length", [3, 2500])
+@pytest.mark.sampled
 def test_ops_have_derivatives(length):
     ids = np.resize([2, PAD, 0], length)
 

@@ -11,6 +11,7 @@ from tests.helpers import as_dict, assert_close, assert_identical, listed
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("reduction", ["MEAN", "SUM"])
 @pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.sampled
 def test_random_call_sequences_agree(tf, session, sparse, reduction, seed):
     v1, rng, shape = tf.compat.v1, np.random.default_rng(seed), (6, 2)
     number, ids, values = (v1.placeholder(t) for t in (tf.int64, tf.int64, tf.float32))

@@ -33,7 +33,8 @@ def launch(processes, *flags):
     return output, np.array(re.findall(r"loss (\S+)", output), float)
 
 
-@pytest.mark.parametrize("flags", [[], pytest.param(["--keep-sharded"], marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("flags", [[], ["--keep-sharded"]])
+@pytest.mark.sweep
 def test_two_processes_get_the_result_of_one(flags):
     (_, alone), (output, together) = launch(1), launch(2, *flags)
     assert "process 1 holds 60000 of 120000 rows" in output

@@ -64,6 +64,7 @@ def assert_moves_only_batch_sized_data(compiled):
     ],
     ids=["rows", "columns", "both"],
 )
+@pytest.mark.sampled
 def test_a_sharded_step_equals_one_device(case, axis_type, shape, table_spec):
     tx, expected = case
     mesh = jax.make_mesh(shape, ("x", "y"), (axis_type,) * 2)
@@ -91,6 +92,7 @@ def test_a_sharded_step_equals_one_device(case, axis_type, shape, table_spec):
     assert changed == []
 
 
+@pytest.mark.sampled
 def test_sharded_arrays_need_no_mesh_context(case):
     tx, expected = case
     mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
@@ -107,6 +109,7 @@ def test_sharded_arrays_need_no_mesh_context(case):
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.sampled
 def test_ops_and_sums_take_sharded_tables(axis_type, dtype):
     def work(var, grad, ids):
         new = jaxops.sparse_apply_rms_prop(var, var * var, var, 0.1, 0.9, 0.5, 1e-3, grad, ids).var
@@ -138,6 +141,7 @@ def test_lookups_in_control_flow_on_an_explicit_mesh():
 
 
 @pytest.mark.parametrize("style", ["summed_by_grad", "varying", "unchecked"])
+@pytest.mark.sampled
 def test_data_parallel_steps_inside_shard_map_equal_one_device(case, style):
     tx, expected = case
 

@@ -32,6 +32,7 @@ def pooled(table):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.sampled
 def test_it_equals_dense_arithmetic(name, wrap):
     actual = wrap(lambda t: OPERATIONS[name](jaxops.sparse_grad(pooled, True)(t)))(TABLE)
     assert_close(actual, OPERATIONS[name](jax.grad(pooled)(TABLE)))

@@ -41,6 +41,7 @@ def tripled(kind, fun=lambda x: x):
 
 
 @pytest.mark.usefixtures("_flags")
+@pytest.mark.sampled
 def test_sparse_gradients():
     @jax.checkpoint
     def loss(table):
@@ -57,6 +58,7 @@ def test_sparse_gradients():
 
 
 @pytest.mark.usefixtures("_flags")
+@pytest.mark.sampled
 def test_lazy():
     def normalize(g):
         return g / jnp.linalg.norm(g)

@@ -19,6 +19,7 @@ def mean_loss(params, batch):
 
 @pytest.mark.parametrize("loop", ["python", "scan"])
 @pytest.mark.parametrize("tables", [None, "table"])
+@pytest.mark.sampled
 def test_uneven_micro_batches_equal_one_large_batch(tables, loop):
     params = {"table": normal(0, 20, 3), "w": normal(1, 3)}
     ids = np.random.default_rng(0).integers(20, size=(8, 5))

@@ -66,6 +66,7 @@ def types(tree):
     return jax.tree.map(jax.typeof, tree)
 
 
+@pytest.mark.sampled
 def test_chain(tx, expected):
     chain = optax.chain(jaxops.lazy(optax.scale(1.0)), tx, optax.identity())
     assert_close(run(chain, PARAMS, GRADS)[0], expected)

@@ -114,6 +114,7 @@ def without_keys(tree):
 
 
 @pytest.mark.parametrize("name", sweep(WORKS, always=COMMON))
+@pytest.mark.sampled
 def test_it_equals_the_optimizer_on_the_touched_rows(name):
     inner = WORKS[name]
     tx, dense_update = lazy(inner), jax.jit(inner.update)

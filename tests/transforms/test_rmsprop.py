@@ -111,6 +111,7 @@ def test_catch_up_decays_a_row_for_the_steps_it_sat_out(catch_up, expected):
 
 @pytest.mark.parametrize("wrap", [lambda tx: tx, jaxops.lazy], ids=["plain", "lazy"])
 @pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.sampled
 def test_catch_up_equals_the_dense_optimizer_over_200_steps(centered, wrap):
     rng = np.random.default_rng(0)
     sparse = [RowSparse(rng.integers(30, size=4), normal(i, 4, 3), (30, 3)) for i in range(200)]
