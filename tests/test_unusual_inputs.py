@@ -57,6 +57,7 @@ def loss_fn(table, ids=IDS):
     ],
     ids=["zeros_like", "where", "cond", "buffer"],
 )
+@pytest.mark.sampled
 def test_a_zeroed_gradient_lists_no_rows(blank, wrap):
     tx = MAKERS["lazy"]()
     params, state = run(tx, TABLE, [RowSparse([0], jnp.ones((1, 2)), TABLE.shape)])

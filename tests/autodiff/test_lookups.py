@@ -163,6 +163,7 @@ def test_complex_tables():
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.sweep
 def test_float64_tables_with_int64_ids():
     for name in ("index", "take", "scan", "elements"):
         assert_equals_jax_grad(loss_of(READS[name]), TABLE.astype(float), IDS)

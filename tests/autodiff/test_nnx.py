@@ -98,6 +98,7 @@ def test_the_plain_function_warns_that_changes_are_lost():
     jaxops.value_and_sparse_grad(loss, "embedding")(model, IDS)
 
 
+@pytest.mark.sweep
 def test_only_this_module_imports_flax():
     check = "import sys, jaxops; sys.exit('flax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], timeout=120).returncode == 0

@@ -32,6 +32,7 @@ def two_tables(params, ids):
     ],
 )
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.sampled
 def test_tables_picks_the_sparse_leaves(tables, sparse, wrap):
     result = wrap(jaxops.value_and_sparse_grad(two_tables, tables))(PARAMS, IDS)
     assert list(map(is_sparse, jax.tree.leaves(result[1], is_sparse))) == sparse

@@ -101,6 +101,7 @@ WRAPPERS = {
     ),
     st.lists(st.integers(0, 6), min_size=6, max_size=6),
 )
+@pytest.mark.sweep
 def test_random_compositions_equal_jax_grad(name, wrappers, ids):
     form, ids = FORMS[name], np.reshape(ids, (2, 3))
     for wrapper in wrappers:

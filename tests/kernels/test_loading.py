@@ -66,5 +66,6 @@ def test_a_library_that_does_not_load_is_reported_once(content, tmp_path):
 @needs_kernels
 @pytest.mark.parametrize("version", ["0.1.0", "9.0.0"])
 @pytest.mark.sampled
+@pytest.mark.sweep
 def test_a_jaxlib_that_refuses_the_library_is_unharmed(version):
     assert run(OTHER_VERSION.format(version=version)) == ("False", 1)

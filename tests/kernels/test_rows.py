@@ -37,6 +37,7 @@ def test_a_read_gives_the_nearest_row(dtype, data):
 
 @each_dtype
 @given(data=st.data())
+@pytest.mark.sampled
 def test_a_write_changes_only_the_rows_named(dtype, data):
     table, ids, rows = batch = data.draw(batches(dtype))
     is_first = np.isin(np.arange(len(ids)), np.unique(ids, return_index=True)[1])

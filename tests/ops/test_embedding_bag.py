@@ -87,6 +87,7 @@ def test_padding_hides_its_weight_and_a_divisor_of_zero_gives_zero(combiner):
 
 @pytest.mark.parametrize("combiner", COMBINERS)
 @pytest.mark.parametrize("shape", [(0, 2), (2, 0), (2,), (2, 1, 2)])
+@pytest.mark.sampled
 def test_ids_of_any_shape(combiner, shape):
     def loss(table):
         pooled = embedding_bag(table, np.ones(shape, int), combiner=combiner)

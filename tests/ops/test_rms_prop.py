@@ -104,6 +104,7 @@ def test_long_batches_follow_the_formula(length):
 @pytest.mark.parametrize(
     "dtype", [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64, jnp.complex64, jnp.complex128]
 )
+@pytest.mark.sampled
 def test_every_dtype_is_kept_and_right_to_its_precision(dtype, centered):
     state = fresh(3, 2, dtype=dtype, centered=centered)
     phase = 1 - 2j if jnp.issubdtype(dtype, jnp.complexfloating) else 1

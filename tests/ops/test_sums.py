@@ -218,6 +218,7 @@ def test_a_map_needs_the_same_memory_for_16_and_160_terms(transform):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("map_is_inside", [False, True])
+@pytest.mark.sampled
 def test_a_map_over_sparse_gradients_never_holds_a_table(map_is_inside, dtype):
     def loss(table, ids):
         return jnp.sum(table[ids] ** 2)

@@ -35,6 +35,7 @@ def test_a_devices_cost_does_not_grow_with_the_mesh(name):
     assert sorted(after) == sorted(before)
 
 
+@pytest.mark.sweep
 def test_the_default_path_reduces_only_the_rows_of_the_table_and_its_slots():
     ((_, collectives),) = costs(("rmsprop", 8))
     assert sum(size for kind, size in collectives if kind == "all-reduce") == 3 * 8 * 8192 * 64 * 4

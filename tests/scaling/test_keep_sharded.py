@@ -102,6 +102,7 @@ def assert_equals_one_device(loss, tx, mesh=((4,), ("x",)), axes="x", params=PAR
 
 
 @pytest.mark.parametrize("name", sweep(OPTIMIZERS, always=["rowwise", "accumulated"]))
+@pytest.mark.sampled
 def test_each_optimizer_equals_one_device(name):
     assert_equals_one_device(plain, OPTIMIZERS[name])
 

@@ -66,6 +66,7 @@ print("equal")
 """
 
 
+@pytest.mark.sweep
 def test_skewed_ids_are_routed_between_two_processes():
     address = free_address()
     commands = [[sys.executable, "-c", SKEWED, address, str(i)] for i in range(2)]

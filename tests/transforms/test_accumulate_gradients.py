@@ -136,6 +136,7 @@ def test_mistakes_are_named():
 )
 @pytest.mark.parametrize("ids", [256, 2048])
 @pytest.mark.parametrize("in_scan", [False, pytest.param(True, marks=pytest.mark.sweep)])
+@pytest.mark.sampled
 def test_the_donated_step_copies_no_table_on_either_branch(inner, ids, in_scan):
     params = {"table": spec(10**6, 64), "w": spec(64)}
     tx = accumulate_gradients(inner, 4, tables="table", capacity=4 * ids)

@@ -154,6 +154,7 @@ OTHER_REMEDIES = {
 
 
 @pytest.mark.parametrize("name", [*WORKS, *REFUSED])
+@pytest.mark.sampled
 def test_outside_lazy_each_is_right_or_raises(name):
     tx = WORKS.get(name) or REFUSED[name][0]
     try:

@@ -92,6 +92,7 @@ def test_mistakes_are_named():
 @pytest.mark.parametrize("dtype", ["float32", BFLOAT16_IN_PLACE])
 @pytest.mark.parametrize("settings", [{}, {"catch_up": True}, {"momentum": 0.9, "centered": True}])
 @pytest.mark.parametrize("ids", [256, 4000])
+@pytest.mark.sampled
 def test_the_donated_step_needs_no_table_sized_memory(settings, dtype, ids):
     def loss(params, ids):
         return jnp.tanh(params["embedding"][ids] @ params["w"]).sum()

@@ -89,6 +89,7 @@ def test_the_noise_differs_by_step_leaf_and_seed_and_not_by_batch():
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sampled
 def test_it_follows_float32_and_leaves_unlisted_rows_bit_identical(name):
     table = normal(0, 6, 8).astype(jnp.bfloat16).at[0].set(-0.0).at[5].set(np.nan)
     grad = RowSparse([1, 3, jaxops.PAD, 1], normal(1, 4, 8).astype(jnp.bfloat16), (6, 8))
