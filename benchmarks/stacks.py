@@ -22,40 +22,41 @@ from harness import (
 
 import jaxops
 
-Form = Callable[[Any, jax.Array], jax.Array]
-"""From a stack and ids of shape `[batch, levels]`, to their rows."""
+Form = Callable[[jax.Array, jax.Array], jax.Array]
+"""From a table and ids of shape `[batch, levels]`, to their rows."""
+
+# Each form for a stack, and for a flat table, whose ids have had their level's offset added.
+FORMS: dict[str, tuple[Form, Form]] = {
+    "`table[field, ids]`": (lambda t, ids: t[jnp.arange(len(t)), ids], lambda t, ids: t[ids]),
+    "`table[level][ids]`": (
+        lambda t, ids: jnp.stack([t[level][x] for level, x in enumerate(ids.T)], 1),
+        lambda t, ids: jnp.stack([t[x] for x in ids.T], 1),
+    ),
+    "`vmap`": (
+        lambda t, ids: jax.vmap(lambda level, x: level[x], (0, 1), 1)(t, ids),
+        lambda t, ids: jax.vmap(lambda x: t[x], 1, 1)(ids),
+    ),
+    "`scan`": (
+        lambda t, ids: jax.lax.map(lambda x: x[0][x[1]], (t, ids.T)).swapaxes(0, 1),
+        lambda t, ids: jax.lax.map(lambda x: t[x], ids.T).swapaxes(0, 1),
+    ),
+}
 
 
-def at_once(stack: Any, ids: jax.Array) -> jax.Array:
-    return stack[jnp.arange(ids.shape[1]), ids]
-
-
-def by_level(stack: Any, ids: jax.Array) -> jax.Array:
-    return jnp.stack([stack[level][ids[:, level]] for level in range(ids.shape[1])], 1)
-
-
-def mapped(stack: Any, ids: jax.Array) -> jax.Array:
-    return jax.vmap(lambda table, ids: table[ids], (0, 1), 1)(stack, ids)
-
-
-def scanned(stack: Any, ids: jax.Array) -> jax.Array:
-    return jax.lax.map(lambda x: x[0][x[1]], (stack, ids.T)).swapaxes(0, 1)
-
-
-def contender(shape: tuple[int, int, int], batch: int, form: Form | None) -> Contender:
+def contender(shape: tuple[int, int, int], batch: int, form: Form, row_axes: int) -> Contender:
     levels, rows, width = shape
     tx, layer = jaxops.lazy(optax.adam(with_jax.LR)), normal(levels * width, 16, seed=1)
 
     def loss(table: jax.Array, ids: jax.Array) -> jax.Array:
-        found = form(table, ids) if form else table[ids + rows * jnp.arange(levels)]
+        found = form(table, ids if row_axes == 2 else ids + rows * jnp.arange(levels))
         return jnp.mean(jnp.tanh(found.reshape(batch, -1) @ layer) ** 2)
 
     def step(state: Any, ids: jax.Array) -> Any:
-        grads = jaxops.sparse_grad(loss, True, row_axes=2 if form else 1)(state[0], ids)
+        grads = jaxops.sparse_grad(loss, True, row_axes=row_axes)(state[0], ids)
         updates, opt_state = tx.update(grads, state[1], state[0])
         return optax.apply_updates(state[0], updates), opt_state
 
-    table = on_device(0.1 * normal(*shape).reshape(shape if form else (-1, width)))
+    table = on_device(0.1 * normal(*shape).reshape(shape if row_axes == 2 else (-1, width)))
     batches = (x.reshape(batch, levels) for x in Work(rows, ids=batch * levels).batches())
     return donating(step, (table, tx.init(table)), batches)
 
@@ -63,8 +64,11 @@ def contender(shape: tuple[int, int, int], batch: int, form: Form | None) -> Con
 def run() -> None:
     header("Stacked tables", "Stack", "Lookup", "Stacked, ms", "Flat, ms", "Speed-up", "Target")
     for shape, batch in (((26, 100_000, 16), 1024), ((8, 2**19, 2), 16_384)):
-        for form in (at_once, by_level, mapped, scanned):
-            contenders = {x: contender(shape, batch, x) for x in (form, None)}
-            ours, flat = race(contenders).values()
+        for name, (stacked, flat_form) in FORMS.items():
+            contenders = {
+                "stacked": contender(shape, batch, stacked, 2),
+                "flat": contender(shape, batch, flat_form, 1),
+            }
+            ours, flat = race(contenders, calls=30).values()
             verdict = against_target(flat[1] / ours[1], 1 / 1.25)
-            row(list(shape), form.__name__, show(ours), show(flat), *verdict)
+            row(list(shape), name, show(ours), show(flat), *verdict)

@@ -43,12 +43,12 @@ def starts(
     """
     numbers, sizes = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
     shape, (indices, _) = eqn.invars[0].aval.shape, _dtypes.to_int32(indices)
-    last = np.array([shape[axis] - sizes[axis] for axis in numbers.start_index_map], np.int32)
-    clipped = jnp.clip(indices, 0, lax.expand_dims(last, range(indices.ndim - 1)))
-    is_inside = jnp.all(clipped == indices, axis=-1)
-    found = [zeros := jnp.zeros_like(is_inside, jnp.int32)] * len(shape)
+    zeros = jnp.zeros_like(indices, shape=indices.shape[:-1])
+    found, is_inside = [zeros] * len(shape), zeros == 0
+    # Column by column, so that XLA can undo the stacking of the model's own ids.
     for i, axis in enumerate(numbers.start_index_map):
-        found[axis] = clipped[..., i]
+        found[axis] = jnp.clip(indices[..., i], 0, shape[axis] - sizes[axis])
+        is_inside &= found[axis] == indices[..., i]
     for axis, i in zip(
         numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True
     ):
