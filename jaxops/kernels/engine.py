@@ -48,9 +48,8 @@ class Job(NamedTuple):
     def split(self) -> Split | None:
         """How the gradient is split over devices, if the rows of all the arrays are split alike."""
         split = split_of(self.grad.ids)
-        is_fixed = isinstance(self.grad.ids.shape[0], int) and self.grad.ids.shape[0] > 0
         is_alike = all(split_of(x, len(self.id_shape)) == split for x in self.tables.values())
-        return split if is_fixed and is_alike else None
+        return split if is_alike else None
 
     def with_rank(self, rows: Rows) -> Rows:
         """The rows with an axis of size 1 for each row axis but the first."""

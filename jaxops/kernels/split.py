@@ -72,9 +72,14 @@ def split_axis(x: Array) -> int | None:
 
 
 def split_of(x: Array, row_axes: int = 1) -> Split | None:
-    """How `x` is split, if that is along one of its first `row_axes` axes and no other."""
+    """How `x` is split, if that is along one of its first `row_axes` axes and no other.
+
+    An array that is empty, or has a symbolic size, counts as not split.
+    """
     sharding, axis = _sharding(x), split_axis(x)
     if sharding is None or axis is None or axis >= row_axes:
+        return None
+    if not all(isinstance(size, int) and size > 0 for size in x.shape):
         return None
     return Split(sharding.mesh.abstract_mesh, _names(sharding.spec[axis]))
 
@@ -82,8 +87,7 @@ def split_of(x: Array, row_axes: int = 1) -> Split | None:
 def shared_split(table: Table, ids: Ids, row_axes: int) -> Split | None:
     """How the ids and the table's rows are split, if that is alike."""
     split = split_of(ids)
-    is_fixed = isinstance(ids.shape[0], int) and ids.shape[0] > 0
-    return split if split and is_fixed and split == split_of(table, row_axes) else None
+    return split if split and split == split_of(table, row_axes) else None
 
 
 def full_beside(

@@ -187,3 +187,13 @@ def test_an_optimizer_that_cannot_take_split_rows_gets_them_all_with_a_warning()
         table, *parts = jax.device_put((PARAMS["table"], ids, values), P("x"))
         with pytest.warns(UserWarning, match="cannot run on sharded rows"):
             assert_close(run(tx, table, [RowSparse(*parts, table.shape)])[0], expected)
+
+
+def test_an_empty_batch_changes_nothing():
+    def step(params, ids):
+        grads = jaxops.sparse_grad(plain, "table", keep_sharded=True)(params, ids)
+        return run(jaxops.rmsprop(0.1), params, [grads])[0], jaxops.global_norm(grads)
+
+    with jax.set_mesh(jax.make_mesh((4,), ("x",))):
+        layout = {"table": P("x"), "w": P()}, P("x")
+        assert_close(jax.jit(step)(*jax.device_put((PARAMS, jnp.arange(0)), layout)), (PARAMS, 0))
