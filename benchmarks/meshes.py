@@ -93,8 +93,13 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", max(counts))
     header("MiB for each device: temporaries, traffic", "Step", *(f"{n} devices" for n in counts))
     for title, (name, *options) in STEPS.items():
-        costs = (cost(name, count, *options) for count in counts)
-        row(title, *(f"{x.temporaries / MIB:,.0f}, {x.traffic / MIB:,.0f}" for x in costs))
+        # For a CPU, XLA takes minutes to compile an all_to_all among hundreds of devices.
+        most = max(counts) if name in ("optax", "lazy") else 64
+        costs = (cost(name, count, *options) if count <= most else None for count in counts)
+        row(
+            title,
+            *(f"{x.temporaries / MIB:,.0f}, {x.traffic / MIB:,.0f}" if x else "" for x in costs),
+        )
 
 
 if __name__ == "__main__":
