@@ -68,7 +68,7 @@ _Follow = Callable[[Eqn, View], Views]
 """Gives the plain views that an equation makes of its first operand."""
 
 
-def with_bags(closed: Jaxpr, views: Views, follow: _Follow) -> Flat | None:
+def with_bags(closed: Jaxpr, views: Views, follow: _Follow, may_weigh: bool) -> Flat | None:
     """The jaxpr with a `bag_p` for each bag; None if it has none."""
     pairs = zip(open_jaxpr(closed)[0].invars, views, strict=True)
     finder = _Finder({var: view for var, view in pairs if view and view.is_plain}, follow)
@@ -79,6 +79,8 @@ def with_bags(closed: Jaxpr, views: Views, follow: _Follow) -> Flat | None:
     uses = collections.Counter(atom for atom in atoms if not isinstance(atom, Literal))
     changes: dict[int, Eqn | None] = {}
     for chain, end, bag in finder.found:
+        if bag.params["has_weights"] and not may_weigh:
+            continue
         if all(uses[eqn.outvars[0]] == 1 for eqn in chain.eqns) and id(end) not in changes:
             changes |= {id(eqn): None for eqn in chain.eqns} | {id(end): bag}
     eqns = [new for eqn in flat.eqns if (new := changes.get(id(eqn), eqn)) is not None]

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
+from jax.extend.core import primitives as p
 
 from jaxops._types import Atom, Eqn, Jaxpr, Rows
 from jaxops.autodiff import control_flow, custom_jvp, liveness, row_wise
@@ -26,6 +27,7 @@ from jaxops.autodiff.program import (
 from jaxops.autodiff.reading import Reader, materialize
 from jaxops.autodiff.views import View
 from jaxops.kernels import mesh
+from jaxops.kernels.batch import from_operand
 from jaxops.kernels.pool import KERNEL as POOL
 from jaxops.tracing import jaxprs
 from jaxops.tracing.flat import Flat
@@ -55,11 +57,16 @@ class _Rewriter:
         self._made: dict[Hashable, list[View]] = {}
 
     def __call__(self, closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Program:
-        if pooled := with_bags(closed, views, self._plain_results):
+        if pooled := with_bags(closed, views, self._plain_results, self._may_weigh):
             # The jaxpr as it was traced knows better which line of the user's is to blame.
             with contextlib.suppress(DenseUse):
                 return self._jaxpr(pooled, views, live_outputs)
         return self._jaxpr(closed, views, live_outputs)
+
+    @property
+    def _may_weigh(self) -> bool:
+        """The gradient of a bag's weights reads the table again, for which a cond copies it."""
+        return not any(eqn.primitive is p.cond_p for eqn in self._callers)
 
     def refuse(self, views: Views, live: Sequence[bool], operation: str) -> None:
         """Sees to it that no gradient reaches these views, which are about to be made whole."""
@@ -132,7 +139,8 @@ class _Rewriter:
             return pooled_lookup(eqn, view, any(live), **eqn.params)
         avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
         is_plain = view.is_plain and view.row_axes == 1 and avals[-1].dtype == jnp.float32
-        if is_plain and avals[0].size and avals[1].size:
+        is_unweighted = from_operand(avals[3]) is None
+        if is_plain and (is_unweighted or self._may_weigh) and avals[0].size and avals[1].size:
             return pool_call(eqn, view, any(live))
         with jaxprs.context_of(eqn):
             reference = jax.make_jaxpr(functools.partial(POOL.reference, **eqn.params))(*avals[:-1])

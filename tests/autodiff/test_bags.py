@@ -62,9 +62,7 @@ POOLED = {
     "vmap": lambda t, i, w: jax.vmap(lambda i, w: w @ t[i])(i, w),
     "shared_table": lambda t, i, w: t[i].sum(1) * (t[i[::-1]] * w[..., None]).sum(1) + t[i[:, 0]],
     "scan": lambda t, i, w: lax.map(lambda i: t[i].sum(1), i.reshape(2, -1, i.shape[1])),
-    "cond": lambda t, i, w: lax.cond(
-        i[0, 0] > 3, lambda: t[i].sum(1), lambda: (t[i // 2] * w[..., None]).sum(1)
-    ),
+    "cond": lambda t, i, w: lax.cond(i[0, 0] > 3, lambda: t[i].sum(1), lambda: t[i // 2].mean(1)),
     "remat": lambda t, i, w: jax.checkpoint(lambda t: (t[i] * w[..., None]).sum(1))(t),
     "embedding_bag": lambda t, i, w: jaxops.embedding_bag(t, i, w),
 }
@@ -194,6 +192,29 @@ def test_a_step_merges_its_ids_once(name, monkeypatch):
     jax.clear_caches()
     compiled_step(POOLED["sum"], OPTIMIZERS[name], "bfloat16" if name == "rounding" else "float32")
     assert len(merges) == 1
+
+
+WEIGHTED = {
+    "plain": lambda t, i, w: (t[i] * w[..., None]).sum(1),
+    "embedding_bag": jaxops.embedding_bag,
+}
+LOOPS = {
+    "cond": lambda f, i: lax.cond(i[0, 0] > 3, lambda: f(i), lambda: 2 * f(i // 2)),
+    "scan": lambda f, i: lax.map(f, jnp.stack([i, i // 2])).sum(0),
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("bag", sweep(WEIGHTED, always=["plain"]))
+def test_learned_weights_in_control_flow_are_right_and_copy_no_table(bag, loop):
+    def form(table, ids, weights):
+        return LOOPS[loop](lambda ids: WEIGHTED[bag](table, ids, weights), ids)
+
+    args = (normal(0, 9, 4), normal(1, 4, 3)), jnp.arange(12).reshape(4, 3) % 7
+    expected = jax.jit(jax.grad(loss_of(form)))(*args)
+    assert_close(jax.jit(jaxops.sparse_grad(loss_of(form), TABLES))(*args), expected, atol=1e-5)
+    step = compiled_step(form, OPTIMIZERS["rowwise"])
+    assert step.memory_analysis().temp_size_in_bytes < 10**5 * 64 * 4 / 2
 
 
 def test_a_16_bit_table_is_pooled_in_float32():
