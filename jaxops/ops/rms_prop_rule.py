@@ -71,7 +71,9 @@ def rms_prop_step(
         return new[name] if new[name].dtype == value.dtype else value
 
     # TensorFlow's dense kernel has ms + (g^2 - ms) * (1 - rho), which can cancel to zero.
-    variance = store("ms", kept * slots["ms"].real.astype(real) + (1 - rho) * _dtypes.abs_sq(grad))
+    # The abs leaves XLA one product to fuse into the sum. Of two, its pick depends on the mesh.
+    added = jnp.abs((1 - rho) * _dtypes.abs_sq(grad))
+    variance = store("ms", kept * slots["ms"].real.astype(real) + added)
     if "mg" in slots:
         mean = kept.astype(dtype) * slots["mg"].astype(dtype) + (1 - rho).astype(dtype) * grad
         # Rounding alone takes the difference below zero when the gradient is steady.
