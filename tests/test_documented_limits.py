@@ -20,10 +20,10 @@ def test_a_trust_ratio_uses_the_touched_rows():
     assert (1 - lazy[0], 1 - dense[0]) == pytest.approx((0.1, 2.24), abs=0.005)
 
 
-# From JAX 0.12 on, XLA orders this read before the write by itself.
+# From JAX 0.12.2 on, XLA orders this read before the write by itself.
 @pytest.mark.parametrize(
     ("place", "copies"),
-    [("outside", jax.__version_info__ < (0, 12)), ("aux", False), ("new", False)],
+    [("outside", jax.__version_info__ < (0, 12, 2)), ("aux", False), ("new", False)],
 )
 def test_a_metric_copies_the_table_only_if_it_reads_the_old_one_outside_the_loss(place, copies):
     def loss(table, ids):
