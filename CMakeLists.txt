@@ -6,19 +6,14 @@ option(JAXOPS_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 # The build's own jaxlib has the FFI headers. pyproject.toml pins it to the oldest supported.
 find_package(Python REQUIRED COMPONENTS Interpreter)
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c
-          "import jaxlib; print(jaxlib.__path__[0], jaxlib.__version__, sep=';', end='')"
-  OUTPUT_VARIABLE jaxlib)
-list(GET jaxlib 0 jaxlib_folder)
-list(GET jaxlib 1 jaxlib_version)
+execute_process(COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0], end='')"
+                OUTPUT_VARIABLE jaxlib_folder)
 
 file(GLOB sources CONFIGURE_DEPENDS csrc/*.cc)
 add_library(jaxops MODULE ${sources})
 set_target_properties(jaxops PROPERTIES CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON
                                         CXX_VISIBILITY_PRESET hidden PREFIX lib SUFFIX .so)
 target_include_directories(jaxops SYSTEM PRIVATE "${jaxlib_folder}/include")
-target_compile_definitions(jaxops PRIVATE JAXOPS_JAXLIB_VERSION="${jaxlib_version}")
 # Without contraction every CPU gives the same bits. The other two let loops use vectors.
 target_compile_options(jaxops PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math
                                       -Wall -Wextra)

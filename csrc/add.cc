@@ -15,18 +15,19 @@ void AddDirectly(const Call& call, const Array& table, const Batch& batch) {
   // Narrow rows share cache lines, and so must share owners.
   const int shift = table.width < 16 ? 4 : 0;
 
-  ParallelFor(call, Plan::OneEach(num_owners), [&](auto isa, int64_t, int64_t owner, int64_t) {
-    const auto owns = [&](int32_t id) {
-      const uint32_t hash = static_cast<uint32_t>(id >> shift) * 0x9E3779B1u;
-      return id >= 0 && id < table.rows && hash * num_owners >> 32 == owner;
-    };
-    for (int64_t i = 0, ahead = kAhead * num_owners; i < batch.count; ++i, ++ahead) {
-      if (ahead < batch.count && owns(ids[ahead])) table.PrefetchRow(ids[ahead]);
-      if (!owns(ids[i])) continue;
-      auto* row = reinterpret_cast<float*>(table.row(ids[i]));
-      LoadAndAdd(isa, row, batch.values.type, batch.values.row(i), table.width);
-    }
-  });
+  ParallelFor(call, Plan::OneEach(num_owners),
+              [&](auto isa, int64_t, int64_t owner, int64_t) JAXOPS_INLINE {
+                const auto owns = [&](int32_t id) {
+                  const uint32_t hash = static_cast<uint32_t>(id >> shift) * 0x9E3779B1u;
+                  return id >= 0 && id < table.rows && hash * num_owners >> 32 == owner;
+                };
+                for (int64_t i = 0, ahead = kAhead * num_owners; i < batch.count; ++i, ++ahead) {
+                  if (ahead < batch.count && owns(ids[ahead])) table.PrefetchRow(ids[ahead]);
+                  if (!owns(ids[i])) continue;
+                  auto* row = reinterpret_cast<float*>(table.row(ids[i]));
+                  LoadAndAdd(isa, row, batch.values.type, batch.values.row(i), table.width);
+                }
+              });
 }
 
 // Adds what `sum_for(isa, sum, i)` writes to the row `ids[i]`, for `size` distinct rows.
@@ -35,10 +36,10 @@ void AddSums(const Call& call, const Array& table, const int32_t* ids, int64_t s
              SumFor sum_for) {
   const auto row_of = [&](int64_t i) { return ids[i]; };
   const Plan plan(call, size, RowsPerTask(table.width));
-  Scratch scratch(plan, table.width);
-  ParallelFor(call, plan, [&](auto isa, int64_t worker, int64_t begin, int64_t end) {
+  Scratch scratch(plan.num_workers, table.width);
+  ParallelFor(call, plan, [&](auto isa, int64_t worker, int64_t begin, int64_t end) JAXOPS_INLINE {
     float* sum = scratch[worker];
-    ForEachRow(table, begin, end, row_of, [&](int64_t i) {
+    ForEachRow(table, begin, end, row_of, [&](int64_t i) JAXOPS_INLINE {
       char* row = table.row(row_of(i));
       sum_for(isa, sum, i);
       LoadAndAdd(isa, sum, table.type, row, table.width);
@@ -59,14 +60,16 @@ void Add(const Call& call) {
   const bool is_merged = call.settings[0], is_plain = !batch.bags && !batch.weights;
   if (is_merged && is_plain) {
     const int64_t size = CountDistinct(batch.ids, batch.count, table.rows);
-    return AddSums(call, table, batch.ids, size, [&](auto isa, float* sum, int64_t i) {
-      Load(isa, sum, batch.values.type, batch.values.row(i), table.width);
-    });
+    return AddSums(call, table, batch.ids, size,
+                   [&](auto isa, float* sum, int64_t i) JAXOPS_INLINE {
+                     Load(isa, sum, batch.values.type, batch.values.row(i), table.width);
+                   });
   }
   if (table.type == Type::kFloat32 && is_plain) return AddDirectly(call, table, batch);
   const Groups groups(batch, table.rows, is_merged);
   AddSums(call, table, groups.ids.data(), groups.size,
-          [&](auto isa, float* sum, int64_t i) { groups.members.Sum(isa, sum, batch, i); });
+          [&](auto isa, float* sum, int64_t i)
+              JAXOPS_INLINE { groups.members.Sum(isa, sum, batch, i); });
 }
 
 }  // namespace jaxops

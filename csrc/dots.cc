@@ -14,8 +14,8 @@ void Dots(const Call& call) {
   const int64_t width = lookups.table.width;
 
   const Plan plan(call, lookups.count, 4 * RowsPerTask(width));
-  Scratch scratch(plan, width);
-  ParallelFor(call, plan, [&](auto isa, int64_t worker, int64_t begin, int64_t end) {
+  Scratch scratch(plan.num_workers, width);
+  ParallelFor(call, plan, [&](auto isa, int64_t worker, int64_t begin, int64_t end) JAXOPS_INLINE {
     float* products = scratch[worker];
     for (int64_t i = begin; i < end; ++i) {
       if (i + kAhead < end) lookups.Prefetch(i + kAhead);

@@ -16,7 +16,7 @@ void Drain(const Call& call) {
 
   PreferHugePages(means);
   const Plan plan(call, sums.rows, RowsPerTask(width));
-  ParallelFor(call, plan, [&](auto isa, int64_t, int64_t begin, int64_t end) {
+  ParallelFor(call, plan, [&](auto isa, int64_t, int64_t begin, int64_t end) JAXOPS_INLINE {
     const int64_t taken = std::clamp(count, begin, end);
     for (int64_t i = begin; i < taken; ++i) {
       auto* row = reinterpret_cast<float*>(sums.row(i));

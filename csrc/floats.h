@@ -78,7 +78,7 @@ JAXOPS_AVX2 inline int64_t NarrowFloat16(Avx2, uint16_t* to, const float* from, 
 
 // Fills one register, or one float, from 16-bit values.
 template <class Isa, class Lanes>
-void WidenLanes(Isa, Lanes& to, Type type, const char* from) {
+JAXOPS_INLINE void WidenLanes(Isa, Lanes& to, Type type, const char* from) {
   const auto* halves = reinterpret_cast<const uint16_t*>(from);
   float values[sizeof(Lanes) / 4];
   for (float& x : values) {
@@ -105,7 +105,7 @@ JAXOPS_AVX512 inline void WidenLanes(Avx512, Avx512::Lanes& to, Type type, const
 #endif
 
 // The sum of a row, in an order that every instruction set can follow quickly.
-inline float Total(const float* row, int64_t width) {
+JAXOPS_INLINE inline float Total(const float* row, int64_t width) {
   float lanes[8] = {};
   int64_t i = 0;
   for (; i + 8 <= width; i += 8) {
@@ -117,15 +117,23 @@ inline float Total(const float* row, int64_t width) {
   return total;
 }
 
+// Going through a register keeps GCC from splitting the move into narrower ones.
+template <class Lanes>
+void CopyLanes(char* to, const char* from) {
+  Lanes lanes;
+  std::memcpy(&lanes, from, sizeof(lanes));
+  std::memcpy(to, &lanes, sizeof(lanes));
+}
+
 // For a short run, this is quicker than a call to memcpy, which a plain loop would become.
-inline void Copy(void* __restrict to, const void* __restrict from, int64_t bytes) {
-  using Vector = char __attribute__((vector_size(32), aligned(1), may_alias));
+JAXOPS_INLINE inline void Copy(void* __restrict to, const void* __restrict from, int64_t bytes) {
+  using Lanes = Avx2::Lanes;
   auto* out = static_cast<char*>(to);
   const auto* in = static_cast<const char*>(from);
   int64_t i = 0;
 #pragma GCC unroll 4
   for (; i + 32 <= bytes; i += 32) {
-    *reinterpret_cast<Vector*>(out + i) = *reinterpret_cast<const Vector*>(in + i);
+    CopyLanes<Lanes>(out + i, in + i);
     asm volatile("");
   }
   for (; i + 2 <= bytes; i += 2) {
@@ -136,7 +144,8 @@ inline void Copy(void* __restrict to, const void* __restrict from, int64_t bytes
 }
 
 template <bool kAdd, class Isa>
-void Widen(Isa isa, float* __restrict to, Type type, const char* __restrict from, int64_t count) {
+JAXOPS_INLINE void Widen(Isa isa, float* __restrict to, Type type, const char* __restrict from,
+                         int64_t count) {
   const auto* halves = reinterpret_cast<const uint16_t*>(from);
   const auto set = [to](int64_t i, float x) { to[i] = kAdd ? to[i] + x : x; };
   if (type == Type::kFloat32) {
@@ -152,17 +161,18 @@ void Widen(Isa isa, float* __restrict to, Type type, const char* __restrict from
 }
 
 template <class Isa>
-void Load(Isa isa, float* to, Type type, const char* from, int64_t count) {
+JAXOPS_INLINE void Load(Isa isa, float* to, Type type, const char* from, int64_t count) {
   Widen<false>(isa, to, type, from, count);
 }
 
 template <class Isa>
-void LoadAndAdd(Isa isa, float* to, Type type, const char* from, int64_t count) {
+JAXOPS_INLINE void LoadAndAdd(Isa isa, float* to, Type type, const char* from, int64_t count) {
   Widen<true>(isa, to, type, from, count);
 }
 
 template <class Isa>
-void Store(Isa isa, Type type, char* __restrict to, const float* __restrict from, int64_t count) {
+JAXOPS_INLINE void Store(Isa isa, Type type, char* __restrict to, const float* __restrict from,
+                         int64_t count) {
   auto* halves = reinterpret_cast<uint16_t*>(to);
   if (type == Type::kFloat32) {
     Copy(to, from, 4 * count);

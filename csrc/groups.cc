@@ -1,6 +1,7 @@
 #include "groups.h"
 
 #include <numeric>
+#include <random>
 
 namespace jaxops {
 
@@ -17,6 +18,16 @@ int32_t KeepDistinct(const int32_t* ids, int64_t count, int64_t num_rows, int32_
   return size;
 }
 
+// Under a fixed hash, ids could be picked to collide, and would then take quadratic time. No result
+// depends on the hash, so each process has its own.
+uint64_t Salt() {
+  static const uint64_t salt = [] {
+    std::random_device source;
+    return std::uniform_int_distribution<uint64_t>()(source);
+  }();
+  return salt;
+}
+
 }  // namespace
 
 int32_t FindDistinct(const int32_t* ids, int64_t count, int64_t num_rows, int32_t* distinct,
@@ -27,9 +38,9 @@ int32_t FindDistinct(const int32_t* ids, int64_t count, int64_t num_rows, int32_
   const uint64_t mask = buckets.size() - 1;
   num_rows = std::min<int64_t>(num_rows, kPad);
 
-  const auto home_of = [bits](int32_t id) {
+  const auto home_of = [bits, salt = Salt()](int32_t id) {
     // With one round, ids of certain strides would all fall into a few buckets.
-    const uint64_t hash = static_cast<uint64_t>(id) * 0x9E3779B97F4A7C15;
+    const uint64_t hash = (static_cast<uint64_t>(id) ^ salt) * 0x9E3779B97F4A7C15;
     return (hash ^ hash >> 32) * 0xD6E8FEB86659FD93 >> (64 - bits);
   };
 

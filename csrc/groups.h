@@ -31,7 +31,7 @@ class Members {
   int64_t position(int64_t at) const { return positions_[at]; }
 
   template <class Isa>
-  void Sum(Isa isa, float* sum, const Batch& batch, int64_t group) const {
+  JAXOPS_INLINE void Sum(Isa isa, float* sum, const Batch& batch, int64_t group) const {
     WeightedSum(isa, sum, batch.values, start(group), start(group + 1),
                 [&](int64_t at, bool is_first_visit) {
                   if (is_first_visit) batch.Prefetch(position(at + kAhead));
@@ -55,7 +55,8 @@ struct Groups {
 
 // Calls `body(i)` for each i in [begin, end), having prefetched row `row_of(i)` of the table.
 template <class RowOf, class Body>
-void ForEachRow(const Array& table, int64_t begin, int64_t end, RowOf row_of, Body body) {
+JAXOPS_INLINE void ForEachRow(const Array& table, int64_t begin, int64_t end, RowOf row_of,
+                              Body body) {
   for (int64_t i = begin; i < end; ++i) table.PrefetchPage(row_of(i));
   for (int64_t i = begin; i < std::min(begin + kAhead, end); ++i) table.PrefetchRow(row_of(i));
   for (int64_t i = begin; i < end; ++i) {

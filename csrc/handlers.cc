@@ -123,9 +123,6 @@ extern "C" XLA_FFI_Handler* jaxops_handler(unsigned index) {
   return index < std::size(kHandlers) ? kHandlers[index].second : nullptr;
 }
 
-// The version of the jaxlib whose headers this was built with.
-extern "C" const char* jaxops_jaxlib_version() { return JAXOPS_JAXLIB_VERSION; }
-
 // Only for tests.
 extern "C" void jaxops_limit_vectors(int bytes) { max_vector_bytes = bytes; }
 extern "C" void jaxops_set_num_threads(int count) { num_threads = count; }

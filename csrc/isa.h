@@ -8,18 +8,25 @@
 
 namespace jaxops {
 
-// A `Vector` may point at any floats. `Lanes` is the same as a value.
+// Code gets an instruction set by being inlined into `WithAvx2` or `WithAvx512`. GCC's `flatten`
+// reaches every call beneath those, but Clang's only the first, so each function with a loop says
+// so.
+#if defined(__clang__)
+#define JAXOPS_INLINE __attribute__((always_inline))
+#else
+#define JAXOPS_INLINE
+#endif
+
+// `Lanes` fills one register. It moves to and from memory only by memcpy, because an array's rows
+// have no more alignment than their values, and compilers differ in how a type can say so.
 struct Portable {
-  typedef float Vector __attribute__((vector_size(16), aligned(1), may_alias));
   typedef float Lanes __attribute__((vector_size(16)));
 };
 struct Avx2 {
-  typedef float Vector __attribute__((vector_size(32), aligned(1), may_alias));
   typedef float Lanes __attribute__((vector_size(32)));
 };
 
 struct Avx512 : Avx2 {
-  typedef float Vector __attribute__((vector_size(64), aligned(1), may_alias));
   typedef float Lanes __attribute__((vector_size(64)));
 };
 

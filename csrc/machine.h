@@ -9,6 +9,7 @@
 #include <cmath>
 
 #include "floats.h"
+#include "parallel.h"
 #include "program.h"
 
 namespace jaxops {
@@ -23,8 +24,8 @@ class Machine {
   Machine(const Program& program, int64_t block_values)
       : program_(program),
         num_chunks_((block_values + kChunk - 1) / kChunk),
-        storage_(program.num_registers * num_chunks_),
-        places_(storage_.size()) {
+        storage_(1, program.num_registers * num_chunks_ * kChunk),
+        places_(program.num_registers * num_chunks_) {
     for (int64_t index = 0; index < program.num_registers; ++index) {
       const bool is_scalar = program.is_scalar(index);
       for (int64_t chunk = 0; chunk < num_chunks_; ++chunk) {
@@ -41,9 +42,7 @@ class Machine {
   // A copy would point into the original.
   Machine(Machine&&) = default;
 
-  float* Register(int64_t index) {
-    return reinterpret_cast<float*>(storage_.data() + index * num_chunks_);
-  }
+  float* Register(int64_t index) { return storage_[0] + index * num_chunks_ * kChunk; }
 
   // Has a chunk of an input be read where it lies, instead of from the register.
   void Point(int64_t index, int64_t chunk, void* values) {
@@ -52,7 +51,7 @@ class Machine {
 
   // Runs on `rows` rows of `width`. Calls `meanwhile(chunk)` once for each chunk, for prefetching.
   template <class Isa, class Meanwhile>
-  void Run(Isa isa, int64_t rows, int64_t width, Meanwhile meanwhile) {
+  JAXOPS_INLINE void Run(Isa isa, int64_t rows, int64_t width, Meanwhile meanwhile) {
     const Instruction* const start = program_.instructions.data();
     const Instruction* const end = start + program_.instructions.size();
     bool is_first_pass = true;
@@ -82,44 +81,50 @@ class Machine {
   }
 
  private:
-  struct alignas(64) Chunk {
-    float values[kChunk];
-  };
-
   template <class Isa>
-  static void RunChunk(Isa isa, const Instruction* step, const Instruction* end,
-                       float* const* places) {
-    typedef typename Isa::Vector Vector;
-    constexpr int kLanes = sizeof(Vector) / sizeof(float);
-    Vector held[kChunk / kLanes] = {};
+  JAXOPS_INLINE static void RunChunk(Isa isa, const Instruction* step, const Instruction* end,
+                                     float* const* places) {
+    using Lanes = typename Isa::Lanes;
+    constexpr int kLanes = sizeof(Lanes) / sizeof(float);
+    Lanes held[kChunk / kLanes] = {};
 
 // Macros, because `held` stays in the CPU's registers only if every use of it is in plain sight.
 #define EACH _Pragma("GCC unroll 16") for (int k = 0; k < kChunk / kLanes; ++k)
-#define AT(values) (*reinterpret_cast<Vector*>((values) + k * kLanes))
+#define COMBINE(assignment, values)                    \
+  EACH {                                               \
+    Lanes x;                                           \
+    std::memcpy(&x, (values) + k * kLanes, sizeof(x)); \
+    held[k] assignment x;                              \
+  }
+#define SAVE(values)                                   \
+  EACH {                                               \
+    const Lanes x = held[k];                           \
+    std::memcpy((values) + k * kLanes, &x, sizeof(x)); \
+  }
 #define WITH_VALUES(statement)   \
   {                              \
     alignas(64) float a[kChunk]; \
-    EACH AT(a) = held[k];        \
+    SAVE(a);                     \
     statement;                   \
-    EACH held[k] = AT(a);        \
+    COMBINE(=, a);               \
   }
 #define MAP(expression) WITH_VALUES(for (int i = 0; i < kChunk; ++i) a[i] = (expression))
 
     for (; step != end; ++step) {
       if (step->sources[0] != kNoRegister) {
         float* first = places[step->sources[0]];
-        EACH held[k] = AT(first);
+        COMBINE(=, first);
       }
       float* b = places[step->sources[1]];
       switch (step->op) {
-        case Op::kAdd: EACH held[k] += AT(b); break;
-        case Op::kSub: EACH held[k] -= AT(b); break;
-        case Op::kMul: EACH held[k] *= AT(b); break;
-        case Op::kDiv: EACH held[k] /= AT(b); break;
+        case Op::kAdd: COMBINE(+=, b); break;
+        case Op::kSub: COMBINE(-=, b); break;
+        case Op::kMul: COMBINE(*=, b); break;
+        case Op::kDiv: COMBINE(/=, b); break;
         case Op::kNeg: EACH held[k] = -held[k]; break;
         case Op::kNot: EACH held[k] = 1 - held[k]; break;
-        case Op::kMax: MAP(((a[i] > b[i]) | (a[i] != a[i])) ? a[i] : b[i]); break;
-        case Op::kMin: MAP(((a[i] < b[i]) | (a[i] != a[i])) ? a[i] : b[i]); break;
+        case Op::kMax: MAP(Max(a[i], b[i])); break;
+        case Op::kMin: MAP(Min(a[i], b[i])); break;
         case Op::kAbs: MAP(std::fabs(a[i])); break;
         case Op::kSign: MAP(a[i] > 0 ? 1.0f : a[i] < 0 ? -1.0f : a[i]); break;
         case Op::kSqrt: MAP(std::sqrt(a[i])); break;
@@ -139,16 +144,29 @@ class Machine {
       }
       if (step->result != kNoRegister) {
         float* result = places[step->result];
-        EACH AT(result) = held[k];
+        SAVE(result);
       }
     }
 #undef MAP
 #undef WITH_VALUES
-#undef AT
+#undef SAVE
+#undef COMBINE
 #undef EACH
   }
 
-  static void Select(float* __restrict which, const float* if_zero, const float* otherwise) {
+  // As in XLA, a NaN wins and -0 is less than +0. Equal values differ in their sign bit at most.
+  static float Max(float x, float y) {
+    const uint32_t tie = BitCast<uint32_t>(x) & BitCast<uint32_t>(y);
+    return x == y ? BitCast<float>(tie) : ((x > y) | (x != x)) ? x : y;
+  }
+
+  static float Min(float x, float y) {
+    const uint32_t tie = BitCast<uint32_t>(x) | BitCast<uint32_t>(y);
+    return x == y ? BitCast<float>(tie) : ((x < y) | (x != x)) ? x : y;
+  }
+
+  JAXOPS_INLINE static void Select(float* __restrict which, const float* if_zero,
+                                   const float* otherwise) {
     for (int i = 0; i < kChunk; ++i) {
       const float x = if_zero[i], y = otherwise[i];
       which[i] = which[i] == 0 ? x : y;
@@ -156,7 +174,7 @@ class Machine {
   }
 
   template <class Isa>
-  static void RoundToFloat16(Isa isa, float* values) {
+  JAXOPS_INLINE static void RoundToFloat16(Isa isa, float* values) {
     alignas(64) uint16_t halves[kChunk];
     Store(isa, Type::kFloat16, reinterpret_cast<char*>(halves), values, kChunk);
     Load(isa, values, Type::kFloat16, reinterpret_cast<char*>(halves), kChunk);
@@ -164,7 +182,7 @@ class Machine {
 
   const Program& program_;
   int64_t num_chunks_;
-  std::vector<Chunk> storage_;
+  Scratch storage_;
   std::vector<float*> places_;  // For each chunk, where each register's values are.
 };
 

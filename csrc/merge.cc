@@ -15,7 +15,7 @@ void Merge(const Call& call) {
 
   PreferHugePages(sums);
   const Plan plan(call, count, RowsPerTask(width));
-  ParallelFor(call, plan, [&](auto isa, int64_t, int64_t begin, int64_t end) {
+  ParallelFor(call, plan, [&](auto isa, int64_t, int64_t begin, int64_t end) JAXOPS_INLINE {
     for (int64_t i = begin; i < end; ++i) {
       members.Sum(isa, reinterpret_cast<float*>(sums.row(i)), batch, i);
     }

@@ -84,8 +84,8 @@ void ParallelFor(const Call& call, const Plan& plan, const Body& body) {
 // Float32 working space for each worker, zeroed and on cache lines of its own.
 class Scratch {
  public:
-  Scratch(const Plan& plan, int64_t size)
-      : stride_((size + 31) / 16 * 16), values_(plan.num_workers * stride_ + 16) {}
+  Scratch(int64_t num_workers, int64_t size)
+      : stride_((size + 31) / 16 * 16), values_(num_workers * stride_ + 16) {}
 
   float* operator[](int64_t worker) {
     const auto skip = -reinterpret_cast<uintptr_t>(values_.data()) % 64 / sizeof(float);

@@ -14,7 +14,7 @@ void SumBags(const Call& call, const Lookups& lookups, Start start, Position pos
   auto* sums = reinterpret_cast<float*>(call.results[0].data);
   const int64_t width = lookups.table.width, last = start(lookups.num_bags);
   const Plan plan(call, lookups.num_bags, 1 + 4 * RowsPerTask(width) / (1 + lookups.length));
-  ParallelFor(call, plan, [&](auto isa, int64_t, int64_t begin, int64_t end) {
+  ParallelFor(call, plan, [&](auto isa, int64_t, int64_t begin, int64_t end) JAXOPS_INLINE {
     const Lookups own = lookups;
     const auto term_at = [=](int64_t at, bool is_first_visit) {
       if (is_first_visit && at + 2 * kAhead < last) own.Prefetch(position(at + 2 * kAhead));

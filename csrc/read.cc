@@ -16,7 +16,7 @@ void Read(const Call& call) {
 
   PreferHugePages(rows);
   const Plan plan(call, rows.rows, RowsPerTask(rows.width));
-  ParallelFor(call, plan, [&](auto, int64_t, int64_t begin, int64_t end) {
+  ParallelFor(call, plan, [&](auto, int64_t, int64_t begin, int64_t end) JAXOPS_INLINE {
     ForEachRow(table, begin, end, row_of,
                [&](int64_t i) { Copy(rows.row(i), table.row(row_of(i)), rows.row_bytes()); });
   });

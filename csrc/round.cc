@@ -18,8 +18,8 @@ uint32_t Mix(uint32_t x) {
 }
 
 template <int kMantissa, int kMinExponent>
-void RoundRow(float* __restrict update, const float* __restrict old, int32_t width, uint32_t key,
-              float largest) {
+JAXOPS_INLINE void RoundRow(float* __restrict update, const float* __restrict old, int32_t width,
+                            uint32_t key, float largest) {
   for (int32_t j = 0; j < width; ++j) {
     const float total = old[j] + update[j], lost = update[j] - (total - old[j]);
     const int32_t is_less = (lost != 0) & ((lost < 0) != (total < 0));
@@ -50,8 +50,8 @@ void Round(const Call& call) {
   const auto width = static_cast<int32_t>(table.width);
 
   const Plan plan(call, update.rows, RowsPerTask(width));
-  Scratch scratch(plan, width);
-  ParallelFor(call, plan, [&](auto isa, int64_t worker, int64_t begin, int64_t end) {
+  Scratch scratch(plan.num_workers, width);
+  ParallelFor(call, plan, [&](auto isa, int64_t worker, int64_t begin, int64_t end) JAXOPS_INLINE {
     for (int64_t i = begin, ahead = begin; i < end; ++i) {
       for (; ahead < std::min(i + kAhead, end); ++ahead) {
         if (is_row(ahead)) table.PrefetchRow(ids[ahead]);

@@ -12,7 +12,8 @@ constexpr int64_t kBlock = 16384;
 // One stream at a time would leave the memory idle, and many overwhelm the prefetcher.
 constexpr size_t kStreams = 4;
 
-void AddStreams(float* __restrict sum, const Array* terms, int64_t begin, int64_t count) {
+JAXOPS_INLINE void AddStreams(float* __restrict sum, const Array* terms, int64_t begin,
+                              int64_t count) {
   const float* streams[kStreams];
   for (size_t k = 0; k < kStreams; ++k) {
     streams[k] = reinterpret_cast<const float*>(terms[k].item(begin));
@@ -35,8 +36,8 @@ void Sum(const Call& call) {
 
   PreferHugePages(total);
   const Plan plan(call, total.size(), kBlock);
-  Scratch scratch(plan, std::min(kBlock, total.size()));
-  ParallelFor(call, plan, [&](auto isa, int64_t worker, int64_t begin, int64_t end) {
+  Scratch scratch(plan.num_workers, std::min(kBlock, total.size()));
+  ParallelFor(call, plan, [&](auto isa, int64_t worker, int64_t begin, int64_t end) JAXOPS_INLINE {
     float* sum = scratch[worker];
     const int64_t count = end - begin;
     Load(isa, sum, terms[0].type, terms[0].item(begin), count);

@@ -28,8 +28,8 @@ void CheckShapes(const Program& program, int64_t count, int64_t num_rows, int64_
 
 // Puts the inputs for the distinct rows in [begin, end) into the machine.
 template <class Isa>
-void LoadBlock(Isa isa, Machine& machine, const Program& program, const Batch& batch,
-               const Groups& groups, int64_t begin, int64_t end) {
+JAXOPS_INLINE void LoadBlock(Isa isa, Machine& machine, const Program& program, const Batch& batch,
+                             const Groups& groups, int64_t begin, int64_t end) {
   const int64_t width = program.inputs[0].width;
   float* sums = machine.Register(0);
   for (int64_t i = begin; i < end; ++i) {
@@ -72,7 +72,7 @@ void UpdateRows(const Call& call) {
   if (has_update) PreferHugePages(program.outputs.back().array);
   const Plan plan(call, groups.size, RowsPerTask(width));
   std::vector<Machine> machines = MakeMachines(plan.num_workers, program, block * width);
-  ParallelFor(call, plan, [&](auto isa, int64_t worker, int64_t begin, int64_t end) {
+  ParallelFor(call, plan, [&](auto isa, int64_t worker, int64_t begin, int64_t end) JAXOPS_INLINE {
     Machine& machine = machines[worker];
     for (int64_t i = begin; i < end; ++i) {
       for (int64_t k = 1; k <= program.num_tables; ++k)

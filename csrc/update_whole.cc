@@ -20,7 +20,7 @@ void UpdateWhole(const Call& call) {
 
   const Plan plan(call, size, 64 * kBlockValues);
   std::vector<Machine> machines = MakeMachines(plan.num_workers, program, kBlockValues);
-  ParallelFor(call, plan, [&](auto isa, int64_t worker, int64_t begin, int64_t end) {
+  ParallelFor(call, plan, [&](auto isa, int64_t worker, int64_t begin, int64_t end) JAXOPS_INLINE {
     Machine& machine = machines[worker];
     for (int64_t i = begin; i < end; i += kBlockValues) {
       const int64_t count = std::min(kBlockValues, end - i);

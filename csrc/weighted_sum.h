@@ -12,8 +12,8 @@ struct Term {
 };
 
 template <class Vector, int kVectors, class Isa, class TermAt>
-void SumColumns(Isa isa, float* sum, const Array& like, int64_t column, int64_t begin, int64_t end,
-                TermAt term_at) {
+JAXOPS_INLINE void SumColumns(Isa isa, float* sum, const Array& like, int64_t column, int64_t begin,
+                              int64_t end, TermAt term_at) {
   constexpr int kBytes = sizeof(Vector), kLanes = kBytes / 4;
   const Type type = like.type;
   const int64_t offset = column * like.item_bytes();
@@ -39,8 +39,8 @@ void SumColumns(Isa isa, float* sum, const Array& like, int64_t column, int64_t 
 // Sets `sum` to that of `term_at(i, is_first_visit)` over [begin, end), for rows like those of
 // `like`. Each term is visited once for each stretch of columns.
 template <class Isa, class TermAt>
-void WeightedSum(Isa isa, float* sum, const Array& like, int64_t begin, int64_t end,
-                 TermAt term_at) {
+JAXOPS_INLINE void WeightedSum(Isa isa, float* sum, const Array& like, int64_t begin, int64_t end,
+                               TermAt term_at) {
   using Vector = typename Isa::Lanes;
   constexpr int64_t kLanes = sizeof(Vector) / 4;
   int64_t column = 0;

@@ -15,7 +15,7 @@ void Write(const Call& call) {
   const auto row_of = [&](int64_t i) { return is_row(i) ? ids[i] : 0; };
 
   const Plan plan(call, rows.rows, RowsPerTask(table.width));
-  ParallelFor(call, plan, [&](auto, int64_t, int64_t begin, int64_t end) {
+  ParallelFor(call, plan, [&](auto, int64_t, int64_t begin, int64_t end) JAXOPS_INLINE {
     ForEachRow(table, begin, end, row_of, [&](int64_t i) {
       if (is_row(i)) Copy(table.row(ids[i]), rows.row(i), table.row_bytes());
     });

@@ -7,14 +7,12 @@ import importlib.metadata
 import itertools
 import logging
 import os
+from collections.abc import Callable
 
 import jax
-import jaxlib
-import numpy as np
+from jaxlib import xla_client
 
 _IS_WANTED = os.environ.get("JAXOPS_KERNELS") != "0"
-# XLA supports an FFI version for 12 months. Raise this with the newest JAX that the tests pass on.
-_FIRST_UNTESTED_JAXLIB = "0.13.0"
 
 
 def has_kernels() -> bool:
@@ -42,38 +40,42 @@ def library() -> ctypes.CDLL:
     # The installed copy, also when the package itself is imported from a clone.
     path = importlib.metadata.distribution("jaxops").locate_file("jaxops/kernels/libjaxops.so")
     loaded = ctypes.CDLL(str(path))
-    loaded.jaxops_jaxlib_version.restype = loaded.jaxops_name.restype = ctypes.c_char_p
+    loaded.jaxops_name.restype = ctypes.c_char_p
     loaded.jaxops_handler.restype = ctypes.CFUNCTYPE(None)
     return loaded
 
 
-def _is_sure_to_register() -> bool:
-    built_with = library().jaxops_jaxlib_version().decode()
-    version = np.lib.NumpyVersion(jaxlib.__version__)
-    return version >= built_with and version < _FIRST_UNTESTED_JAXLIB
-
-
-@functools.cache
-def _register() -> frozenset[str]:
-    if not _is_sure_to_register():
-        # JAX queues a registration until its CPU back end starts, and a refusal then stops the back
-        # end for good. Once it has started, a refusal is just an exception.
-        jax.devices("cpu")
+def _register(register: Callable[..., None]) -> frozenset[str]:
     names = []
     for index in itertools.takewhile(library().jaxops_name, itertools.count()):
         names.append(library().jaxops_name(index).decode())
         handler = jax.ffi.pycapsule(library().jaxops_handler(index))
-        jax.ffi.register_ffi_target(names[-1], handler, platform="cpu")
+        register(names[-1], handler, platform="cpu", api_version=1)
     return frozenset(names)
 
 
-_FAILURES = (ImportError, OSError, AttributeError, RuntimeError, ValueError)
+_FAILURES = (ImportError, OSError, AttributeError, RuntimeError, TypeError, ValueError)
+
+
+def _register_on_import() -> frozenset[str]:
+    """Registers with XLA itself, which starts no back end, and where a refusal is an exception.
+
+    `jax.ffi` queues a registration until the CPU back end starts, and a refusal then stops it for
+    good. Registering at the first lowering is too late for an executable that is deserialized.
+    """
+    with contextlib.suppress(*_FAILURES):
+        return _register(xla_client._xla.register_custom_call_target)
+    return frozenset()
 
 
 @functools.cache
 def _targets() -> frozenset[str]:
+    if _REGISTERED or not _IS_WANTED:
+        return _REGISTERED
     try:
-        return _register() if _IS_WANTED else frozenset()
+        # Once the back end has started, the public way is safe too.
+        jax.devices("cpu")
+        return _register(jax.ffi.register_ffi_target)
     except _FAILURES as error:
         logging.getLogger("jaxops").warning(
             "jaxops is running in plain JAX, which is slower on a CPU, because its native kernels "
@@ -84,7 +86,4 @@ def _targets() -> frozenset[str]:
         return frozenset()
 
 
-# A deserialized executable is never lowered, so register now where that starts nothing.
-with contextlib.suppress(*_FAILURES):
-    if _IS_WANTED and _is_sure_to_register():
-        _register()
+_REGISTERED = _register_on_import() if _IS_WANTED else frozenset()
