@@ -1,6 +1,7 @@
 """Row-sparse gradients for flax nnx models. Importing this module needs flax."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +30,12 @@ def value_and_sparse_grad(
 
     Whatever `fun` changes in the nnx objects among its arguments, such as batch statistics and
     random streams, is changed in the caller's. The arguments and errors are those of
-    `jaxops.value_and_sparse_grad`, and `tables` picks from the model's `nnx.Param`s.
+    `jaxops.value_and_sparse_grad`.
+
+    `tables` picks from the model's `nnx.Param`s. It may also be an nnx filter, such as
+    `nnx.PathContains("embedding")` or a subclass of `nnx.Param`; a module class, such as
+    `nnx.Embed`, for all the params of those modules; or a list of these. A string is a key name,
+    and not a tag.
 
     Returns:
         A function with the arguments of `fun`, the model first. It returns `(loss, grads)`, or
@@ -43,7 +49,9 @@ def value_and_sparse_grad(
         [7 3]
     """
 
-    def differentiate(fun: Callable[..., Any], has_aux: bool) -> Callable[..., PyTree]:
+    def differentiate(
+        fun: Callable[..., Any], tables: Tables, has_aux: bool
+    ) -> Callable[..., PyTree]:
         return sparse_grad.value_and_sparse_grad(
             fun,
             tables,
@@ -53,7 +61,7 @@ def value_and_sparse_grad(
             keep_sharded=keep_sharded,
         )
 
-    differentiate(fun, has_aux=has_aux)  # Checks the arguments now, and not at the first call.
+    differentiate(fun, tables, has_aux)  # Checks the arguments now, and not at the first call.
 
     @functools.wraps(fun, updated=())
     @nnx.update_context(_CONTEXT)
@@ -77,7 +85,8 @@ def value_and_sparse_grad(
             return loss, (new_graph, state)
 
         old = jax.tree.leaves((params, rest, others[1]))
-        (loss, (new_graph, state)), grads = differentiate(pure, has_aux=True)(params)
+        picked = _mask(tables, model, params) if _is_filter(tables) else tables
+        (loss, (new_graph, state)), grads = differentiate(pure, picked, has_aux=True)(params)
         state = jax.tree.map(lambda x: old[x.position] if isinstance(x, _Unchanged) else x, state)
         with nnx.merge_context(_CONTEXT, False) as context:
             *_, aux = context.merge(new_graph, state)
@@ -92,4 +101,39 @@ class _Unchanged:
 
 
 def _is_stateful(x: Leaf) -> bool:
-    return isinstance(x, nnx.Object | nnx.Variable)
+    return isinstance(x, nnx.Pytree | nnx.Variable)
+
+
+def _is_filter(tables: Tables) -> bool:
+    """A filter takes a path and a variable, whereas a function for a mask takes only the params."""
+    if isinstance(tables, list | tuple):
+        return any(map(_is_filter, tables))
+    if tables is ... or isinstance(tables, type):
+        return True
+    try:
+        inspect.signature(tables).bind("params")
+    except TypeError:
+        return callable(tables)
+    except ValueError:  # It has no signature.
+        pass
+    return False
+
+
+def _mask(tables: Tables, model: Any, params: nnx.State) -> nnx.State:
+    """For each of the model's params, whether the filter picks it."""
+    nodes = dict(nnx.iter_graph(model))
+
+    def predicate(spec: Tables) -> Callable[..., bool]:
+        if isinstance(spec, str):
+            return lambda path, _: spec in map(str, path)
+        if isinstance(spec, list | tuple):
+            return nnx.Any(*map(predicate, spec))
+        if isinstance(spec, type) and issubclass(spec, nnx.Module):
+            # By identity, since a shared variable has the path of only one of its modules.
+            modules = (x for x in nodes.values() if isinstance(x, spec))
+            owned = {id(x) for module in modules for _, x in nnx.iter_graph(module)}
+            return lambda _, variable: id(variable) in owned
+        return nnx.filterlib.to_predicate(spec)
+
+    picks = predicate(tables)
+    return nnx.map_state(lambda path, x: bool(picks(path, nodes.get(path, x))), params)

@@ -52,7 +52,8 @@ class Capture:
             return None
         pairs = zip(eqn.invars, step.sources, strict=False)
         operands = tuple(self.view(x, source.row_axes, depth - 1) for x, source in pairs)
-        return View(shape_of(atom), row_axes, None, step, operands, (eqn,), output)
+        view = View(shape_of(atom), row_axes, None, step, operands, (eqn,), output)
+        return None if view.has_too_many_routes else view
 
 
 def defer(

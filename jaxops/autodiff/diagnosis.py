@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from jaxops._types import Eqn, Jaxpr
 from jaxops.autodiff import custom_jvp
-from jaxops.autodiff.program import DenseUse, Program
+from jaxops.autodiff.program import DenseUse, Program, TooManyRoutes
 from jaxops.autodiff.rewrite import rewrite
 from jaxops.autodiff.views import View
 from jaxops.tracing import jaxprs
@@ -19,6 +19,10 @@ _REMEDIES = {
     "while": "a while loop has no reverse derivative, so use scan, or fori_loop with fixed bounds",
     "shard_map": "take the gradient inside the shard_map, or leave it out of tables",
 }
+_TIED_SOFTMAX = (
+    "if that is a softmax tied to the table, score only rows that you look up, as in the manual's "
+    "recipe for a sampled softmax"
+)
 
 
 def rewrite_loss(closed: Jaxpr, tables: Sequence[View], names: Sequence[str]) -> Program:
@@ -45,6 +49,12 @@ def _rewrite(closed: Jaxpr, tables: Sequence[View]) -> Program:
 def _refusal(closed: Jaxpr, use: DenseUse, names: Sequence[str]) -> str:
     table, *steps = use.view.history()
     assert table.table is not None
+    if isinstance(use, TooManyRoutes):
+        return (
+            f"the work on {names[table.table]} up to {use.operation} at {_line(use.eqns)} reaches "
+            "its rows by hundreds of routes, each of which would be a lookup; look the rows up "
+            "first and combine them afterwards, or leave it out of tables"
+        )
     work = [view.eqns for view in steps if not has(view.eqns[-1], Trait.KEEPS_VALUES)]
     first, eqns = (jaxprs.name_of(work[0][-1]), work[0]) if work else (use.operation, use.eqns)
     remedy = _REMEDIES.get(use.operation) or _REMEDIES.get(first)
@@ -54,6 +64,8 @@ def _refusal(closed: Jaxpr, use: DenseUse, names: Sequence[str]) -> str:
     ]
     if work:
         parts.append(f"all that comes of it goes into {use.operation} at {_line(use.eqns)}")
+    if {use.operation, *(jaxprs.name_of(x[-1]) for x in work)} & {"transpose", "dot_general"}:
+        parts.append(_TIED_SOFTMAX)
     if better := _best_row_axes(closed, table):
         parts.append(
             f"or, if its lookups pick a row by {better[1]} leading "

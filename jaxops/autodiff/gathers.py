@@ -12,6 +12,7 @@ from jaxops import _dtypes
 from jaxops._types import Array, Eqn, Rows, Scalar
 from jaxops.kernels.indexing import PAD, per_row
 from jaxops.kernels.stacks import ravel
+from jaxops.tracing.parameters import is_understood
 
 _Mode = lax.GatherScatterMode
 
@@ -22,8 +23,9 @@ def picks_rows(count: int, num_rows: int) -> bool:
 
 
 def is_known(eqn: Eqn) -> bool:
-    """Whether its mode is one that the functions here follow."""
-    return eqn.params["mode"] in (_Mode.CLIP, _Mode.PROMISE_IN_BOUNDS, _Mode.FILL_OR_DROP)
+    """Whether its mode and its other parameters are ones that the functions here follow."""
+    modes = _Mode.CLIP, _Mode.PROMISE_IN_BOUNDS, _Mode.FILL_OR_DROP
+    return is_understood(eqn) and eqn.params["mode"] in modes
 
 
 def window_axes(eqn: Eqn) -> dict[int, int]:

@@ -75,7 +75,7 @@ def lookup(eqn: Eqn, view: View, is_live: bool) -> Program | None:
 def _gather(eqn: Eqn, k: int) -> Lookup | None:
     numbers, sizes, mode = (eqn.params[x] for x in ("dimension_numbers", "slice_sizes", "mode"))
     (table, indices), result = (atom.aval for atom in eqn.invars), eqn.outvars[0].aval
-    if not gathers.picks_rows(sizes[k - 1], table.shape[k - 1]):
+    if not (gathers.is_known(eqn) and gathers.picks_rows(sizes[k - 1], table.shape[k - 1])):
         return None
     count, height = math.prod(indices.shape[:-1]), math.prod(sizes[:k])
     offsets = ravel(list(np.indices(sizes[:k], np.int32)), table.shape[:k]).reshape(1, height)

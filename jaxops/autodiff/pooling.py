@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxops._types import Aval, Eqn, Ids, Rows
+from jaxops._types import Array, Aval, Eqn, Ids, Rows, Table
 from jaxops.autodiff.program import Arrays, Listing, Operand, Outcome, Program, Site
 from jaxops.autodiff.reading import materialize
 from jaxops.autodiff.views import Place, View, move
@@ -26,9 +26,9 @@ class Pooling(NamedTuple):
     bags: Ids | None
     finish: Callable[[Rows], Rows]
     """From a row for each bag to the result, but for its shape and dtype."""
-    listed: Ids
-    listed_weights: jax.Array | None
-    listed_bags: Ids
+    listing: Listing
+    dropped: Ids | None = None
+    """Like `ids`, the rows that were multiplied by their weights and then masked out."""
 
 
 def pooled_lookup(
@@ -50,14 +50,24 @@ def pooled_lookup(
         x = plan(*materialize(arrays, args[1:]))
         rows, ids = flat(arrays[table], table.row_axes), _in_table(view, arrays, x.ids)
         sums = pool(rows, ids, x.weights, x.bags, None if x.bags is None else num_bags)
+        if x.dropped is not None:
+            sums = sums + _discarded(rows, _in_table(view, arrays, x.dropped), x.weights)
         sums = mesh.vary(sums.reshape(num_bags, *table.row_shape), axes)
         value = x.finish((sums + zeros[0] if is_live else sums).reshape(num_bags, *view.row_shape))
-        listing = Listing(_in_table(view, arrays, x.listed), x.listed_bags, x.listed_weights)
+        listing = x.listing._replace(ids=_in_table(view, arrays, x.listing.ids))
         listing = jax.tree.map(lambda y: mesh.vary(y.ravel(), axes), listing)
         return [value.reshape(result.shape).astype(result.dtype)], [listing] if is_live else []
 
     site = Site(table, num_ids, axes, num_bags=num_bags, has_weights=has_weights)
     return Program(run, [None], [site] if is_live else [])
+
+
+def _discarded(table: Table, ids: Ids, weights: Array) -> Rows:
+    """A row of zeros, through which each weight gets the gradient `Σ 0 * row`.
+
+    That is NaN for a row that is not finite, as it is in JAX. XLA deletes the sum itself.
+    """
+    return jnp.where(False, pool(table, ids.reshape(1, -1), weights.reshape(1, -1)), 0)
 
 
 def _in_table(view: View, arrays: Arrays, ids: Ids) -> Ids:
@@ -81,7 +91,9 @@ def pool_call(eqn: Eqn, view: View, is_live: bool) -> Program:
             own = jnp.broadcast_to(own, ids.shape)
         listed = jnp.where(is_row(ids, table.shape[0]) & is_row(own, num_bags), ids, PAD)
         given = from_operand(weights)
-        return Pooling(ids, given, from_operand(bags), lambda sums: sums, listed, given, own)
+        return Pooling(
+            ids, given, from_operand(bags), lambda sums: sums, Listing(listed, own, given)
+        )
 
     sizes = {"num_ids": ids.size, "num_bags": num_bags}
     has_weights = from_operand(weights) is not None

@@ -82,6 +82,10 @@ class DenseUse(Exception):
         self.view, self.operation, self.eqns = view, operation, tuple(eqns)
 
 
+class TooManyRoutes(DenseUse):
+    """Work before a lookup makes each of its rows from too many of the table's."""
+
+
 def split_by_site(programs: Sequence[Program], zeros: Sequence[Rows]) -> list[list[Rows]]:
     """Deals one value a site out to the programs that own the sites."""
     remaining = iter(zeros)

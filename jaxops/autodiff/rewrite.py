@@ -1,10 +1,8 @@
 """Rewriting a jaxpr, equation by equation, so that its tables are only ever read by row."""
 
 import contextlib
-import functools
 from collections.abc import Hashable, Mapping, Sequence
 
-import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 from jax.extend.core import primitives as p
@@ -13,6 +11,7 @@ from jaxops._types import Atom, Eqn, Jaxpr, Rows
 from jaxops.autodiff import control_flow, custom_jvp, liveness, row_wise
 from jaxops.autodiff.bags import bag_p, with_bags
 from jaxops.autodiff.deferral import Capture, defer
+from jaxops.autodiff.expansions import expand
 from jaxops.autodiff.lookups import lookup
 from jaxops.autodiff.pooling import pool_call, pooled_lookup
 from jaxops.autodiff.program import (
@@ -21,6 +20,7 @@ from jaxops.autodiff.program import (
     Operand,
     Outcome,
     Program,
+    TooManyRoutes,
     Views,
     split_by_site,
 )
@@ -121,19 +121,31 @@ class _Rewriter:
         """Its program, and the arguments that this takes."""
         if rule := control_flow.rule_for(eqn):
             return rule(self, eqn, views, live), eqn.invars
-        if views[0] and eqn.primitive in (bag_p, POOL.primitive):
-            return self._pooled(eqn, views[0], views, live), eqn.invars
+        if views[0] and (program := self._pooled(eqn, views[0], views, live)):
+            return program, eqn.invars
+        if expanded := expand(eqn, views):
+            return self(expanded, views, live), eqn.invars
         if views[0] and (program := lookup(eqn, views[0], any(live))):
             return program, eqn.invars
         capture = Capture(custom_jvp.step_for, makers)
-        if results := defer(eqn, views, capture, self._callers[:-1]):
+        results = defer(eqn, views, capture, self._callers[:-1])
+        if results and self._can_be_read(results, live):
             if not capture.atoms:  # The branches of a cond may then return one and the same view.
                 results = self._made.setdefault((id(eqn), *views), results)
             return self._waiting(eqn, results, list(capture.atoms), live), [*capture.atoms.values()]
         self.refuse(views, liveness.live_operands(eqn, live), jaxprs.name_of(eqn))
         return _as_it_is(eqn), eqn.invars
 
-    def _pooled(self, eqn: Eqn, view: View, views: Views, live: Sequence[bool]) -> Program:
+    def _can_be_read(self, results: list[View], live: Sequence[bool]) -> bool:
+        """Whether the views have few enough routes. One with no gradient can be made whole."""
+        for view, is_live in zip(results, live, strict=True):
+            if is_live and not view.is_frozen and view.has_too_many_routes:
+                raise TooManyRoutes(view, jaxprs.name_of(view.eqns[-1]), self._callers)
+        return not any(view.has_too_many_routes for view in results)
+
+    def _pooled(self, eqn: Eqn, view: View, views: Views, live: Sequence[bool]) -> Program | None:
+        if eqn.primitive not in (bag_p, POOL.primitive):
+            return None
         self.refuse(views[1:], liveness.live_operands(eqn, live)[1:], "embedding_bag")
         if eqn.primitive is bag_p:
             return pooled_lookup(eqn, view, any(live), **eqn.params)
@@ -142,9 +154,7 @@ class _Rewriter:
         is_unweighted = from_operand(avals[3]) is None
         if is_plain and (is_unweighted or self._may_weigh) and avals[0].size and avals[1].size:
             return pool_call(eqn, view, any(live))
-        with jaxprs.context_of(eqn):
-            reference = jax.make_jaxpr(functools.partial(POOL.reference, **eqn.params))(*avals[:-1])
-        return self._jaxpr(reference, views, live)
+        return None
 
     def _is_read_at_once(self, view: View) -> bool:
         is_cut = view.step is not None and view.step.is_cut

@@ -24,6 +24,7 @@ from jaxops.kernels import mesh
 from jaxops.kernels.indexing import per_row
 from jaxops.kernels.stacks import ravel, unravel
 from jaxops.tracing import jaxprs
+from jaxops.tracing.parameters import is_understood, reorders_axes
 from jaxops.tracing.primitives import IDENTITIES, Trait, has
 from jaxops.tracing.row_axes import named_axes, shape_of
 
@@ -39,7 +40,7 @@ def step_for(eqn: Eqn, output: int, k: int) -> Step | None:
     if eqn.effects or not all(map(_is_numeric, (*eqn.invars, *eqn.outvars))):
         return None
     if rule := _RULES.get(eqn.primitive) or _RULES.get(eqn.primitive.name):
-        return rule(eqn, output, k)
+        return rule(eqn, output, k) if is_understood(eqn) else None
     if has(eqn, Trait.ELEMENTWISE):
         return _elementwise(eqn, output, k)
     if eqn.primitive in IDENTITIES or has(eqn, Trait.ALONG_AXES):
@@ -96,7 +97,7 @@ def _moved(result: Shape, operand: Shape, to_operand: Callable[..., Sequence[Arr
 
 def _spread(result: Shape, operand: Shape, axes: Sequence[int]) -> Source:
     """For an operand whose row axes become `axes` of the result's, and are repeated to fill it."""
-    if operand and math.prod(operand) == math.prod(result):
+    if operand and math.prod(operand) == math.prod(result) and list(axes) == sorted(axes):
         return Source(len(operand))
     if math.prod(operand) == 1:
         return _WHOLE
@@ -104,8 +105,10 @@ def _spread(result: Shape, operand: Shape, axes: Sequence[int]) -> Source:
     return _moved(result, operand, lambda at, *_: [at[i] if n > 1 else 0 for i, n in pairs])
 
 
-def _same_values(eqn: Eqn, k: int) -> Step:
+def _same_values(eqn: Eqn, k: int) -> Step | None:
     if eqn.primitive is p.convert_element_type_p:
+        if not is_understood(eqn):
+            return None
         old, new = eqn.invars[0].aval.dtype, eqn.params["new_dtype"]
         is_exact = new in (old, _dtypes.wide(old))
         return Step([Source(k)], lambda ids, x: lax.convert_element_type(x, new), is_exact)
@@ -132,7 +135,7 @@ def _along_columns(eqn: Eqn, output: int, k: int) -> Step | None:
 def _reshape(eqn: Eqn, output: int, k: int) -> Step | None:
     old, new = _shapes(eqn, output)
     own = [i for i in range(1, len(old) + 1) if math.prod(old[:i]) == math.prod(new[:k])]
-    if not own or (eqn.primitive is p.reshape_p and eqn.params["dimensions"]):
+    if not own:
         return None
     return Step([Source(own[0])], lambda ids, x: x.reshape(*ids.shape, *new[k:]), keeps_rows=True)
 
@@ -141,17 +144,17 @@ def _reshape(eqn: Eqn, output: int, k: int) -> Step | None:
 def _broadcast(eqn: Eqn, output: int, k: int) -> Step | None:
     (old, new), axes = _shapes(eqn, output), eqn.params["broadcast_dimensions"]
     own = sum(axis < k for axis in axes)
+    if any(axis >= k for axis in axes[:own]):
+        return None
     source = _spread(new[:k], old[:own], axes[:own])
 
     def combine(ids: Ids, x: Array) -> Rows:
         rows = x if source.row_axes else jnp.reshape(x, (1, *old[own:]))
         columns = [axis - k + 1 for axis in axes[own:]]
-        rows = lax.expand_dims(rows, [i for i in range(1, len(new) - k + 1) if i not in columns])
-        return jnp.broadcast_to(rows, (*ids.shape, *new[k:]))
+        return lax.broadcast_in_dim(rows, (*ids.shape, *new[k:]), (0, *columns))
 
-    return Step(
-        [source], combine, keeps_rows=source == Source(own) and math.prod(old) == math.prod(new)
-    )
+    is_reshape = math.prod(old) == math.prod(new) and not reorders_axes(eqn)
+    return Step([source], combine, keeps_rows=is_reshape and source == Source(own))
 
 
 @_rule(p.transpose_p)
@@ -194,6 +197,8 @@ def _window(
         return rows
 
     source = Source(k) if old[:k] == new[:k] else _moved(new[:k], old[:k], to_operand)
+    if n == 0 and strides[0] == 1 and old[1:k] == new[1:k]:
+        source = source._replace(shift=starts()[0] * math.prod(old[1:k]))
     is_cut = gathers.picks_rows(new[k - 1], old[k - 1])
     return Step([source, *[_WHOLE] * n], combine, old[k:] == new[k:], is_cut)
 

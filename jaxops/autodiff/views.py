@@ -1,9 +1,10 @@
 """Views: tables after work that waits for their lookup, and is then done on those rows alone."""
 
+import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -23,6 +24,8 @@ class Source(NamedTuple):
     move: Callable[..., tuple[Ids, jax.Array | bool]] | None = None
     """Takes the result's ids and the whole operands. Gives the operand's ids, all in range, and
     whether each gets a gradient. None stands for the same ids."""
+    shift: int | None = None
+    """The number that `move` adds to each id, if that is all that it does."""
 
 
 class Step(NamedTuple):
@@ -38,8 +41,15 @@ class Step(NamedTuple):
     """Whether it picks a range of rows, so that using all of its result is still a lookup."""
 
 
-Route: TypeAlias = tuple[tuple["View", int], ...]
-"""The steps that moved the ids on the way to an array, each with the operand that it went to."""
+Route: TypeAlias = tuple[tuple["View", int] | int, ...]
+"""The steps that moved the ids on the way to an array, each with the operand that it went to.
+
+Shifts that follow each other stand as their sum, so all ways to one neighbour are one route.
+"""
+_Leaves: TypeAlias = tuple[tuple["View", Route], ...]
+
+# An array is read once for each route. Only a view with more steps than this may have more.
+_MAX_ROUTES = 256
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -102,25 +112,52 @@ class View:
         """A table that it is trained through, and then each step from that to this."""
         return [*next(iter(self.trained.values())).history(), self] if self.trained else [self]
 
-    def leaves(self, *, only_trained: bool) -> list[tuple["View", Route]]:
+    def leaves(self, *, only_trained: bool) -> _Leaves:
         """The tables and arrays that it reads, once for each way in which it moves their ids."""
-        seen: set[tuple[View, Route]] = set()
+        return self._trained_leaves if only_trained else self._all_leaves
 
-        def visit(view: View, route: Route) -> Iterator[tuple[View, Route]]:
-            if (view, route) in seen:
-                return
-            seen.add((view, route))
-            if view.step is None:
-                yield view, route
-            for i in view.trained if only_trained else range(len(view.operands)):
-                yield from visit(view.operands[i], _onward(route, view, i))
+    @property
+    def has_too_many_routes(self) -> bool:
+        """Whether its steps multiply the routes to an array, as each layer of a stencil can."""
+        most = max(collections.Counter(leaf for leaf, _ in self._all_leaves).values(), default=0)
+        return most > _MAX_ROUTES and most > len(self._parts)
 
-        return list(visit(self, ()))
+    @functools.cached_property
+    def _all_leaves(self) -> _Leaves:
+        return self._leaves_through(range(len(self.operands)), only_trained=False)
+
+    @functools.cached_property
+    def _trained_leaves(self) -> _Leaves:
+        return self._leaves_through(self.trained, only_trained=True)
+
+    @functools.cached_property
+    def _parts(self) -> frozenset["View"]:
+        return frozenset([self]).union(*(x._parts for x in self.operands))
+
+    def _leaves_through(self, operands: Iterable[int], only_trained: bool) -> _Leaves:
+        if self.step is None:
+            return ((self, ()),)
+        found = (
+            (leaf, _joined(_leg(self, i), route))
+            for i in operands
+            for leaf, route in self.operands[i].leaves(only_trained=only_trained)
+        )
+        return tuple(dict.fromkeys(found))
 
 
-def _onward(route: Route, view: View, operand: int) -> Route:
+def _leg(view: View, operand: int) -> Route:
+    """The route from a view to one of its operands."""
     assert view.step is not None
-    return (*route, (view, operand)) if view.step.sources[operand].move else route
+    source = view.step.sources[operand]
+    if source.move is None or source.shift == 0:
+        return ()
+    return ((view, operand),) if source.shift is None else (source.shift,)
+
+
+def _joined(first: Route, second: Route) -> Route:
+    if first and second and isinstance(first[-1], int) and isinstance(second[0], int):
+        return (*first[:-1], first[-1] + second[0], *second[1:])
+    return (*first, *second)
 
 
 class Place(NamedTuple):
@@ -170,7 +207,7 @@ def move(view: View, operand: int, place: Place, wholes: Sequence[jax.Array]) ->
     if not (to_operand := view.step.sources[operand].move):
         return place
     ids, is_used = to_operand(place.ids, *wholes)
-    route = _onward(place.route, view, operand)
+    route = _joined(place.route, _leg(view, operand))
     return Place(ids, place.is_listed & is_used, route, place.transfers)
 
 

@@ -62,11 +62,15 @@ class Batch:
 
     def without_zeros(self) -> "Batch":
         """The same sum, with `PAD` for each id whose row is all zero."""
-        is_kept = (self.values != 0).any(range(1, self.values.ndim))
+        columns = range(1, self.values.ndim)
+        is_kept, is_finite = (self.values != 0).any(columns), jnp.isfinite(self.values).all(columns)
         if self.bags is not None:
-            is_kept = gather(is_kept, self.bags) & is_row(self.bags, self.values.shape[0])
+            is_kept, is_finite = gather(is_kept, self.bags), gather(is_finite, self.bags)
         if self.weights is not None:
-            is_kept &= self.weights != 0
+            # Zero times NaN or infinity is not zero.
+            is_kept = (is_kept & (self.weights != 0)) | ~(is_finite & jnp.isfinite(self.weights))
+        if self.bags is not None:
+            is_kept &= is_row(self.bags, self.values.shape[0])
         return self.replace(ids=jnp.where(is_kept, self.ids, PAD), is_merged=False)
 
     def spread(self, split: Split) -> "Batch":

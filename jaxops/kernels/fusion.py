@@ -16,6 +16,7 @@ from jaxops._types import Shape
 from jaxops.kernels.primitive import FLOATS
 from jaxops.kernels.program import Instruction, Op, Program
 from jaxops.tracing.graph import Node, Step
+from jaxops.tracing.parameters import is_understood, reorders_axes
 
 _Emit = Callable[..., int]
 """Takes an `Op` and its sources, and gives the number of the result."""
@@ -147,18 +148,16 @@ def fuse(
 
 def _is_expressible(step: Step, fits: Callable[[Node], bool], shape: Shape) -> bool:
     primitive, params = step.eqn.primitive, step.eqn.params
-    if not (primitive in _EXACT or primitive in _ROUNDED):
+    if not ((primitive in _EXACT or primitive in _ROUNDED) and is_understood(step.eqn)):
         return False
     first, result = step.operands[0].aval, step.results[0].aval
     # What is the same for all rows, such as a bias correction, is computed once by XLA.
     if not all(map(fits, step.operands + step.results)) or result.shape[:1] != shape[:1]:
         return False
     if primitive is p.broadcast_in_dim_p:
-        return params["broadcast_dimensions"][:1] in ((), (0,))
+        return params["broadcast_dimensions"][:1] in ((), (0,)) and not reorders_axes(step.eqn)
     if primitive in (p.reshape_p, p.squeeze_p):
-        return first.shape[:1] == shape[:1] and (
-            primitive is p.squeeze_p or not params["dimensions"]
-        )
+        return first.shape[:1] == shape[:1]
     if primitive is p.reduce_sum_p:
         return first.shape == shape and set(params["axes"]) == set(range(1, len(shape)))
     if primitive is p.integer_pow_p:
@@ -167,7 +166,16 @@ def _is_expressible(step: Step, fits: Callable[[Node], bool], shape: Shape) -> b
         return len(step.operands) == 3
     if primitive is p.convert_element_type_p:
         return result.dtype != bool
-    return params.get("accuracy") is None
+    # XLA turns some products with a mask into selects, for which 0 times NaN is 0, and others not.
+    return primitive is not p.mul_p or not any(map(_is_mask, step.operands))
+
+
+def _is_mask(node: Node) -> bool:
+    """Whether it is an array of bools, after any casts and changes of shape."""
+    if node.aval.dtype == bool or node.step is None:
+        return node.aval.dtype == bool and node.aval.shape != ()
+    is_copy = (_EXACT | _ROUNDED).get(node.step.eqn.primitive) is _same
+    return is_copy and _is_mask(node.step.operands[0])
 
 
 class _Writer:
@@ -183,7 +191,9 @@ class _Writer:
     def translate(self, step: Step) -> None:
         primitive, (result,) = step.eqn.primitive, step.results
         sources = [self.numbers[node] for node in step.operands]
-        if primitive is p.integer_pow_p and step.eqn.params["y"] == 1:
+        # A sum of one value is that value, though a sum that starts from 0 would turn -0 into +0.
+        is_lone_sum = primitive is p.reduce_sum_p and result.aval.size == step.operands[0].aval.size
+        if is_lone_sum or (primitive is p.integer_pow_p and step.eqn.params["y"] == 1):
             number = sources[0]
         elif primitive in _EXACT:
             number = _EXACT[primitive](self.emit, *sources)

@@ -79,7 +79,7 @@ def _accepts(table: Aval, ids: Aval, *_: Aval, num_bags: int | None) -> bool:
 
 
 def _transpose_weights(cotangents: Sequence[Rows], *args: Array, num_bags: int | None) -> Array:
-    return _DOTS(*args[:3], ad.instantiate_zeros(cotangents[0]), num_bags=num_bags)[0]
+    return DOTS(*args[:3], ad.instantiate_zeros(cotangents[0]), num_bags=num_bags)[0]
 
 
 KERNEL = Kernel(
@@ -96,7 +96,7 @@ KERNEL = Kernel(
     settings=_settings,
     transposes={3: _transpose_weights},
 )
-_DOTS = Kernel(
+DOTS = Kernel(
     "dots",
     reference=_dots,
     result_types=lambda table, ids, bags, rows, num_bags: [

@@ -19,7 +19,7 @@ def read_rows(table: Table, ids: Ids, row_axes: int = 1) -> Rows:
         return _routed(Shards.of(split, table, row_axes), table, ids)
     if row_axes > 1 and mesh.is_sharded(table):
         return gather(table, ids, row_axes)
-    return _KERNEL(flat(table, row_axes), ids)[0]
+    return KERNEL(flat(table, row_axes), ids)[0]
 
 
 @routed(lambda shards, table, ids: gather(table, mesh.replicate(ids), len(shards.id_shape)))
@@ -37,6 +37,11 @@ def _routed(shards: Shards, table: Table, ids: Ids) -> Rows:
     return shards.split.map(on_each_device)(table, ids)
 
 
+def by_indexing(table: Table, ids: Ids) -> Rows:
+    """What the kernel computes, in a form that `sparse_grad` knows."""
+    return table.at[ids].get(mode="clip", wrap_negative_indices=False)
+
+
 def _on_cpu(table: Table, ids: Ids) -> list[Rows]:
     rows = gather(table, ids)
     if table.ndim == 1 or table.dtype not in (jnp.float32, jnp.float64) or mesh.is_on_mesh(table):
@@ -50,7 +55,7 @@ def _on_cpu(table: Table, ids: Ids) -> list[Rows]:
     return [rows / ones.astype(rows.dtype)]
 
 
-_KERNEL = Kernel(
+KERNEL = Kernel(
     "read",
     reference=lambda table, ids: [gather(table, ids)],
     result_types=lambda table, ids: [table.update(shape=(*ids.shape, *table.shape[1:]))],

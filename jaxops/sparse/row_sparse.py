@@ -33,6 +33,8 @@ class _Hint:
     """
 
     leaves: tuple[Leaf, ...]
+    shape: PartialShape
+    """What the batch says of its ids is true only for a table of this shape."""
     batch: Batch
 
 
@@ -148,7 +150,7 @@ class RowSparse(metaclass=guard.Hinted):
         """
         num_rows = count_rows(self.shape, self.row_axes)
         ids, values = _coalesce(batch_of(unbatched("rows", self)), num_rows, self.dtype)
-        return from_padded(Batch(ids, values, is_merged=num_rows is not None), self.shape)
+        return from_padded(Batch(ids, values, is_merged=True), self.shape)
 
     def __add__(self, other: "ArrayLike | RowSparse") -> Gradient:
         unbatched("rows", self)
@@ -225,7 +227,8 @@ class RowSparse(metaclass=guard.Hinted):
         tripwire, key, rows._indices, rows._values = leaves
         rows._guards, rows._shape = guard.rearm(tripwire, key), shape
         hint = _HINTS.get(id(rows._values))
-        rows._hint = hint if hint and all(map(operator.is_, hint.leaves, leaves)) else None
+        is_same = hint and hint.shape == shape and all(map(operator.is_, hint.leaves, leaves))
+        rows._hint = hint if is_same else None
         rows._known_ids = rows._indices if rows._hint else None
         return rows
 
@@ -261,7 +264,9 @@ def from_padded(batch: Batch, shape: PartialShape) -> RowSparse:
 def _hinted(rows: RowSparse, batch: Batch) -> RowSparse:
     # Concrete arrays can be donated, and a hint would hold memory beside them.
     if isinstance(rows.values, jax.core.Tracer):
-        rows._hint = _HINTS[id(rows.values)] = _Hint(rows.tree_flatten()[0], batch)
+        if rows.shape[0] is None:  # It may yet be added to a table that lacks some of its rows.
+            batch = batch.replace(is_merged=False)
+        rows._hint = _HINTS[id(rows.values)] = _Hint(*rows.tree_flatten(), batch)
     return rows
 
 

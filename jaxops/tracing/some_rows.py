@@ -1,6 +1,7 @@
 """Running an optimizer's update on some of a table's rows, or finding why it cannot be."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import jax
 from jax.tree_util import keystr
 
 from jaxops._types import Jaxpr, PyTree, Shape
+from jaxops.tracing.averages import find_averages
 from jaxops.tracing.history import ResetsRows, check_history
 from jaxops.tracing.padding import Padded, ignoring_padding
 from jaxops.tracing.row_axes import MixesRows
@@ -72,11 +74,23 @@ def _check_state(closed: Jaxpr, longer: Jaxpr, args: PyTree, result: PyTree) -> 
         had_rows = path in old and closed.in_avals[old[path]] != longer.in_avals[old[path]]
         if closed.out_avals[j] != longer.out_avals[j] and not had_rows:
             raise MixesRows(f"puts rows into state{path}, which had none")
+    carried = {old[path]: j for path, j in new.items() if path in old}
+    paths = {i: path for path, i in old.items()}
     try:
-        check_history(closed, longer, {old[path]: j for path, j in new.items() if path in old})
+        check_history(closed, longer, carried)
     except ResetsRows as reset:
-        path = next(path for path, i in old.items() if i == reset.position)
         raise MixesRows(
-            f"resets state{path} every few steps, which rows that are not listed would miss (to "
-            "accumulate gradients, use jaxops.accumulate_gradients around lazy)"
+            f"resets state{paths[reset.position]} every few steps, which rows that are not listed "
+            "would miss (to accumulate gradients, use jaxops.accumulate_gradients around lazy)"
         ) from None
+
+    num_grads, num_updates = (len(jax.tree.leaves(x[0])) for x in (args, result))
+    slots = {i: j for i, j in carried.items() if closed.in_avals[i] != longer.in_avals[i]}
+    params = range(num_grads + len(old), len(closed.in_avals))
+    if averages := find_averages(closed, slots, range(num_grads), params, range(num_updates)):
+        warnings.warn(
+            f"state{paths[averages[0]]} is an average of the weights, but lazy moves it only in "
+            "steps that list its row, so it will lag behind for rows that rest; compute the "
+            "average outside lazy, from the whole params, as optax.incremental_update does",
+            stacklevel=1,
+        )

@@ -58,7 +58,8 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
             `accumulate_gradients` around `lazy`).
 
     Warns:
-        UserWarning: If rows pass through a call that cannot be looked into, such as a callback.
+        UserWarning: If `inner` keeps an average of the weights, which would stall for rows that
+            rest, or if rows pass through a call that cannot be looked into, such as a callback.
 
     Examples:
         >>> tx = jaxops.lazy(optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1)))

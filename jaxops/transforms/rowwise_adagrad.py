@@ -71,6 +71,7 @@ def rowwise_adagrad(
         eps: Added outside the root.
         weight_decay: Decoupled from the gradient. Unless it is 0, `update` needs the params.
         max_norm: The largest norm that a step leaves a row with. `update` then needs the params.
+            None is no limit, and so is 0, as in FBGEMM.
 
     Returns:
         A transformation whose state has the fields `count` and `sum_of_squares`, which is at least
@@ -87,7 +88,8 @@ def rowwise_adagrad(
         [[-0.1 -0.7]] [ 0.  0. 25.]
     """
     schedule = learning_rate if callable(learning_rate) else None
-    decays = not (isinstance(weight_decay, int | float) and weight_decay == 0)
+    decays = not _is_zero(weight_decay)
+    max_norm = None if _is_zero(max_norm) else max_norm
     checked = [
         _checks.real_scalar("learning_rate", 0 if schedule else learning_rate),
         _checks.real_scalar("eps", eps, 0),
@@ -127,6 +129,10 @@ def rowwise_adagrad(
         return steps, RowwiseAdagradState(count, sums)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _is_zero(setting: object) -> bool:
+    return isinstance(setting, int | float) and setting == 0
 
 
 def _slot_shape(shape: Shape) -> Shape:
@@ -193,7 +199,7 @@ def _rule(hyper: _Hyperparameters, dtype: jnp.dtype, grad: Rows, old: dict[str, 
     if hyper.max_norm is not None:
         new, limit = old["w"].astype(step.dtype) + step, jnp.asarray(hyper.max_norm, real)
         norm = jnp.sqrt(jnp.sum(_dtypes.abs_sq(new), axes)).astype(real)
-        step += times(jnp.where(norm > limit, limit / norm - 1, 0), new)
+        step += times(jnp.where((norm > limit) & (limit > 0), limit / norm - 1, 0), new)
     for ok in hyper.are_valid:
         if ok is not None:
             s, step = jnp.where(ok, s, old["s"]), jnp.where(ok, step, 0)
