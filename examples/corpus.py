@@ -21,7 +21,7 @@ class CorpusError(Exception):
     """A problem with the user's text, worded for one line."""
 
 
-def read_text(path: pathlib.Path) -> str:
+def read_text(path: pathlib.Path, encoding: str | None = None) -> str:
     """The text of a file, gzipped or not."""
     try:
         import charset_normalizer
@@ -33,11 +33,22 @@ def read_text(path: pathlib.Path) -> str:
             data = gzip.decompress(data)
     except (OSError, EOFError, zlib.error) as error:
         raise CorpusError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
-    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=np.inf).best()
-    if match is None or "\0" in (text := str(match)).rstrip("\0"):
-        raise CorpusError(f"{path}: not text, or UTF-16 without a byte order mark; save as UTF-8")
+    if encoding is None:
+        match = charset_normalizer.from_bytes(
+            data, cp_isolation=_ENCODINGS, threshold=np.inf
+        ).best()
+        text, chosen = (str(match), match.encoding) if match is not None else (None, None)
+    else:
+        try:
+            text, chosen = data.decode(encoding), None
+        except (LookupError, UnicodeError) as error:
+            raise CorpusError(f"{path}: {error}; pass another --encoding") from None
+    if text is None or "\0" in text.rstrip("\0"):
+        raise CorpusError(f"{path}: not text, or UTF-16 without a byte order mark; pass --encoding")
     if not text.strip():
         raise CorpusError(f"{path}: the file is empty")
+    if chosen not in (None, "utf_8"):
+        print(f"{path}: not UTF-8, so read as {chosen}; if that is wrong, pass --encoding")
     return text
 
 

@@ -157,6 +157,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("files", nargs="*", type=pathlib.Path, help="UTF-8, UTF-16 with BOM or Latin-1; may be .gz")
+    add("--encoding", help="of the files, such as cp1251, if it is none of those")
     add("--subwords", action="store_true", help="make each word of its character n-grams too")
     add("--steps", type=int, help="default: one for every 40 tokens, and at least 1,000")
     add("--batch-size", type=int, default=512, help="word pairs in a step (default: %(default)s)")
@@ -189,7 +190,11 @@ def check_destination(path: pathlib.Path, inputs: Sequence[pathlib.Path]) -> Non
 def run(args: argparse.Namespace) -> None:
     if args.save:
         check_destination(args.save, args.files)
-    texts = map(read_text, args.files) if args.files else standard_library_texts()
+    texts = (
+        (read_text(x, args.encoding) for x in args.files)
+        if args.files
+        else standard_library_texts()
+    )
     vocabulary, tokens = index_words(texts, args.min_count)
     if len(tokens) < MIN_TOKENS or len(vocabulary) < 2:
         raise CorpusError(

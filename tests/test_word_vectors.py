@@ -112,3 +112,39 @@ def test_reading_a_file_without_the_extra_says_how_to_get_it(tmp_path, monkeypat
 
 def test_the_default_text_is_the_standard_library():
     assert "assert" in corpus.split_words(next(corpus.standard_library_texts()))
+
+
+RUSSIAN = "Съешь ещё этих мягких французских булок, да выпей чаю"
+
+
+@pytest.mark.parametrize(("text", "encoding"), [(RUSSIAN, "cp1251"), (TEXT, "utf-16le")])
+def test_an_encoding_that_is_given_is_used_without_a_word(tmp_path, capsys, text, encoding):
+    (tmp_path / "text").write_bytes(text.encode(encoding))
+    assert corpus.read_text(tmp_path / "text", encoding) == text
+    assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("content", "chosen"),
+    [
+        (TEXT.encode(), []),
+        (b"plain", []),
+        (TEXT.encode() + b"\xe9 ", ["cp1252"]),
+        (RUSSIAN.encode("cp1251"), ["cp1252"]),
+        (TEXT.encode("utf-16"), ["utf_16"]),
+    ],
+)
+def test_a_choice_other_than_utf_8_is_printed(tmp_path, capsys, content, chosen):
+    (tmp_path / "text").write_bytes(content)
+    corpus.read_text(tmp_path / "text")
+    assert re.findall(r"read as (\w+);.*--encoding", capsys.readouterr().out) == chosen
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"),
+    [("utf-8", "byte 0xd1 in position 0"), ("klingon", "unknown encoding"), ("cp1251", "9 tokens")],
+)
+def test_the_encoding_option_reaches_the_reader(tmp_path, encoding, message):
+    (tmp_path / "text").write_bytes(RUSSIAN.encode("cp1251"))
+    with pytest.raises(SystemExit, match=f"^error: [^\n]*{message}[^\n]*$"):
+        word_vectors.main([str(tmp_path / "text"), "--encoding", encoding, "--min-count", "1"])
