@@ -1,4 +1,3 @@
-import collections
 import os
 
 import hypothesis
@@ -22,14 +21,11 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("local")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    seen = collections.Counter()
-    for item in items:
-        if item.get_closest_marker("sampled") and not item.get_closest_marker("sweep"):
-            seen[item.function] += 1
-            if seen[item.function] % 5 != 1:
-                item.add_marker(pytest.mark.sweep)
+def pytest_configure(config):
+    """Modules, workers and later runs share their compilations, which are most of the time."""
+    if hasattr(config, "cache"):
+        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture

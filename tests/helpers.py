@@ -126,7 +126,14 @@ def _call(op, state, args):
     return op(*slots, *args)._asdict()
 
 
-def sweep(cases, always):
-    """Test parameters, of which those not in `always` run only with `-m sweep`."""
-    assert set(always) <= set(cases)
-    return [pytest.param(x, marks=[] if x in always else pytest.mark.sweep) for x in cases]
+def sweep(cases, always, ids=None):
+    """Test parameters, of which those not named in `always` run only with `-m sweep`.
+
+    A case is its own name, unless `ids` gives the names.
+    """
+    named = list(zip(cases if ids is None else ids, cases, strict=True))
+    assert all(any(name == x for name, _ in named) for x in always)
+    return [
+        pytest.param(x, id=ids and name, marks=[] if name in always else pytest.mark.sweep)
+        for name, x in named
+    ]

@@ -23,6 +23,7 @@ from tests.helpers import (
     run,
     spec,
     step_temporary_bytes,
+    sweep,
     train_step,
 )
 from tests.kernels.back_ends import needs_kernels
@@ -46,7 +47,9 @@ def loss_fn(table, ids=IDS):
     return jnp.sin(table[ids].astype(jnp.float32)).sum()
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "wrap", sweep([lambda f: f, jax.jit], always=["jit"], ids=["eager", "jit"])
+)
 @pytest.mark.parametrize(
     "blank",
     [
@@ -57,7 +60,6 @@ def loss_fn(table, ids=IDS):
     ],
     ids=["zeros_like", "where", "cond", "buffer"],
 )
-@pytest.mark.sampled
 def test_a_zeroed_gradient_lists_no_rows(blank, wrap):
     tx = MAKERS["lazy"]()
     params, state = run(tx, TABLE, [RowSparse([0], jnp.ones((1, 2)), TABLE.shape)])
@@ -112,10 +114,15 @@ def optimize_once(make):
 
 @pytest.mark.parametrize(
     "trial",
-    [*map(optimize_once, MAKERS.values()), lambda i: jaxops.accumulate_map(lambda x: x * i, TABLE)],
-    ids=[*MAKERS, "accumulate_map"],
+    sweep(
+        [
+            *map(optimize_once, MAKERS.values()),
+            lambda i: jaxops.accumulate_map(lambda x: x * i, TABLE),
+        ],
+        always=["lazy"],
+        ids=[*MAKERS, "accumulate_map"],
+    ),
 )
-@pytest.mark.sampled
 def test_an_executable_goes_when_its_function_does(trial):
     counts = []
     for i in range(3):
@@ -211,8 +218,7 @@ def test_a_table_in_host_memory_has_a_gradient_where_the_model_moves_it():
             jax.jit(call)(on_host(TABLE))
 
 
-@each_optimizer
-@pytest.mark.sampled
+@pytest.mark.parametrize("make", sweep(MAKERS.values(), always=["lazy"], ids=MAKERS))
 def test_a_step_exports_with_a_symbolic_batch_size(make):
     tx = make()
 

@@ -5,10 +5,11 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops import _dtypes
-from jaxops._types import Array, Axes, Eqn, Ids, Rows, Shape, Table
+from jaxops._types import Array, Axes, Eqn, Ids, Rows, Scalar, Shape, Table
 from jaxops.autodiff.views import View
 from jaxops.kernels import mesh
 from jaxops.kernels.indexing import PAD
@@ -46,9 +47,11 @@ class Site(NamedTuple):
     has_weights: bool = False
 
     def zeros(self, table: Table) -> Rows:
-        if self.num_bags is None:
-            return self._full(self.num_ids, self.table.row_shape, 0, table.dtype)
-        return self._full(self.num_bags, self.table.row_shape, 0, _dtypes.wide(table.dtype))
+        """They are negative, since adding -0 changes nothing, and adding +0 turns -0 into +0."""
+        is_pooled = self.num_bags is not None
+        length = self.num_ids if self.num_bags is None else self.num_bags
+        dtype = _dtypes.wide(table.dtype) if is_pooled else table.dtype
+        return self._full(length, self.table.row_shape, -np.zeros((), dtype), dtype)
 
     def nothing(self) -> Listing:
         """What it lists in a branch that is not taken."""
@@ -56,7 +59,7 @@ class Site(NamedTuple):
         weights = jnp.zeros_like(ids, jnp.float32) if self.has_weights else None
         return Listing(ids, None if self.num_bags is None else ids, weights)
 
-    def _full(self, length: int, row_shape: Shape, fill: int, dtype: DTypeLike) -> jax.Array:
+    def _full(self, length: int, row_shape: Shape, fill: Scalar, dtype: DTypeLike) -> jax.Array:
         split = self.table.split
         shape = (*self.lengths, split.rounded_up(length) if split else length, *row_shape)
         sharding = split and split.sharding(len(self.lengths))

@@ -45,8 +45,7 @@ class Reader:
             with mesh.context_of(table):
                 rows = mesh.vary(read_rows(table, place_ids(ids[0]), leaf.row_axes), self.axes)
                 if key in own_zeros:
-                    # Subtracting keeps the sign of a zero in the table, which adding would lose.
-                    rows = rows - (-own_zeros[key])
+                    rows = rows + own_zeros[key]
                     listed[key] = Listing(mesh.vary(place_ids(ids[1]), self.axes))
             rows = mesh.retype(rows)
             return rows[: len(place.ids)] if leaf.split else rows

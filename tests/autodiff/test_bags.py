@@ -59,6 +59,11 @@ POOLED = {
     "fill": lambda t, i, w: (fill(t, i) * w[..., None]).sum(1),
     "clip": lambda t, i, w: jnp.take(t, i, 0, mode="clip").sum(1),
     "embed": lambda t, i, w: embed(t, i % len(t)).mean(1),
+    "take_weights": lambda t, i, w: (jnp.take(t, i % len(t), 0) * w[..., None]).sum(1),
+    "weights_then_mask": lambda t, i, w: (t[i] * w[..., None]).sum(1, where=(i > 0)[..., None]),
+    "offsets": lambda t, i, w: jaxops.embedding_bag(
+        t, i.ravel(), w.ravel(), offsets=[1, 4, i.size]
+    ),
     "vmap": lambda t, i, w: jax.vmap(lambda i, w: w @ t[i])(i, w),
     "shared_table": lambda t, i, w: t[i].sum(1) * (t[i[::-1]] * w[..., None]).sum(1) + t[i[:, 0]],
     "scan": lambda t, i, w: lax.map(lambda i: t[i].sum(1), i.reshape(2, -1, i.shape[1])),
@@ -96,13 +101,27 @@ def both_gradients(name):
     return jax.jit(lambda *args: [make(loss)(*args) for make in makers])
 
 
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize(
+    "name",
+    sweep(
+        FORMS,
+        always=[
+            "mean",
+            "weights",
+            "where",
+            "einsum",
+            "weighted_segments",
+            "fill",
+            "take_weights",
+            "embedding_bag",
+        ],
+    ),
+)
 @settings(max_examples=settings().max_examples // 2)
 @given(
     ids=arrays(np.int32, (4, 3), elements=st.sampled_from([*range(-2, 11), jaxops.PAD])),
     weights=strategies.exact_values((4, 3)),
 )
-@pytest.mark.sampled
 def test_values_and_gradients_equal_jax_grad(name, ids, weights):
     ours, theirs = both_gradients(name)((normal(0, 9, 4), weights), ids)
     assert_close(ours, theirs, atol=2e-5)
@@ -145,8 +164,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.sampled
+@pytest.mark.parametrize("name", sweep(OPTIMIZERS, always=["rowwise", "lazy"]))
 def test_an_optimizer_gives_the_same_with_bags_as_with_their_expansion(name):
     tx, loss = OPTIMIZERS[name], loss_of(POOLED["shared_table"])
     params, ids = (normal(0, 9, 4), normal(1, 4, 3)), jnp.arange(12).reshape(4, 3) % 7

@@ -78,7 +78,6 @@ def from_equinox():
         (from_equinox, jnp.array([99, -2]), {48, 49}),
     ],
 )
-@pytest.mark.sampled
 def test_embedding_layers_get_the_gradient_of_jax_grad(build, ids, rows):
     params, apply = build()
 

@@ -144,15 +144,29 @@ def assert_equals_jax_grad(loss, table, id_lists):
         assert listed(rows) == set(np.nonzero(expected)[0].tolist())
 
 
-@pytest.mark.parametrize("name", READS)
-@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "name",
+    sweep(
+        READS,
+        always=[
+            "index",
+            "take",
+            "take_clip",
+            "fill",
+            "window",
+            "part_of_rows",
+            "normalized",
+            "vmap",
+            "scan",
+        ],
+    ),
+)
 def test_values_and_rows_equal_jax_grad(name):
     assert_equals_jax_grad(loss_of(READS[name]), TABLE, IDS)
 
 
 @pytest.mark.parametrize("shape", [(9,), (9, 2, 3), (1, 4)])
-@pytest.mark.parametrize("name", ["index", "take", "scan"])
-@pytest.mark.sampled
+@pytest.mark.parametrize("name", sweep(["index", "take", "scan"], always=["index"]))
 def test_tables_of_other_shapes(name, shape):
     assert_equals_jax_grad(loss_of(READS[name]), normal(1, *shape), IDS)
 

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import jaxops
-from tests.helpers import MB, assert_close, import_nnx, listed
+from tests.helpers import MB, assert_close, import_nnx, listed, sweep
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 nnx = import_nnx()
@@ -43,9 +43,10 @@ def values(*objects):
     return list(map(plain, jax.tree.leaves(nnx.state(objects))))
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, nnx.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "wrap", sweep([lambda f: f, nnx.jit], always=["jit"], ids=["eager", "jit"])
+)
 @pytest.mark.parametrize("has_own_rngs", [False, True])
-@pytest.mark.sampled
 def test_dropout_statistics_and_shared_variables_advance_alike(wrap, has_own_rngs):
     def three_calls(grad_fn):
         model, rngs = Model(), nnx.Rngs(1) if has_own_rngs else None
@@ -102,3 +103,69 @@ def test_the_plain_function_warns_that_changes_are_lost():
 def test_only_this_module_imports_flax():
     check = "import sys, jaxops; sys.exit('flax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], timeout=120).returncode == 0
+
+
+class Head(nnx.Module):
+    def __init__(self):
+        self.calls, self.dropout = jnp.zeros(()), nnx.Dropout(0.5, rngs=nnx.Rngs(2))
+
+
+@pytest.mark.parametrize(
+    "wrap", sweep([lambda f: f, nnx.jit], always=["jit"], ids=["eager", "jit"])
+)
+def test_changes_to_modules_in_other_arguments_come_back(wrap):
+    def changing(model, head, more):
+        for x in (head, more["heads"][0]):
+            x.calls += 1
+            x.seen = nnx.Intermediate(x.dropout(model(IDS)))
+        return head.seen[...].sum()
+
+    def after(grad_fn):
+        model, heads = nnx.Embed(9, 2, rngs=nnx.Rngs(0)), [Head(), Head()]
+        result = wrap(lambda m, a, b: grad_fn(m, a, more={"heads": [b]}))(model, *heads)
+        assert [(x.calls, x.seen.shape) for x in heads] == [(1, (4, 2))] * 2
+        return result, values(*heads)
+
+    ours = after(value_and_sparse_grad(changing, "embedding"))
+    assert_close(ours, after(nnx.value_and_grad(changing)))
+
+
+class Table(nnx.Param):
+    pass
+
+
+class Towers(nnx.Module):
+    def __init__(self):
+        self.early = Table(jnp.ones((9, 2)))
+        self.users = nnx.Embed(9, 2, rngs=nnx.Rngs(0))
+        self.words = nnx.Embed(9, 2, rngs=nnx.Rngs(1))
+        self.tied = self.words.embedding  # Its path is now that of no Embed.
+
+
+@pytest.mark.parametrize(
+    ("tables", "expected"),
+    [
+        (nnx.PathContains("embedding"), {"users"}),
+        (nnx.Embed, {"users", "tied"}),
+        (Table, {"early"}),
+        (nnx.Not(Table), {"users", "tied"}),
+        ([Table, "users"], {"early", "users"}),
+        (..., {"early", "users", "tied"}),
+        (lambda path, variable: path[0] == "tied", {"tied"}),
+        (lambda params: nnx.map_state(lambda path, _: "early" in path, params), {"early"}),
+    ],
+    ids=["path", "module", "variable", "not", "list", "all", "predicate", "mask"],
+)
+def test_a_filter_picks_the_tables(tables, expected):
+    def total(model):
+        return jnp.sum(model.early[IDS] * model.users(IDS) * model.words(IDS))
+
+    ours = value_and_sparse_grad(total, tables)(Towers())
+    leaves = jax.tree.leaves_with_path(ours[1], jaxops.is_sparse)
+    assert {path[0].key for path, x in leaves if jaxops.is_sparse(x)} == expected
+    assert_close(ours, nnx.value_and_grad(total)(Towers()))
+
+
+def test_a_filter_that_picks_nothing_is_an_error():
+    with pytest.raises(ValueError, match=r"tables picks no leaf.*users"):
+        value_and_sparse_grad(lambda m: m.users(IDS).sum(), nnx.Linear)(Towers())

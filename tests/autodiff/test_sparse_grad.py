@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import jaxops
-from tests.helpers import assert_close, count_compiles, is_sparse, listed, normal, run
+from tests.helpers import assert_close, count_compiles, is_sparse, listed, normal, run, sweep
 
 PARAMS = {"user": {"embedding": normal(0, 7, 3)}, "item": {"embedding": normal(1, 9, 3)}, "b": 0.5}
 IDS = jnp.array([4, 1, 4])
@@ -31,8 +31,9 @@ def two_tables(params, ids):
         (lambda p: jax.tree.map(lambda x: jnp.ndim(x) == 2, p), [False, True, True]),
     ],
 )
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "wrap", sweep([lambda f: f, jax.jit], always=["jit"], ids=["eager", "jit"])
+)
 def test_tables_picks_the_sparse_leaves(tables, sparse, wrap):
     result = wrap(jaxops.value_and_sparse_grad(two_tables, tables))(PARAMS, IDS)
     assert list(map(is_sparse, jax.tree.leaves(result[1], is_sparse))) == sparse
@@ -250,3 +251,18 @@ def test_a_change_to_the_params_is_warned_of_unless_it_is_returned():
     with pytest.warns(UserWarning, match=r"fun changed params\['steps'\]"):
         jaxops.sparse_grad(lambda p: loss(p)[0], "t")(params)
     assert jaxops.sparse_grad(loss, "t", has_aux=True)(params)[1] == 1
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [
+        lambda t: t[jnp.arange(3)] @ t.T,
+        lambda t: jnp.einsum("bd,vd->bv", t[jnp.arange(3)], t),
+        lambda t: jax.nn.log_softmax((2 * t) @ t[0]),
+    ],
+    ids=["transposed", "einsum", "scaled"],
+)
+@pytest.mark.usefixtures("standard_promotion")
+def test_the_error_for_a_tied_softmax_names_both_remedies(scores):
+    with pytest.raises(ValueError, match=r"leave it out of tables.*sampled softmax"):
+        jaxops.sparse_grad(lambda t: scores(t).sum(), True)(jnp.ones((1000, 4)))

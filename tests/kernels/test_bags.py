@@ -20,7 +20,7 @@ from tests.kernels.batches import DTYPES, ids_for, values_for
 from tests.reference import PAD, f64
 
 pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")
-each_dtype = pytest.mark.parametrize("dtype", sweep(DTYPES, DTYPES[:2]), ids=str)
+each_dtype = pytest.mark.parametrize("dtype", sweep(DTYPES, DTYPES[:1]), ids=str)
 
 # The table's shape, the number of bags and their length. The last is shared among threads.
 SIZES = [((9, 3), 4, 0), ((5,), 3, 2), ((40, 91), 7, 5), ((30, 2, 32), 1, 9), ((900, 64), 700, 6)]
@@ -53,7 +53,6 @@ def bagged(draw, dtype):
 
 @each_dtype
 @given(data=st.data(), is_ragged=st.booleans())
-@pytest.mark.sampled
 def test_pooling_and_the_gradient_of_its_weights(dtype, data, is_ragged):
     table, ids, bags, weights, cotangent = data.draw(bagged(dtype))
     cotangent, shape = np.nan_to_num(cotangent, posinf=0, neginf=0), ids.shape
@@ -75,7 +74,6 @@ def test_pooling_and_the_gradient_of_its_weights(dtype, data, is_ragged):
 
 @each_dtype
 @given(data=st.data())
-@pytest.mark.sampled
 def test_a_gradient_in_bags_merges_and_adds_as_its_expansion_does(dtype, data):
     table, ids, bags, weights, values = data.draw(bagged(dtype))
     has_bag = (bags >= 0) & (bags < len(values))
@@ -89,11 +87,10 @@ def test_a_gradient_in_bags_merges_and_adds_as_its_expansion_does(dtype, data):
         np.testing.assert_array_equal(f64(added), f64(expected))
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("dtype", sweep(DTYPES[1:], always=DTYPES[1:2]), ids=str)
 @given(
     data=st.data(), key=st.integers(-(2**31), 2**31 - 1), scale=st.sampled_from([1e-6, 0.01, 3e3])
 )
-@pytest.mark.sampled
 def test_rounding_gives_the_same_bits_on_every_back_end(dtype, data, key, scale):
     table, ids, rows = batch = data.draw(batches.batches(dtype))
     update = rows.astype(np.float32) * np.float32(scale)

@@ -80,8 +80,7 @@ def test_a_rule_that_no_program_can_express_still_has_native_reads_and_writes():
     assert " gather(" not in compiled.as_text()
 
 
-@pytest.mark.parametrize("name", sweep([*FUSED, "clipped"], ["adamw", "adagrad", "clipped"]))
-@pytest.mark.sampled
+@pytest.mark.parametrize("name", sweep([*FUSED, "clipped"], ["adam", "adamw", "clipped"]))
 def test_fused_steps_equal_the_stock_optimizer_on_the_listed_rows(name):
     inner, table = FUSED.get(name, CLIPPED), normal(0, 3000, 33)
     listed = np.random.default_rng(0).permutation(3000)[:2100]
@@ -127,3 +126,16 @@ def test_the_dense_op_is_one_pass():
     compiled = jax.jit(step, donate_argnums=(0, 1, 2)).lower(*[spec(2**20)] * 4).compile()
     assert kernels_in(compiled) == ["update_whole"]
     assert compiled.memory_analysis().temp_size_in_bytes < 1024
+
+
+@pytest.mark.parametrize("width", [12, 50, 300])
+def test_rows_that_are_not_aligned_to_a_vector(width):
+    table, ids = normal(0, 40, width), np.arange(1, 40, 3)
+    grads = jaxops.RowSparse(ids, normal(1, len(ids), width), table.shape)
+
+    def step(tx, table, grads):
+        return optax.apply_updates(table, tx.update(grads, tx.init(table), table)[0])
+
+    expected = jax.jit(lambda: step(CLIPPED, table, grads.to_dense()))()
+    for result in BackEnds(lambda *args: step(jaxops.lazy(CLIPPED), *args))(table, grads):
+        assert_close(result, expected)

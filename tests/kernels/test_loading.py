@@ -4,9 +4,10 @@ import os
 import subprocess
 import sys
 
+import jaxlib
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, sweep
 from tests.kernels.back_ends import needs_kernels
 
 PROGRAM = """
@@ -27,6 +28,26 @@ jaxlib.__version__ = {version!r}
 silent = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(lambda frame: None)
 capsule = jax.ffi.pycapsule
 jax.ffi.pycapsule = lambda handler: capsule(silent)
+"""
+VERSIONS = {"installed": jaxlib.__version__, "patch": "0.12.9", "older": "0.1.0", "later": "9.0.0"}
+NO_DIRECT_REGISTRATION = """
+from unittest import mock
+with mock.patch("jaxlib.xla_client._xla", None):
+    import jaxops
+"""
+SAVE = """
+import jaxops, pathlib, pickle
+from jax.experimental.serialize_executable import serialize
+add = jax.jit(lambda x: x + jaxops.RowSparse([1], [2.0], (3,)))
+compiled = add.lower(np.ones(3, "f")).compile()
+assert "jaxops_add" in compiled.as_text()
+pathlib.Path({path!r}).write_bytes(pickle.dumps(serialize(compiled)))
+"""
+LOAD = """
+import jaxops, pathlib, pickle
+from jax.experimental.serialize_executable import deserialize_and_load
+loaded = deserialize_and_load(*pickle.loads(pathlib.Path({path!r}).read_bytes()))
+assert loaded(np.ones(3, "f")).tolist() == [1, 3, 1]
 """
 
 
@@ -54,8 +75,9 @@ def test_the_switch_turns_the_kernels_off_without_a_word():
     assert run(switch="0") == ("False", 0)
 
 
-@pytest.mark.parametrize("content", [None, b"not a library"], ids=["missing", "damaged"])
-@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "content", sweep([None, b"not a library"], always=["missing"], ids=["missing", "damaged"])
+)
 def test_a_library_that_does_not_load_is_reported_once(content, tmp_path):
     path = tmp_path / "library.so"
     if content:
@@ -64,8 +86,19 @@ def test_a_library_that_does_not_load_is_reported_once(content, tmp_path):
 
 
 @needs_kernels
-@pytest.mark.parametrize("version", ["0.1.0", "9.0.0"])
-@pytest.mark.sampled
-@pytest.mark.sweep
+@pytest.mark.parametrize("version", sweep(VERSIONS, always=["installed"]))
 def test_a_jaxlib_that_refuses_the_library_is_unharmed(version):
-    assert run(OTHER_VERSION.format(version=version)) == ("False", 1)
+    assert run(OTHER_VERSION.format(version=VERSIONS[version])) == ("False", 1)
+
+
+@needs_kernels
+@pytest.mark.sweep
+def test_a_jaxlib_that_has_moved_its_own_registration_gets_the_kernels_later():
+    assert run(NO_DIRECT_REGISTRATION) == ("True", 0)
+
+
+@needs_kernels
+@pytest.mark.sweep
+def test_an_executable_from_another_process_finds_its_kernels(tmp_path):
+    path = str(tmp_path / "executable")
+    assert run(SAVE.format(path=path)) == run(LOAD.format(path=path)) == ("True", 0)

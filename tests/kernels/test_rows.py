@@ -19,7 +19,7 @@ from tests.kernels.batches import DTYPES, Batch, batches, merged, padded, values
 from tests.reference import PAD, f64
 
 pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")
-each_dtype = pytest.mark.parametrize("dtype", sweep(DTYPES, DTYPES[:2]), ids=str)
+each_dtype = pytest.mark.parametrize("dtype", sweep(DTYPES, DTYPES[:1]), ids=str)
 
 READ, WRITE = BackEnds(read_rows), BackEnds(write_rows)
 ADD = BackEnds(lambda table, ids, rows: add_rows(table, KernelBatch(ids, rows)))
@@ -37,7 +37,6 @@ def test_a_read_gives_the_nearest_row(dtype, data):
 
 @each_dtype
 @given(data=st.data())
-@pytest.mark.sampled
 def test_a_write_changes_only_the_rows_named(dtype, data):
     table, ids, rows = batch = data.draw(batches(dtype))
     is_first = np.isin(np.arange(len(ids)), np.unique(ids, return_index=True)[1])
@@ -57,7 +56,6 @@ def check_add(batch):
 
 @each_dtype
 @given(data=st.data())
-@pytest.mark.sampled
 def test_an_add_sums_repeats_and_rounds_once(dtype, data):
     check_add(data.draw(batches(dtype)))
 
@@ -70,7 +68,6 @@ def test_threads_share_an_add_to_a_large_table(batch):
 
 @each_dtype
 @given(data=st.data())
-@pytest.mark.sampled
 def test_a_merge_lists_each_row_once_in_order_of_appearance(dtype, data):
     batch = data.draw(batches(dtype))
     ids, sums = merged(batch)
@@ -113,8 +110,7 @@ def test_a_sum_rounds_once(dtype, size, data):
 
 
 @needs_kernels
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.sampled
+@pytest.mark.parametrize("dtype", sweep(DTYPES, always=DTYPES[:1]), ids=str)
 def test_these_tests_reach_the_kernels(dtype):
     table, ids, rows = np.ones((600, 64), dtype), np.zeros(5, np.int32), np.ones((5, 64), dtype)
     for back_ends, args, names in [

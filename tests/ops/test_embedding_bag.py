@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -6,11 +7,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.experimental import checkify
+from jax.sharding import AxisType
 
 import jaxops
 from jaxops import PAD, embedding_bag
 from tests import reference, strategies
-from tests.helpers import assert_close, listed, normal
+from tests.helpers import assert_close, listed, normal, sweep
 
 TABLE = normal(0, 6, 3)
 COMBINERS = ["sum", "mean", "sqrtn", "max"]
@@ -38,14 +41,13 @@ def outcomes(combiner, is_ragged):
 
 
 @pytest.mark.parametrize("is_ragged", [False, True])
-@pytest.mark.parametrize("combiner", COMBINERS)
+@pytest.mark.parametrize("combiner", sweep(COMBINERS, always=["mean", "max"]))
 @settings(max_examples=settings().max_examples * 2 // 3)
 @given(
     ids=st.lists(st.sampled_from([*range(6), PAD, -1, 6]), min_size=6, max_size=6).map(np.int32),
     bags=strategies.ids(3, lengths=[6]),
     weights=st.none() | strategies.values(6, 0.5, 2),
 )
-@pytest.mark.sampled
 def test_values_and_gradients_equal_numpy(combiner, is_ragged, ids, bags, weights):
     weights = None if combiner == "max" else weights
     bags, cotangent = bags if is_ragged else np.arange(6) // 2, np.asarray(normal(1, 3, 3))
@@ -85,9 +87,8 @@ def test_padding_hides_its_weight_and_a_divisor_of_zero_gives_zero(combiner):
     assert all(np.isfinite(x).all() for x in grads)
 
 
-@pytest.mark.parametrize("combiner", COMBINERS)
+@pytest.mark.parametrize("combiner", sweep(COMBINERS, always=["sum"]))
 @pytest.mark.parametrize("shape", [(0, 2), (2, 0), (2,), (2, 1, 2)])
-@pytest.mark.sampled
 def test_ids_of_any_shape(combiner, shape):
     def loss(table):
         pooled = embedding_bag(table, np.ones(shape, int), combiner=combiner)
@@ -131,6 +132,16 @@ def test_vmap_and_second_derivatives():
         ({"segment_ids": [0], "num_bags": 2}, ValueError, "segment_ids"),
         ({"segment_ids": [0, 2], "num_bags": 2}, ValueError, r"segment_ids must be in \[0, 2\)"),
         ({"segment_ids": [0, 0], "num_bags": -1}, ValueError, "num_bags"),
+        ({"offsets": [0, 2, 1]}, ValueError, "never fall, but entry 2 is 1, after 2"),
+        ({"offsets": [0, 3]}, ValueError, r"offsets must be in \[0, 2\].* entry 1 is 3"),
+        ({"offsets": [-1, 2]}, ValueError, r"offsets must be in \[0, 2\].* entry 0 is -1"),
+        ({"offsets": [0, 2**32 + 1]}, ValueError, r"offsets must be in \[0, 2\]"),
+        ({"offsets": []}, ValueError, "end of the last, but has 0 entries"),
+        ({"offsets": [0, 1], "num_bags": 2}, ValueError, "has 2 entries for num_bags=2"),
+        ({"offsets": [0.0, 2.0]}, TypeError, "offsets must hold integers"),
+        ({"offsets": [[0, 2]]}, ValueError, "offsets must be a vector"),
+        ({"offsets": [0, 2], "ids": [[0, 1]]}, ValueError, "ids must be a vector"),
+        ({"offsets": [0, 2], "segment_ids": [0, 0]}, ValueError, "not both"),
     ],
 )
 def test_bad_input(options, error, message):
@@ -141,3 +152,84 @@ def test_bad_input(options, error, message):
 def test_a_traced_number_of_bags_is_refused():
     with pytest.raises(TypeError, match="num_bags must be a static"):
         jax.jit(lambda n: embedding_bag(TABLE, [0], segment_ids=[0], num_bags=n))(2)
+
+
+@pytest.mark.parametrize("size", sweep([1e-25, 1e25], always=[1e-25]))
+@pytest.mark.parametrize("combiner", ["mean", "sqrtn"])
+@pytest.mark.parametrize("options", [{}, {"offsets": [0, 2]}], ids=["rows", "offsets"])
+def test_a_mean_does_not_depend_on_the_size_of_its_weights(size, combiner, options):
+    def loss(params):
+        table, weights = params
+        return embedding_bag(table, [1, 3], weights, combiner=combiner, **options).sum()
+
+    grad_fn = jax.jit(jaxops.value_and_sparse_grad(loss, (True, False)))
+    value, (rows, slopes) = grad_fn((jnp.arange(5.0), jnp.full(2, size)))
+    share = 0.5 if combiner == "mean" else 0.5**0.5
+    expected = 4 * share, np.array([0, share, 0, share, 0]), np.array([-share, share])
+    assert_close((value, rows, slopes * size), expected)
+
+
+@functools.cache
+def with_offsets(combiner):
+    def loss(params, ids, offsets):
+        pooled = embedding_bag(params[0], ids, params[1], combiner=combiner, offsets=offsets)
+        return jnp.sum(pooled * normal(1, 3, 3)), pooled
+
+    return jax.jit(jaxops.sparse_grad(loss, (True, False), has_aux=True))
+
+
+@pytest.mark.parametrize("combiner", sweep(COMBINERS, always=["mean"]))
+@given(
+    ids=strategies.ids(6, lengths=[6]),
+    offsets=st.lists(st.integers(-2, 8), min_size=4, max_size=4).map(np.int32),
+    weights=strategies.values(6, 0.5, 2),
+)
+def test_traced_offsets_are_clipped_and_never_fall(combiner, ids, offsets, weights):
+    weights, bags = None if combiner == "max" else weights, np.full(6, PAD, np.int32)
+    for bag, (start, end) in enumerate(
+        itertools.pairwise(np.maximum.accumulate(offsets.clip(0, 6)))
+    ):
+        bags[start:end] = bag
+    grads, pooled = with_offsets(combiner)((TABLE, weights), ids, offsets)
+    assert_close(
+        pooled,
+        reference.embedding_bag(np.asarray(TABLE), ids, weights, bags, 3, combiner),
+        atol=1e-5,
+    )
+    assert_close(
+        grads,
+        outcomes(combiner, True)((TABLE, weights), ids, bags, normal(1, 3, 3))[0][0],
+        atol=1e-5,
+    )
+    assert listed(grads[0]) == set(ids[bags != PAD].tolist()) - {PAD}
+
+
+@pytest.mark.parametrize(
+    ("ids", "offsets", "expected"),
+    [
+        ([1, 2, 3, 4, 9, 9], [0, 2, 2, 4], [3, 0, 7]),
+        ([1, 2, 3], np.uint8([1, 3]), [5]),
+        ([1, 2], [0], []),
+        ([], [0, 0], [0]),
+    ],
+)
+def test_ids_outside_the_offsets_are_in_no_bag(ids, offsets, expected):
+    pooled = embedding_bag(jnp.arange(10.0), ids, offsets=offsets, num_bags=len(expected))
+    assert pooled.tolist() == expected
+
+
+@pytest.mark.parametrize(("offsets", "message"), [([0, 3], "must be in"), ([2, 1], "never fall")])
+def test_checkify_reports_traced_offsets_that_are_wrong(offsets, message):
+    checked = jax.jit(checkify.checkify(lambda x: embedding_bag(TABLE, [0, 1], offsets=x)))
+    assert message in checked(jnp.array(offsets))[0].get()
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_offsets_and_weights_on_a_mesh(kind):
+    def pooled(table, ids, weights, offsets):
+        return embedding_bag(table, ids, weights, combiner="mean", offsets=offsets)
+
+    args = normal(0, 8, 3), jnp.arange(8)[::-1], 1 + normal(1, 8) ** 2, jnp.array([1, 3, 3, 7])
+    expected = pooled(*args)
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (kind,))):
+        assert_close(jax.jit(pooled)(*jax.device_put(args, jax.P("x"))), expected)

@@ -20,6 +20,7 @@ from tests.helpers import (
     normal,
     sparse_op,
     spec,
+    sweep,
     temporary_bytes,
 )
 
@@ -100,11 +101,10 @@ def test_long_batches_follow_the_formula(length):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("centered", sweep([False, True], always=[True]))
 @pytest.mark.parametrize(
     "dtype", [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64, jnp.complex64, jnp.complex128]
 )
-@pytest.mark.sampled
 def test_every_dtype_is_kept_and_right_to_its_precision(dtype, centered):
     state = fresh(3, 2, dtype=dtype, centered=centered)
     phase = 1 - 2j if jnp.issubdtype(dtype, jnp.complexfloating) else 1
@@ -253,8 +253,7 @@ def test_ops_work_under_vmap():
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("length", [3, 2500])
-@pytest.mark.sampled
+@pytest.mark.parametrize("length", sweep([3, 2500], always=[3]))
 def test_ops_have_derivatives(length):
     ids = np.resize([2, PAD, 0], length)
 

@@ -20,6 +20,7 @@ from tests.helpers import (
     is_sparse,
     normal,
     spec,
+    sweep,
     temporary_bytes,
 )
 
@@ -216,9 +217,8 @@ def test_a_map_needs_the_same_memory_for_16_and_160_terms(transform):
     assert few == many
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", sweep(["float32", "bfloat16"], always=["float32"]))
 @pytest.mark.parametrize("map_is_inside", [False, True])
-@pytest.mark.sampled
 def test_a_map_over_sparse_gradients_never_holds_a_table(map_is_inside, dtype):
     def loss(table, ids):
         return jnp.sum(table[ids] ** 2)

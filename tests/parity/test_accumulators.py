@@ -5,13 +5,12 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.helpers import as_dict, assert_close, assert_identical, listed
+from tests.helpers import as_dict, assert_close, assert_identical, listed, sweep
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", sweep(range(3), always=[0]))
 @pytest.mark.parametrize("reduction", ["MEAN", "SUM"])
 @pytest.mark.parametrize("sparse", [False, True])
-@pytest.mark.sampled
 def test_random_call_sequences_agree(tf, session, sparse, reduction, seed):
     v1, rng, shape = tf.compat.v1, np.random.default_rng(seed), (6, 2)
     number, ids, values = (v1.placeholder(t) for t in (tf.int64, tf.int64, tf.float32))

@@ -101,8 +101,7 @@ def assert_equals_one_device(loss, tx, mesh=((4,), ("x",)), axes="x", params=PAR
     assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", sweep(OPTIMIZERS, always=["rowwise", "accumulated"]))
-@pytest.mark.sampled
+@pytest.mark.parametrize("name", sweep(OPTIMIZERS, always=["rowwise"]))
 def test_each_optimizer_equals_one_device(name):
     assert_equals_one_device(plain, OPTIMIZERS[name])
 

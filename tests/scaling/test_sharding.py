@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from tests.helpers import assert_close, is_sparse, normal, train_step
+from tests.helpers import assert_close, is_sparse, normal, sweep, train_step
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -40,7 +40,7 @@ def train(step, params, state, place=lambda ids: ids):
     return params, state, loss
 
 
-@pytest.fixture(scope="module", params=OPTIMIZERS)
+@pytest.fixture(scope="module", params=sweep(OPTIMIZERS, always=["lazy"]))
 def case(request):
     tx = OPTIMIZERS[request.param]
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
@@ -54,7 +54,10 @@ def assert_moves_only_batch_sized_data(compiled):
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * SHARD_VALUES / 10
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.parametrize(
+    "axis_type",
+    sweep([AxisType.Auto, AxisType.Explicit], always=["explicit"], ids=["auto", "explicit"]),
+)
 @pytest.mark.parametrize(
     ("shape", "table_spec"),
     [
@@ -64,7 +67,6 @@ def assert_moves_only_batch_sized_data(compiled):
     ],
     ids=["rows", "columns", "both"],
 )
-@pytest.mark.sampled
 def test_a_sharded_step_equals_one_device(case, axis_type, shape, table_spec):
     tx, expected = case
     mesh = jax.make_mesh(shape, ("x", "y"), (axis_type,) * 2)
@@ -92,7 +94,6 @@ def test_a_sharded_step_equals_one_device(case, axis_type, shape, table_spec):
     assert changed == []
 
 
-@pytest.mark.sampled
 def test_sharded_arrays_need_no_mesh_context(case):
     tx, expected = case
     mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
@@ -108,8 +109,7 @@ def test_sharded_arrays_need_no_mesh_context(case):
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.sampled
+@pytest.mark.parametrize("dtype", sweep(["float32", "bfloat16"], always=["float32"]))
 def test_ops_and_sums_take_sharded_tables(axis_type, dtype):
     def work(var, grad, ids):
         new = jaxops.sparse_apply_rms_prop(var, var * var, var, 0.1, 0.9, 0.5, 1e-3, grad, ids).var
@@ -140,8 +140,9 @@ def test_lookups_in_control_flow_on_an_explicit_mesh():
         assert_close(grads, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("style", ["summed_by_grad", "varying", "unchecked"])
-@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "style", sweep(["summed_by_grad", "varying", "unchecked"], always=["summed_by_grad"])
+)
 def test_data_parallel_steps_inside_shard_map_equal_one_device(case, style):
     tx, expected = case
 

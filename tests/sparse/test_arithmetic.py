@@ -8,7 +8,7 @@ import pytest
 
 import jaxops
 from jaxops import PAD, RowSparse
-from tests.helpers import MB, assert_close, assert_identical, normal, spec, temporary_bytes
+from tests.helpers import MB, assert_close, assert_identical, normal, spec, sweep, temporary_bytes
 
 TABLE, IDS = normal(0, 5, 2), np.array([[1, 3], [1, 0]])
 OPERATIONS = {
@@ -30,9 +30,10 @@ def pooled(table):
     return jnp.sum(table[IDS].sum(1) ** 2)
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "wrap", sweep([lambda f: f, jax.jit], always=["jit"], ids=["eager", "jit"])
+)
 @pytest.mark.parametrize("name", OPERATIONS)
-@pytest.mark.sampled
 def test_it_equals_dense_arithmetic(name, wrap):
     actual = wrap(lambda t: OPERATIONS[name](jaxops.sparse_grad(pooled, True)(t)))(TABLE)
     assert_close(actual, OPERATIONS[name](jax.grad(pooled)(TABLE)))

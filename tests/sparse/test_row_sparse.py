@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax.experimental import checkify, multihost_utils
 
-from jaxops import PAD, RowSparse
+from jaxops import PAD, RowSparse, rowwise_adagrad
 from jaxops.sparse.merge import first_by_hashing, first_by_sorting
 from tests import reference, strategies
 from tests.helpers import (
@@ -197,3 +197,25 @@ def test_process_allgather_is_told_what_to_do(source):
         multihost_utils.process_allgather(rows)
     parts = multihost_utils.process_allgather((rows.indices, rows.values), tiled=True)
     assert_close(RowSparse(*parts, rows.shape), rows)
+
+
+def test_leaves_that_are_rebuilt_for_a_smaller_table_lose_no_row():
+    small = jax.tree.structure(RowSparse([0], [1.0], (4,)))
+
+    @jax.jit
+    def shrunk(ids):
+        merged = RowSparse(ids, jnp.ones(3), (9,)).coalesce()
+        return jax.tree.unflatten(small, jax.tree.leaves(merged)).to_dense()
+
+    assert shrunk(jnp.array([0, 8, 2])).tolist() == [1, 0, 1, 0]
+
+
+def test_an_update_of_unknown_size_loses_no_row_in_a_smaller_table():
+    tx = rowwise_adagrad(1.0, eps=0.0)
+
+    @jax.jit
+    def added(ids):
+        update, _ = tx.update(RowSparse(ids, jnp.ones(3), (None,)), tx.init(jnp.zeros(9)))
+        return jnp.zeros(4) - update
+
+    assert added(jnp.array([0, 8, 2])).tolist() == [1, 0, 1, 0]

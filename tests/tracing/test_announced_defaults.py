@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from jaxops.tracing import jaxprs
-from tests.helpers import assert_close, listed, normal, run
+from tests.helpers import assert_close, listed, normal, run, sweep
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -19,7 +19,9 @@ TABLE, IDS = normal(0, 9, 4), jnp.array([3, 5, 3])
 FLAGS = [x for x in ("jax_remat3", "jax_custom_jvp3", "jax_custom_vjp3") if hasattr(jax.config, x)]
 
 
-@pytest.fixture(params=[[], *([flag] for flag in FLAGS), FLAGS], ids="+".join)
+@pytest.fixture(
+    params=sweep([[], *([flag] for flag in FLAGS), FLAGS], always=[FLAGS]), ids="+".join
+)
 def _flags(request):
     before = {flag: getattr(jax.config, flag) for flag in request.param}
     for flag in before:
@@ -41,7 +43,6 @@ def tripled(kind, fun=lambda x: x):
 
 
 @pytest.mark.usefixtures("_flags")
-@pytest.mark.sampled
 def test_sparse_gradients():
     @jax.checkpoint
     def loss(table):
@@ -58,7 +59,6 @@ def test_sparse_gradients():
 
 
 @pytest.mark.usefixtures("_flags")
-@pytest.mark.sampled
 def test_lazy():
     def normalize(g):
         return g / jnp.linalg.norm(g)

@@ -7,7 +7,7 @@ from jax.experimental import checkify
 
 import jaxops
 from jaxops import RowSparse, accumulate_gradients
-from tests.helpers import MB, assert_close, normal, run, spec, temporary_bytes, train_step
+from tests.helpers import MB, assert_close, normal, run, spec, sweep, temporary_bytes, train_step
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -17,9 +17,8 @@ def mean_loss(params, batch):
     return jnp.sum(mask * jnp.sin(params["table"][ids] @ params["w"])) / jnp.sum(mask)
 
 
-@pytest.mark.parametrize("loop", ["python", "scan"])
-@pytest.mark.parametrize("tables", [None, "table"])
-@pytest.mark.sampled
+@pytest.mark.parametrize("loop", sweep(["python", "scan"], always=["scan"]))
+@pytest.mark.parametrize("tables", sweep([None, "table"], always=["table"]))
 def test_uneven_micro_batches_equal_one_large_batch(tables, loop):
     params = {"table": normal(0, 20, 3), "w": normal(1, 3)}
     ids = np.random.default_rng(0).integers(20, size=(8, 5))
@@ -134,9 +133,8 @@ def test_mistakes_are_named():
     [jaxops.rmsprop(0.1, momentum=0.9, centered=True), jaxops.lazy(optax.adamw(0.1))],
     ids=["rmsprop", "lazy"],
 )
-@pytest.mark.parametrize("ids", [256, 2048])
+@pytest.mark.parametrize("ids", sweep([256, 2048], always=[2048]))
 @pytest.mark.parametrize("in_scan", [False, pytest.param(True, marks=pytest.mark.sweep)])
-@pytest.mark.sampled
 def test_the_donated_step_copies_no_table_on_either_branch(inner, ids, in_scan):
     params = {"table": spec(10**6, 64), "w": spec(64)}
     tx = accumulate_gradients(inner, 4, tables="table", capacity=4 * ids)

@@ -105,7 +105,6 @@ def test_a_window_that_could_overflow_warns_unless_told_what_to_do(num_required)
         ("float32", "float32", 3e38, "batch_mean"),
     ],
 )
-@pytest.mark.sampled
 def test_no_overflow_reaches_the_optimizer(is_table, dtype, grad_dtype, value, reduction):
     def grad(value):
         values = jnp.full(1, value, grad_dtype)

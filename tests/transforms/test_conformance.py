@@ -66,7 +66,6 @@ def types(tree):
     return jax.tree.map(jax.typeof, tree)
 
 
-@pytest.mark.sampled
 def test_chain(tx, expected):
     chain = optax.chain(jaxops.lazy(optax.scale(1.0)), tx, optax.identity())
     assert_close(run(chain, PARAMS, GRADS)[0], expected)
@@ -79,7 +78,6 @@ def test_chain(tx, expected):
         lambda t: jax.tree.map(lambda x: x.ndim > 1, t, is_leaf=is_sparse),
     ],
 )
-@pytest.mark.sampled
 def test_masked(tx, expected, mask):
     params, _ = run(optax.masked(tx, mask), PARAMS, GRADS)
     assert_close(params, expected | {"w": PARAMS["w"] + sum(g["w"] for g in GRADS)})
@@ -172,7 +170,6 @@ def test_debugging_modes(make, expected, mode):
         assert_close(jax.jit(lambda params: run(make(0.1), params, GRADS)[0])(PARAMS), expected)
 
 
-@pytest.mark.sampled
 def test_vmap_and_grad_over_the_learning_rate(make):
     def outcome(lr):
         return run(make(lr), PARAMS, GRADS[:2])[0]["table"][5, 0]

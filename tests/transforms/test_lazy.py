@@ -114,7 +114,6 @@ def without_keys(tree):
 
 
 @pytest.mark.parametrize("name", sweep(WORKS, always=COMMON))
-@pytest.mark.sampled
 def test_it_equals_the_optimizer_on_the_touched_rows(name):
     inner = WORKS[name]
     tx, dense_update = lazy(inner), jax.jit(inner.update)
@@ -154,7 +153,6 @@ OTHER_REMEDIES = {
 
 
 @pytest.mark.parametrize("name", [*WORKS, *REFUSED])
-@pytest.mark.sampled
 def test_outside_lazy_each_is_right_or_raises(name):
     tx = WORKS.get(name) or REFUSED[name][0]
     try:

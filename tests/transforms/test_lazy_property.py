@@ -138,7 +138,6 @@ def steps_of(ops):
     st.integers(0, 5),
     st.data(),
 )
-@pytest.mark.sampled
 def test_random_transforms_are_right_or_refused(safe, unsafe, num_rows, num_pads, data):
     listed = data.draw(st.lists(st.integers(0, num_rows - 1), min_size=1, max_size=4, unique=True))
     check(data.draw(st.permutations(safe + unsafe)), num_rows, listed, num_pads)

@@ -16,6 +16,7 @@ from tests.helpers import (
     run,
     spec,
     step_temporary_bytes,
+    sweep,
 )
 
 
@@ -91,8 +92,7 @@ def test_mistakes_are_named():
 
 @pytest.mark.parametrize("dtype", ["float32", BFLOAT16_IN_PLACE])
 @pytest.mark.parametrize("settings", [{}, {"catch_up": True}, {"momentum": 0.9, "centered": True}])
-@pytest.mark.parametrize("ids", [256, 4000])
-@pytest.mark.sampled
+@pytest.mark.parametrize("ids", sweep([256, 4000], always=[4000]))
 def test_the_donated_step_needs_no_table_sized_memory(settings, dtype, ids):
     def loss(params, ids):
         return jnp.tanh(params["embedding"][ids] @ params["w"]).sum()
@@ -110,9 +110,10 @@ def test_catch_up_decays_a_row_for_the_steps_it_sat_out(catch_up, expected):
     assert_close(state.ms[0], expected)
 
 
-@pytest.mark.parametrize("wrap", [lambda tx: tx, jaxops.lazy], ids=["plain", "lazy"])
+@pytest.mark.parametrize(
+    "wrap", sweep([lambda tx: tx, jaxops.lazy], always=["plain"], ids=["plain", "lazy"])
+)
 @pytest.mark.parametrize("centered", [False, True])
-@pytest.mark.sampled
 def test_catch_up_equals_the_dense_optimizer_over_200_steps(centered, wrap):
     rng = np.random.default_rng(0)
     sparse = [RowSparse(rng.integers(30, size=4), normal(i, 4, 3), (30, 3)) for i in range(200)]

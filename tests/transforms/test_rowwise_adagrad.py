@@ -80,3 +80,15 @@ def test_bad_calls():
         rowwise_adagrad(0.1).update(GRAD, tx.init(TABLE[:4]))
     with pytest.raises(TypeError, match="another optimizer"):
         tx.update(GRAD, optax.adam(0.1).init(TABLE), TABLE)
+
+
+@pytest.mark.parametrize("zero", [0.0, 0, np.float32(0), "injected"])
+def test_a_max_norm_of_zero_is_no_limit(zero):
+    make = rowwise_adagrad
+    tx = (
+        optax.inject_hyperparams(make)(0.1, max_norm=0.0)
+        if zero == "injected"
+        else make(0.1, max_norm=zero)
+    )
+    table, grads = jnp.ones((3, 2)), [RowSparse([1], [[1.0, 1.0]], (3, 2))]
+    assert_close(run(tx, table, grads)[0], np.array([[1, 1], [0.9, 0.9], [1, 1]]))

@@ -47,8 +47,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.sampled
+@pytest.mark.parametrize("name", sweep(OPTIMIZERS, always=["rowwise", "adamw"]))
 def test_an_optimizer_gives_what_it_gives_the_flat_table(name):
     table = STACK.astype(jnp.bfloat16 if name == "rounding" else jnp.float32)
     flat, _ = run(OPTIMIZERS[name](1), table.reshape(32, 3), gradients((32, 3), table.dtype))

@@ -16,6 +16,7 @@ from tests.helpers import (
     run,
     spec,
     step_temporary_bytes,
+    sweep,
 )
 from tests.reference import f64
 
@@ -88,8 +89,7 @@ def test_the_noise_differs_by_step_leaf_and_seed_and_not_by_batch():
     assert noise([1, 2])[0] == noise([3, 1])[1]
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.sampled
+@pytest.mark.parametrize("name", sweep(OPTIMIZERS, always=["lazy", "rowwise"]))
 def test_it_follows_float32_and_leaves_unlisted_rows_bit_identical(name):
     table = normal(0, 6, 8).astype(jnp.bfloat16).at[0].set(-0.0).at[5].set(np.nan)
     grad = RowSparse([1, 3, jaxops.PAD, 1], normal(1, 4, 8).astype(jnp.bfloat16), (6, 8))

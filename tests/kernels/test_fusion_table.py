@@ -1,0 +1,131 @@
+"""Each primitive that fusion knows becomes instructions that give JAX's own bits."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+import jaxops
+from jaxops.kernels import fusion
+from tests.helpers import assert_close, normal
+from tests.kernels.back_ends import BackEnds, assert_same
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+# Every triple of these, so that no two entries of the table agree on them all.
+VALUES = [0.0, -0.0, 1, -1, 0.25, 4, -16, 1 + 2**-9, np.inf, -np.inf, np.nan]
+X, Y, Z = np.float32(list(itertools.product(VALUES, repeat=3))).T.reshape(3, -1, len(VALUES))
+IDS = np.arange(len(X), dtype=np.int32)
+
+
+def on_bools(op):
+    return lambda x, y, z: op(x > 0, y > 0)
+
+
+def on_two(op):
+    return lambda x, y, z: op(x, y)
+
+
+def on_one(op):
+    return lambda x, y, z: op(x)
+
+
+def row_total(x):
+    return jnp.where(jnp.isfinite(x), x, 0).sum(1)
+
+
+ENTRIES = {
+    **{name: on_two(getattr(lax, name)) for name in ("add", "sub", "mul", "div", "max", "min")},
+    **{name: on_two(getattr(lax, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{name: on_one(getattr(lax, name)) for name in ("neg", "abs", "sign", "is_finite")},
+    **{name: on_one(getattr(lax, name)) for name in ("sqrt", "rsqrt", "square")},
+    "clamp": lax.clamp,
+    "and": on_bools(lax.bitwise_and),
+    "or": on_bools(lax.bitwise_or),
+    "not": lambda x, y, z: ~(x > 0),
+    "select_n": lambda x, y, z: lax.select_n(x > 0, y, z),
+    "copy": on_one(jnp.copy),
+    "integer_pow": on_one(lambda x: lax.integer_pow(x, 2)),
+    "convert_element_type": on_one(lambda x: x.astype(jnp.bfloat16)),
+    "reduce_sum": lambda x, y, z: row_total(z * y)[:, None] + jnp.zeros_like(x),
+    "broadcast_in_dim": lambda x, y, z: lax.broadcast_in_dim(row_total(y), x.shape, (0,)),
+    "reshape": lambda x, y, z: row_total(y).reshape(-1, 1) * z,
+    "squeeze": lambda x, y, z: lax.squeeze(row_total(y)[:, None], (1,))[:, None] - z,
+}
+# JAX's result for these is only close to the nearest float.
+APPROXIMATE = {"rsqrt"}
+
+
+def as_floats(fun, *args):
+    """A 16-bit result is stored as such, since XLA would leave out a cast there and back."""
+    result = fun(*args)
+    return result.astype(jnp.float32) if result.dtype == bool else result
+
+
+def through_lazy(fun, x, y, z):
+    """`fun` as an optimizer's update. Its arguments are slots, as a merge turns -0 into 0."""
+    inner = optax.GradientTransformation(
+        lambda table: (table,) * 3, lambda g, state, p: (as_floats(fun, *state), state)
+    )
+    grad = jaxops.RowSparse(IDS[: len(x)], jnp.ones_like(x), x.shape)
+    return jaxops.lazy(inner).update(grad, (x, y, z), x)[0].values
+
+
+def test_every_entry_of_the_table_is_here():
+    assert {x.name for x in (*fusion._EXACT, *fusion._ROUNDED)} == set(ENTRIES)
+
+
+def test_the_values_tell_the_entries_apart():
+    results = {name: as_floats(fun, *map(jnp.asarray, (X, Y, Z))) for name, fun in ENTRIES.items()}
+    del results["integer_pow"]  # It is `square`.
+    bits = {np.where(x != x, np.nan, x).astype(np.float32).tobytes() for x in results.values()}
+    assert len(bits) == len(results)
+
+
+@pytest.mark.parametrize("name", ENTRIES)
+def test_an_entry_is_fused_and_gives_what_jax_gives(name, monkeypatch):
+    translated, translate = set(), fusion._Writer.translate
+
+    def recording(writer, step):
+        translated.add(step.eqn.primitive.name)
+        translate(writer, step)
+
+    monkeypatch.setattr(fusion._Writer, "translate", recording)
+    expected = np.asarray(jax.jit(functools.partial(as_floats, ENTRIES[name]))(X, Y, Z))
+    for result in BackEnds(functools.partial(through_lazy, ENTRIES[name]))(X, Y, Z):
+        if name in APPROXIMATE:
+            assert_close(result, expected, rtol=3e-7, atol=0, equal_nan=True)
+        else:
+            assert_same(result, expected)
+    assert name in translated
+
+
+SQUARE = np.asarray(normal(0, 4, 3, 3))
+SPECIAL_FORMS = {
+    "first power": (lambda x, y, z: lax.integer_pow_p.bind(x, y=1), X),
+    "third power": (lambda x, y, z: lax.integer_pow(x, 3), np.float32([[2, -1], [0.5, 3]])),
+    "product with bools": (lambda x, y, z: x * jnp.isfinite(x), X),
+    "product with bools by row": (lambda x, y, z: x * (row_total(x) > 0)[:, None], X),
+    "product with a cast to bool": (lambda x, y, z: x.astype(bool) * -2.0, X),
+    "sum of one value": (lambda x, y, z: x.sum(1, keepdims=True), X[:, :1]),
+    "sum over no axis": (lambda x, y, z: lax.reduce_sum(x, ()), X[:, 0]),
+    "sum over part of a row": (lambda x, y, z: x * jnp.sign(x.sum(2, keepdims=True)), SQUARE),
+    "transposing broadcast": (
+        lambda x, y, z: x * lax.broadcast_in_dim(SQUARE[:1], x.shape, (0, 2, 1)),
+        SQUARE,
+    ),
+    "cast to bool": (lambda x, y, z: x.astype(bool), X),
+}
+
+
+@pytest.mark.parametrize("name", SPECIAL_FORMS)
+def test_a_parameter_or_dtype_that_changes_the_meaning_is_followed(name):
+    fun, x = SPECIAL_FORMS[name]
+    expected = np.asarray(jax.jit(functools.partial(as_floats, fun))(x, x, x))
+    for result in BackEnds(functools.partial(through_lazy, fun))(x, x, x):
+        assert_same(result, expected)
