@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.interpreters import ad
 
 from jaxops import _dtypes
@@ -53,6 +54,9 @@ def _pool(
     if from_operand(weights) is not None:
         rows = rows * per_row(jnp.where(is_real, weights, 0), rows).astype(rows.dtype)
     if num_bags is None:
+        if ids.shape[-1] == 1:
+            # The kernel sums from 0, which turns -0 into 0. XLA would drop a sum of one term.
+            rows = rows + lax.optimization_barrier(jnp.zeros((), rows.dtype))
         return [rows.sum(ids.ndim - 1)]
     return [jax.ops.segment_sum(mesh.retype(rows), mesh.retype(bags), num_bags)]
 

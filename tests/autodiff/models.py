@@ -251,7 +251,9 @@ def models(draw):
         if writer.batch:
             writer.pick(*_ENDS)(writer)
     calls = list(_CALLS)
-    if weights := [name for name in writer.inputs if name.startswith("w")]:
+    weights = [name for name in writer.inputs if name.startswith("w")]
+    # For a second derivative JAX makes a sparse matrix dense, and so spreads NaN to every row.
+    if weights and "sparse" not in writer.lines[0]:
         slope = f"lambda w: body(p | {{'{weights[0]}': w}}).astype('float32').sum()"
         calls.append(f"jax.grad({slope})(p['{weights[0]}'])")
     body = "".join(f"        {line}\n" for line in [*writer.lines, "return x"])

@@ -81,6 +81,16 @@ def test_a_product_with_bools_hides_nan_just_where_it_does_in_jax(row, hides):
     assert np.isfinite(result).all() == hides
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_16_bit_product_with_bools_is_left_to_xla(dtype):
+    def loss(table, mask):
+        return (table[IDS] * mask).sum(1).astype(float).sum()
+
+    table = jnp.ones(9, dtype).at[2].set(np.nan)
+    ours = jax.jit(jaxops.value_and_sparse_grad(loss, True))(table, MASK)
+    assert_close(ours, jax.jit(jax.value_and_grad(loss))(table, MASK), equal_nan=True)
+
+
 def test_a_mask_that_is_broadcast_does_not_hide_a_fill_value_or_a_weight():
     def model(t, i, w, v, m):
         return (jnp.take(t, i, axis=0) * w[..., None] * m[..., None]).sum(1)

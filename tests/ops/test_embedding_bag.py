@@ -14,6 +14,7 @@ import jaxops
 from jaxops import PAD, embedding_bag
 from tests import reference, strategies
 from tests.helpers import assert_close, listed, normal, sweep
+from tests.kernels.back_ends import BackEnds
 
 TABLE = normal(0, 6, 3)
 COMBINERS = ["sum", "mean", "sqrtn", "max"]
@@ -97,6 +98,13 @@ def test_ids_of_any_shape(combiner, shape):
     rows, pooled = jax.jit(jaxops.sparse_grad(loss, True, has_aux=True))(TABLE)
     assert pooled.shape == (*shape[:-1], 3)
     assert_close(rows, jax.jit(jax.grad(loss, has_aux=True))(TABLE)[0])
+
+
+@pytest.mark.parametrize("length", [1, 2])
+def test_negative_zeros_sum_to_zero_on_every_back_end(length):
+    table, ids = jnp.full((3, 2), -0.0), np.ones((4, length), np.int32)
+    for pooled in BackEnds(embedding_bag)(table, ids):
+        assert not np.signbit(pooled).any()
 
 
 def test_half_precision_is_summed_in_float32():
