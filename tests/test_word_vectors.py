@@ -86,6 +86,7 @@ def test_it_learns_which_words_go_together_and_saves_them(tmp_path, capsys):
     assert np.array([line.split()[1:] for line in lines], float).shape == (56, 100)
 
 
+@pytest.mark.sweep
 def test_with_subwords_a_misspelt_word_gets_neighbours(tmp_path, capsys):
     rng = np.random.default_rng(0)
     words = ["".join(rng.choice(list("abcdefghijklmnopqrstuvwxyz"), 9)) for _ in range(32)]

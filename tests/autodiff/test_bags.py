@@ -191,7 +191,7 @@ def test_no_row_is_made_for_each_id(name):
 
 
 @needs_kernels
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", sweep(OPTIMIZERS, always=["rowwise", "clipped"]))
 def test_a_step_merges_its_ids_once(name, monkeypatch):
     merges = []
     ffi_lowering = jax.ffi.ffi_lowering
@@ -244,7 +244,7 @@ def test_a_16_bit_table_is_pooled_in_float32():
     assert listed(rows) == {1}
 
 
-@pytest.mark.parametrize("name", ["weights", "embedding_bag"])
+@pytest.mark.parametrize("name", sweep(["weights", "embedding_bag"], always=["weights"]))
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Manual], ids=str)
 def test_on_a_mesh(name, kind):
     def loss(table, ids, weights):

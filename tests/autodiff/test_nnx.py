@@ -46,7 +46,7 @@ def values(*objects):
 @pytest.mark.parametrize(
     "wrap", sweep([lambda f: f, nnx.jit], always=["jit"], ids=["eager", "jit"])
 )
-@pytest.mark.parametrize("has_own_rngs", [False, True])
+@pytest.mark.parametrize("has_own_rngs", sweep([False, True], always=[True]))
 def test_dropout_statistics_and_shared_variables_advance_alike(wrap, has_own_rngs):
     def three_calls(grad_fn):
         model, rngs = Model(), nnx.Rngs(1) if has_own_rngs else None

@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 import jaxops
-from tests.helpers import assert_close, normal, spec
+from tests.helpers import assert_close, normal, spec, sweep
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -47,7 +47,7 @@ WORK = {
 }
 
 
-@pytest.mark.parametrize("name", WORK)
+@pytest.mark.parametrize("name", sweep(WORK, always=["shifts"]))
 def test_the_gradient_equals_jax_grad(name):
     loss, table = loss_after(WORK[name]), normal(0, 40, 2)
     ours = jax.jit(jaxops.value_and_sparse_grad(loss, True))(table)

@@ -45,7 +45,7 @@ def test_the_slope_between_two_rows():
     assert rows.to_dense().tolist() == [0, -4, 4, 0]
 
 
-@pytest.mark.parametrize("name", sweep(BAGS, always=["sum", "mean"]))
+@pytest.mark.parametrize("name", sweep(BAGS, always=["mean"]))
 def test_a_loss_on_a_slope_has_the_gradients_of_jax_grad(name):
     params, loss = {"table": normal(0, 9, 4), "layer": normal(1, 4) / 4}, eikonal(BAGS[name])
     ours = jax.jit(jaxops.value_and_sparse_grad(loss, "table"))(params, IDS)
@@ -61,6 +61,7 @@ def test_a_step_on_a_slope_copies_no_table():
 
 
 @pytest.mark.parametrize("name", ["sum", "indexing"])
+@pytest.mark.sweep
 def test_a_penalty_on_a_sparse_gradient_has_a_sparse_gradient(name):
     def inner(params):
         table, weights = params

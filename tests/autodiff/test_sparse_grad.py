@@ -154,6 +154,7 @@ def test_what_cannot_be_sparse_is_refused(use, message):
         jaxops.sparse_grad(lambda t: use(t).sum(), True)(normal(0, 7, 3))
 
 
+@pytest.mark.sweep
 def test_per_example_gradients_under_vmap():
     ids = jnp.array([[1, 2], [3, 3]])
     ours = jax.vmap(lambda i: jaxops.sparse_grad(two_tables, "user")(PARAMS, i)["user"])(ids)

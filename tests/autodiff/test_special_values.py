@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import jaxops
-from tests.helpers import assert_close, assert_identical, listed, normal
+from tests.helpers import assert_close, assert_identical, listed, normal, sweep
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -148,7 +148,9 @@ CALLS = {
 
 
 @pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "wrap", sweep([lambda f: f, jax.jit], always=["jit"], ids=["eager", "jit"])
+)
 def test_a_lookup_keeps_the_sign_of_a_zero(call, wrap):
     def loss(table):
         return CALLS[call](lambda t: (1 / t[IDS[0]]).sum())(table)

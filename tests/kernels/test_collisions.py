@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.helpers import ROOT
 
 # A million ids that the unsalted hash sends to a sixteenth of the buckets. Probing past each other
@@ -17,5 +19,6 @@ assert len(ids) > 10**6 and np.array_equal(rows.indices, ids)
 """
 
 
+@pytest.mark.sweep
 def test_a_million_colliding_ids_are_merged():
     assert subprocess.run([sys.executable, "-c", PROGRAM], cwd=ROOT, timeout=100).returncode == 0

@@ -80,7 +80,7 @@ def test_a_rule_that_no_program_can_express_still_has_native_reads_and_writes():
     assert " gather(" not in compiled.as_text()
 
 
-@pytest.mark.parametrize("name", sweep([*FUSED, "clipped"], ["adam", "adamw", "clipped"]))
+@pytest.mark.parametrize("name", sweep([*FUSED, "clipped"], ["adamw", "clipped"]))
 def test_fused_steps_equal_the_stock_optimizer_on_the_listed_rows(name):
     inner, table = FUSED.get(name, CLIPPED), normal(0, 3000, 33)
     listed = np.random.default_rng(0).permutation(3000)[:2100]
@@ -128,7 +128,7 @@ def test_the_dense_op_is_one_pass():
     assert compiled.memory_analysis().temp_size_in_bytes < 1024
 
 
-@pytest.mark.parametrize("width", [12, 50, 300])
+@pytest.mark.parametrize("width", sweep([12, 50, 300], always=[50]))
 def test_rows_that_are_not_aligned_to_a_vector(width):
     table, ids = normal(0, 40, width), np.arange(1, 40, 3)
     grads = jaxops.RowSparse(ids, normal(1, len(ids), width), table.shape)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax import lax
 
 import jaxops
 from jaxops.kernels import fusion
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, normal, sweep
 from tests.kernels.back_ends import BackEnds, assert_same
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -67,13 +68,31 @@ def as_floats(fun, *args):
     return result.astype(jnp.float32) if result.dtype == bool else result
 
 
-def through_lazy(fun, x, y, z):
-    """`fun` as an optimizer's update. Its arguments are slots, as a merge turns -0 into 0."""
-    inner = optax.GradientTransformation(
-        lambda table: (table,) * 3, lambda g, state, p: (as_floats(fun, *state), state)
-    )
+def through_lazy(funs, x, y, z):
+    """Each function's result as a slot. So are its arguments, since a merge turns -0 into 0."""
+
+    def results(*args):
+        return {name: as_floats(fun, *args) for name, fun in funs.items()}
+
+    def init(table):
+        return (table,) * 3, jax.tree.map(jnp.zeros_like, jax.eval_shape(results, *[table] * 3))
+
+    inner = optax.GradientTransformation(init, lambda g, old, p: (g, (old[0], results(*old[0]))))
     grad = jaxops.RowSparse(IDS[: len(x)], jnp.ones_like(x), x.shape)
-    return jaxops.lazy(inner).update(grad, (x, y, z), x)[0].values
+    return jaxops.lazy(inner).update(grad, ((x, y, z), init(x)[1]), x)[1][1]
+
+
+@functools.cache
+def all_entries():
+    """What was fused, JAX's results, and ours on each back end. Entries share compilations."""
+    translate = fusion._Writer.translate
+    with mock.patch.object(
+        fusion._Writer, "translate", autospec=True, side_effect=translate
+    ) as spy:
+        ours = BackEnds(functools.partial(through_lazy, ENTRIES))(X, Y, Z)
+    plain = jax.jit(lambda *args: {name: as_floats(f, *args) for name, f in ENTRIES.items()})
+    fused = {call.args[1].eqn.primitive.name for call in spy.call_args_list}
+    return fused, jax.device_get(plain(X, Y, Z)), ours
 
 
 def test_every_entry_of_the_table_is_here():
@@ -81,28 +100,21 @@ def test_every_entry_of_the_table_is_here():
 
 
 def test_the_values_tell_the_entries_apart():
-    results = {name: as_floats(fun, *map(jnp.asarray, (X, Y, Z))) for name, fun in ENTRIES.items()}
+    results = dict(all_entries()[1])
     del results["integer_pow"]  # It is `square`.
     bits = {np.where(x != x, np.nan, x).astype(np.float32).tobytes() for x in results.values()}
     assert len(bits) == len(results)
 
 
 @pytest.mark.parametrize("name", ENTRIES)
-def test_an_entry_is_fused_and_gives_what_jax_gives(name, monkeypatch):
-    translated, translate = set(), fusion._Writer.translate
-
-    def recording(writer, step):
-        translated.add(step.eqn.primitive.name)
-        translate(writer, step)
-
-    monkeypatch.setattr(fusion._Writer, "translate", recording)
-    expected = np.asarray(jax.jit(functools.partial(as_floats, ENTRIES[name]))(X, Y, Z))
-    for result in BackEnds(functools.partial(through_lazy, ENTRIES[name]))(X, Y, Z):
+def test_an_entry_is_fused_and_gives_what_jax_gives(name):
+    fused, expected, ours = all_entries()
+    assert name in fused
+    for results in ours:
         if name in APPROXIMATE:
-            assert_close(result, expected, rtol=3e-7, atol=0, equal_nan=True)
+            assert_close(results[name], expected[name], rtol=3e-7, atol=0, equal_nan=True)
         else:
-            assert_same(result, expected)
-    assert name in translated
+            assert_same(results[name], expected[name])
 
 
 SQUARE = np.asarray(normal(0, 4, 3, 3))
@@ -123,9 +135,11 @@ SPECIAL_FORMS = {
 }
 
 
-@pytest.mark.parametrize("name", SPECIAL_FORMS)
+@pytest.mark.parametrize(
+    "name", sweep(SPECIAL_FORMS, always=["product with bools", "transposing broadcast"])
+)
 def test_a_parameter_or_dtype_that_changes_the_meaning_is_followed(name):
     fun, x = SPECIAL_FORMS[name]
     expected = np.asarray(jax.jit(functools.partial(as_floats, fun))(x, x, x))
-    for result in BackEnds(functools.partial(through_lazy, fun))(x, x, x):
-        assert_same(result, expected)
+    for result in BackEnds(functools.partial(through_lazy, {name: fun}))(x, x, x):
+        assert_same(result[name], expected)

@@ -71,6 +71,7 @@ def test_importing_starts_no_back_end():
     assert run("import jaxops; jax.config.update('jax_num_cpu_devices', 2)") == ("True", 0)
 
 
+@pytest.mark.sweep
 def test_the_switch_turns_the_kernels_off_without_a_word():
     assert run(switch="0") == ("False", 0)
 

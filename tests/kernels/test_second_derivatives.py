@@ -81,7 +81,7 @@ def curvatures(fun, outer):
 
 
 @pytest.mark.parametrize("mode", sweep(["jacrev", "jacfwd"], always=["jacrev"]))
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", sweep(KERNELS, always=["pool", "dots"]))
 def test_second_derivatives_equal_those_of_plain_jax(name, mode):
     args = normal(0, 4, 2), normal(1, 3, 2)
     assert f"jaxops_{name}" in str(jax.make_jaxpr(KERNELS[name][0])(*args))

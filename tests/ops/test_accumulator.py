@@ -260,6 +260,7 @@ def test_eager_calls_compile_once():
     assert len(compiles) == 1
 
 
+@pytest.mark.sweep
 def test_it_works_under_vmap_grad_and_pickle():
     def mean_of_row_one(ids, values):
         state = pickle.loads(pickle.dumps(empty))

@@ -87,6 +87,7 @@ def test_a_run_saved_in_mid_window_resumes_bit_identically(round_trip, saved, tm
 
 
 @pytest.mark.parametrize("round_trip", [through_flax, through_orbax])
+@pytest.mark.sweep
 def test_it_resumes_on_another_mesh(round_trip, saved, tmp_path):
     def sharded(spec):
         return start(lambda params: jax.device_put(params, {"table": spec, "w": P()}))

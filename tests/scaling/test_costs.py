@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.helpers import MB, ROOT, sweep
+from tests.helpers import MB, ROOT
 
 # The number of devices is fixed when JAX starts.
 SCRIPT = """
@@ -22,7 +22,8 @@ def costs(*cases):
     return json.loads(output)
 
 
-@pytest.mark.parametrize("name", sweep(["lazy", "clipped", "rowwise", "accumulated"], ["lazy"]))
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["lazy", "clipped", "rowwise", "accumulated"])
 def test_a_devices_cost_does_not_grow_with_the_mesh(name):
     bag = 16 if name == "rowwise" else 1
     (few, before), (many, after) = costs((name, 8, True, bag), (name, 64, True, bag))

@@ -168,6 +168,7 @@ def test_a_step_has_a_derivative():
     ("axis_type", "spec"),
     [(AxisType.Auto, P("x")), (AxisType.Explicit, P(None, "x")), (AxisType.Explicit, P())],
 )
+@pytest.mark.sweep
 def test_any_other_layout_gets_the_default_path(axis_type, spec):
     grad_fn = jax.jit(jaxops.sparse_grad(plain, "table", keep_sharded=True))
     expected = jax.grad(plain)(PARAMS, BATCHES["spread"])

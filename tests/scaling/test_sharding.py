@@ -94,6 +94,7 @@ def test_a_sharded_step_equals_one_device(case, axis_type, shape, table_spec):
     assert changed == []
 
 
+@pytest.mark.sweep
 def test_sharded_arrays_need_no_mesh_context(case):
     tx, expected = case
     mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
@@ -110,6 +111,7 @@ def test_sharded_arrays_need_no_mesh_context(case):
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.parametrize("dtype", sweep(["float32", "bfloat16"], always=["float32"]))
+@pytest.mark.sweep
 def test_ops_and_sums_take_sharded_tables(axis_type, dtype):
     def work(var, grad, ids):
         new = jaxops.sparse_apply_rms_prop(var, var * var, var, 0.1, 0.9, 0.5, 1e-3, grad, ids).var
@@ -162,6 +164,7 @@ def test_data_parallel_steps_inside_shard_map_equal_one_device(case, style):
     assert_close(train(step, *start), expected, atol=1e-5)
 
 
+@pytest.mark.sweep
 def test_per_device_work_inside_shard_map_stays_per_device():
     tx = jaxops.accumulate_gradients(LAZY, 1, tables="table", capacity=BATCH)
 

@@ -75,6 +75,7 @@ def test_windows_close_as_a_plain_model_says(submissions):
         )
 
 
+@pytest.mark.sweep
 def test_only_a_gradient_that_cannot_fit_alone_is_an_error():
     _, state = FLUSHING.update(ones_at([0, 1]), FLUSHING.init(jnp.zeros(8)))
     error, _ = checkify.checkify(flushing_update)(ones_at([2, 3]), state)

@@ -170,6 +170,7 @@ def test_debugging_modes(make, expected, mode):
         assert_close(jax.jit(lambda params: run(make(0.1), params, GRADS)[0])(PARAMS), expected)
 
 
+@pytest.mark.sweep
 def test_vmap_and_grad_over_the_learning_rate(make):
     def outcome(lr):
         return run(make(lr), PARAMS, GRADS[:2])[0]["table"][5, 0]

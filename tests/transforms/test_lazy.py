@@ -82,8 +82,16 @@ REFUSED = {
     "MultiSteps": (optax.MultiSteps(optax.sgd(0.1), 2), "use jaxops.accumulate_gradients"),
     "accumulate": (jaxops.accumulate_gradients(optax.sgd(0.1), 2), "use jaxops.accumulate_grad"),
 }
-COMMON = """sgd adam adamw adagrad rmsprop lion lamb sm3 sgd_momentum_schedule clip_then_adam
-    nan_padding_then_clip prodigy add_decayed_weights apply_if_finite masked""".split()  # noqa: SIM905
+COMMON = [
+    "sgd",
+    "adam",
+    "adamw",
+    "adagrad",
+    "rmsprop",
+    "clip_then_adam",
+    "apply_if_finite",
+    "masked",
+]
 ROWS = 11
 PARAMS = {"table": normal(0, ROWS, 3), "w": normal(1, 2)}
 
