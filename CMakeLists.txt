@@ -29,4 +29,4 @@ if(JAXOPS_SANITIZE)
   target_link_options(jaxops PRIVATE -fsanitize=address,undefined)
 endif()
 
-install(TARGETS jaxops DESTINATION jaxops/kernels)
+install(TARGETS jaxops DESTINATION jaxops/backends)

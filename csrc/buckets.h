@@ -1,5 +1,5 @@
 // The hash table of an accumulator's held rows. It is saved with the state, so the probe sequence
-// must equal that of jaxops/kernels/buckets.py bit for bit, and can never change.
+// must equal that of jaxops/rows/hash/buckets.py bit for bit, and can never change.
 
 #pragma once
 

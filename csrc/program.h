@@ -1,5 +1,5 @@
 // A vector program: an optimizer's row-wise arithmetic, as a list of instructions.
-// jaxops/kernels/encode.py writes the programs, and machine.h runs them.
+// jaxops/engine/encode.py writes the programs, and machine.h runs them.
 
 #pragma once
 

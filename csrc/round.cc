@@ -1,7 +1,7 @@
 // (table, ids, update, key) -> update, changed so that each 16-bit value lands on a random
 // neighbour
 //
-// jaxops/kernels/round.py explains the arithmetic. Rows whose id names none are left as they are.
+// jaxops/rows/round.py explains the arithmetic. Rows whose id names none are left as they are.
 
 #include <cmath>
 

@@ -1,8 +1,7 @@
 """Row-sparse gradients, accumulators and RMSProp for JAX and optax."""
 
 from jaxops.autodiff.sparse_grad import sparse_grad, value_and_sparse_grad
-from jaxops.kernels.indexing import PAD
-from jaxops.kernels.native import has_kernels
+from jaxops.backends.native import has_kernels
 from jaxops.ops.accumulate_map import accumulate_map
 from jaxops.ops.accumulate_n import accumulate_n
 from jaxops.ops.accumulate_n import accumulate_n as accumulate_n_v2
@@ -26,6 +25,7 @@ from jaxops.ops.rms_prop import (
     sparse_apply_centered_rms_prop,
     sparse_apply_rms_prop,
 )
+from jaxops.rows.indexing import PAD
 from jaxops.sparse.collectives import psum
 from jaxops.sparse.norm import global_norm
 from jaxops.sparse.row_sparse import RowSparse, is_sparse

@@ -11,6 +11,7 @@ from jax.experimental import checkify
 
 import jaxops
 from jaxops import PAD, RowSparse
+from tests.back_ends import needs_kernels
 from tests.helpers import (
     MB,
     assert_close,
@@ -26,7 +27,6 @@ from tests.helpers import (
     sweep,
     train_step,
 )
-from tests.kernels.back_ends import needs_kernels
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 

@@ -21,13 +21,13 @@ from jaxops.autodiff import chains
 from jaxops.autodiff.chains import Chain, PerId
 from jaxops.autodiff.factors import Origins
 from jaxops.autodiff.pooling import Pooling
-from jaxops.autodiff.program import Listing, Views
+from jaxops.autodiff.rewritten import Listing, Views
 from jaxops.autodiff.views import View
-from jaxops.kernels.indexing import PAD, is_row
-from jaxops.kernels.primitive import FLOATS
-from jaxops.tracing.flat import Flat, flatten
-from jaxops.tracing.jaxprs import open_jaxpr
-from jaxops.tracing.parameters import is_understood
+from jaxops.backends.kernel import FLOATS
+from jaxops.jaxpr.flat import Flat, flatten
+from jaxops.jaxpr.jaxprs import open_jaxpr
+from jaxops.jaxpr.parameters import is_understood
+from jaxops.rows.indexing import PAD, is_row
 
 bag_p = Primitive("jaxops_bag")
 """Never bound. Its operands are the table and what the plan among its parameters takes."""

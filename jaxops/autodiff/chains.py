@@ -23,8 +23,8 @@ from jaxops._types import Array, Atom, Eqn, Shape
 from jaxops.autodiff.factors import Factor, Origins
 from jaxops.autodiff.gathers import is_of_whole_rows, select_rows
 from jaxops.autodiff.views import View
-from jaxops.kernels import mesh
-from jaxops.kernels.primitive import FLOATS
+from jaxops.backends.kernel import FLOATS
+from jaxops.sharding import mesh
 
 
 class PerId(NamedTuple):

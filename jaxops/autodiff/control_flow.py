@@ -14,7 +14,8 @@ from jax.sharding import NamedSharding
 
 from jaxops._types import Array, Jaxpr, PyTree, Rows
 from jaxops.autodiff import liveness
-from jaxops.autodiff.program import (
+from jaxops.autodiff.reading import materialize
+from jaxops.autodiff.rewritten import (
     Arrays,
     Listing,
     Operand,
@@ -24,9 +25,8 @@ from jaxops.autodiff.program import (
     Views,
     split_by_site,
 )
-from jaxops.autodiff.reading import materialize
 from jaxops.autodiff.views import View
-from jaxops.tracing import jaxprs
+from jaxops.jaxpr import jaxprs
 
 
 class Rewrite(Protocol):

@@ -14,12 +14,12 @@ from jaxops._types import Array, Atom, Eqn, Ids, Jaxpr, Rows
 from jaxops.autodiff import row_wise
 from jaxops.autodiff.deferral import MAX_DEPTH, Capture
 from jaxops.autodiff.views import Place, Source, Step, View, rows_of
-from jaxops.kernels import mesh
-from jaxops.kernels.read import read_rows
-from jaxops.tracing import jaxprs
-from jaxops.tracing.flat import flatten
-from jaxops.tracing.primitives import has_tangent
-from jaxops.tracing.row_axes import shape_of
+from jaxops.jaxpr import jaxprs
+from jaxops.jaxpr.flat import flatten
+from jaxops.jaxpr.primitives import has_tangent
+from jaxops.jaxpr.row_axes import shape_of
+from jaxops.rows.read import read_rows
+from jaxops.sharding import mesh
 
 NAMES = ("custom_jvp_call", "CustomJVPTraced")
 

@@ -11,8 +11,8 @@ from jax.extend.core import primitives as p
 from jaxops._types import Atom, Eqn
 from jaxops.autodiff.row_wise import Rule
 from jaxops.autodiff.views import Source, Step, View, changes_memory
-from jaxops.kernels.indexing import PAD
-from jaxops.tracing.row_axes import shape_of
+from jaxops.jaxpr.row_axes import shape_of
+from jaxops.rows.indexing import PAD
 
 MAX_DEPTH = 100
 """Views are read by recursion."""

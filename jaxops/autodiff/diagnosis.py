@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from jaxops._types import Eqn, Jaxpr
 from jaxops.autodiff import custom_jvp
-from jaxops.autodiff.program import DenseUse, Program, TooManyRoutes
 from jaxops.autodiff.rewrite import rewrite
+from jaxops.autodiff.rewritten import DenseUse, Program, TooManyRoutes
 from jaxops.autodiff.views import View
-from jaxops.tracing import jaxprs
-from jaxops.tracing.primitives import Trait, has
+from jaxops.jaxpr import jaxprs
+from jaxops.jaxpr.primitives import Trait, has
 
 _OUTSIDE = "look rows up outside the {} function, or leave it out of tables"
 _REMEDIES = {

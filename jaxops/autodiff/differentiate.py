@@ -18,13 +18,13 @@ from jaxops.autodiff.loss import (
     replace,
     trace_loss,
 )
-from jaxops.autodiff.program import Listing, Site
 from jaxops.autodiff.reading import materialize
+from jaxops.autodiff.rewritten import Listing, Site
 from jaxops.autodiff.views import View
-from jaxops.kernels import mesh
-from jaxops.kernels.after import after
-from jaxops.kernels.batch import Batch, collapse, join
-from jaxops.kernels.split import split_of
+from jaxops.backends.after import after
+from jaxops.rows.batch import Batch, collapse, join
+from jaxops.sharding import mesh
+from jaxops.sharding.split import split_of
 from jaxops.sparse.collectives import gather_batch
 from jaxops.sparse.row_sparse import from_batch
 from jaxops.sparse.shapes import table_shape

@@ -14,12 +14,12 @@ from jax import lax
 
 from jaxops import _dtypes
 from jaxops._types import Array, Eqn, Jaxpr, Rows, Table
-from jaxops.autodiff.program import Views
-from jaxops.kernels import pool, read
-from jaxops.kernels.indexing import is_row, per_row
-from jaxops.kernels.stacks import ravel
-from jaxops.tracing import jaxprs
-from jaxops.tracing.parameters import is_understood
+from jaxops.autodiff.rewritten import Views
+from jaxops.jaxpr import jaxprs
+from jaxops.jaxpr.parameters import is_understood
+from jaxops.rows import pool, read
+from jaxops.rows.indexing import is_row, per_row
+from jaxops.rows.stacks import ravel
 
 _Function = Callable[..., Array]
 

@@ -9,8 +9,8 @@ from jax.extend.core import Literal
 from jax.extend.core import primitives as p
 
 from jaxops._types import Array, Atom, Eqn, Jaxpr, Shape
-from jaxops.tracing.parameters import is_understood, reorders_axes
-from jaxops.tracing.primitives import has_tangent
+from jaxops.jaxpr.parameters import is_understood, reorders_axes
+from jaxops.jaxpr.primitives import has_tangent
 
 _COPIES = (p.broadcast_in_dim_p, p.reshape_p, p.convert_element_type_p)
 # A constant beyond these could push a product out of float32's range.

@@ -10,9 +10,9 @@ from jax import lax
 
 from jaxops import _dtypes
 from jaxops._types import Array, Eqn, Rows, Scalar
-from jaxops.kernels.indexing import PAD, per_row
-from jaxops.kernels.stacks import ravel
-from jaxops.tracing.parameters import is_understood
+from jaxops.jaxpr.parameters import is_understood
+from jaxops.rows.indexing import PAD, per_row
+from jaxops.rows.stacks import ravel
 
 _Mode = lax.GatherScatterMode
 

@@ -11,8 +11,8 @@ from jax.extend.core import JaxprEqn, Literal
 from jax.extend.core import primitives as p
 
 from jaxops._types import Atom, Jaxpr
-from jaxops.tracing.jaxprs import bodies, open_jaxpr, scan_split
-from jaxops.tracing.primitives import Trait, has, has_tangent, stops_gradient
+from jaxops.jaxpr.jaxprs import bodies, open_jaxpr, scan_split
+from jaxops.jaxpr.primitives import Trait, has, has_tangent, stops_gradient
 
 
 def live_variables(jaxpr: Jaxpr, live_outputs: Sequence[bool]) -> set[Atom]:

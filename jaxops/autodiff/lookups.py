@@ -18,13 +18,13 @@ from jax.extend.core import primitives as p
 
 from jaxops._types import Eqn, Ids, Rows
 from jaxops.autodiff import gathers
-from jaxops.autodiff.program import Arrays, Operand, Outcome, Program
 from jaxops.autodiff.reading import Reader, materialize
+from jaxops.autodiff.rewritten import Arrays, Operand, Outcome, Program
 from jaxops.autodiff.views import View
-from jaxops.kernels import mesh
-from jaxops.kernels.indexing import per_row
-from jaxops.kernels.stacks import ravel
-from jaxops.tracing import jaxprs
+from jaxops.jaxpr import jaxprs
+from jaxops.rows.indexing import per_row
+from jaxops.rows.stacks import ravel
+from jaxops.sharding import mesh
 
 
 class Read(NamedTuple):

@@ -9,8 +9,8 @@ import jax
 from jaxops import _boxes, _checks, _dtypes
 from jaxops._tree import Layout
 from jaxops._types import Array, Jaxpr, Leaf, PyTree, Scalar
-from jaxops.tracing import jaxprs
-from jaxops.tracing.primitives import Trait, has, has_tangent
+from jaxops.jaxpr import jaxprs
+from jaxops.jaxpr.primitives import Trait, has, has_tangent
 
 Loss = Callable[[PyTree], tuple[Scalar, PyTree]]
 

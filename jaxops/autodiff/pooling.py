@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._types import Array, Aval, Eqn, Ids, Rows, Table
-from jaxops.autodiff.program import Arrays, Listing, Operand, Outcome, Program, Site
 from jaxops.autodiff.reading import materialize
+from jaxops.autodiff.rewritten import Arrays, Listing, Operand, Outcome, Program, Site
 from jaxops.autodiff.views import Place, View, move
-from jaxops.kernels import mesh
-from jaxops.kernels.batch import from_operand
-from jaxops.kernels.indexing import PAD, is_row
-from jaxops.kernels.pool import pool
-from jaxops.kernels.stacks import flat
+from jaxops.rows.batch import from_operand
+from jaxops.rows.indexing import PAD, is_row
+from jaxops.rows.pool import pool
+from jaxops.rows.stacks import flat
+from jaxops.sharding import mesh
 
 
 class Pooling(NamedTuple):

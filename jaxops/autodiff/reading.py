@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._types import Array, Axes, Ids, Rows
-from jaxops.autodiff.program import Arrays, Listing, Operand, Site
+from jaxops.autodiff.rewritten import Arrays, Listing, Operand, Site
 from jaxops.autodiff.views import Place, Route, View, rows_of
-from jaxops.kernels import mesh
-from jaxops.kernels.indexing import PAD
-from jaxops.kernels.read import read_rows
-from jaxops.tracing import jaxprs
-from jaxops.tracing.wide_tangent import wide_tangent_p
+from jaxops.jaxpr import jaxprs
+from jaxops.jaxpr.wide_tangent import wide_tangent_p
+from jaxops.rows.indexing import PAD
+from jaxops.rows.read import read_rows
+from jaxops.sharding import mesh
 
 
 class Reader:

@@ -14,7 +14,8 @@ from jaxops.autodiff.deferral import Capture, defer
 from jaxops.autodiff.expansions import expand
 from jaxops.autodiff.lookups import lookup
 from jaxops.autodiff.pooling import pool_call, pooled_lookup
-from jaxops.autodiff.program import (
+from jaxops.autodiff.reading import Reader, materialize
+from jaxops.autodiff.rewritten import (
     Arrays,
     DenseUse,
     Operand,
@@ -24,13 +25,12 @@ from jaxops.autodiff.program import (
     Views,
     split_by_site,
 )
-from jaxops.autodiff.reading import Reader, materialize
 from jaxops.autodiff.views import View
-from jaxops.kernels import mesh
-from jaxops.kernels.batch import from_operand
-from jaxops.kernels.pool import KERNEL as POOL
-from jaxops.tracing import jaxprs
-from jaxops.tracing.flat import Flat
+from jaxops.jaxpr import jaxprs
+from jaxops.jaxpr.flat import Flat
+from jaxops.rows.batch import from_operand
+from jaxops.rows.pool import KERNEL as POOL
+from jaxops.sharding import mesh
 
 
 def rewrite(closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Program:

@@ -20,13 +20,13 @@ from jaxops import _dtypes
 from jaxops._types import Array, Eqn, Ids, Rows, Shape
 from jaxops.autodiff import gathers
 from jaxops.autodiff.views import Source, Step
-from jaxops.kernels import mesh
-from jaxops.kernels.indexing import per_row
-from jaxops.kernels.stacks import ravel, unravel
-from jaxops.tracing import jaxprs
-from jaxops.tracing.parameters import is_understood, reorders_axes
-from jaxops.tracing.primitives import IDENTITIES, Trait, has
-from jaxops.tracing.row_axes import named_axes, shape_of
+from jaxops.jaxpr import jaxprs
+from jaxops.jaxpr.parameters import is_understood, reorders_axes
+from jaxops.jaxpr.primitives import IDENTITIES, Trait, has
+from jaxops.jaxpr.row_axes import named_axes, shape_of
+from jaxops.rows.indexing import per_row
+from jaxops.rows.stacks import ravel, unravel
+from jaxops.sharding import mesh
 
 Rule = Callable[[Eqn, int, int], Step | None]
 _RULES: dict[Primitive | str, Rule] = {}

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 
 from jaxops._types import Eqn, Ids, Rows, Shape
 from jaxops.autodiff import liveness
-from jaxops.kernels.split import Split
-from jaxops.tracing.primitives import Trait, has, has_tangent
+from jaxops.jaxpr.primitives import Trait, has, has_tangent
+from jaxops.sharding.split import Split
 
 
 class Source(NamedTuple):

@@ -15,10 +15,10 @@ from jax.extend.core import mapped_aval
 from jaxops import _checks, _dtypes
 from jaxops._tree import Layout
 from jaxops._types import Array, Aval, Gradient, Ids, Jaxpr, Leaf, PyTree, Rows, TreeDef
-from jaxops.kernels import mesh
+from jaxops.jaxpr.closures import are_identical, trace_open
+from jaxops.jaxpr.wide_tangent import wide_tangent
+from jaxops.sharding import mesh
 from jaxops.sparse.row_sparse import is_sparse, unchecked
-from jaxops.tracing.closures import are_identical, trace_open
-from jaxops.tracing.wide_tangent import wide_tangent
 
 
 def accumulate_map(fn: Callable[[PyTree], PyTree], xs: PyTree) -> PyTree:

@@ -12,7 +12,7 @@ from jax import lax
 from jaxops import _checks, _dtypes
 from jaxops._tree import Layout
 from jaxops._types import Array, Leaf, PartialShape, PyTree
-from jaxops.kernels.sum import is_native, sum_terms
+from jaxops.rows.sum import is_native, sum_terms
 from jaxops.sparse.row_sparse import RowSparse, check_gradient, concatenate, is_sparse, unbatched
 
 # Terms that already exist are added this many at a time, by a kernel that reads each once.

@@ -9,10 +9,10 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
 from jaxops._types import Array, Flag, Leaf, PartialShape, PyTree
-from jaxops.kernels.batch import Batch
-from jaxops.kernels.indexing import PAD
 from jaxops.ops import admission
 from jaxops.ops.accumulator_state import AccumulatorState
+from jaxops.rows.batch import Batch
+from jaxops.rows.indexing import PAD
 from jaxops.sparse.held_rows import HeldRows, row_axes
 from jaxops.sparse.hints import jit_keeping_hints
 from jaxops.sparse.ids import check_ids

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxops import _checks, _dtypes
 from jaxops._tree import Layout, check_row_axes, key_names, pick_row_axes, pick_tables, table_names
 from jaxops._types import Aval, Leaf, PartialShape, PyTree, RowAxesSpec, Tables
-from jaxops.kernels import mesh
+from jaxops.sharding import mesh
 from jaxops.sparse import held_rows
 from jaxops.sparse.row_sparse import is_sparse
 from jaxops.sparse.shapes import table_shape

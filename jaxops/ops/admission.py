@@ -13,9 +13,9 @@ from jax.typing import ArrayLike
 from jaxops import _checks, _dtypes
 from jaxops._tree import Layout, is_absent
 from jaxops._types import Array, Flag, Leaf, PartialShape, PyTree, Scalar
-from jaxops.kernels.batch import Batch
-from jaxops.kernels.indexing import PAD, is_row
 from jaxops.ops.accumulator_state import AccumulatorState, AccumulatorStatus, Refusals
+from jaxops.rows.batch import Batch
+from jaxops.rows.indexing import PAD, is_row
 from jaxops.sparse import held_rows
 from jaxops.sparse.held_rows import HeldRows, Location
 from jaxops.sparse.hints import jit_keeping_hints

@@ -10,10 +10,10 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
 from jaxops._types import Array, Ids, Leaf, Rows, Table
-from jaxops.kernels import mesh
-from jaxops.kernels.indexing import PAD, gather, is_row, per_row, scatter
-from jaxops.kernels.pool import pool, rows_or_zeros
-from jaxops.kernels.running import running_max, running_sum
+from jaxops.backends.running import running_max, running_sum
+from jaxops.rows.indexing import PAD, gather, is_row, per_row, scatter
+from jaxops.rows.pool import pool, rows_or_zeros
+from jaxops.sharding import mesh
 from jaxops.sparse.ids import check_ids, check_range
 from jaxops.sparse.shapes import table_shape
 

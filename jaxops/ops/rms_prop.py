@@ -9,10 +9,10 @@ from jax.typing import ArrayLike
 from jaxops import _checks, _dtypes
 from jaxops._tree import Layout, is_absent
 from jaxops._types import Array, Leaf, PyTree, Rows
-from jaxops.kernels.batch import Batch
-from jaxops.kernels.engine import Change, Job, update_table, update_whole
-from jaxops.kernels.stacks import row_axes_of
+from jaxops.engine.update import Change, Job, update_table, update_whole
 from jaxops.ops.rms_prop_rule import Hyperparameters, Slots, check_hyperparameters, rms_prop_step
+from jaxops.rows.batch import Batch
+from jaxops.rows.stacks import row_axes_of
 from jaxops.sparse.row_sparse import batch_of, check_gradient, is_sparse
 from jaxops.sparse.shapes import check_rows, table_shape
 

@@ -9,8 +9,8 @@ from jax import lax
 from jaxops import _checks, _dtypes
 from jaxops._tree import Layout
 from jaxops._types import Gradient, Leaf, PyTree
-from jaxops.kernels import mesh
-from jaxops.kernels.batch import Batch, collapse
+from jaxops.rows.batch import Batch, collapse
+from jaxops.sharding import mesh
 from jaxops.sparse.row_sparse import batch_of, from_batch, is_sparse, unbatched
 
 

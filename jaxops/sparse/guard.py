@@ -19,7 +19,7 @@ import numpy as np
 from jax.extend.random import define_prng_impl
 
 from jaxops._types import Array, Leaf, Shape
-from jaxops.kernels.indexing import PAD
+from jaxops.rows.indexing import PAD
 
 _WRAP = "RowSparse gradient: put stock optax transforms inside jaxops.lazy(...)"
 _ARITHMETIC = (

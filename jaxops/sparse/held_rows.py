@@ -11,19 +11,19 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops._types import Flag, Ids, Leaf, PartialShape, Rows, Shape
-from jaxops.kernels import mesh
-from jaxops.kernels.add import add_rows
-from jaxops.kernels.batch import Batch
-from jaxops.kernels.buckets import EMPTY
-from jaxops.kernels.drain import drain
-from jaxops.kernels.find import find
-from jaxops.kernels.group import Groups, group, groups_of_distinct
-from jaxops.kernels.indexing import PAD
-from jaxops.kernels.insert import insert
-from jaxops.kernels.merge import merge_apart
-from jaxops.kernels.read import read_rows
-from jaxops.kernels.split import full_beside, split_of
-from jaxops.kernels.stacks import count_rows
+from jaxops.rows.add import add_rows
+from jaxops.rows.batch import Batch
+from jaxops.rows.group import Groups, group, groups_of_distinct
+from jaxops.rows.hash.buckets import EMPTY
+from jaxops.rows.hash.drain import drain
+from jaxops.rows.hash.find import find
+from jaxops.rows.hash.insert import insert
+from jaxops.rows.indexing import PAD
+from jaxops.rows.merge import merge_apart
+from jaxops.rows.read import read_rows
+from jaxops.rows.stacks import count_rows
+from jaxops.sharding import mesh
+from jaxops.sharding.split import full_beside, split_of
 
 MAX_CAPACITY = 2**28
 

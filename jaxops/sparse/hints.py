@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxops._types import Leaf, PartialShape, PyTree
-from jaxops.kernels.batch import Batch
+from jaxops.rows.batch import Batch
 from jaxops.sparse.row_sparse import batch_of, from_batch, has_hint, is_sparse
 
 

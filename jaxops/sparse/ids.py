@@ -5,7 +5,7 @@ import numpy as np
 
 from jaxops import _checks, _dtypes
 from jaxops._types import Array, Leaf
-from jaxops.kernels.indexing import PAD, is_row
+from jaxops.rows.indexing import PAD, is_row
 
 
 def check_ids(name: str, ids: Leaf, num_rows: int | None) -> Array:

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jaxops import _checks, _dtypes
 from jaxops._tree import Layout
 from jaxops._types import Leaf, PyTree
-from jaxops.kernels.merge import merge, merge_apart
-from jaxops.kernels.split import split_of
-from jaxops.kernels.stacks import count_rows
+from jaxops.rows.merge import merge, merge_apart
+from jaxops.rows.stacks import count_rows
+from jaxops.sharding.split import split_of
 from jaxops.sparse.row_sparse import batch_of, is_sparse, unbatched
 
 

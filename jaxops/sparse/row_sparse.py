@@ -14,10 +14,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks, _dtypes
 from jaxops._types import Array, Gradient, Ids, Leaf, PartialShape, Rows, Shape
-from jaxops.kernels.add import add_rows
-from jaxops.kernels.batch import Batch, expand, join
-from jaxops.kernels.merge import merge
-from jaxops.kernels.stacks import count_rows
+from jaxops.rows.add import add_rows
+from jaxops.rows.batch import Batch, expand, join
+from jaxops.rows.merge import merge
+from jaxops.rows.stacks import count_rows
 from jaxops.sparse import guard
 from jaxops.sparse.ids import check_ids
 from jaxops.sparse.shapes import check_rows, table_shape

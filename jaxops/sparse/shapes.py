@@ -4,8 +4,8 @@ from jax.typing import DTypeLike
 
 from jaxops import _checks
 from jaxops._types import Array, Leaf, PartialShape
-from jaxops.kernels.indexing import PAD
-from jaxops.kernels.stacks import count_rows
+from jaxops.rows.indexing import PAD
+from jaxops.rows.stacks import count_rows
 from jaxops.sparse.ids import check_ids
 
 

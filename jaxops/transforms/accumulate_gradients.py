@@ -23,9 +23,7 @@ from jaxops._types import (
     ScalarOrSchedule,
     Tables,
 )
-from jaxops.kernels import mesh
-from jaxops.kernels.indexing import PAD
-from jaxops.kernels.loops import run_if
+from jaxops.backends.loops import run_if
 from jaxops.ops import admission
 from jaxops.ops.accumulator_state import (
     AccumulatorState,
@@ -34,6 +32,8 @@ from jaxops.ops.accumulator_state import (
     check_reduction,
     without_staleness,
 )
+from jaxops.rows.indexing import PAD
+from jaxops.sharding import mesh
 from jaxops.sparse import held_rows
 from jaxops.sparse.hints import is_packed, pack, unpack
 from jaxops.sparse.row_sparse import batch_of, from_batch, is_sparse, unchecked

@@ -11,10 +11,10 @@ from jax.typing import ArrayLike
 from jaxops import _checks, _dtypes
 from jaxops._tree import Layout, check_row_axes, is_absent, pick_row_axes
 from jaxops._types import Aval, Gradient, Leaf, Params, PyTree, RowAxesSpec, Rows, ScalarOrSchedule
-from jaxops.kernels import mesh
-from jaxops.kernels.engine import Change, Job, update_table
-from jaxops.kernels.indexing import per_row
+from jaxops.engine.update import Change, Job, update_table
 from jaxops.ops.rms_prop_rule import Hyperparameters, Slots, check_hyperparameters, rms_prop_step
+from jaxops.rows.indexing import per_row
+from jaxops.sharding import mesh
 from jaxops.sparse.hints import jit_keeping_hints
 from jaxops.sparse.row_sparse import batch_of, check_gradient, from_batch, is_sparse
 from jaxops.transforms.wrapping import check_state

@@ -21,9 +21,9 @@ from jaxops._types import (
     ScalarOrSchedule,
     Shape,
 )
-from jaxops.kernels import mesh
-from jaxops.kernels.engine import Change, Job, update_table
-from jaxops.kernels.indexing import per_row
+from jaxops.engine.update import Change, Job, update_table
+from jaxops.rows.indexing import per_row
+from jaxops.sharding import mesh
 from jaxops.sparse.hints import jit_keeping_hints
 from jaxops.sparse.row_sparse import batch_of, check_gradient, from_batch, is_sparse
 from jaxops.transforms.widened import stored

@@ -10,12 +10,12 @@ from jax.typing import ArrayLike
 from jaxops import _boxes, _checks, _dtypes
 from jaxops._tree import Layout, is_absent
 from jaxops._types import Gradient, Leaf, Params, PyTree
-from jaxops.kernels import mesh
-from jaxops.kernels.batch import Batch
-from jaxops.kernels.merge import merge, merge_apart
-from jaxops.kernels.round import make_key, round_rows, round_whole
-from jaxops.kernels.split import shared_split
-from jaxops.kernels.stacks import count_rows
+from jaxops.rows.batch import Batch
+from jaxops.rows.merge import merge, merge_apart
+from jaxops.rows.round import make_key, round_rows, round_whole
+from jaxops.rows.stacks import count_rows
+from jaxops.sharding import mesh
+from jaxops.sharding.split import shared_split
 from jaxops.sparse.row_sparse import batch_of, check_gradient, from_batch, is_sparse
 from jaxops.transforms.widened import Widened
 from jaxops.transforms.wrapping import check_state, check_transformation, jit_with_extra_args

@@ -17,8 +17,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from tests import strategies
+from tests.back_ends import kernels_in, needs_kernels
 from tests.helpers import assert_close, listed, normal, run, spec, sweep, train_step
-from tests.kernels.back_ends import kernels_in, needs_kernels
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 

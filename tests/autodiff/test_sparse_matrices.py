@@ -7,8 +7,8 @@ import pytest
 from jax.experimental import sparse
 
 import jaxops
+from tests.back_ends import needs_kernels
 from tests.helpers import MB, assert_close, listed, normal, spec, step_temporary_bytes, sweep
-from tests.kernels.back_ends import needs_kernels
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 

@@ -13,8 +13,8 @@ from jax.sharding import AxisType
 import jaxops
 from jaxops import PAD, embedding_bag
 from tests import reference, strategies
+from tests.back_ends import BackEnds
 from tests.helpers import assert_close, listed, normal, sweep
-from tests.kernels.back_ends import BackEnds
 
 TABLE = normal(0, 6, 3)
 COMBINERS = ["sum", "mean", "sqrtn", "max"]

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import jaxops
-from jaxops.kernels import indexing
+from jaxops.rows import indexing
 from tests.helpers import dense_op, sparse_op, spec, train_step
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")

@@ -5,8 +5,8 @@ import optax
 import pytest
 
 import jaxops
+from tests.back_ends import kernels_in
 from tests.helpers import train_step
-from tests.kernels.back_ends import kernels_in
 
 
 @pytest.mark.slow

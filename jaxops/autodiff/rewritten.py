@@ -1,0 +1,95 @@
+"""What a jaxpr is rewritten into: a program that reads rows, and never holds a table."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxops import _dtypes
+from jaxops._types import Array, Axes, Eqn, Ids, Rows, Scalar, Shape, Table
+from jaxops.autodiff.views import View
+from jaxops.rows.indexing import PAD
+from jaxops.sharding import mesh
+
+
+class Listing(NamedTuple):
+    """The ids of a site, and for a pooled one, their bags and weights as in a `Batch`."""
+
+    ids: Ids
+    bags: Ids | None = None
+    weights: jax.Array | None = None
+
+
+Views: TypeAlias = Sequence[View | None]
+Arrays: TypeAlias = dict[View, Array]
+"""The value of each view that has no step. A program adds those that its own views read."""
+Operand: TypeAlias = Array | View
+Outcome: TypeAlias = tuple[list[Operand], list[Listing]]
+"""A program's results, and what each of its sites lists."""
+
+
+class Site(NamedTuple):
+    """A lookup that gets a gradient.
+
+    Zeros are added to the rows that it reads, and their gradient is the gradient of those rows.
+    """
+
+    table: View
+    num_ids: int
+    varying_axes: Axes
+    lengths: tuple[int, ...] = ()
+    """Those of the enclosing scans."""
+    num_bags: int | None = None
+    """For a pooled lookup. Its zeros are added to the sum of each bag."""
+    has_weights: bool = False
+
+    def zeros(self, table: Table) -> Rows:
+        """They are negative, since adding -0 changes nothing, and adding +0 turns -0 into +0."""
+        is_pooled = self.num_bags is not None
+        length = self.num_ids if self.num_bags is None else self.num_bags
+        dtype = _dtypes.wide(table.dtype) if is_pooled else table.dtype
+        return self._full(length, self.table.row_shape, -np.zeros((), dtype), dtype)
+
+    def nothing(self) -> Listing:
+        """What it lists in a branch that is not taken."""
+        ids = self._full(self.num_ids, (), PAD, jnp.int32)
+        weights = jnp.zeros_like(ids, jnp.float32) if self.has_weights else None
+        return Listing(ids, None if self.num_bags is None else ids, weights)
+
+    def _full(self, length: int, row_shape: Shape, fill: Scalar, dtype: DTypeLike) -> jax.Array:
+        split = self.table.split
+        shape = (*self.lengths, split.rounded_up(length) if split else length, *row_shape)
+        sharding = split and split.sharding(len(self.lengths))
+        filled = jnp.broadcast_to(jnp.asarray(fill, dtype), shape, out_sharding=sharding)
+        # Zeros that did not vary with the ids would have their gradients summed over devices.
+        return mesh.vary(filled, self.varying_axes)
+
+
+class Program(NamedTuple):
+    """A rewritten jaxpr or equation."""
+
+    run: Callable[[Arrays, Sequence[Operand], Sequence[Rows]], Outcome]
+    """Maps (arrays, arguments, zeros for each site) to an `Outcome`."""
+    views: Views
+    """The results that are tables. Among arguments and results, a table appears as its `View`."""
+    sites: Sequence[Site] = ()
+
+
+class DenseUse(Exception):
+    """A gradient reaches a table other than through a lookup."""
+
+    def __init__(self, view: View, operation: str, eqns: Sequence[Eqn]):
+        self.view, self.operation, self.eqns = view, operation, tuple(eqns)
+
+
+class TooManyRoutes(DenseUse):
+    """Work before a lookup makes each of its rows from too many of the table's."""
+
+
+def split_by_site(programs: Sequence[Program], zeros: Sequence[Rows]) -> list[list[Rows]]:
+    """Deals one value a site out to the programs that own the sites."""
+    remaining = iter(zeros)
+    return [[next(remaining) for _ in program.sites] for program in programs]

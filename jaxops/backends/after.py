@@ -1,0 +1,43 @@
+"""Ordering a write to a table after the reads of it."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._types import Ids, PyTree
+from jaxops.backends.kernel import Kernel
+from jaxops.sharding import mesh
+
+
+def after(ids: Ids, earlier: PyTree) -> Ids:
+    """`ids` unchanged, but computed from every array in `earlier`.
+
+    XLA updates a table in place only if every read of the old table is certain to come before the
+    write; otherwise it copies the table. A write at these ids has to wait for `earlier`. An
+    `optimization_barrier` does not have that effect in JAX 0.10.
+    """
+    axes = mesh.varying_axes(jax.typeof(ids))
+    arrays = [
+        lax.stop_gradient(x)
+        for x in jax.tree.leaves(earlier)
+        if isinstance(x, jax.Array)
+        and (jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool)
+        and x.size != 0
+        and mesh.varying_axes(jax.typeof(x)) <= axes
+    ]
+    return _KERNEL(ids, *arrays)[0] if arrays else ids
+
+
+def _reference(ids: Ids, *earlier: jax.Array) -> list[Ids]:
+    for x in earlier:
+        total = jnp.sum(x.real.astype(jnp.float32))
+        ids = ids + ((total < 0) & (total > 0)).astype(ids.dtype)
+    return [ids]
+
+
+_KERNEL = Kernel(
+    "after",
+    reference=_reference,
+    result_types=lambda ids, *earlier: [ids],
+    in_place=lambda *_: {0: 0},
+)

@@ -1,0 +1,89 @@
+"""Loading the native library. Whatever goes wrong, jaxops runs on the reference."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.metadata
+import itertools
+import logging
+import os
+from collections.abc import Callable
+
+import jax
+from jaxlib import xla_client
+
+_IS_WANTED = os.environ.get("JAXOPS_KERNELS") != "0"
+
+
+def has_kernels() -> bool:
+    """Whether row operations on a CPU run on the native kernels, rather than in plain JAX.
+
+    Results are the same either way, up to rounding. It is False if jaxops was installed without a
+    C++ compiler, if jaxlib cannot load the kernels, or if the environment variable
+    `JAXOPS_KERNELS` was 0 when jaxops was imported. Like `jax.devices`, it may start JAX's back
+    ends, so call it after `jax.distributed.initialize`.
+
+    Examples:
+        >>> isinstance(jaxops.has_kernels(), bool)
+        True
+    """
+    return bool(_targets())
+
+
+def provides(target: str) -> bool:
+    """Whether XLA can call the kernel of this name and version."""
+    return target in _targets()
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    # The installed copy, also when the package itself is imported from a clone.
+    path = importlib.metadata.distribution("jaxops").locate_file("jaxops/backends/libjaxops.so")
+    loaded = ctypes.CDLL(str(path))
+    loaded.jaxops_name.restype = ctypes.c_char_p
+    loaded.jaxops_handler.restype = ctypes.CFUNCTYPE(None)
+    return loaded
+
+
+def _register(register: Callable[..., None]) -> frozenset[str]:
+    names = []
+    for index in itertools.takewhile(library().jaxops_name, itertools.count()):
+        names.append(library().jaxops_name(index).decode())
+        handler = jax.ffi.pycapsule(library().jaxops_handler(index))
+        register(names[-1], handler, platform="cpu", api_version=1)
+    return frozenset(names)
+
+
+_FAILURES = (ImportError, OSError, AttributeError, RuntimeError, TypeError, ValueError)
+
+
+def _register_on_import() -> frozenset[str]:
+    """Registers with XLA itself, which starts no back end, and where a refusal is an exception.
+
+    `jax.ffi` queues a registration until the CPU back end starts, and a refusal then stops it for
+    good. Registering at the first lowering is too late for an executable that is deserialized.
+    """
+    with contextlib.suppress(*_FAILURES):
+        return _register(xla_client._xla.register_custom_call_target)
+    return frozenset()
+
+
+@functools.cache
+def _targets() -> frozenset[str]:
+    if _REGISTERED or not _IS_WANTED:
+        return _REGISTERED
+    try:
+        # Once the back end has started, the public way is safe too.
+        jax.devices("cpu")
+        return _register(jax.ffi.register_ffi_target)
+    except _FAILURES as error:
+        logging.getLogger("jaxops").warning(
+            "jaxops is running in plain JAX, which is slower on a CPU, because its native kernels "
+            "did not load (%s). Install it again with a C++17 compiler at hand, or set "
+            "JAXOPS_KERNELS=0 to silence this.",
+            error,
+        )
+        return frozenset()
+
+
+_REGISTERED = _register_on_import() if _IS_WANTED else frozenset()

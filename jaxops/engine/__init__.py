@@ -1,0 +1,1 @@
+"""Turning a rule for rows into one update of the tables."""

@@ -1,0 +1,154 @@
+"""Merging ids, reading their rows, running a vector program and writing the rows, as one step."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._types import Array, Aval, Ids, PyTree, Rows, Table
+from jaxops.backends.after import after
+from jaxops.backends.kernel import Kernel, holds_floats
+from jaxops.engine.encode import encode
+from jaxops.engine.vector_program import Program, run
+from jaxops.rows.batch import Batch
+from jaxops.rows.indexing import PAD, gather, per_row
+from jaxops.rows.merge import merge, row_types
+from jaxops.rows.read import read_rows
+from jaxops.rows.write import write_rows
+from jaxops.sharding import mesh
+
+# Without the native kernel, a CPU updates rows this many values at a time, so that they stay in
+# the cache between the program's passes, and so that the padding left by a merge is skipped.
+_CHUNK_VALUES = 2**15
+_NUM_BATCH_ARGS = 4
+
+
+def run_on_rows(
+    program: Program,
+    batch: Batch,
+    tables: Sequence[Table],
+    operands: Sequence[jax.Array],
+    num_rows: int | None,
+    row_axes: int = 1,
+) -> tuple[Ids, list[Table], Rows | None]:
+    """The merged ids, the table for each of the program's stores, and its update.
+
+    An operand that has rows has them in the order of the merged ids. For `PAD`, the update may be
+    anything.
+    """
+    params = {"program": program, "num_rows": num_rows, "is_merged": batch.is_merged}
+    ids, *results = _KERNEL(*batch.operands(), *tables, *operands, row_axes=row_axes, **params)
+    return ids, results[: len(program.stores)], results[-1] if program.update else None
+
+
+def _after_merging(update: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
+    def run(
+        *args: Array, program: Program, num_rows: int | None, is_merged: bool, row_axes: int
+    ) -> list[Array]:
+        batch = Batch.of(*args[:_NUM_BATCH_ARGS])
+        ids, values = (batch.ids, batch.rows()) if is_merged else merge(batch, num_rows)
+        return update(program, row_axes, ids, values, *args[_NUM_BATCH_ARGS:])
+
+    return run
+
+
+def _at_once(
+    program: Program, row_axes: int, ids: Ids, values: Rows, *arrays: jax.Array
+) -> list[jax.Array]:
+    tables, operands = arrays[: program.num_tables], arrays[program.num_tables :]
+    early = {
+        source: table
+        for table, source in program.stores
+        if (tables[table].dtype, tables[table].shape[row_axes:]) == (jnp.float32, values.shape[1:])
+        and program.is_replaced_by(table, source)
+    }
+    written: dict[int, Table] = {}
+
+    def write_early(index: int, rows: Rows) -> Rows:
+        # Reading the rows back lets XLA fuse each read, the arithmetic and the write into one pass.
+        # Reusing the value would make it keep a copy.
+        if index not in early or rows.shape != values.shape:
+            return rows
+        written[early[index]] = write_rows(tables[early[index]], ids, rows)
+        return gather(written[early[index]], ids, row_axes)
+
+    rows = [
+        (gather if i in early.values() else read_rows)(x, ids, row_axes)
+        for i, x in enumerate(tables)
+    ]
+    new, update = run(program, values, rows, operands, write_early)
+    late = {i: x for (i, _), x in zip(program.stores, new, strict=True) if i not in written}
+    late_ids = after(ids, [rows[i] for i in late])
+    written |= {i: write_rows(tables[i], late_ids, x) for i, x in late.items()}
+    results = [ids, *(written[table] for table, _ in program.stores)]
+    return results if update is None else [*results, update]
+
+
+def _in_chunks(
+    program: Program, row_axes: int, ids: Ids, values: Rows, *arrays: jax.Array
+) -> list[jax.Array]:
+    length, chunk = ids.shape[0], max(_CHUNK_VALUES // max(math.prod(values.shape[1:]), 1), 2)
+    if jax.export.is_symbolic_dim(length) or length <= 2 * chunk or mesh.is_on_mesh(values):
+        return _at_once(program, row_axes, ids, values, *arrays)
+    tables, operands = list(arrays[: program.num_tables]), arrays[program.num_tables :]
+
+    def step(i: jax.Array, carry: PyTree) -> PyTree:
+        changed, update = carry
+        # The last chunk may overlap the one before, whose rows must not be updated twice.
+        start = jnp.minimum(i * chunk, length - chunk)
+        is_new = start + jnp.arange(chunk, dtype=start.dtype) >= i * chunk
+
+        def part(x: jax.Array) -> jax.Array:
+            return lax.dynamic_slice_in_dim(x, start, chunk) if x.shape[:1] == (length,) else x
+
+        current = [changed.get(table, x) for table, x in enumerate(tables)]
+        own_ids = jnp.where(is_new, part(ids), PAD)
+        _, *results = _at_once(
+            program, row_axes, own_ids, part(values), *current, *map(part, operands)
+        )
+        if update is not None:
+            rows = jnp.where(per_row(is_new, update), results.pop(), part(update))
+            update = lax.dynamic_update_slice_in_dim(update, rows, start, 0)
+        return dict(zip(stored, results, strict=True)), update
+
+    stored = [table for table, _ in program.stores]
+    zeros = program.update and jnp.zeros(values.shape, program.update[1])
+    num_chunks = -(-jnp.sum(ids != PAD, dtype=jnp.int32) // chunk)
+    changed, update = lax.fori_loop(0, num_chunks, step, ({i: tables[i] for i in stored}, zeros))
+    return [ids, *(changed[table] for table in stored), *([] if update is None else [update])]
+
+
+def _result_types(
+    ids: Aval, bags: Aval, weights: Aval, values: Aval, *arrays: Aval, program: Program, **_: object
+) -> list[Aval]:
+    types = [ids, *(arrays[table] for table, _ in program.stores)]
+    if program.update:
+        types.append(row_types(ids, values, program.update[1]))
+    return types
+
+
+def _settings(
+    *avals: Aval, program: Program, num_rows: int | None, is_merged: bool, row_axes: int
+) -> list[int]:
+    inputs = list(avals[_NUM_BATCH_ARGS - 1 :])
+    for i in range(1, 1 + program.num_tables):
+        inputs[i] = jax.ShapeDtypeStruct(inputs[i].shape[row_axes - 1 :], inputs[i].dtype)
+    return [PAD if num_rows is None else num_rows, is_merged, *encode(program, inputs)]
+
+
+_KERNEL = Kernel(
+    "update_rows",
+    reference=_after_merging(_at_once),
+    result_types=_result_types,
+    accepts=lambda ids, bags, weights, *arrays, **_: holds_floats(*arrays) and ids.size > 0,
+    in_place=lambda *_, program, **__: {
+        _NUM_BATCH_ARGS + table: 1 + i for i, (table, _) in enumerate(program.stores)
+    },
+    settings=_settings,
+    stacks=lambda *_, program, row_axes, **__: {
+        _NUM_BATCH_ARGS + table: row_axes for table in range(program.num_tables)
+    },
+    on_cpu=_after_merging(_in_chunks),
+)

@@ -1,0 +1,1 @@
+"""Reading jaxprs: one graph of them, and one table of what their primitives do."""

@@ -1,0 +1,78 @@
+"""Whether an operation keeps a table's rows apart.
+
+A function is traced at two lengths of each table. An axis whose size differs counts rows, and the
+factor by which it differs says whose.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from jax.extend.core import JaxprEqn
+from jax.extend.core import primitives as p
+
+from jaxops._types import Atom, Shape
+from jaxops.jaxpr.primitives import Trait, has
+
+RowAxes = dict[int, int]
+"""The axes of an array that count rows, each with its table's factor, or 0 if it has none."""
+
+_AXIS_PARAMS = ("axis", "axes", "dimension", "dimensions", "reduction_dimension")
+
+
+class MixesRows(Exception):
+    """A function would treat some of a table's rows otherwise than it treats the table."""
+
+
+def shape_of(atom: Atom) -> Shape:
+    return getattr(atom.aval, "shape", ())
+
+
+def row_axes(atom: Atom, longer: Atom) -> RowAxes:
+    shapes = shape_of(atom), shape_of(longer)
+    if len(shapes[0]) != len(shapes[1]):
+        raise MixesRows("chooses its shapes by the number of rows")
+    sizes = enumerate(zip(*shapes, strict=True))
+    return {axis: b // a if a != 0 and b % a == 0 else 0 for axis, (a, b) in sizes if a != b}
+
+
+def is_row_wise(
+    eqn: JaxprEqn, inputs: Sequence[RowAxes], outputs: Sequence[RowAxes]
+) -> bool | None:
+    """Whether each row of the results comes from just that row of the operands; None if unknown.
+
+    A row may take up several entries of its axis, as long as the rows stay in order.
+    """
+    if has(eqn, Trait.ELEMENTWISE | Trait.MOVES_AXES | Trait.RANDOM):
+        return True
+    if has(eqn, Trait.MIXES):
+        return False
+    rows = {axis for axes in inputs or outputs for axis in axes}
+    shapes = list(map(shape_of, (*eqn.invars, *eqn.outvars)))
+    if eqn.primitive is p.reshape_p:
+        before, after = (
+            [(math.prod(shape[:axis]), factor) for axis, factor in axes.items()]
+            for shape, axes in ((shapes[0], inputs[0]), (shapes[-1], outputs[0]))
+        )
+        return not eqn.params["dimensions"] and before == after
+    if has(eqn, Trait.ALONG_AXES):
+        # An operation such as top_k can also make rows of its own, from a size in its parameters.
+        is_new = inputs and any(len(axes) > max(map(len, inputs)) for axes in outputs)
+        return not is_new and rows.isdisjoint(named_axes(eqn, len(shapes[0])))
+    if has(eqn, Trait.WINDOW):
+        padding = eqn.params.get("padding_config")
+        return outputs[0] == inputs[0] and all(
+            len({shape[axis] for shape in shapes if shape}) == 1
+            and not (padding and any(padding[axis]))
+            for axis in rows
+        )
+    if has(eqn, Trait.MATRICES):
+        return all(axis < max(map(len, shapes)) - 2 for axis in rows)
+    return None
+
+
+def named_axes(eqn: JaxprEqn, rank: int) -> list[int]:
+    if eqn.primitive is p.fft_p:
+        return list(range(rank - len(eqn.params["fft_lengths"]), rank))
+    named = [np.ravel(eqn.params[key]) for key in _AXIS_PARAMS if key in eqn.params]
+    return [int(axis) % rank for axis in np.concatenate(named)] if named else list(range(rank))

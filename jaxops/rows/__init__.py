@@ -1,0 +1,1 @@
+"""Operations on rows, one a file, each beside its reference in plain JAX."""

@@ -1,0 +1,146 @@
+"""The rows of a gradient or an update, in the form that costs the kernels least."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops import _dtypes
+from jaxops._types import Array, Ids, Rows
+from jaxops.rows.indexing import PAD, gather, is_row, per_row, zero_padding
+from jaxops.sharding import mesh
+from jaxops.sharding.split import Split, split_axis, split_of
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """A row for each id. The values that only `PAD` refers to may be anything, NaN included."""
+
+    ids: Ids
+    values: Rows
+    """A row for each id, or with `bags`, for each bag."""
+    bags: Ids | None = None
+    """For each id, its row of `values`. One out of range gives it a row of zeros."""
+    weights: jax.Array | None = None
+    """For each id, a float32 factor of its row."""
+    is_merged: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether the ids are distinct rows of the table, and then `PAD`. In a batch that is split over
+    devices, `PAD` may be anywhere."""
+
+    @property
+    def is_plain(self) -> bool:
+        return self.bags is None and self.weights is None
+
+    def replace(self, **changes: Array) -> "Batch":
+        return dataclasses.replace(self, **changes)
+
+    def rows(self) -> Rows:
+        """A row for each id, which for `PAD` may be anything."""
+        rows = self.values if self.bags is None else gather(self.values, self.bags)
+        if self.weights is not None:
+            rows = _dtypes.widen(rows)
+            rows = rows * per_row(self.weights, rows).astype(rows.dtype)
+        if self.bags is not None:
+            rows = jnp.where(per_row(is_row(self.bags, self.values.shape[0]), rows), rows, 0)
+        return rows
+
+    def is_finite(self) -> jax.Array:
+        """Whether every factor of every row is."""
+        is_ok = jnp.isfinite(self.values).all(range(1, self.values.ndim))
+        if self.bags is not None:
+            is_ok = gather(is_ok, self.bags)
+        if self.weights is not None:
+            is_ok &= jnp.isfinite(self.weights)
+        if self.bags is not None:
+            is_ok |= ~is_row(self.bags, self.values.shape[0])
+        return jnp.all(is_ok | (self.ids == PAD))
+
+    def without_zeros(self) -> "Batch":
+        """The same sum, with `PAD` for each id whose row is all zero."""
+        columns = range(1, self.values.ndim)
+        is_kept, is_finite = (self.values != 0).any(columns), jnp.isfinite(self.values).all(columns)
+        if self.bags is not None:
+            is_kept, is_finite = gather(is_kept, self.bags), gather(is_finite, self.bags)
+        if self.weights is not None:
+            # Zero times NaN or infinity is not zero.
+            is_kept = (is_kept & (self.weights != 0)) | ~(is_finite & jnp.isfinite(self.weights))
+        if self.bags is not None:
+            is_kept &= is_row(self.bags, self.values.shape[0])
+        return self.replace(ids=jnp.where(is_kept, self.ids, PAD), is_merged=False)
+
+    def spread(self, split: Split) -> "Batch":
+        """The same sum, with a row for each id, and a part on each device."""
+        rows = self.values if self.is_plain else jax.tree.map(mesh.replicate, self).rows()
+        return Batch(split.spread(self.ids, PAD), split.spread(rows, 0), is_merged=self.is_merged)
+
+    def operands(self) -> tuple[Array, ...]:
+        """As csrc/batch.h takes it."""
+        return self.ids, as_operand(self.bags), as_operand(self.weights), self.values
+
+    @staticmethod
+    def of(ids: Ids, bags: Ids, weights: jax.Array, values: Rows) -> "Batch":
+        """The inverse of `operands`."""
+        return Batch(ids, values, from_operand(bags), from_operand(weights))
+
+
+def as_operand(x: Array | None) -> Array:
+    """An optional argument of a kernel. No array with an entry for each id has this dtype."""
+    return np.zeros((0, 0), bool) if x is None else x
+
+
+def from_operand(x: Array) -> Array | None:
+    return None if x.dtype == bool else x
+
+
+@jax.jit(static_argnums=1)
+def expand(batch: Batch, dtype: np.dtype) -> Rows:
+    """A row for each id, and 0 for `PAD`."""
+    return zero_padding(batch.ids, batch.rows()).astype(dtype)
+
+
+def join(batches: Sequence[Batch]) -> Batch:
+    """All the rows of the batches."""
+
+    def joined(arrays: Sequence[Array]) -> jax.Array:
+        return jnp.concatenate(list(map(mesh.replicate, arrays)))
+
+    def bags_of(batch: Batch, offset: int) -> Ids:
+        if batch.bags is None:
+            return offset + jnp.arange(batch.ids.shape[0], dtype=jnp.int32)
+        return jnp.where(is_row(batch.bags, batch.values.shape[0]), offset + batch.bags, PAD)
+
+    def weights_of(batch: Batch) -> jax.Array:
+        return jnp.ones(batch.ids.shape, jnp.float32) if batch.weights is None else batch.weights
+
+    if len(batches) == 1:
+        return batches[0]
+    if len(splits := {split_of(batch.ids) for batch in batches}) == 1 and (split := splits.pop()):
+        return split.map(lambda *parts: join(parts))(*(batch.spread(split) for batch in batches))
+    values = [batch.values for batch in batches]
+    if len({x.dtype for x in values}) > 1:
+        values = list(map(_dtypes.widen, values))
+    result = Batch(joined([batch.ids for batch in batches]), joined(values))
+    if any(batch.bags is not None for batch in batches):
+        offsets = itertools.accumulate((x.shape[0] for x in values), initial=0)
+        result = result.replace(bags=joined(list(map(bags_of, batches, offsets))))
+    if any(batch.weights is not None for batch in batches):
+        result = result.replace(weights=joined(list(map(weights_of, batches))))
+    return result
+
+
+def collapse(stack: Batch) -> Batch:
+    """All the rows of batches that are stacked, as by `scan`. Only its innermost axis goes."""
+    axis = stack.ids.ndim - 2
+    if split_axis(stack.ids) == axis + 1 and (split := split_of(stack.ids, axis + 2)):
+        return split.map(collapse, split.spec(axis))(stack)
+    if stack.bags is not None:
+        num_bags = stack.values.shape[axis + 1]
+        offsets = num_bags * lax.broadcasted_iota(jnp.int32, stack.bags.shape, axis)
+        bags = jnp.where(is_row(stack.bags, num_bags), stack.bags + offsets, PAD)
+        stack = stack.replace(bags=bags)
+    return jax.tree.map(lambda x: lax.collapse(x, axis, axis + 2), stack).replace(is_merged=False)

@@ -1,0 +1,86 @@
+"""Finding the distinct ids of a batch."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops._types import Array, Ids
+from jaxops.backends.kernel import Kernel
+from jaxops.backends.running import running_max, running_sum
+from jaxops.rows.indexing import PAD, gather, is_row, scatter
+from jaxops.sharding import mesh
+
+
+class Groups(NamedTuple):
+    ids: Ids
+    """The distinct ids that name a row, in order of first appearance, then `PAD`."""
+    target: Ids
+    """For each id given, its position among those; `PAD` if it names no row."""
+    size: jax.Array
+
+
+def group(ids: Ids, num_rows: int | None) -> Groups:
+    return Groups(*_KERNEL(ids, num_rows=PAD if num_rows is None else num_rows))
+
+
+def groups_of_distinct(ids: Ids) -> Groups:
+    """`group`, for ids that have been through it."""
+    target = jnp.where(ids == PAD, PAD, jnp.arange(ids.shape[0], dtype=jnp.int32))
+    return Groups(ids, target, jnp.sum(ids != PAD, dtype=jnp.int32))
+
+
+@jax.jit(static_argnames="num_rows")
+def _reference(ids: Ids, *, num_rows: int) -> Groups:
+    ids = mesh.replicate(jnp.where(is_row(ids, num_rows), ids, PAD))
+    length = ids.shape[0]
+    if length == 0:
+        return Groups(ids, ids, jnp.int32(0))
+    on_cpu = first_by_sorting if jax.export.is_symbolic_dim(length) else first_by_hashing
+    first = lax.platform_dependent(ids, cpu=on_cpu, default=first_by_sorting)
+    is_first = (first == jnp.arange(length, dtype=jnp.int32)) & (ids != PAD)
+    seen = running_sum(is_first)
+    target = jnp.where(ids == PAD, PAD, gather(seen, first) - 1)
+    distinct = scatter(jnp.full_like(ids, PAD), jnp.where(is_first, target, PAD), "set", ids)
+    return Groups(distinct, target, seen[-1])
+
+
+def first_by_hashing(ids: Ids) -> Ids:
+    """The first position of each id, in a few linear passes. Suits a CPU, where sorts are slow.
+
+    Each round, the open positions compete for hash buckets and the lowest wins. Equal ids share a
+    bucket, so all copies of a winner's id are settled at once. The rest retry with a new hash.
+    """
+    length = len(ids)
+    bits = min((4 * length).bit_length(), 30)
+    positions = jnp.arange(length, dtype=jnp.int32)
+
+    def settle(carry: tuple[Array, Ids]) -> tuple[Array, Ids]:
+        multiplier, first = carry
+        is_open = first == length
+        bucket = ((ids.astype(jnp.uint32) * multiplier) >> (32 - bits)).astype(jnp.int32)
+        empty = jnp.full(1 << bits, length, jnp.int32)
+        winner = gather(scatter(empty, jnp.where(is_open, bucket, PAD), "min", positions), bucket)
+        first = jnp.where(is_open & (gather(ids, winner) == ids), winner, first)
+        return multiplier * np.uint32(0x2C9277B5), first
+
+    start = np.uint32(0x9E3779B1), jnp.full_like(ids, length)
+    return lax.while_loop(lambda carry: jnp.any(carry[1] == length), settle, start)[1]
+
+
+def first_by_sorting(ids: Ids) -> Ids:
+    """The first position of each id, with no loop. Suits an accelerator."""
+    positions = jnp.arange(ids.shape[0], dtype=jnp.int32)
+    ordered, origin = lax.sort_key_val(ids, positions)
+    run_start = running_max(jnp.where(ordered != jnp.roll(ordered, 1), positions, 0))
+    return scatter(jnp.zeros_like(ids), origin, "set", gather(origin, run_start))
+
+
+_KERNEL = Kernel(
+    "group",
+    reference=_reference,
+    result_types=lambda ids, num_rows: [ids, ids, ids.update(shape=())],
+    settings=lambda ids, num_rows: [num_rows],
+)

@@ -1,0 +1,1 @@
+"""The hash table through which an accumulator finds the rows that it holds."""

@@ -1,0 +1,68 @@
+"""Looking ids up among those that an accumulator holds."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._types import Ids
+from jaxops.backends.kernel import Kernel
+from jaxops.backends.running import running_sum
+from jaxops.rows.hash.buckets import EMPTY, probe_sequence
+from jaxops.rows.indexing import PAD
+from jaxops.rows.read import read_rows
+from jaxops.sharding.split import split_of
+
+
+def find(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
+    """Where each of the distinct `ids` is or would go in `held`, and the size it would then have.
+
+    New ids follow the first `size`, in order unless they are split over devices. `PAD` gets `PAD`.
+    """
+    positions, new_size = _KERNEL(buckets, held, size, ids)
+    return positions, new_size
+
+
+def _reference(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
+    start, stride = probe_sequence(ids, len(buckets))
+
+    def misses(bucket: jax.Array) -> jax.Array:
+        position = read_rows(buckets, bucket)
+        return (position != EMPTY) & (read_rows(held, position) != ids) & (ids != PAD)
+
+    def probe(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        bucket, is_open = carry
+        bucket = jnp.where(is_open, (bucket + stride) & (len(buckets) - 1), bucket)
+        return bucket, misses(bucket)
+
+    bucket, _ = lax.while_loop(lambda carry: carry[1].any(), probe, (start, misses(start)))
+    found = jnp.where(ids == PAD, EMPTY, read_rows(buckets, bucket))
+    is_new = (found == EMPTY) & (ids != PAD)
+    positions = jnp.where(is_new, size + _ranks(is_new), found)
+    return positions, size + jnp.sum(is_new, dtype=jnp.int32)
+
+
+def _ranks(is_new: jax.Array) -> jax.Array:
+    """Numbers the true entries from 0."""
+    if not (split := split_of(is_new)):
+        return running_sum(is_new) - 1
+
+    # Devices take turns. A run of numbers would send all of one device's rows to one owner.
+    def on_each_device(is_new: jax.Array) -> jax.Array:
+        turns = running_sum(is_new) - 1
+        counts = lax.all_gather(turns[-1] + 1, split.axes)
+        is_earlier = jnp.arange(split.size) < lax.axis_index(split.axes)
+
+        def taking_part(counts: jax.Array) -> jax.Array:
+            """For each turn, how many of these devices have an entry."""
+            ended = jnp.zeros(len(turns) + 1, jnp.int32).at[counts].add(1)
+            return split.size - running_sum(ended)[:-1]
+
+        sizes, earlier = taking_part(counts), taking_part(jnp.where(is_earlier, counts, 0))
+        return read_rows(running_sum(sizes) - sizes + earlier, turns)
+
+    return split.map(on_each_device)(is_new)
+
+
+_KERNEL = Kernel(
+    "find", reference=_reference, result_types=lambda buckets, held, size, ids: [ids, size]
+)

@@ -1,0 +1,105 @@
+"""Summing the rows of equal ids."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxops import _dtypes
+from jaxops._types import Array, Aval, Ids, Rows
+from jaxops.backends.kernel import Kernel, holds_floats
+from jaxops.backends.running import running_max
+from jaxops.rows.batch import Batch
+from jaxops.rows.group import group
+from jaxops.rows.indexing import PAD, gather, mix, scatter, zero_padding
+from jaxops.rows.routing import Round, travel
+from jaxops.sharding import mesh
+from jaxops.sharding.split import Split, split_of
+
+
+class Merged(NamedTuple):
+    """Distinct ids and `PAD`, and their sums, which are at least float32, and 0 for `PAD`."""
+
+    ids: Ids
+    values: Rows
+
+
+def merge(batch: Batch, num_rows: int | None) -> Merged:
+    """Sums the rows of equal ids, and drops those out of range. The length stays.
+
+    Ids come in order of first appearance, and then `PAD`.
+    """
+    if batch.is_merged and not split_of(batch.ids):
+        ids, rows = mesh.replicate(batch.ids), _dtypes.widen(mesh.replicate(batch.rows()))
+        return Merged(ids, zero_padding(ids, rows))
+    groups = group(batch.ids, num_rows)
+    (sums,) = _KERNEL(*batch.replace(ids=groups.target).operands())
+    return Merged(groups.ids, sums)
+
+
+def merge_apart(batch: Batch, num_rows: int | None, split: Split) -> Merged:
+    """`merge`, for a batch that stays split. Each id is left on the first device that lists it."""
+    batch = batch.spread(split)
+    if batch.is_merged:
+        return Merged(batch.ids, zero_padding(batch.ids, _dtypes.widen(batch.values)))
+    return _routed((split, num_rows), batch.ids, batch.values)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@jax.jit(static_argnums=0)
+def _routed(static: tuple[Split, int | None], ids: Ids, values: Rows) -> Merged:
+    split, num_rows = static
+
+    def on_each_device(ids: Ids, values: Rows) -> Merged:
+        own = merge(Batch(ids, values), num_rows)
+
+        def serve(round: Round, result: Merged) -> Merged:
+            asked = round.send(own.ids, PAD)
+            target = group(asked, None).target
+            (sums,) = _KERNEL(*Batch(target, round.send(own.values)).operands())
+            seen = running_max(jnp.where(target == PAD, -1, target))
+            is_first = seen > jnp.pad(seen[:-1], (1, 0), constant_values=-1)
+            answers = Merged(jnp.where(is_first, asked, PAD), gather(sums, target))
+            return jax.tree.map(round.reply, answers, result)
+
+        # Any device will do for the sum. A hash spreads the work whatever the ids are.
+        owners = (mix(own.ids.astype(jnp.uint32)) % split.size).astype(jnp.int32)
+        ids, sums = travel(split, own.ids, owners, serve, own)
+        return Merged(ids, zero_padding(ids, sums))
+
+    return split.map(on_each_device)(ids, values)
+
+
+@_routed.defjvp
+def _(static: tuple[Split, int | None], primals: Array, tangents: Array) -> tuple[Merged, Merged]:
+    """A loop of rounds has no reverse derivative."""
+    result, length = _routed(static, *primals), len(primals[0])
+    target = group(
+        jnp.concatenate([*map(mesh.replicate, (result.ids, primals[0]))]), static[1]
+    ).target
+    slope = _dtypes.widen(mesh.replicate(tangents[1]))
+    sums = gather(scatter(jnp.zeros_like(slope), target[length:], "add", slope), target[:length])
+    return result, Merged(tangents[0], zero_padding(result.ids, static[0].spread(sums, 0)))
+
+
+def _reference(*operands: Array) -> list[Rows]:
+    batch = Batch.of(*operands)
+    rows = _dtypes.widen(mesh.replicate(batch.rows()))
+    return [scatter(jnp.zeros_like(rows), batch.ids, "add", rows)]
+
+
+def row_types(ids: Aval, values: Aval, dtype: DTypeLike) -> Aval:
+    """The type of a row for each id."""
+    return values.update(shape=(*ids.shape, *values.shape[1:]), dtype=dtype, weak_type=False)
+
+
+_KERNEL = Kernel(
+    "merge",
+    reference=_reference,
+    result_types=lambda target, bags, weights, values: [
+        row_types(target, values, _dtypes.wide(values.dtype))
+    ],
+    accepts=lambda target, bags, weights, values: holds_floats(values) and target.size > 0,
+)

@@ -1,0 +1,111 @@
+"""Summing the rows of each bag of ids, without a row for each id in between."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad
+
+from jaxops import _dtypes
+from jaxops._types import Array, Aval, Ids, Rows, Shape, Table
+from jaxops.backends.kernel import Kernel, holds_floats
+from jaxops.rows.batch import as_operand, from_operand
+from jaxops.rows.indexing import is_row, per_row
+from jaxops.sharding import mesh
+
+
+def pool(
+    table: Table,
+    ids: Ids,
+    weights: jax.Array | None = None,
+    bags: Ids | None = None,
+    num_bags: int | None = None,
+) -> Rows:
+    """For each bag, the weighted sum of its rows, in float32 or wider.
+
+    A bag is the last axis of `ids`, unless `ids` is a vector and `bags` names each one's bag. An id
+    or a bag out of range adds nothing, whatever its weight.
+    """
+    if weights is not None:
+        weights = weights.astype(_dtypes.real(_dtypes.wide(table.dtype)))
+    given = (jax.typeof(x) for x in (table, ids, bags, weights) if x is not None)
+    axes = frozenset().union(*map(mesh.varying_axes, given))
+    weights = None if weights is None else mesh.vary(weights, axes)
+    return KERNEL(table, ids, as_operand(bags), as_operand(weights), num_bags=num_bags)[0]
+
+
+def rows_or_zeros(table: Table, ids: Ids) -> Rows:
+    """`table[ids]`, in a form that `sparse_grad` knows, with zeros for an id out of range."""
+    sharding = mesh.lookup_sharding(table, ids)
+    return table.at[ids].get(
+        mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=sharding
+    )
+
+
+def _pool(
+    table: Table, ids: Ids, bags: Ids, weights: jax.Array, *, num_bags: int | None
+) -> list[Rows]:
+    is_real = is_row(ids, table.shape[0])
+    if num_bags is not None:
+        is_real &= is_row(bags, num_bags)
+    rows = _dtypes.widen(rows_or_zeros(table, jnp.where(is_real, ids, -1)))
+    if from_operand(weights) is not None:
+        rows = rows * per_row(jnp.where(is_real, weights, 0), rows).astype(rows.dtype)
+    if num_bags is None:
+        if ids.shape[-1] == 1:
+            # The kernel sums from 0, which turns -0 into 0. XLA would drop a sum of one term.
+            rows = rows + lax.optimization_barrier(jnp.zeros((), rows.dtype))
+        return [rows.sum(ids.ndim - 1)]
+    return [jax.ops.segment_sum(mesh.retype(rows), mesh.retype(bags), num_bags)]
+
+
+def _dots(table: Table, ids: Ids, bags: Ids, rows: Rows, *, num_bags: int | None) -> list[Array]:
+    """The transpose of `_pool` in its weights."""
+    ones = mesh.vary(
+        jnp.ones_like(ids, _dtypes.real(rows.dtype)), mesh.varying_axes(jax.typeof(rows))
+    )
+    _, pull_back = jax.vjp(lambda w: _pool(table, ids, bags, w, num_bags=num_bags)[0], ones)
+    return list(pull_back(rows))
+
+
+def _bags_shape(ids: Aval, num_bags: int | None) -> Shape:
+    return ids.shape[:-1] if num_bags is None else (num_bags,)
+
+
+def _settings(table: Aval, ids: Aval, *_: Aval, num_bags: int | None) -> list[int]:
+    return [math.prod(_bags_shape(ids, num_bags)), math.prod(table.shape[1:])]
+
+
+def _accepts(table: Aval, ids: Aval, *_: Aval, num_bags: int | None) -> bool:
+    return holds_floats(table) and ids.size > 0 and num_bags != 0
+
+
+def _transpose_weights(cotangents: Sequence[Rows], *args: Array, num_bags: int | None) -> Array:
+    return DOTS(*args[:3], ad.instantiate_zeros(cotangents[0]), num_bags=num_bags)[0]
+
+
+KERNEL = Kernel(
+    "pool",
+    reference=_pool,
+    result_types=lambda table, ids, *_, num_bags: [
+        table.update(
+            shape=(*_bags_shape(ids, num_bags), *table.shape[1:]),
+            dtype=_dtypes.wide(table.dtype),
+            weak_type=False,
+        )
+    ],
+    accepts=_accepts,
+    settings=_settings,
+    transposes={3: _transpose_weights},
+)
+DOTS = Kernel(
+    "dots",
+    reference=_dots,
+    result_types=lambda table, ids, bags, rows, num_bags: [
+        ids.update(dtype=_dtypes.real(rows.dtype), weak_type=False)
+    ],
+    accepts=_accepts,
+    settings=_settings,
+)

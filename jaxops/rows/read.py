@@ -1,0 +1,64 @@
+"""Reading rows of a table."""
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._types import Ids, Rows, Table
+from jaxops.backends.kernel import Kernel, can_move
+from jaxops.rows.group import group
+from jaxops.rows.indexing import gather, per_row
+from jaxops.rows.routing import Round, Shards, routed
+from jaxops.rows.stacks import flat
+from jaxops.sharding import mesh
+from jaxops.sharding.split import shared_split
+
+
+def read_rows(table: Table, ids: Ids, row_axes: int = 1) -> Rows:
+    """`table[ids]`. An id out of range reads some row."""
+    if split := shared_split(table, ids, row_axes):
+        return _routed(Shards.of(split, table, row_axes), table, ids)
+    if row_axes > 1 and mesh.is_sharded(table):
+        return gather(table, ids, row_axes)
+    return KERNEL(flat(table, row_axes), ids)[0]
+
+
+@routed(lambda shards, table, ids: gather(table, mesh.replicate(ids), len(shards.id_shape)))
+def _routed(shards: Shards, table: Table, ids: Ids) -> Rows:
+    row_axes = len(shards.id_shape)
+
+    def on_each_device(shard: Table, ids: Ids) -> Rows:
+        def serve(round: Round, asked: Ids, rows: Rows) -> Rows:
+            return round.reply(read_rows(shard, asked, row_axes), rows)
+
+        groups = group(ids, shards.num_rows)
+        rows = jnp.zeros((*ids.shape, *shard.shape[row_axes:]), shard.dtype)
+        return read_rows(shards.visit(groups.ids, serve, rows), groups.target)
+
+    return shards.split.map(on_each_device)(table, ids)
+
+
+def by_indexing(table: Table, ids: Ids) -> Rows:
+    """What the kernel computes, in a form that `sparse_grad` knows."""
+    return table.at[ids].get(mode="clip", wrap_negative_indices=False)
+
+
+def _on_cpu(table: Table, ids: Ids) -> list[Rows]:
+    rows = gather(table, ids)
+    if table.ndim == 1 or table.dtype not in (jnp.float32, jnp.float64) or mesh.is_on_mesh(table):
+        return [rows]
+    # A bare gather copies rows one cache miss after another. With arithmetic fused in, the misses
+    # overlap. So divide by ones that XLA cannot see through. It would move anything cheaper, even a
+    # division by one number a row, into the consumers and leave the gather bare.
+    ones = (
+        per_row(jnp.maximum(ids, 0), rows) | lax.broadcasted_iota(jnp.int32, rows.shape, 1)
+    ) >= 0
+    return [rows / ones.astype(rows.dtype)]
+
+
+KERNEL = Kernel(
+    "read",
+    reference=lambda table, ids: [gather(table, ids)],
+    result_types=lambda table, ids: [table.update(shape=(*ids.shape, *table.shape[1:]))],
+    accepts=lambda table, ids: can_move(table),
+    on_cpu=_on_cpu,
+)

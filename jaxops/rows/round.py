@@ -1,0 +1,89 @@
+"""Rounding an update so that a 16-bit value lands on a neighbour of the exact sum, without bias.
+
+The random bits are a hash of a key, the row and the column, so they depend on neither the batch
+nor the back end.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops._types import Ids, Rows, Table
+from jaxops.backends.kernel import Kernel, holds_floats
+from jaxops.rows.indexing import gather, mix, per_row
+from jaxops.rows.read import read_rows
+from jaxops.rows.stacks import flat, row_axes_of
+from jaxops.sharding import mesh
+
+_GOLDEN = np.uint32(0x9E3779B9)
+
+
+def make_key(*numbers: jax.Array | int) -> jax.Array:
+    """An int32 that depends on each of the 32-bit numbers."""
+    key = jnp.uint32(0)
+    for number in numbers:
+        key = mix((key + _GOLDEN) ^ jnp.asarray(number).astype(jnp.uint32))
+    return key.astype(jnp.int32)
+
+
+def round_rows(table: Table, ids: Ids, update: Rows, key: jax.Array) -> Rows:
+    """The float32 update of distinct rows, rounded. For `PAD`, the result may be anything."""
+    row_axes = row_axes_of(table, update)
+    if mesh.is_sharded(table):
+        noise = _uniform(key, per_row(ids, update), update.shape)
+        return _rounded(read_rows(table, ids, row_axes), update, noise)
+    return _KERNEL(flat(table, row_axes), ids, update, key)[0]
+
+
+def round_whole(array: jax.Array, update: jax.Array, key: jax.Array) -> jax.Array:
+    """As `round_rows`, for an update of every row."""
+    rows = lax.broadcasted_iota(jnp.int32, array.shape, 0) if array.ndim else jnp.int32(0)
+    return _rounded(array, update, _uniform(key, rows, array.shape))
+
+
+def _reference(table: Table, ids: Ids, update: Rows, key: jax.Array) -> list[Rows]:
+    return [_rounded(gather(table, ids), update, _uniform(key, per_row(ids, update), update.shape))]
+
+
+def _uniform(key: jax.Array, ids: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Odd multiples of 2^-24 in (0, 1)."""
+    columns = jnp.arange(math.prod(shape[1:]), dtype=jnp.uint32).reshape(
+        (1, *shape[1:])[: len(shape)]
+    )
+    row_keys = mix(mix(ids.astype(jnp.uint32)) ^ key.astype(jnp.uint32))
+    return (mix(row_keys + columns * _GOLDEN) >> 8 | 1).astype(jnp.float32) * 2.0**-24
+
+
+@jax.custom_jvp
+def _rounded(narrow: jax.Array, update: jax.Array, uniform: jax.Array) -> jax.Array:
+    info, old = jnp.finfo(narrow.dtype), narrow.astype(jnp.float32)
+    total = old + update
+    # What float32 loses of a tiny update still has to count towards the odds.
+    lost = update - (total - old)
+    # The exponent of the exact sum, which is one less if that is just under a power of two.
+    is_less = (lost != 0) & ((lost < 0) != (total < 0))
+    bits = lax.bitcast_convert_type(jnp.abs(total), jnp.int32) - is_less.astype(jnp.int32)
+    field = jnp.clip(bits >> 23, info.minexp + 127, 254)
+    # Count in gaps between neighbours. A gap itself may be subnormal, which XLA flushes to zero.
+    down, up = (lax.bitcast_convert_type(x << 23, jnp.float32) for x in (255 - field, field))
+    steps = total * down * 2.0 ** (info.nmant - 1)
+    low = jnp.floor(steps)
+    fraction = (steps - low) + lost * down * 2.0 ** (info.nmant - 1)
+    target = (low + jnp.floor(fraction + uniform)) * 2.0**-info.nmant * up
+    largest = float(info.max)
+    return jnp.where(jnp.abs(total) <= largest, jnp.clip(target, -largest, largest) - old, update)
+
+
+# The mean of the result is the update itself.
+_rounded.defjvp(lambda primals, tangents: (_rounded(*primals), tangents[1]))
+
+_KERNEL = Kernel(
+    "round",
+    reference=_reference,
+    result_types=lambda table, ids, update, key: [update],
+    accepts=lambda table, ids, update, key: holds_floats(table, update),
+    in_place=lambda *_: {2: 0},
+)

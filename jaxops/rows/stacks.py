@@ -1,0 +1,41 @@
+"""Tables whose first few axes together make up a row's id, which counts rows in C order."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+from jax import lax
+
+from jaxops._types import Array, Ids, PartialShape, Rows, Shape, Table
+from jaxops.sharding import mesh
+
+
+def count_rows(shape: PartialShape, row_axes: int) -> int | None:
+    sizes: Array = shape[:row_axes]
+    return None if sizes[0] is None else math.prod(sizes)
+
+
+def row_axes_of(table: Table, rows: Rows) -> int:
+    """The number of the table's axes that the first axis of `rows` stands for."""
+    return table.ndim - rows.ndim + 1
+
+
+def flat(table: Table, row_axes: int) -> Table:
+    """A table to read with one row axis, unless it is sharded, where that could move it."""
+    return table if row_axes == 1 or mesh.is_sharded(table) else lax.collapse(table, 0, row_axes)
+
+
+def unravel(ids: Ids, sizes: Shape) -> tuple[jax.Array, ...]:
+    """The position on each row axis. For an id out of range, the first is out of range."""
+    positions = []
+    for size in reversed(sizes[1:]):
+        ids, position = divmod(ids, max(size, 1))
+        positions.append(position)
+    return ids, *reversed(positions)
+
+
+def ravel(positions: Sequence[Array], sizes: Shape) -> Ids:
+    ids = positions[0]
+    for position, size in zip(positions[1:], sizes[1:], strict=True):
+        ids = ids * size + position
+    return ids

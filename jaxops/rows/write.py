@@ -1,0 +1,41 @@
+"""Overwriting rows of a table."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._types import Ids, Rows, Table
+from jaxops.backends.kernel import Kernel, can_move
+from jaxops.rows.indexing import PAD, is_row, scatter
+from jaxops.rows.routing import Round, Shards, routed
+from jaxops.rows.stacks import row_axes_of
+from jaxops.sharding import mesh
+from jaxops.sharding.split import shared_split
+
+
+def write_rows(table: Table, ids: Ids, rows: Rows) -> Table:
+    """Overwrites the rows of distinct ids."""
+    rows, row_axes = rows.astype(table.dtype), row_axes_of(table, rows)
+    if split := shared_split(table, ids, row_axes):
+        return _routed(Shards.of(split, table, row_axes), table, ids, split.spread(rows, 0))
+    return _KERNEL(table, ids, rows)[0]
+
+
+@routed(lambda shards, table, ids, rows: scatter(table, mesh.replicate(ids), "set", rows))
+def _routed(shards: Shards, table: Table, ids: Ids, rows: Rows) -> Table:
+    def on_each_device(shard: Table, ids: Ids, rows: Rows) -> Table:
+        def serve(round: Round, own: Ids, shard: Table) -> Table:
+            return write_rows(shard, own, round.send(rows))
+
+        return shards.visit(jnp.where(is_row(ids, shards.num_rows), ids, PAD), serve, shard)
+
+    return shards.split.map(on_each_device, jax.typeof(table).sharding.spec)(table, ids, rows)
+
+
+_KERNEL = Kernel(
+    "write",
+    reference=lambda table, ids, rows: [scatter(table, ids, "set", rows)],
+    result_types=lambda table, ids, rows: [table],
+    accepts=lambda table, ids, rows: can_move(table),
+    stacks=lambda table, ids, rows: {0: row_axes_of(table, rows)},
+    in_place=lambda *_: {0: 0},
+)

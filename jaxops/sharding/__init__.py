@@ -1,0 +1,1 @@
+"""What the types of arrays on a device mesh need."""

@@ -1,0 +1,156 @@
+"""Running a function on padded rows as if the padding were not there.
+
+A compiled step has a fixed number of rows, of which only some are real. Every reduction
+over the rows gets a mask, and anything else that is not known to keep them apart is refused.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+from jax.extend.core import primitives as p
+
+from jaxops._types import Array, Jaxpr, Scalar
+from jaxops.jaxpr import jaxprs
+from jaxops.jaxpr.primitives import IDENTITIES, Trait, has
+from jaxops.jaxpr.row_axes import MixesRows, RowAxes, is_row_wise, row_axes, shape_of
+
+
+class Padded(NamedTuple):
+    """One table's rows: how many there are with the padding, and which are real."""
+
+    length: int
+    is_real: jax.Array
+
+
+_Tables = Mapping[int, Padded]
+"""By the factor by which the table is longer in the second trace."""
+_Step = Callable[[Sequence[Array]], Sequence[Array]]
+
+
+def ignoring_padding(closed: Jaxpr, longer: Jaxpr, tables: _Tables) -> _Step:
+    """The jaxpr as a function whose real rows do not depend on the padding.
+
+    Args:
+        closed: A trace in which each table has at least two rows.
+        longer: A trace with the rows of each table multiplied by its key in `tables`.
+        tables: The rows of each table.
+
+    Raises:
+        MixesRows: If masks cannot keep the padding out.
+    """
+    return _rewrite(closed, longer, tables) or _evaluator(closed)
+
+
+def _evaluator(closed: Jaxpr) -> _Step:
+    jaxpr, consts = jaxprs.open_jaxpr(closed)
+    return lambda args: jax.core.eval_jaxpr(jaxpr, consts, *args)
+
+
+def _rewrite(closed: Jaxpr, closed_longer: Jaxpr, tables: _Tables) -> _Step | None:
+    """The jaxpr with masks; None if it needs none."""
+    (jaxpr, _), (longer, _) = map(jaxprs.open_jaxpr, (closed, closed_longer))
+    if jaxpr is longer:
+        return None
+    if list(map(jaxprs.name_of, jaxpr.eqns)) != list(map(jaxprs.name_of, longer.eqns)):
+        raise MixesRows("chooses its operations by the number of rows")
+    steps = [_rewrite_equation(a, b, tables) for a, b in zip(jaxpr.eqns, longer.eqns, strict=True)]
+    if not any(steps):
+        return None
+
+    def apply(position: int, operands: list[Array]) -> Sequence[Array]:
+        step = steps[position]
+        return step(operands) if step else jaxprs.bind(jaxpr.eqns[position], operands)
+
+    return lambda args: jaxprs.evaluate(closed, args, apply)
+
+
+def _rewrite_equation(eqn: JaxprEqn, longer: JaxprEqn, tables: _Tables) -> _Step | None:
+    primitive, name = eqn.primitive, jaxprs.name_of(eqn)
+    if primitive is p.cond_p or has(eqn, Trait.CALL | Trait.CUSTOM_CALL | Trait.WRAPS_BODY):
+        return _rewrite_bodies(eqn, longer, tables)
+    inputs = list(map(row_axes, eqn.invars, longer.invars))
+    outputs = list(map(row_axes, eqn.outvars, longer.outvars))
+    if not (outputs and any(inputs + outputs)):
+        return None
+    if primitive in IDENTITIES:
+        return _masked(eqn, inputs, [eqn.params["axes"]], tables)
+    if primitive is p.dot_general_p:
+        return _masked(eqn, inputs, eqn.params["dimension_numbers"][0], tables)
+    verdict = is_row_wise(eqn, inputs, outputs)
+    if verdict is None and all(axes in inputs and axes for axes in outputs):
+        warnings.warn(
+            f"lazy cannot see what {name} does at {jaxprs.user_line(eqn) or 'an unknown line'}. It "
+            "is given the touched rows in no set order, and then padding, so the result is right "
+            "only if it treats each row on its own",
+            stacklevel=1,
+        )
+    elif primitive is p.iota_p and not verdict:
+        raise MixesRows("depends on a row's position in the table")
+    elif not (verdict and all(map(_has_whole_rows, eqn.outvars, outputs, [tables] * len(outputs)))):
+        is_shaped = has(eqn, Trait.MOVES_AXES) or primitive is p.reshape_p
+        other = ", or chooses that shape by the number of rows" if is_shaped else ""
+        raise MixesRows(f"combines rows with {name}{other}")
+    return None
+
+
+def _has_whole_rows(atom: object, axes: RowAxes, tables: _Tables) -> bool:
+    """Whether each row has entries of its own. A block that spans two rows may hold padding."""
+    shape = shape_of(atom)
+    return all(key in tables and shape[i] % tables[key].length == 0 for i, key in axes.items())
+
+
+def _rewrite_bodies(eqn: JaxprEqn, longer: JaxprEqn, tables: _Tables) -> _Step | None:
+    bodies = jaxprs.bodies(eqn)
+    if eqn.params.get("length") != longer.params.get("length"):
+        raise MixesRows(f"combines rows inside {jaxprs.name_of(eqn)}")
+    steps = [_rewrite(a, b, tables) for a, b in zip(bodies, jaxprs.bodies(longer), strict=False)]
+    if not any(steps):
+        return None
+    if has(eqn, Trait.CALL):
+        return steps[0]
+    if eqn.primitive is not p.cond_p:
+        raise MixesRows(f"combines rows inside {jaxprs.name_of(eqn)}")
+    calls = [step or _evaluator(branch) for step, branch in zip(steps, bodies, strict=True)]
+    return lambda args: jaxprs.switch_like(eqn, args[0], calls, args[1:])
+
+
+def _masked(
+    eqn: JaxprEqn, inputs: Sequence[RowAxes], reduced: Sequence[Sequence[int]], tables: _Tables
+) -> _Step | None:
+    """A reduction that sees its identity in place of the padding."""
+    masks = [
+        {axis: factor for axis, factor in rows.items() if axis in axes}
+        for rows, axes in zip(inputs, reduced, strict=True)
+    ]
+    if not all(map(_has_whole_rows, eqn.invars, masks, [tables] * len(masks))):
+        raise MixesRows(f"combines rows with {eqn.primitive}")
+
+    def mask(x: jax.Array, axes: RowAxes) -> jax.Array:
+        for axis, factor in axes.items():
+            length, is_real = tables[factor]
+            entries = lax.broadcast_in_dim(is_real, (length, x.shape[axis] // length), (0,)).ravel()
+            entries = lax.expand_dims(entries, [i for i in range(x.ndim) if i != axis])
+            x = jnp.where(entries, x, _identity(eqn, x, is_real))
+        return x
+
+    return (lambda args: jaxprs.bind(eqn, list(map(mask, args, masks)))) if any(masks) else None
+
+
+def _identity(eqn: JaxprEqn, x: jax.Array, is_real: jax.Array) -> jax.Array:
+    fill: Scalar = IDENTITIES.get(eqn.primitive, 0)
+    if not math.isinf(fill):
+        return jnp.asarray(fill).astype(x.dtype)
+    if x.dtype == bool:
+        fill = fill > 0
+    elif jnp.issubdtype(x.dtype, jnp.integer):
+        fill = jnp.iinfo(x.dtype).max if fill > 0 else jnp.iinfo(x.dtype).min
+    elif x.dtype.itemsize == 1:  # Most of these have no infinity.
+        fill = jnp.finfo(x.dtype).max if fill > 0 else jnp.finfo(x.dtype).min
+    # With no real row, the extreme value would get into the state.
+    return jnp.where(is_real.any(), jnp.asarray(fill, x.dtype), jnp.zeros((), x.dtype))
