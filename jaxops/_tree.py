@@ -19,7 +19,7 @@ def key_names(path: KeyPath) -> list[str]:
     return [keystr((key,), simple=True) for key in path]
 
 
-class Layout:
+class FlatTree:
     """The structure of one argument, against which the others are flattened."""
 
     def __init__(self, name: str, tree: PyTree, is_leaf: Callable[[Leaf], bool] | None = None):
@@ -62,19 +62,19 @@ def table_names(tables: Tables) -> list[str]:
     return []
 
 
-def pick_tables(tables: Tables, layout: Layout) -> list[bool]:
+def pick_tables(tables: Tables, flat: FlatTree) -> list[bool]:
     """Whether each leaf is a table."""
     # A mask built from an equinox module is callable too, but has bools for leaves.
     if callable(tables) and all(map(callable, jax.tree.leaves(tables))):
-        tables = tables(layout.unflatten(layout.leaves))
-    listing = f"the paths in {layout.name} are: {', '.join(layout.paths) or '(none)'}"
+        tables = tables(flat.unflatten(flat.leaves))
+    listing = f"the paths in {flat.name} are: {', '.join(flat.paths) or '(none)'}"
     if names := table_names(tables):
-        keys = [key_names(path) for path in layout.keys]
+        keys = [key_names(path) for path in flat.keys]
         for name in names:
             if not any(name in path for path in keys):
                 raise ValueError(f"tables names {name!r}, which matches no key; {listing}")
         return [any(name in path for name in names) for path in keys]
-    picked = _spread(tables, layout)
+    picked = _spread(tables, flat)
     if not any(picked):
         raise ValueError(f"tables picks no leaf; {listing}")
     return picked
@@ -86,30 +86,30 @@ def check_row_axes(row_axes: RowAxesSpec) -> RowAxesSpec:
     return {key: _checks.static_int(f"row_axes[{key!r}]", x, 1) for key, x in row_axes.items()}
 
 
-def pick_row_axes(row_axes: RowAxesSpec, layout: Layout) -> list[int]:
+def pick_row_axes(row_axes: RowAxesSpec, flat: FlatTree) -> list[int]:
     """For each leaf, its entry in the checked `row_axes`, or else 1."""
     if not isinstance(row_axes, Mapping):
-        return [row_axes] * len(layout.leaves)
-    keys = [key_names(path) for path in layout.keys]
+        return [row_axes] * len(flat.leaves)
+    keys = [key_names(path) for path in flat.keys]
     for name in row_axes:
         if keys and not any(str(name) in path for path in keys):
             raise ValueError(
-                f"row_axes names {name!r}, which matches no key; the paths in {layout.name} are: "
-                + ", ".join(layout.paths)
+                f"row_axes names {name!r}, which matches no key; the paths in {flat.name} are: "
+                + ", ".join(flat.paths)
             )
     found = [{x for name, x in row_axes.items() if str(name) in path} for path in keys]
-    for path, options in zip(layout.paths, found, strict=True):
+    for path, options in zip(flat.paths, found, strict=True):
         if len(options) > 1:
-            raise ValueError(f"row_axes gives {layout.name}{path} each of {sorted(options)}")
+            raise ValueError(f"row_axes gives {flat.name}{path} each of {sorted(options)}")
     return [max(options, default=1) for options in found]
 
 
-def _spread(mask: PyTree, layout: Layout) -> list[bool]:
-    prefix = Layout("tables", mask, is_leaf=lambda x: x is None)
-    positions = layout.unflatten(range(len(layout.leaves)))
+def _spread(mask: PyTree, flat: FlatTree) -> list[bool]:
+    prefix = FlatTree("tables", mask, is_leaf=lambda x: x is None)
+    positions = flat.unflatten(range(len(flat.leaves)))
     picked = []
     for path, value, covered in zip(
-        prefix.paths, prefix.leaves, prefix.flatten(layout.name, positions), strict=True
+        prefix.paths, prefix.leaves, prefix.flatten(flat.name, positions), strict=True
     ):
         if value is not None and not isinstance(value, bool | np.bool_):
             raise TypeError(

@@ -53,7 +53,7 @@ class PerId(NamedTuple):
         return self._replace(is_read=self.is_read & keep, instead=instead)
 
 
-Read = Callable[[Atom], Array]
+_ValueOf = Callable[[Atom], Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Chain:
     batch: Shape
     operands: tuple[Atom, ...]
     eqns: tuple[Eqn, ...]
-    run: Callable[[Read], PerId]
+    run: Callable[[_ValueOf], PerId]
     is_bounded: bool
     """Whether none of the numbers so far can be infinite."""
     is_learned: bool = False
@@ -77,7 +77,7 @@ class Chain:
     def then(
         self, factors: Sequence[Factor], step: Callable[..., PerId], **changes: Array
     ) -> "Chain":
-        def run(read: Read) -> PerId:
+        def run(read: _ValueOf) -> PerId:
             return step(self.run(read), *(x.spread(read(x.source), self.batch) for x in factors))
 
         sources = (*self.operands, *(x.source for x in factors))
@@ -112,7 +112,7 @@ def start(eqn: Eqn, view: View) -> Chain | None:
     if mesh.is_sharded(result.aval) or view.num_rows < 2:
         return None
 
-    def run(read: Read) -> PerId:
+    def run(read: _ValueOf) -> PerId:
         ids, listed, is_read, fill = select_rows(eqn, read(indices), view.row_axes)
         return PerId(ids, listed, is_read, jnp.where(is_read, 0, jnp.asarray(fill, jnp.float32)))
 

@@ -20,7 +20,7 @@ from jaxops.autodiff.rewritten import (
     Listing,
     Operand,
     Outcome,
-    Program,
+    Rewritten,
     Site,
     Views,
     split_by_site,
@@ -30,12 +30,12 @@ from jaxops.jaxpr import jaxprs
 
 
 class Rewrite(Protocol):
-    def __call__(self, closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Program: ...
+    def __call__(self, closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Rewritten: ...
 
     def refuse(self, views: Views, live: Sequence[bool], operation: str) -> None: ...
 
 
-def _jit(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -> Program:
+def _jit(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -> Rewritten:
     body = rewrite(eqn.params["jaxpr"], views, live)
 
     def placed(values: Sequence[Operand], shardings: Sequence[object]) -> list[Operand]:
@@ -53,7 +53,7 @@ def _jit(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) ->
     return body._replace(run=run)
 
 
-def _remat(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -> Program:
+def _remat(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -> Rewritten:
     params = jaxprs.params_of(eqn)
     body = rewrite(params["jaxpr"], views, live)
     prevent_cse = bool(np.any(params.get("prevent_cse", True)))
@@ -76,7 +76,7 @@ def _remat(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) 
     return body._replace(run=run)
 
 
-def _cond(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -> Program:
+def _cond(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -> Rewritten:
     branches = [rewrite(branch, views[1:], live) for branch in eqn.params["branches"]]
     choices = zip(*(branch.views for branch in branches), strict=True)
     outputs = [options[0] if len(set(options)) == 1 else None for options in choices]
@@ -96,10 +96,10 @@ def _cond(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -
         results, ids = jaxprs.switch_like(eqn, args[0], calls)
         return _with_views(results, outputs), ids
 
-    return Program(run, outputs, [site for branch in branches for site in branch.sites])
+    return Rewritten(run, outputs, [site for branch in branches for site in branch.sites])
 
 
-def _scan(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -> Program:
+def _scan(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -> Rewritten:
     closed, length = eqn.params["jaxpr"], eqn.params["length"]
     num_consts, num_carry = jaxprs.scan_split(eqn)
     first_x = num_consts + num_carry
@@ -143,7 +143,7 @@ def _scan(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -
         return _with_views([*state, *ys], outputs), ids
 
     sites = [site._replace(lengths=(length, *site.lengths)) for site in body.sites]
-    return Program(run, outputs, sites)
+    return Rewritten(run, outputs, sites)
 
 
 def _indexing_stacks(eqn: JaxprEqn, views: Views) -> Jaxpr:
@@ -178,7 +178,7 @@ def _indexing_stacks(eqn: JaxprEqn, views: Views) -> Jaxpr:
 _RULES = {p.jit_p: _jit, p.remat_p: _remat, "RematTraced": _remat, p.cond_p: _cond, p.scan_p: _scan}
 
 
-def rule_for(eqn: JaxprEqn) -> Callable[..., Program] | None:
+def rule_for(eqn: JaxprEqn) -> Callable[..., Rewritten] | None:
     return _RULES.get(eqn.primitive) or _RULES.get(jaxprs.name_of(eqn))
 
 

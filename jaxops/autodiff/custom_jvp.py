@@ -13,7 +13,7 @@ from jax.extend.core import Literal
 from jaxops._types import Array, Atom, Eqn, Ids, Jaxpr, Rows
 from jaxops.autodiff import row_wise
 from jaxops.autodiff.deferral import MAX_DEPTH, Capture
-from jaxops.autodiff.views import Place, Source, Step, View, rows_of
+from jaxops.autodiff.views import Place, Recipe, Source, View, rows_of
 from jaxops.jaxpr import jaxprs
 from jaxops.jaxpr.flat import flatten
 from jaxops.jaxpr.primitives import has_tangent
@@ -24,13 +24,13 @@ from jaxops.sharding import mesh
 NAMES = ("custom_jvp_call", "CustomJVPTraced")
 
 
-def step_for(eqn: Eqn, output: int, k: int, is_nested: bool = False) -> Step | None:
-    """`row_wise.step_for`, for these functions too.
+def recipe_for(eqn: Eqn, output: int, k: int, is_nested: bool = False) -> Recipe | None:
+    """`row_wise.recipe_for`, for these functions too.
 
     A rule mostly calls its own function, so the rule of a nested call is read only when it is used.
     """
     if jaxprs.name_of(eqn) not in NAMES:
-        return row_wise.step_for(eqn, output, k)
+        return row_wise.recipe_for(eqn, output, k)
     moving = [i for i, x in enumerate(eqn.invars) if has_tangent(x.aval)]
     if not moving or moving[0] < eqn.params.get("num_consts", 0):
         return None
@@ -58,7 +58,7 @@ def step_for(eqn: Eqn, output: int, k: int, is_nested: bool = False) -> Step | N
             raise ValueError("a custom_jvp rule mixes a table's rows; look rows up outside it")
         return combine(*primals), rule(*primals, *(tangents[1 + i] for i in moving))
 
-    return Step([Source(k if x else 0) for x in has_rows], combine)
+    return Recipe([Source(k if x else 0) for x in has_rows], combine)
 
 
 def _trace_tangent(eqn: Eqn, output: int, moving: Sequence[int]) -> Jaxpr:
@@ -93,7 +93,7 @@ def _on_rows(
         else:
             others.append(eqn)
     makers = {var: eqn for eqn in flat.eqns for var in eqn.outvars}
-    capture = Capture(functools.partial(step_for, is_nested=True), makers)
+    capture = Capture(functools.partial(recipe_for, is_nested=True), makers)
     view = capture.view(flat.outvars[output], k, MAX_DEPTH)
     for leaf, route in view.leaves(only_trained=False):
         atom = capture.atoms[leaf]

@@ -10,7 +10,7 @@ from jax.extend.core import primitives as p
 
 from jaxops._types import Atom, Eqn
 from jaxops.autodiff.row_wise import Rule
-from jaxops.autodiff.views import Source, Step, View, changes_memory
+from jaxops.autodiff.views import Recipe, Source, View, changes_memory
 from jaxops.jaxpr.row_axes import shape_of
 from jaxops.rows.indexing import PAD
 
@@ -29,7 +29,7 @@ class Capture:
     def __init__(self, rule: Rule, makers: Mapping[Atom, Eqn]):
         self.rule, self.makers = rule, makers
         self.atoms: dict[View, Atom] = {}
-        """What each view that has no step stands for."""
+        """What each view that has no recipe stands for."""
         self._made: dict[tuple[int, int], View] = {}
 
     def view(self, atom: Atom, row_axes: int, depth: int = _DEPTH_BESIDE) -> View:
@@ -48,11 +48,11 @@ class Capture:
         if not all(isinstance(x.aval, jax.core.ShapedArray) for x in eqn.invars):
             return None
         output = eqn.outvars.index(atom)
-        if not (step := self.rule(eqn, output, row_axes)):
+        if not (recipe := self.rule(eqn, output, row_axes)):
             return None
-        pairs = zip(eqn.invars, step.sources, strict=False)
+        pairs = zip(eqn.invars, recipe.sources, strict=False)
         operands = tuple(self.view(x, source.row_axes, depth - 1) for x, source in pairs)
-        view = View(shape_of(atom), row_axes, None, step, operands, (eqn,), output)
+        view = View(shape_of(atom), row_axes, None, recipe, operands, (eqn,), output)
         return None if view.has_too_many_routes else view
 
 
@@ -76,18 +76,18 @@ def _defer_output(
         return None
     shape = views[0].shape if is_box and views[0] else shape_of(result)
     for k in range(1, len(shape) + 1):
-        step = capture.rule(eqn, output, k) if _has_ids(result, k) else None
-        if step and (kept := _kept(eqn, step, views)):
+        recipe = capture.rule(eqn, output, k) if _has_ids(result, k) else None
+        if recipe and (kept := _kept(eqn, recipe, views)):
             operands = tuple(
                 view or capture.view(atom, source.row_axes)
-                for view, atom, source in zip(kept, eqn.invars, step.sources, strict=False)
+                for view, atom, source in zip(kept, eqn.invars, recipe.sources, strict=False)
             )
-            return View(shape, k, None, step, operands, eqns, output)
+            return View(shape, k, None, recipe, operands, eqns, output)
     return None
 
 
-def _kept(eqn: Eqn, step: Step, views: Sequence[View | None]) -> list[View | None] | None:
-    """The views whose rows are what the step reads. A frozen one may be made whole instead."""
+def _kept(eqn: Eqn, recipe: Recipe, views: Sequence[View | None]) -> list[View | None] | None:
+    """The views whose rows are what the recipe reads. A frozen one may be made whole instead."""
 
     def fits(view: View, source: Source) -> bool:
         # vmap repeats a table to select between the branches of a cond, which would list both.
@@ -95,7 +95,7 @@ def _kept(eqn: Eqn, step: Step, views: Sequence[View | None]) -> list[View | Non
             return False
         return source.row_axes > 0 and math.prod(view.shape[: source.row_axes]) == view.num_rows
 
-    pairs = list(zip(views, step.sources, strict=False))
+    pairs = list(zip(views, recipe.sources, strict=False))
     kept = [view if view and fits(view, source) else None for view, source in pairs]
     is_lost = (
         view and not view.is_frozen and view not in kept[i : i + 1]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jaxops._types import Eqn, Jaxpr
 from jaxops.autodiff import custom_jvp
 from jaxops.autodiff.rewrite import rewrite
-from jaxops.autodiff.rewritten import DenseUse, Program, TooManyRoutes
+from jaxops.autodiff.rewritten import DenseUse, Rewritten, TooManyRoutes
 from jaxops.autodiff.views import View
 from jaxops.jaxpr import jaxprs
 from jaxops.jaxpr.primitives import Trait, has
@@ -25,7 +25,7 @@ _TIED_SOFTMAX = (
 )
 
 
-def rewrite_loss(closed: Jaxpr, tables: Sequence[View], names: Sequence[str]) -> Program:
+def rewrite_loss(closed: Jaxpr, tables: Sequence[View], names: Sequence[str]) -> Rewritten:
     """The program for a jaxpr from the tables and other arrays, to a loss and other arrays.
 
     Raises:
@@ -40,7 +40,7 @@ def rewrite_loss(closed: Jaxpr, tables: Sequence[View], names: Sequence[str]) ->
     return program
 
 
-def _rewrite(closed: Jaxpr, tables: Sequence[View]) -> Program:
+def _rewrite(closed: Jaxpr, tables: Sequence[View]) -> Rewritten:
     by_position = {view.table: view for view in tables}
     live = [True] + [False] * (len(closed.out_avals) - 1)
     return rewrite(closed, [by_position.get(i) for i in range(len(closed.in_avals))], live)
@@ -78,7 +78,7 @@ def _line(eqns: Sequence[Eqn]) -> str:
     return next(filter(None, map(jaxprs.user_line, reversed(eqns))), "an unknown line")
 
 
-def _warn_of_stack(closed: Jaxpr, program: Program, table: View, name: str) -> None:
+def _warn_of_stack(closed: Jaxpr, program: Rewritten, table: View, name: str) -> None:
     row = table.row_shape
     # Rows that are short beside their table are ordinary ones, even if only parts are read.
     if not (len(row) > 1 or (row and row[0] > table.num_rows)):
@@ -96,7 +96,7 @@ def _warn_of_stack(closed: Jaxpr, program: Program, table: View, name: str) -> N
         )
 
 
-def _gradient_size(program: Program, table: View) -> int | None:
+def _gradient_size(program: Rewritten, table: View) -> int | None:
     """None if it is symbolic."""
     counts = (x.num_ids * math.prod(x.lengths) for x in program.sites if x.table is table)
     size = sum(counts) * math.prod(table.row_shape)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops import _boxes, _checks
-from jaxops._tree import Layout, check_row_axes, pick_row_axes, pick_tables
+from jaxops._tree import FlatTree, check_row_axes, pick_row_axes, pick_tables
 from jaxops._types import Array, Axes, Params, PyTree, RowAxesSpec, Rows, Scalar, Table, Tables
 from jaxops.autodiff.diagnosis import rewrite_loss
 from jaxops.autodiff.loss import (
@@ -47,12 +47,12 @@ def check_options(
 def differentiate(
     fun: Loss, params: Params, options: Options, returns_loss: bool
 ) -> tuple[tuple[Scalar, PyTree], PyTree]:
-    layout = Layout("params", params)
-    views, dense_at = _sort_leaves(layout, options)
-    tables = {view: jnp.asarray(_boxes.unboxed(layout.leaves[i])) for i, view in views.items()}
-    dense = [layout.leaves[i] for i in dense_at]
-    traced = trace_loss(fun, layout, list(views), dense_at)
-    names = [f"params{layout.paths[i]}" for i in views]
+    flat = FlatTree("params", params)
+    views, dense_at = _sort_leaves(flat, options)
+    tables = {view: jnp.asarray(_boxes.unboxed(flat.leaves[i])) for i, view in views.items()}
+    dense = [flat.leaves[i] for i in dense_at]
+    traced = trace_loss(fun, flat, list(views), dense_at)
+    names = [f"params{flat.paths[i]}" for i in views]
     program = rewrite_loss(traced.jaxpr, list(tables), names)
 
     def run(dense: list[Array], zeros: list[jax.Array]) -> tuple[jax.Array, tuple[list, list]]:
@@ -67,7 +67,7 @@ def differentiate(
     check_closures(traced, grad_fn, dense, zeros)
     (loss, (aux, ids)), (dense_grads, row_grads) = grad_fn(dense, zeros)
 
-    grads = replace([None] * len(layout.leaves), dense_at, dense_grads)
+    grads = replace([None] * len(flat.leaves), dense_at, dense_grads)
     parts: dict[View, list[Batch]] = {view: [] for view in tables}
     for site, listing, values in zip(program.sites, ids, row_grads, strict=True):
         parts[site.table].append(_site_gradient(site, listing, values, tables[site.table]))
@@ -89,18 +89,18 @@ def differentiate(
     for i, table, batch in zip(views, tables.values(), batches, strict=True):
         late_ids = batch.ids + late_zero(mesh.varying_axes(jax.typeof(batch.ids)))
         grads[i] = from_batch(batch.replace(ids=late_ids), table.shape, table.dtype)
-    return (loss, traced.rebuild_aux(aux)), layout.unflatten(grads)
+    return (loss, traced.rebuild_aux(aux)), flat.unflatten(grads)
 
 
-def _sort_leaves(layout: Layout, options: Options) -> tuple[dict[int, View], list[int]]:
+def _sort_leaves(flat: FlatTree, options: Options) -> tuple[dict[int, View], list[int]]:
     """The tables by their positions, and the positions of the other leaves that have a gradient."""
     views: dict[int, View] = {}
     dense_at = []
     is_table, row_axes = (
-        pick_tables(options.tables, layout),
-        pick_row_axes(options.row_axes, layout),
+        pick_tables(options.tables, flat),
+        pick_row_axes(options.row_axes, flat),
     )
-    for i, (path, leaf) in enumerate(zip(layout.paths, layout.leaves, strict=True)):
+    for i, (path, leaf) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
         refuse_reference(f"params{path}", leaf)
         if is_table[i]:
             table = _checks.param_like(f"the table params{path}", leaf)

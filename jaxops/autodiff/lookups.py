@@ -19,7 +19,7 @@ from jax.extend.core import primitives as p
 from jaxops._types import Eqn, Ids, Rows
 from jaxops.autodiff import gathers
 from jaxops.autodiff.reading import Reader, materialize
-from jaxops.autodiff.rewritten import Arrays, Operand, Outcome, Program
+from jaxops.autodiff.rewritten import Arrays, Operand, Outcome, Rewritten
 from jaxops.autodiff.views import View
 from jaxops.jaxpr import jaxprs
 from jaxops.rows.indexing import per_row
@@ -49,7 +49,7 @@ def rule(primitive: Primitive) -> Callable[[_Rule], _Rule]:
     return lambda function: _RULES.setdefault(primitive, function)
 
 
-def lookup(eqn: Eqn, view: View, is_live: bool) -> Program | None:
+def lookup(eqn: Eqn, view: View, is_live: bool) -> Rewritten | None:
     """The program for `eqn`, whose first operand is a table; None if it is no lookup."""
     if not (
         found := _RULES[eqn.primitive](eqn, view.row_axes) if eqn.primitive in _RULES else None
@@ -68,7 +68,7 @@ def lookup(eqn: Eqn, view: View, is_live: bool) -> Program | None:
             value = read.finish(rows)
         return [mesh.retype(value, result)], listed
 
-    return Program(run, [None], reader.sites)
+    return Rewritten(run, [None], reader.sites)
 
 
 @rule(p.gather_p)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 
 from jaxops import _boxes, _checks, _dtypes
-from jaxops._tree import Layout
+from jaxops._tree import FlatTree
 from jaxops._types import Array, Jaxpr, Leaf, PyTree, Scalar
 from jaxops.jaxpr import jaxprs
 from jaxops.jaxpr.primitives import Trait, has, has_tangent
@@ -40,20 +40,20 @@ class Traced(NamedTuple):
     """Whether a value is one of the tracers that the loss computed with."""
 
 
-def trace_loss(fun: Loss, layout: Layout, table_at: list[int], dense_at: list[int]) -> Traced:
+def trace_loss(fun: Loss, flat: FlatTree, table_at: list[int], dense_at: list[int]) -> Traced:
     aux: Leaf = None
     trace = None
     traced: list[int] = []
     inputs = table_at + dense_at
-    boxers = {i: _boxes.boxer(layout.leaves[i]) for i in table_at}
+    boxers = {i: _boxes.boxer(flat.leaves[i]) for i in table_at}
 
-    def flat(*values: Array) -> list[Array]:
+    def on_leaves(*values: Array) -> list[Array]:
         nonlocal aux, traced, trace
         trace = values[0]._trace
         boxed = [boxers[i](x) if i in boxers else x for i, x in zip(inputs, values, strict=True)]
-        leaves = replace(layout.leaves, inputs, boxed)
-        loss, result = fun(params := layout.unflatten(leaves))
-        aux = Layout("aux", result)
+        leaves = replace(flat.leaves, inputs, boxed)
+        loss, result = fun(params := flat.unflatten(leaves))
+        aux = FlatTree("aux", result)
         _warn_of_changes(params, [*leaves, *aux.leaves])
         traced = [
             i
@@ -64,8 +64,8 @@ def trace_loss(fun: Loss, layout: Layout, table_at: list[int], dense_at: list[in
         aux.leaves = replace(aux.leaves, traced, [None] * len(traced))
         return [loss, *outputs]
 
-    arrays = (_boxes.unboxed(layout.leaves[i]) for i in table_at)
-    jaxpr = jax.make_jaxpr(flat)(*arrays, *(layout.leaves[i] for i in dense_at))
+    arrays = (_boxes.unboxed(flat.leaves[i]) for i in table_at)
+    jaxpr = jax.make_jaxpr(on_leaves)(*arrays, *(flat.leaves[i] for i in dense_at))
     return Traced(
         jaxpr,
         lambda values: aux.unflatten(replace(aux.leaves, traced, values)),
@@ -99,7 +99,7 @@ def _within(closed: Jaxpr) -> Iterator[Jaxpr]:
 
 def _warn_of_changes(params: PyTree, kept: list[Leaf]) -> None:
     """`kept` has the leaves that were given, and those that are returned."""
-    now, known = Layout("params", params), set(map(id, kept))
+    now, known = FlatTree("params", params), set(map(id, kept))
     lost = [path for path, x in zip(now.paths, now.leaves, strict=True) if id(x) not in known]
     if lost:
         warnings.warn(

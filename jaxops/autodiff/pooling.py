@@ -9,12 +9,12 @@ import jax.numpy as jnp
 
 from jaxops._types import Array, Aval, Eqn, Ids, Rows, Table
 from jaxops.autodiff.reading import materialize
-from jaxops.autodiff.rewritten import Arrays, Listing, Operand, Outcome, Program, Site
+from jaxops.autodiff.rewritten import Arrays, Listing, Operand, Outcome, Rewritten, Site
 from jaxops.autodiff.views import Place, View, move
 from jaxops.rows.batch import from_operand
 from jaxops.rows.indexing import PAD, is_row
 from jaxops.rows.pool import pool
-from jaxops.rows.stacks import flat
+from jaxops.rows.stacks import with_one_row_axis
 from jaxops.sharding import mesh
 
 
@@ -40,7 +40,7 @@ def pooled_lookup(
     num_ids: int,
     num_bags: int,
     has_weights: bool,
-) -> Program:
+) -> Rewritten:
     """`plan` takes the operands after the table, which is a plain view."""
     result: Aval = eqn.outvars[0].aval
     axes = mesh.varying_axes(result)
@@ -48,7 +48,7 @@ def pooled_lookup(
 
     def run(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
         x = plan(*materialize(arrays, args[1:]))
-        rows, ids = flat(arrays[table], table.row_axes), _in_table(view, arrays, x.ids)
+        rows, ids = with_one_row_axis(arrays[table], table.row_axes), _in_table(view, arrays, x.ids)
         sums = pool(rows, ids, x.weights, x.bags, None if x.bags is None else num_bags)
         if x.dropped is not None:
             sums = sums + _discarded(rows, _in_table(view, arrays, x.dropped), x.weights)
@@ -59,7 +59,7 @@ def pooled_lookup(
         return [value.reshape(result.shape).astype(result.dtype)], [listing] if is_live else []
 
     site = Site(table, num_ids, axes, num_bags=num_bags, has_weights=has_weights)
-    return Program(run, [None], [site] if is_live else [])
+    return Rewritten(run, [None], [site] if is_live else [])
 
 
 def _discarded(table: Table, ids: Ids, weights: Array) -> Rows:
@@ -78,7 +78,7 @@ def _in_table(view: View, arrays: Arrays, ids: Ids) -> Ids:
     return ids if place is start else jnp.where(place.is_listed, place.ids, PAD).reshape(ids.shape)
 
 
-def pool_call(eqn: Eqn, view: View, is_live: bool) -> Program:
+def pool_call(eqn: Eqn, view: View, is_live: bool) -> Rewritten:
     """For the primitive that `embedding_bag` binds."""
     table, ids, _, weights = (atom.aval for atom in eqn.invars)
     is_ragged = eqn.params["num_bags"] is not None

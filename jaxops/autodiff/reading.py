@@ -77,7 +77,7 @@ def materialize(arrays: Arrays, values: Sequence[Operand]) -> list[Array]:
             return known[view]
         eqn = view.eqns[-1]
         with jaxprs.context_of(eqn):
-            if view.step and view.step.is_cut:  # XLA may copy a table that it has to slice.
+            if view.recipe and view.recipe.is_cut:  # XLA may copy a table that it has to slice.
                 result = eqn.outvars[view.output].aval
                 reader = Reader(view, view.num_rows, mesh.varying_axes(result), is_live=False)
                 known[view] = mesh.retype(reader.read_all(arrays, [])[0], result)

@@ -20,7 +20,7 @@ from jaxops.autodiff.rewritten import (
     DenseUse,
     Operand,
     Outcome,
-    Program,
+    Rewritten,
     TooManyRoutes,
     Views,
     split_by_site,
@@ -33,7 +33,7 @@ from jaxops.rows.pool import KERNEL as POOL
 from jaxops.sharding import mesh
 
 
-def rewrite(closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Program:
+def rewrite(closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Rewritten:
     """The program for a jaxpr whose inputs include the tables `views`.
 
     Raises:
@@ -56,7 +56,7 @@ class _Rewriter:
         self._callers: list[Eqn] = []
         self._made: dict[Hashable, list[View]] = {}
 
-    def __call__(self, closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Program:
+    def __call__(self, closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Rewritten:
         if pooled := with_bags(closed, views, self._plain_results, self._may_weigh):
             # The jaxpr as it was traced knows better which line of the user's is to blame.
             with contextlib.suppress(DenseUse):
@@ -77,7 +77,7 @@ class _Rewriter:
         elif trained:
             raise DenseUse(trained[0], operation, self._callers)
 
-    def _jaxpr(self, closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Program:
+    def _jaxpr(self, closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Rewritten:
         jaxpr, consts = jaxprs.open_jaxpr(closed)
         live = liveness.live_variables(jaxpr, live_outputs)
         known = dict(zip(jaxpr.invars, views, strict=True))
@@ -113,11 +113,11 @@ class _Rewriter:
 
             return jaxprs.evaluate(flat, args, apply), ids
 
-        return Program(run, views_of(jaxpr.outvars), [x for step in steps for x in step.sites])
+        return Rewritten(run, views_of(jaxpr.outvars), [x for step in steps for x in step.sites])
 
     def _equation(
         self, eqn: Eqn, views: Views, live: Sequence[bool], makers: Mapping[Atom, Eqn]
-    ) -> tuple[Program, list[Atom]]:
+    ) -> tuple[Rewritten, list[Atom]]:
         """Its program, and the arguments that this takes."""
         if rule := control_flow.rule_for(eqn):
             return rule(self, eqn, views, live), eqn.invars
@@ -127,7 +127,7 @@ class _Rewriter:
             return self(expanded, views, live), eqn.invars
         if views[0] and (program := lookup(eqn, views[0], any(live))):
             return program, eqn.invars
-        capture = Capture(custom_jvp.step_for, makers)
+        capture = Capture(custom_jvp.recipe_for, makers)
         results = defer(eqn, views, capture, self._callers[:-1])
         if results and self._can_be_read(results, live):
             if not capture.atoms:  # The branches of a cond may then return one and the same view.
@@ -143,7 +143,7 @@ class _Rewriter:
                 raise TooManyRoutes(view, jaxprs.name_of(view.eqns[-1]), self._callers)
         return not any(view.has_too_many_routes for view in results)
 
-    def _pooled(self, eqn: Eqn, view: View, views: Views, live: Sequence[bool]) -> Program | None:
+    def _pooled(self, eqn: Eqn, view: View, views: Views, live: Sequence[bool]) -> Rewritten | None:
         if eqn.primitive not in (bag_p, POOL.primitive):
             return None
         self.refuse(views[1:], liveness.live_operands(eqn, live)[1:], "embedding_bag")
@@ -157,7 +157,7 @@ class _Rewriter:
         return None
 
     def _is_read_at_once(self, view: View) -> bool:
-        is_cut = view.step is not None and view.step.is_cut
+        is_cut = view.recipe is not None and view.recipe.is_cut
         return is_cut and (view.num_rows <= 1 or bool(view.cuts & self.used_whole))
 
     def _plain_results(self, eqn: Eqn, view: View) -> list[View | None]:
@@ -165,12 +165,12 @@ class _Rewriter:
         views = [view, *[None] * (len(eqn.invars) - 1)]
         if lookup(eqn, view, is_live=False):
             return []
-        results = defer(eqn, views, Capture(row_wise.step_for, {})) or []
+        results = defer(eqn, views, Capture(row_wise.recipe_for, {})) or []
         return [x if x.is_plain and not self._is_read_at_once(x) else None for x in results]
 
     def _waiting(
         self, eqn: Eqn, results: list[View], beside: list[View], live: Sequence[bool]
-    ) -> Program:
+    ) -> Rewritten:
         """The program that keeps the arrays `beside` for the views, and reads the cuts that ask."""
         types = [var.aval for var in eqn.outvars]
         readers = {
@@ -190,11 +190,11 @@ class _Rewriter:
             return values, ids
 
         views = [None if i in readers else view for i, view in enumerate(results)]
-        return Program(run, views, [site for reader in readers.values() for site in reader.sites])
+        return Rewritten(run, views, [site for reader in readers.values() for site in reader.sites])
 
 
-def _as_it_is(eqn: Eqn) -> Program:
-    return Program(
+def _as_it_is(eqn: Eqn) -> Rewritten:
+    return Rewritten(
         lambda arrays, args, zeros: (jaxprs.bind(eqn, materialize(arrays, args)), []),
         [None] * len(eqn.outvars),
     )

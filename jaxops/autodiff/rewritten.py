@@ -25,7 +25,7 @@ class Listing(NamedTuple):
 
 Views: TypeAlias = Sequence[View | None]
 Arrays: TypeAlias = dict[View, Array]
-"""The value of each view that has no step. A program adds those that its own views read."""
+"""The value of each view that has no recipe. A program adds those that its own views read."""
 Operand: TypeAlias = Array | View
 Outcome: TypeAlias = tuple[list[Operand], list[Listing]]
 """A program's results, and what each of its sites lists."""
@@ -68,7 +68,7 @@ class Site(NamedTuple):
         return mesh.vary(filled, self.varying_axes)
 
 
-class Program(NamedTuple):
+class Rewritten(NamedTuple):
     """A rewritten jaxpr or equation."""
 
     run: Callable[[Arrays, Sequence[Operand], Sequence[Rows]], Outcome]
@@ -89,7 +89,7 @@ class TooManyRoutes(DenseUse):
     """Work before a lookup makes each of its rows from too many of the table's."""
 
 
-def split_by_site(programs: Sequence[Program], zeros: Sequence[Rows]) -> list[list[Rows]]:
+def split_by_site(programs: Sequence[Rewritten], zeros: Sequence[Rows]) -> list[list[Rows]]:
     """Deals one value a site out to the programs that own the sites."""
     remaining = iter(zeros)
     return [[next(remaining) for _ in program.sites] for program in programs]

@@ -1,7 +1,7 @@
 """Rules for the operations that can wait for a lookup, because they treat each row on its own.
 
 A rule is given an equation, one of its outputs, and how many leading axes of that output make up a
-row's id. It returns a `Step`, or None if those rows cannot be had apart from the others.
+row's id. It returns a `Recipe`, or None if those rows cannot be had apart from the others.
 """
 
 import functools
@@ -19,7 +19,7 @@ from jax.extend.core import primitives as p
 from jaxops import _dtypes
 from jaxops._types import Array, Eqn, Ids, Rows, Shape
 from jaxops.autodiff import gathers
-from jaxops.autodiff.views import Source, Step
+from jaxops.autodiff.views import Recipe, Source
 from jaxops.jaxpr import jaxprs
 from jaxops.jaxpr.parameters import is_understood, reorders_axes
 from jaxops.jaxpr.primitives import IDENTITIES, Trait, has
@@ -28,12 +28,12 @@ from jaxops.rows.indexing import per_row
 from jaxops.rows.stacks import ravel, unravel
 from jaxops.sharding import mesh
 
-Rule = Callable[[Eqn, int, int], Step | None]
+Rule = Callable[[Eqn, int, int], Recipe | None]
 _RULES: dict[Primitive | str, Rule] = {}
 _WHOLE = Source(0)
 
 
-def step_for(eqn: Eqn, output: int, k: int) -> Step | None:
+def recipe_for(eqn: Eqn, output: int, k: int) -> Recipe | None:
     """The `Rule` for any equation. `k` is the number of row axes."""
     if has(eqn, Trait.KEEPS_VALUES):
         return _same_values(eqn, k) if len(eqn.outvars) == 1 else None
@@ -68,7 +68,7 @@ def _shapes(eqn: Eqn, output: int) -> tuple[Shape, Shape]:
     return shape_of(eqn.invars[0]), shape_of(eqn.outvars[output])
 
 
-def _replayed(eqn: Eqn, output: int, k: int, sources: Sequence[Source], **changes: Array) -> Step:
+def _replayed(eqn: Eqn, output: int, k: int, sources: Sequence[Source], **changes: Array) -> Recipe:
     """The operation itself, on rows that are given their rank again."""
 
     def combine(ids: Ids, *operands: Array) -> Rows:
@@ -80,7 +80,7 @@ def _replayed(eqn: Eqn, output: int, k: int, sources: Sequence[Source], **change
         result = lax.squeeze(jaxprs.bind(eqn, args, **changes)[output], range(1, k))
         return jnp.broadcast_to(result, (*ids.shape, *result.shape[1:]))
 
-    return Step(sources, combine)
+    return Recipe(sources, combine)
 
 
 def _moved(result: Shape, operand: Shape, to_operand: Callable[..., Sequence[Array]]) -> Source:
@@ -105,26 +105,26 @@ def _spread(result: Shape, operand: Shape, axes: Sequence[int]) -> Source:
     return _moved(result, operand, lambda at, *_: [at[i] if n > 1 else 0 for i, n in pairs])
 
 
-def _same_values(eqn: Eqn, k: int) -> Step | None:
+def _same_values(eqn: Eqn, k: int) -> Recipe | None:
     if eqn.primitive is p.convert_element_type_p:
         if not is_understood(eqn):
             return None
         old, new = eqn.invars[0].aval.dtype, eqn.params["new_dtype"]
         is_exact = new in (old, _dtypes.wide(old))
-        return Step([Source(k)], lambda ids, x: lax.convert_element_type(x, new), is_exact)
+        return Recipe([Source(k)], lambda ids, x: lax.convert_element_type(x, new), is_exact)
     if eqn.primitive is p.stop_gradient_p:
-        return Step([Source(k)], lambda ids, x: lax.stop_gradient(x))
-    return Step([Source(k)], lambda ids, x: x, keeps_rows=eqn.primitive is not p.device_put_p)
+        return Recipe([Source(k)], lambda ids, x: lax.stop_gradient(x))
+    return Recipe([Source(k)], lambda ids, x: x, keeps_rows=eqn.primitive is not p.device_put_p)
 
 
-def _elementwise(eqn: Eqn, output: int, k: int) -> Step | None:
+def _elementwise(eqn: Eqn, output: int, k: int) -> Recipe | None:
     result, shapes = shape_of(eqn.outvars[output]), list(map(shape_of, eqn.invars))
     if len(eqn.outvars) > 1 or any(len(shape) not in (0, len(result)) for shape in shapes):
         return None
     return _replayed(eqn, output, k, [_spread(result[:k], x[:k], range(k)) for x in shapes])
 
 
-def _along_columns(eqn: Eqn, output: int, k: int) -> Step | None:
+def _along_columns(eqn: Eqn, output: int, k: int) -> Recipe | None:
     rank = max(len(shape_of(x)) for x in (*eqn.invars, *eqn.outvars))
     if min(named_axes(eqn, rank), default=k) < k:
         return None
@@ -132,16 +132,16 @@ def _along_columns(eqn: Eqn, output: int, k: int) -> Step | None:
 
 
 @_rule(p.reshape_p, p.squeeze_p)
-def _reshape(eqn: Eqn, output: int, k: int) -> Step | None:
+def _reshape(eqn: Eqn, output: int, k: int) -> Recipe | None:
     old, new = _shapes(eqn, output)
     own = [i for i in range(1, len(old) + 1) if math.prod(old[:i]) == math.prod(new[:k])]
     if not own:
         return None
-    return Step([Source(own[0])], lambda ids, x: x.reshape(*ids.shape, *new[k:]), keeps_rows=True)
+    return Recipe([Source(own[0])], lambda ids, x: x.reshape(*ids.shape, *new[k:]), keeps_rows=True)
 
 
 @_rule(p.broadcast_in_dim_p)
-def _broadcast(eqn: Eqn, output: int, k: int) -> Step | None:
+def _broadcast(eqn: Eqn, output: int, k: int) -> Recipe | None:
     (old, new), axes = _shapes(eqn, output), eqn.params["broadcast_dimensions"]
     own = sum(axis < k for axis in axes)
     if any(axis >= k for axis in axes[:own]):
@@ -154,22 +154,22 @@ def _broadcast(eqn: Eqn, output: int, k: int) -> Step | None:
         return lax.broadcast_in_dim(rows, (*ids.shape, *new[k:]), (0, *columns))
 
     is_reshape = math.prod(old) == math.prod(new) and not reorders_axes(eqn)
-    return Step([source], combine, keeps_rows=is_reshape and source == Source(own))
+    return Recipe([source], combine, keeps_rows=is_reshape and source == Source(own))
 
 
 @_rule(p.transpose_p)
-def _transpose(eqn: Eqn, output: int, k: int) -> Step | None:
+def _transpose(eqn: Eqn, output: int, k: int) -> Recipe | None:
     (old, new), order = _shapes(eqn, output), eqn.params["permutation"]
     if max(order[:k]) >= k:
         return None
     source = _moved(new[:k], old[:k], lambda at: [at[order.index(i)] for i in range(k)])
     columns = (0, *(axis - k + 1 for axis in order[k:]))
     sources = [Source(k) if sorted(order[:k]) == list(order[:k]) else source]
-    return Step(sources, lambda ids, x: x.transpose(columns), columns == tuple(sorted(columns)))
+    return Recipe(sources, lambda ids, x: x.transpose(columns), columns == tuple(sorted(columns)))
 
 
 @_rule(p.iota_p)
-def _iota(eqn: Eqn, output: int, k: int) -> Step | None:
+def _iota(eqn: Eqn, output: int, k: int) -> Recipe | None:
     result, axis = eqn.outvars[0].aval, eqn.params["dimension"]
 
     def combine(ids: Ids) -> Rows:
@@ -177,12 +177,12 @@ def _iota(eqn: Eqn, output: int, k: int) -> Step | None:
         position = lax.expand_dims(position, range(1, result.ndim - k + 1))
         return jnp.broadcast_to(position, (*ids.shape, *result.shape[k:]))
 
-    return Step([], combine) if axis < k else None
+    return Recipe([], combine) if axis < k else None
 
 
 def _window(
     old: Shape, new: Shape, k: int, strides: Shape, starts: Callable[..., Sequence[Array]], n: int
-) -> Step:
+) -> Recipe:
     """A block of the operand. `starts` takes the `n` other operands."""
 
     def to_operand(at: Sequence[Array], *wholes: Array) -> list[Array]:
@@ -200,18 +200,18 @@ def _window(
     if n == 0 and strides[0] == 1 and old[1:k] == new[1:k]:
         source = source._replace(shift=starts()[0] * math.prod(old[1:k]))
     is_cut = gathers.picks_rows(new[k - 1], old[k - 1])
-    return Step([source, *[_WHOLE] * n], combine, old[k:] == new[k:], is_cut)
+    return Recipe([source, *[_WHOLE] * n], combine, old[k:] == new[k:], is_cut)
 
 
 @_rule(p.slice_p)
-def _slice(eqn: Eqn, output: int, k: int) -> Step | None:
+def _slice(eqn: Eqn, output: int, k: int) -> Recipe | None:
     old, new = _shapes(eqn, output)
     strides = eqn.params["strides"] or (1,) * len(old)
     return _window(old, new, k, strides, lambda: eqn.params["start_indices"], 0)
 
 
 @_rule(p.dynamic_slice_p)
-def _dynamic_slice(eqn: Eqn, output: int, k: int) -> Step | None:
+def _dynamic_slice(eqn: Eqn, output: int, k: int) -> Recipe | None:
     old, new = _shapes(eqn, output)
 
     def starts(*given: Array) -> list[Array]:
@@ -222,7 +222,7 @@ def _dynamic_slice(eqn: Eqn, output: int, k: int) -> Step | None:
 
 
 @_rule("split", "unstack")
-def _part(eqn: Eqn, output: int, k: int) -> Step | None:
+def _part(eqn: Eqn, output: int, k: int) -> Recipe | None:
     (old, new), axis = _shapes(eqn, output), eqn.params["axis"]
     if axis >= k:
         return _along_columns(eqn, output, k)
@@ -239,7 +239,7 @@ def _placed(result: Shape, operand: Shape, offsets: Sequence[int]) -> Source:
 
 
 @_rule(p.concatenate_p, "stack")
-def _join(eqn: Eqn, output: int, k: int) -> Step | None:
+def _join(eqn: Eqn, output: int, k: int) -> Recipe | None:
     new, (axis,) = _shapes(eqn, output)[1], named_axes(eqn, len(shape_of(eqn.outvars[0])))
     is_stack = eqn.primitive is not p.concatenate_p
     if axis >= k:
@@ -260,11 +260,11 @@ def _join(eqn: Eqn, output: int, k: int) -> Step | None:
             rows = jnp.where(per_row(position >= start, rows), other, rows)
         return rows
 
-    return Step(list(map(source, starts, sizes)), combine)
+    return Recipe(list(map(source, starts, sizes)), combine)
 
 
 @_rule(p.pad_p)
-def _pad(eqn: Eqn, output: int, k: int) -> Step | None:
+def _pad(eqn: Eqn, output: int, k: int) -> Recipe | None:
     (old, new), widths = _shapes(eqn, output), eqn.params["padding_config"]
     if any(between for _, _, between in widths[:k]):
         return None
@@ -275,11 +275,11 @@ def _pad(eqn: Eqn, output: int, k: int) -> Step | None:
         rows = lax.pad(rows, fill, [(0, 0, 0), *widths[k:]])
         return jnp.where(per_row(jnp.asarray(source.move(ids)[1]), rows), rows, fill)
 
-    return Step([source, _WHOLE], combine)
+    return Recipe([source, _WHOLE], combine)
 
 
 @_rule(p.dot_general_p)
-def _product(eqn: Eqn, output: int, k: int) -> Step | None:
+def _product(eqn: Eqn, output: int, k: int) -> Recipe | None:
     (summed, _), paired = eqn.params["dimension_numbers"]
     changes = {"out_sharding": None}
     if all(tuple(axes[:k]) == tuple(range(k)) for axes in paired):
@@ -290,7 +290,7 @@ def _product(eqn: Eqn, output: int, k: int) -> Step | None:
 
 
 @_rule(p.gather_p)
-def _gather(eqn: Eqn, output: int, k: int) -> Step | None:
+def _gather(eqn: Eqn, output: int, k: int) -> Recipe | None:
     """One that picks columns, or whole tables of a stack."""
     (old, new), sizes = _shapes(eqn, output), eqn.params["slice_sizes"]
     window, own = gathers.window_axes(eqn), len(old) - len(new) + k
@@ -299,10 +299,10 @@ def _gather(eqn: Eqn, output: int, k: int) -> Step | None:
 
         def columns(ids: Ids, rows: Rows, indices: Array) -> Rows:
             changes = {"slice_sizes": (*ids.shape, *[1] * (k - 1), *sizes[k:])}
-            step = _replayed(eqn, output, k, [Source(k), _WHOLE], **changes)
-            return step.combine(ids, rows, indices)
+            recipe = _replayed(eqn, output, k, [Source(k), _WHOLE], **changes)
+            return recipe.combine(ids, rows, indices)
 
-        return Step([Source(k), _WHOLE], columns)
+        return Recipe([Source(k), _WHOLE], columns)
     has_whole_rows = all(window.get(i) == i - k + own for i in range(k, len(new)))
     if own < 1 or not has_whole_rows or sizes[own:] != old[own:] or not gathers.is_known(eqn):
         return None
@@ -323,4 +323,4 @@ def _gather(eqn: Eqn, output: int, k: int) -> Step | None:
         is_inside = locate(ids, indices)[1]
         return gathers.filled(eqn, gathers.dropping_gradient(eqn, rows, is_inside), is_inside)
 
-    return Step([Source(own, move), _WHOLE], combine)
+    return Recipe([Source(own, move), _WHOLE], combine)

@@ -28,7 +28,7 @@ class Source(NamedTuple):
     """The number that `move` adds to each id, if that is all that it does."""
 
 
-class Step(NamedTuple):
+class Recipe(NamedTuple):
     """How to get some rows of an operation's result."""
 
     sources: Sequence[Source]
@@ -54,12 +54,12 @@ _MAX_ROUTES = 256
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class View:
-    """An array that is never made whole. Without a step, it is a table, or an array beside one."""
+    """An array that is never made whole. Without a recipe, it is a table, or an array beside one."""
 
     shape: Shape
     row_axes: int
     table: int | None = None
-    step: Step | None = None
+    recipe: Recipe | None = None
     operands: tuple["View", ...] = ()
     eqns: tuple[Eqn, ...] = ()
     """The calls around the operation, and last, the operation."""
@@ -82,7 +82,7 @@ class View:
     @functools.cached_property
     def trained(self) -> dict[int, "View"]:
         """The operands, by position, through which a gradient reaches a table."""
-        if not self.step or not has_tangent(self.eqns[-1].outvars[self.output].aval):
+        if not self.recipe or not has_tangent(self.eqns[-1].outvars[self.output].aval):
             return {}
         outputs = [i == self.output for i in range(len(self.eqns[-1].outvars))]
         live = liveness.live_operands(self.eqns[-1], outputs)
@@ -95,14 +95,14 @@ class View:
     @property
     def is_plain(self) -> bool:
         """Whether its rows are those of one table."""
-        if self.step is None:
+        if self.recipe is None:
             return self.table is not None
-        return self.step.keeps_rows and self.operands[0].is_plain
+        return self.recipe.keeps_rows and self.operands[0].is_plain
 
     @functools.cached_property
     def cuts(self) -> frozenset[Hashable]:
         """Names for the last cut on each way that a gradient takes to a table."""
-        if self.step and self.step.is_cut and self.trained:
+        if self.recipe and self.recipe.is_cut and self.trained:
             eqn = self.eqns[-1]
             name = self.history()[0].table, eqn.primitive, repr(eqn.params), self.output
             return frozenset([name])
@@ -135,7 +135,7 @@ class View:
         return frozenset([self]).union(*(x._parts for x in self.operands))
 
     def _leaves_through(self, operands: Iterable[int], only_trained: bool) -> _Leaves:
-        if self.step is None:
+        if self.recipe is None:
             return ((self, ()),)
         found = (
             (leaf, _joined(_leg(self, i), route))
@@ -147,8 +147,8 @@ class View:
 
 def _leg(view: View, operand: int) -> Route:
     """The route from a view to one of its operands."""
-    assert view.step is not None
-    source = view.step.sources[operand]
+    assert view.recipe is not None
+    source = view.recipe.sources[operand]
     if source.move is None or source.shift == 0:
         return ()
     return ((view, operand),) if source.shift is None else (source.shift,)
@@ -172,14 +172,14 @@ class Place(NamedTuple):
 
 
 def rows_of(view: View, place: Place, read: Callable[[View, Place], Rows]) -> Rows:
-    """Does the view's work on some rows. `read` gives those of a view that has no step."""
+    """Does the view's work on some rows. `read` gives those of a view that has no recipe."""
     known: dict[tuple[View, Route], Rows] = {}
     count = place.ids.shape[0]
 
     def rows(view: View, place: Place) -> Rows:
         if (view, place.route) in known:
             return known[view, place.route]
-        if view.step is None:
+        if view.recipe is None:
             result = read(view, place)
         else:
             wholes = {i: read(x, place) for i, x in enumerate(view.operands) if not x.row_axes}
@@ -190,9 +190,11 @@ def rows_of(view: View, place: Place, read: Callable[[View, Place], Rows]) -> Ro
                     rows(x, move(view, i, place, list(wholes.values()))),
                     (count, *x.shape[source.row_axes :]),
                 )
-                for i, (x, source) in enumerate(zip(view.operands, view.step.sources, strict=True))
+                for i, (x, source) in enumerate(
+                    zip(view.operands, view.recipe.sources, strict=True)
+                )
             ]
-            result = view.step.combine(place.ids, *operands)
+            result = view.recipe.combine(place.ids, *operands)
         known[view, place.route] = result
         return result
 
@@ -201,10 +203,10 @@ def rows_of(view: View, place: Place, read: Callable[[View, Place], Rows]) -> Ro
 
 def move(view: View, operand: int, place: Place, wholes: Sequence[jax.Array]) -> Place:
     """The rows of an operand that go into those of the view at `place`."""
-    assert view.step is not None
+    assert view.recipe is not None
     if changes_memory(view.eqns[-1]):
         place = place._replace(transfers=(view.eqns[-1], *place.transfers))
-    if not (to_operand := view.step.sources[operand].move):
+    if not (to_operand := view.recipe.sources[operand].move):
         return place
     ids, is_used = to_operand(place.ids, *wholes)
     route = _joined(place.route, _leg(view, operand))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxops._types import Aval
-from jaxops.engine.vector_program import Op, Program
+from jaxops.engine.vector_program import Op, VectorProgram
 
 _NO_REGISTER = -1
 _PER_ROW_FLAG = 32
@@ -22,13 +22,13 @@ class _Extent(enum.IntEnum):
     PER_VALUE = 2
 
 
-class _Step(NamedTuple):
+class _MachineOp(NamedTuple):
     op: int
     sources: tuple[int, ...]
     is_per_row: bool
 
 
-def encode(program: Program, inputs: Sequence[Aval]) -> list[int]:
+def encode(program: VectorProgram, inputs: Sequence[Aval]) -> list[int]:
     """`inputs` are the types of the gradient, the tables and the operands.
 
     The machine holds each result for the next instruction to start from, so a value gets a register
@@ -64,24 +64,26 @@ def encode(program: Program, inputs: Sequence[Aval]) -> list[int]:
     return [program.num_tables, num_registers, len(steps), *code]
 
 
-def _lay_out(program: Program, inputs: Sequence[Aval]) -> tuple[list[_Step], list[tuple[int, int]]]:
+def _lay_out(
+    program: VectorProgram, inputs: Sequence[Aval]
+) -> tuple[list[_MachineOp], list[tuple[int, int]]]:
     """The steps and outputs, with arithmetic on one value a row done once for each row."""
     widths = [math.prod(x.shape[1:]) for x in inputs]
     extents = [_Extent.PER_ROW if x < widths[0] else _Extent.PER_VALUE for x in widths]
     for i in range(1 + program.num_tables, program.num_inputs):
         if math.prod(inputs[i].shape) == 1:
             extents[i] = _Extent.UNIFORM
-    steps: list[_Step] = []
+    steps: list[_MachineOp] = []
     numbers, spread = list(range(program.num_inputs)), dict[int, int]()
 
-    def emit(step: _Step, extent: _Extent) -> int:
+    def emit(step: _MachineOp, extent: _Extent) -> int:
         steps.append(step)
         extents.append(extent)
         return len(extents) - 1
 
     def per_value(i: int) -> int:
         if extents[i] == _Extent.PER_ROW and i not in spread:
-            spread[i] = emit(_Step(_SPREAD, (i,), False), _Extent.PER_VALUE)
+            spread[i] = emit(_MachineOp(_SPREAD, (i,), False), _Extent.PER_VALUE)
         return spread.get(i, i)
 
     for op, named in program.instructions:
@@ -89,7 +91,7 @@ def _lay_out(program: Program, inputs: Sequence[Aval]) -> tuple[list[_Step], lis
         extent = _Extent.PER_VALUE if op is Op.ROW_SUM else max(extents[i] for i in sources)
         if extent == _Extent.PER_VALUE:
             sources = tuple(map(per_value, sources))
-        step = _Step(op, sources, extent == _Extent.PER_ROW)
+        step = _MachineOp(op, sources, extent == _Extent.PER_ROW)
         numbers.append(emit(step, _Extent.PER_ROW if op is Op.ROW_SUM else extent))
     outputs = [
         (table, numbers[i] if extents[1 + table] == _Extent.PER_ROW else per_value(numbers[i]))

@@ -14,7 +14,7 @@ from jax.extend.core import primitives as p
 
 from jaxops._types import Shape
 from jaxops.backends.kernel import FLOATS
-from jaxops.engine.vector_program import Instruction, Op, Program
+from jaxops.engine.vector_program import Instruction, Op, VectorProgram
 from jaxops.jaxpr.graph import Node, Step
 from jaxops.jaxpr.parameters import is_understood, reorders_axes
 
@@ -74,7 +74,7 @@ _ROUNDINGS = {jnp.dtype(jnp.bfloat16): Op.ROUND_BFLOAT16, jnp.dtype(jnp.float16)
 
 
 class Fusion(NamedTuple):
-    program: Program
+    program: VectorProgram
     tables: list[str]
     """The names of the program's tables."""
     operands: list[Node]
@@ -142,7 +142,7 @@ def fuse(
         (i, writer.stored(stores[name])) for i, name in enumerate(names) if name in stores
     )
     returned = (writer.stored(update), update.aval.dtype) if update else None
-    program = Program(len(names), len(operands), tuple(writer.instructions), stored, returned)
+    program = VectorProgram(len(names), len(operands), tuple(writer.instructions), stored, returned)
     return Fusion(program, names, operands)
 
 

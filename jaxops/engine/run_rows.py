@@ -11,7 +11,7 @@ from jaxops._types import Array, Aval, Ids, PyTree, Rows, Table
 from jaxops.backends.after import after
 from jaxops.backends.kernel import Kernel, holds_floats
 from jaxops.engine.encode import encode
-from jaxops.engine.vector_program import Program, run
+from jaxops.engine.vector_program import VectorProgram, run
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD, gather, per_row
 from jaxops.rows.merge import merge, row_types
@@ -26,7 +26,7 @@ _NUM_BATCH_ARGS = 4
 
 
 def run_on_rows(
-    program: Program,
+    program: VectorProgram,
     batch: Batch,
     tables: Sequence[Table],
     operands: Sequence[jax.Array],
@@ -45,7 +45,7 @@ def run_on_rows(
 
 def _after_merging(update: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
     def run(
-        *args: Array, program: Program, num_rows: int | None, is_merged: bool, row_axes: int
+        *args: Array, program: VectorProgram, num_rows: int | None, is_merged: bool, row_axes: int
     ) -> list[Array]:
         batch = Batch.of(*args[:_NUM_BATCH_ARGS])
         ids, values = (batch.ids, batch.rows()) if is_merged else merge(batch, num_rows)
@@ -55,7 +55,7 @@ def _after_merging(update: Callable[..., list[jax.Array]]) -> Callable[..., list
 
 
 def _at_once(
-    program: Program, row_axes: int, ids: Ids, values: Rows, *arrays: jax.Array
+    program: VectorProgram, row_axes: int, ids: Ids, values: Rows, *arrays: jax.Array
 ) -> list[jax.Array]:
     tables, operands = arrays[: program.num_tables], arrays[program.num_tables :]
     early = {
@@ -87,7 +87,7 @@ def _at_once(
 
 
 def _in_chunks(
-    program: Program, row_axes: int, ids: Ids, values: Rows, *arrays: jax.Array
+    program: VectorProgram, row_axes: int, ids: Ids, values: Rows, *arrays: jax.Array
 ) -> list[jax.Array]:
     length, chunk = ids.shape[0], max(_CHUNK_VALUES // max(math.prod(values.shape[1:]), 1), 2)
     if jax.export.is_symbolic_dim(length) or length <= 2 * chunk or mesh.is_on_mesh(values):
@@ -121,7 +121,13 @@ def _in_chunks(
 
 
 def _result_types(
-    ids: Aval, bags: Aval, weights: Aval, values: Aval, *arrays: Aval, program: Program, **_: object
+    ids: Aval,
+    bags: Aval,
+    weights: Aval,
+    values: Aval,
+    *arrays: Aval,
+    program: VectorProgram,
+    **_: object,
 ) -> list[Aval]:
     types = [ids, *(arrays[table] for table, _ in program.stores)]
     if program.update:
@@ -130,7 +136,7 @@ def _result_types(
 
 
 def _settings(
-    *avals: Aval, program: Program, num_rows: int | None, is_merged: bool, row_axes: int
+    *avals: Aval, program: VectorProgram, num_rows: int | None, is_merged: bool, row_axes: int
 ) -> list[int]:
     inputs = list(avals[_NUM_BATCH_ARGS - 1 :])
     for i in range(1, 1 + program.num_tables):

@@ -8,24 +8,27 @@ import jax
 from jaxops._types import Aval
 from jaxops.backends.kernel import Kernel, holds_floats
 from jaxops.engine.encode import encode
-from jaxops.engine.vector_program import Program, run
+from jaxops.engine.vector_program import VectorProgram, run
 
 # Smaller arrays stay in the cache between XLA's passes, and XLA can fuse their neighbours in.
 _MIN_VALUES = 2**15
 
 
 def run_on_whole(
-    program: Program, grad: jax.Array, arrays: Sequence[jax.Array], operands: Sequence[jax.Array]
+    program: VectorProgram,
+    grad: jax.Array,
+    arrays: Sequence[jax.Array],
+    operands: Sequence[jax.Array],
 ) -> list[jax.Array]:
     """The array for each store of an elementwise program that has no update."""
     return _KERNEL(grad, *arrays, *operands, program=program)
 
 
-def _reference(grad: jax.Array, *arrays: jax.Array, program: Program) -> list[jax.Array]:
+def _reference(grad: jax.Array, *arrays: jax.Array, program: VectorProgram) -> list[jax.Array]:
     return run(program, grad, arrays[: program.num_tables], arrays[program.num_tables :])[0]
 
 
-def _result_types(grad: Aval, *arrays: Aval, program: Program) -> list[Aval]:
+def _result_types(grad: Aval, *arrays: Aval, program: VectorProgram) -> list[Aval]:
     return [arrays[table].update(weak_type=False) for table, _ in program.stores]
 
 

@@ -78,7 +78,7 @@ class Change(NamedTuple):
     update: Rows | None = None
 
 
-class Done(NamedTuple):
+class Updated(NamedTuple):
     """The job's arrays, and its update, which is merged. Its values are None if there is none."""
 
     tables: dict[str, Table]
@@ -89,7 +89,7 @@ Rule = Callable[[list[Touched]], tuple[list[Change], PyTree]]
 """Also returns anything else that it computes. Padding must not reach that, or the real rows."""
 
 
-def update_rows(rule: Rule, jobs: Sequence[Job]) -> tuple[list[Done], PyTree]:
+def update_rows(rule: Rule, jobs: Sequence[Job]) -> tuple[list[Updated], PyTree]:
     """Runs the rule on the listed rows, each listed once. Passes the rule's second result on."""
     for table in (x for job in jobs for x in job.tables.values()):
         _checks.on_device("a table, or a slot of its optimizer,", table)
@@ -109,7 +109,7 @@ def update_rows(rule: Rule, jobs: Sequence[Job]) -> tuple[list[Done], PyTree]:
 
 def _update_rows(
     rule: Rule, jobs: Sequence[Job], splits: Sequence[Split | None]
-) -> tuple[list[Done], PyTree]:
+) -> tuple[list[Updated], PyTree]:
     lengths, jobs = [job.grad.ids.shape[0] for job in jobs], list(map(_lengthened, jobs))
     merged = [
         merge_apart(job.grad, job.num_rows, split) if split else merge(job.grad, job.num_rows)
@@ -122,19 +122,19 @@ def _update_rows(
     plans = [_plan(*pair, can_fuse) for pair in zip(graph.argument, changes, strict=True)]
     values = graph.run([*jax.tree.leaves(rest), *(node for plan in plans for node in plan.needs)])
 
-    def finish(job: Job, merged: Merged, plan: _Plan, length: int) -> Done:
+    def finish(job: Job, merged: Merged, plan: _Plan, length: int) -> Updated:
         ids, tables, update = _write(job, merged, plan, values)
         rows: Array = None if update is None else _cut(update, length)
         is_merged = job.num_rows is not None
-        return Done(job.tables | tables, Batch(_cut(ids, length), rows, is_merged=is_merged))
+        return Updated(job.tables | tables, Batch(_cut(ids, length), rows, is_merged=is_merged))
 
     return list(map(finish, jobs, merged, plans, lengths)), jax.tree.map(values.get, rest)
 
 
-def update_table(rule: Callable[[Rows, dict[str, Rows]], Change], job: Job) -> Done:
+def update_table(rule: Callable[[Rows, dict[str, Rows]], Change], job: Job) -> Updated:
     """`update_rows` for one job, and a rule that treats each row on its own."""
-    (done,), _ = update_rows(lambda seen: ([rule(seen[0].grad, seen[0].rows)], None), [job])
-    return done
+    (updated,), _ = update_rows(lambda seen: ([rule(seen[0].grad, seen[0].rows)], None), [job])
+    return updated
 
 
 def update_whole(

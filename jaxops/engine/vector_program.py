@@ -46,7 +46,7 @@ class Instruction(NamedTuple):
     sources: tuple[int, ...]
 
 
-class Program(NamedTuple):
+class VectorProgram(NamedTuple):
     """Values are numbered: the gradient, the tables, the operands, then each instruction's result.
 
     A table or an operand may have one value a row. An operand may be a scalar, or one row for all.
@@ -101,7 +101,7 @@ _MEANINGS: dict[Op, Callable[..., jax.Array]] = {
 
 
 def run(
-    program: Program,
+    program: VectorProgram,
     grad: Rows,
     rows: Sequence[Rows],
     operands: Sequence[jax.Array],

@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import mapped_aval
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import Layout
+from jaxops._tree import FlatTree
 from jaxops._types import Array, Aval, Gradient, Ids, Jaxpr, Leaf, PyTree, Rows, TreeDef
 from jaxops.jaxpr.closures import are_identical, trace_open
 from jaxops.jaxpr.wide_tangent import wide_tangent
@@ -75,20 +75,20 @@ def _compiled(fn: object, jaxpr: Jaxpr, treedef: TreeDef) -> Callable[..., PyTre
 
 
 def _check_xs(xs: PyTree) -> PyTree:
-    layout = Layout("xs", xs)
-    if not layout.leaves:
+    flat = FlatTree("xs", xs)
+    if not flat.leaves:
         raise ValueError("xs must hold at least one array")
-    first = jnp.shape(layout.leaves[0])
-    for path, leaf in zip(layout.paths, layout.leaves, strict=True):
+    first = jnp.shape(flat.leaves[0])
+    for path, leaf in zip(flat.paths, flat.leaves, strict=True):
         if not _checks.is_array(leaf) or leaf.ndim == 0:
             raise ValueError(f"xs{path} must be an array with a leading axis, but is {leaf!r}")
         if leaf.shape[0] != first[0]:
             raise ValueError(
-                f"xs{path} has leading size {leaf.shape[0]}, but xs{layout.paths[0]} has {first[0]}"
+                f"xs{path} has leading size {leaf.shape[0]}, but xs{flat.paths[0]} has {first[0]}"
             )
-    return layout.unflatten(
+    return flat.unflatten(
         _checks.as_array(f"xs{path}", leaf) if isinstance(leaf, np.ndarray) else leaf
-        for path, leaf in zip(layout.paths, layout.leaves, strict=True)
+        for path, leaf in zip(flat.paths, flat.leaves, strict=True)
     )
 
 
@@ -107,12 +107,12 @@ def _sum(jaxpr: Jaxpr, treedef: TreeDef, consts: list[Array], xs: list[jax.Array
         return jax.tree.unflatten(treedef, jax.core.eval_jaxpr(jaxpr, (), *closure, *x))
 
     types = jax.tree.unflatten(treedef, [var.aval for var in jaxpr.outvars])
-    layout = Layout("fn(x)", types, is_leaf=is_sparse)
-    for path, leaf in zip(layout.paths, layout.leaves, strict=True):
+    flat = FlatTree("fn(x)", types, is_leaf=is_sparse)
+    for path, leaf in zip(flat.paths, flat.leaves, strict=True):
         _checks.summable(f"fn(x){path}", leaf.dtype)
 
     def step(totals: list[Array], x: list[jax.Array]) -> tuple[list[Array], PyTree]:
-        terms = layout.flatten("fn(x)", compute(x))
+        terms = flat.flatten("fn(x)", compute(x))
         totals = [
             t if t is None else t + _dtypes.widen(y) for t, y in zip(totals, terms, strict=True)
         ]
@@ -128,6 +128,6 @@ def _sum(jaxpr: Jaxpr, treedef: TreeDef, consts: list[Array], xs: list[jax.Array
         None
         if is_sparse(leaf)
         else mesh.retype(jnp.zeros(leaf.shape, _dtypes.wide(leaf.dtype)), leaf)
-        for leaf in layout.leaves
+        for leaf in flat.leaves
     ]
-    return layout.unflatten(map(finish, layout.leaves, *lax.scan(step, zeros, xs)))
+    return flat.unflatten(map(finish, flat.leaves, *lax.scan(step, zeros, xs)))

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import Layout
+from jaxops._tree import FlatTree
 from jaxops._types import Array, Leaf, PartialShape, PyTree
 from jaxops.rows.sum import is_native, sum_terms
 from jaxops.sparse.row_sparse import RowSparse, check_gradient, concatenate, is_sparse, unbatched
@@ -93,14 +93,14 @@ class _Sum:
     """A running sum. Each leaf has a dense total, dense terms not yet added, and sparse terms."""
 
     def __init__(self, first: PyTree, shape: PartialShape | None, name: str | None, in_loops: bool):
-        self.layout = Layout("inputs[0]", first, is_leaf=is_sparse)
+        self.flat = FlatTree("inputs[0]", first, is_leaf=is_sparse)
         self.name, self.in_loops = name, in_loops
         self.types = [
             _term_type(f"inputs[0]{path}", leaf)
-            for path, leaf in zip(self.layout.paths, self.layout.leaves, strict=True)
+            for path, leaf in zip(self.flat.paths, self.flat.leaves, strict=True)
         ]
-        self.layout.leaves.clear()  # Or the first term would stay in memory.
-        for path, (leaf_shape, _) in zip(self.layout.paths, self.types, strict=True):
+        self.flat.leaves.clear()  # Or the first term would stay in memory.
+        for path, (leaf_shape, _) in zip(self.flat.paths, self.types, strict=True):
             if shape is not None and not _checks.shapes_agree(leaf_shape, shape):
                 raise ValueError(f"inputs[0]{path} has shape {leaf_shape}, but shape is {shape}")
         self.totals: list[Array] = [None] * len(self.types)
@@ -110,8 +110,8 @@ class _Sum:
 
     def append(self, term: PyTree) -> None:
         name = f"inputs[{self.count}]"
-        for i, leaf in enumerate(self.layout.flatten(name, term)):
-            path, (shape, dtype) = self.layout.paths[i], self.types[i]
+        for i, leaf in enumerate(self.flat.flatten(name, term)):
+            path, (shape, dtype) = self.flat.paths[i], self.types[i]
             leaf = check_gradient(name + path, leaf, f"an earlier input{path}", shape, dtype)
             if leaf.dtype != dtype:
                 raise TypeError(f"{name}{path} has dtype {leaf.dtype}, but inputs[0] has {dtype}")
@@ -138,9 +138,7 @@ class _Sum:
             is_reusable = all(_dtypes.wide(dtype) == dtype for dtype in dtypes)
             finish = _finish_in_place if is_reusable and self._owns_totals() else _finish_anew
             dense = finish(self.totals, self.pending, self.in_loops, rows, dtypes)
-        return self.layout.unflatten(
-            r if d is None else d for d, r in zip(dense, rows, strict=True)
-        )
+        return self.flat.unflatten(r if d is None else d for d, r in zip(dense, rows, strict=True))
 
     def _owns_totals(self) -> bool:
         """Under `grad`, JAX hands back a sum of one term as the caller's own buffer."""

@@ -100,7 +100,7 @@ def sparse_accumulator_apply_gradient(
         >>> print(jaxops.accumulator_take_gradient(state, 2).gradient.to_dense())
         [2. 5. 8.]
     """
-    held = admission.sums_layout(state).leaves
+    held = admission.flat_sums(state).leaves
     if len(held) != 1 or not isinstance(held[0], HeldRows):
         raise TypeError(
             "state must hold exactly one table; for any other accumulator, pass RowSparse leaves "
@@ -150,7 +150,7 @@ def accumulator_take_gradient(state: AccumulatorState, num_required: ArrayLike) 
         >>> print(gradient, state.global_step, ready)
         3.0 1 True
     """
-    admission.sums_layout(state)
+    admission.flat_sums(state)
     return _take(state, *_checks.int32_scalar("num_required", num_required, 1))
 
 
@@ -170,7 +170,7 @@ def accumulator_set_global_step(
         >>> print(jaxops.accumulator_set_global_step(state, 7).global_step)
         7
     """
-    admission.sums_layout(state)
+    admission.flat_sums(state)
     step, fits = _checks.int32_scalar("new_global_step", new_global_step)
     return state._replace(global_step=jnp.where(fits, step, state.global_step))
 
@@ -183,7 +183,7 @@ def accumulator_num_accumulated(state: AccumulatorState) -> jax.Array:
         >>> print(jaxops.accumulator_num_accumulated(state))
         1
     """
-    admission.sums_layout(state)
+    admission.flat_sums(state)
     return state.num_accumulated
 
 

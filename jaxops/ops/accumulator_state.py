@@ -12,7 +12,14 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import Layout, check_row_axes, key_names, pick_row_axes, pick_tables, table_names
+from jaxops._tree import (
+    FlatTree,
+    check_row_axes,
+    key_names,
+    pick_row_axes,
+    pick_tables,
+    table_names,
+)
 from jaxops._types import Aval, Leaf, PartialShape, PyTree, RowAxesSpec, Tables
 from jaxops.sharding import mesh
 from jaxops.sparse import held_rows
@@ -172,10 +179,10 @@ def accumulator_for(
     keeps_order: bool,
 ) -> AccumulatorState:
     """Unless it keeps rows in order of arrival, it splits them over devices as their table is."""
-    layout = Layout("like", like, is_leaf=is_sparse)
+    flat = FlatTree("like", like, is_leaf=is_sparse)
     leaves = [
         _checks.param_like(f"like{path}", leaf)
-        for path, leaf in zip(layout.paths, layout.leaves, strict=True)
+        for path, leaf in zip(flat.paths, flat.leaves, strict=True)
     ]
 
     def room(path: str, x: Aval, capacity: int | None, row_axes: int) -> _Room | None:
@@ -184,11 +191,11 @@ def accumulator_for(
         shape = table_shape(f"the table like{path}", x.shape, row_axes)
         return _Room(capacity, shape[row_axes:], None if keeps_order else x)
 
-    capacities = _capacities(layout, tables, capacity)
-    ranks = pick_row_axes(check_row_axes(row_axes), layout)
-    rooms = list(map(room, layout.paths, leaves, capacities, ranks))
+    capacities = _capacities(flat, tables, capacity)
+    ranks = pick_row_axes(check_row_axes(row_axes), flat)
+    rooms = list(map(room, flat.paths, leaves, capacities, ranks))
     shapes = [leaf.shape for leaf in leaves]
-    return _new(layout, leaves, shapes, rooms, reduction, max_staleness, skip_nonfinite)
+    return _new(flat, leaves, shapes, rooms, reduction, max_staleness, skip_nonfinite)
 
 
 def sparse_conditional_accumulator(
@@ -219,8 +226,8 @@ def sparse_conditional_accumulator(
     like = jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(dtype))
     row_axes = _checks.static_int("row_axes", row_axes, 1)
     shape = table_shape("shape", shape, row_axes)
-    layout, room = Layout("like", like), _Room(_check_capacity(capacity), shape[row_axes:])
-    return _new(layout, [like], [shape], [room], reduction, max_staleness, skip_nonfinite)
+    flat, room = FlatTree("like", like), _Room(_check_capacity(capacity), shape[row_axes:])
+    return _new(flat, [like], [shape], [room], reduction, max_staleness, skip_nonfinite)
 
 
 def check_reduction(reduction: str) -> str:
@@ -236,7 +243,7 @@ class _Room(NamedTuple):
 
 
 def _new(
-    layout: Layout,
+    flat: FlatTree,
     leaves: Sequence[Aval],
     shapes: Sequence[PartialShape],
     rooms: Sequence[_Room | None],
@@ -270,20 +277,20 @@ def _new(
         weight=jnp.zeros((), weight_dtype),
         status=zero(),
         refused=Refusals._make(zero() for _ in Refusals._fields),
-        sums=layout.unflatten(map(no_sum, leaves, rooms)),
+        sums=flat.unflatten(map(no_sum, leaves, rooms)),
         settings=_static(settings),
     )
 
 
-def _capacities(layout: Layout, tables: Tables, capacity: PyTree) -> list[int | None]:
+def _capacities(flat: FlatTree, tables: Tables, capacity: PyTree) -> list[int | None]:
     """The capacity of each leaf; None for a dense one."""
     if (tables is None) != (capacity is None):
         raise ValueError(
             "tables and capacity go together: capacity is the number of distinct rows that a table "
             "can hold between takes"
         )
-    if tables is None or not layout.leaves:
-        return [None] * len(layout.leaves)
+    if tables is None or not flat.leaves:
+        return [None] * len(flat.leaves)
     names = table_names(tables)
     if isinstance(capacity, list | tuple) and isinstance(tables, list | tuple) and names:
         if len(capacity) != len(names):
@@ -302,7 +309,7 @@ def _capacities(layout: Layout, tables: Tables, capacity: PyTree) -> list[int | 
     return [
         find(keys, path) if is_table else None
         for keys, path, is_table in zip(
-            layout.keys, layout.paths, pick_tables(tables, layout), strict=True
+            flat.keys, flat.paths, pick_tables(tables, flat), strict=True
         )
     ]
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import Layout, is_absent
+from jaxops._tree import FlatTree, is_absent
 from jaxops._types import Array, Flag, Leaf, PartialShape, PyTree, Scalar
 from jaxops.ops.accumulator_state import AccumulatorState, AccumulatorStatus, Refusals
 from jaxops.rows.batch import Batch
@@ -50,14 +50,14 @@ class Submission(NamedTuple):
     shape_is_valid: Flag = True
 
 
-def sums_layout(state: AccumulatorState) -> Layout:
+def flat_sums(state: AccumulatorState) -> FlatTree:
     if not isinstance(state, AccumulatorState):
         raise TypeError(f"state must be an AccumulatorState, but is a {type(state).__name__}")
-    return Layout("the accumulator", state.sums, is_leaf=lambda x: isinstance(x, HeldRows))
+    return FlatTree("the accumulator", state.sums, is_leaf=lambda x: isinstance(x, HeldRows))
 
 
 def check_terms(state: AccumulatorState, name: str, gradient: PyTree) -> list[Term | None]:
-    layout, settings = sums_layout(state), state.settings.value
+    flat, settings = flat_sums(state), state.settings.value
 
     def check(
         path: str, held: _Sum, shape: PartialShape, dtype: np.dtype, grad: Leaf
@@ -80,8 +80,8 @@ def check_terms(state: AccumulatorState, name: str, gradient: PyTree) -> list[Te
             )
         return SparseTerm(batch_of(grad), grad.dtype) if is_sparse(grad) else grad
 
-    grads = layout.flatten(name, gradient)
-    return list(map(check, layout.paths, layout.leaves, settings.shapes, settings.dtypes, grads))
+    grads = flat.flatten(name, gradient)
+    return list(map(check, flat.paths, flat.leaves, settings.shapes, settings.dtypes, grads))
 
 
 def check_dtype(name: str, dtype: np.dtype, declared: np.dtype) -> None:
@@ -107,7 +107,7 @@ def admit(
     Also returns whether the gradient waits. With `may_wait`, one that would fit after a take does,
     and is not counted: the caller must take, and submit it again.
     """
-    layout, settings = sums_layout(state), state.settings.value
+    flat, settings = flat_sums(state), state.settings.value
     weight = jnp.asarray(submission.weight, state.weight.dtype)
     # What must hold for the gradient not to be refused with each status.
     needs: dict[AccumulatorStatus, list[Flag]] = {
@@ -161,9 +161,9 @@ def admit(
         fits_alone.append(location.groups.size <= len(held.indices))
         return location
 
-    terms = list(map(arrange, layout.leaves, settings.shapes, submission.terms))
+    terms = list(map(arrange, flat.leaves, settings.shapes, submission.terms))
     weighted = list(map(weigh, terms))
-    locations = list(map(locate, layout.leaves, settings.shapes, terms))
+    locations = list(map(locate, flat.leaves, settings.shapes, terms))
     status = _first_unmet(needs)
     accept = status == AccumulatorStatus.ACCEPTED.value
     waits = (status == AccumulatorStatus.OVERFLOW.value) & _all(fits_alone)
@@ -187,7 +187,7 @@ def admit(
         weight=jnp.where(accept, state.weight + weight, state.weight),
         status=status,
         refused=Refusals(**refused),
-        sums=layout.unflatten(map(add, layout.leaves, weighted, locations)),
+        sums=flat.unflatten(map(add, flat.leaves, weighted, locations)),
     )
     return state, waits
 
@@ -206,10 +206,10 @@ def _first_unmet(needs: dict[AccumulatorStatus, list[Flag]]) -> jax.Array:
 
 def raise_on_overflow(state: AccumulatorState) -> None:
     """Reading the status waits for the computation, so only accumulators with tables do it."""
-    layout = sums_layout(state)
+    flat = flat_sums(state)
     fill = [
         (path, held)
-        for path, held in zip(layout.paths, layout.leaves, strict=True)
+        for path, held in zip(flat.paths, flat.leaves, strict=True)
         if isinstance(held, HeldRows)
     ]
     is_known = fill and not _checks.is_traced(state.status)
@@ -224,7 +224,7 @@ def take(state: AccumulatorState, ready: Flag) -> tuple[PyTree, AccumulatorState
 
     Also returns whether there is a gradient.
     """
-    layout, settings = sums_layout(state), state.settings.value
+    flat, settings = flat_sums(state), state.settings.value
 
     def divisor(weight: jax.Array) -> jax.Array:
         if settings.reduction == "sum":
@@ -241,7 +241,7 @@ def take(state: AccumulatorState, ready: Flag) -> tuple[PyTree, AccumulatorState
             total = held / divisor(state.weight).astype(held.dtype)
         return jnp.where(ready, total, 0).astype(dtype), jnp.where(ready, 0, held)
 
-    results = list(map(reduce, layout.leaves, settings.shapes, settings.dtypes))
+    results = list(map(reduce, flat.leaves, settings.shapes, settings.dtypes))
     grads, has_gradient = [grad for grad, _ in results], jnp.asarray(ready)
     if settings.skip_nonfinite:
         # Finite gradients can overflow in the sum or the cast. Refusing the one that does it would
@@ -254,13 +254,13 @@ def take(state: AccumulatorState, ready: Flag) -> tuple[PyTree, AccumulatorState
         global_step=_dtypes.increment(state.global_step, has_gradient),
         num_accumulated=jnp.where(ready, 0, state.num_accumulated),
         weight=jnp.where(ready, 0, state.weight),
-        sums=layout.unflatten(left for _, left in results),
+        sums=flat.unflatten(left for _, left in results),
     )
     gradients = (
         from_padded(x, shape) if isinstance(x, Batch) else x
         for x, shape in zip(grads, settings.shapes, strict=True)
     )
-    return layout.unflatten(gradients), state, has_gradient
+    return flat.unflatten(gradients), state, has_gradient
 
 
 def _or_empty(keep: jax.Array, grad: jax.Array | Batch) -> jax.Array | Batch:

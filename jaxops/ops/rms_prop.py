@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import Layout, is_absent
+from jaxops._tree import FlatTree, is_absent
 from jaxops._types import Array, Leaf, PyTree, Rows
 from jaxops.engine.update import Change, Job, update_table, update_whole
 from jaxops.ops.rms_prop_rule import Hyperparameters, Slots, check_hyperparameters, rms_prop_step
@@ -209,25 +209,25 @@ def _apply(
     indices: PyTree = _NO_INDICES,
 ) -> dict[str, PyTree]:
     _checks.flag("use_locking", use_locking)
-    layout = Layout("var", var, is_leaf=is_sparse)
-    columns = {name: layout.flatten(name, tree) for name, tree in slots.items()}
-    grads = layout.flatten("grad", grad)
-    ids = _ids_per_leaf(layout, indices)
+    flat = FlatTree("var", var, is_leaf=is_sparse)
+    columns = {name: flat.flatten(name, tree) for name, tree in slots.items()}
+    grads = flat.flatten("grad", grad)
+    ids = _ids_per_leaf(flat, indices)
     leaves = [
-        _check_leaf(path, layout.leaves[i], {k: v[i] for k, v in columns.items()}, grads[i], ids[i])
-        for i, path in enumerate(layout.paths)
+        _check_leaf(path, flat.leaves[i], {k: v[i] for k, v in columns.items()}, grads[i], ids[i])
+        for i, path in enumerate(flat.paths)
     ]
     results = _update(hyper, leaves)
-    return {name: layout.unflatten(new[name] for new in results) for name in ("var", *slots)}
+    return {name: flat.unflatten(new[name] for new in results) for name in ("var", *slots)}
 
 
-def _ids_per_leaf(layout: Layout, indices: PyTree) -> list[Leaf]:
+def _ids_per_leaf(flat: FlatTree, indices: PyTree) -> list[Leaf]:
     is_list = isinstance(indices, list | tuple) and all(
         isinstance(i, int | float) or getattr(i, "ndim", None) == 0 for i in indices
     )
     if is_list or jax.tree_util.all_leaves([indices]):
-        return [indices] * len(layout.leaves)
-    return layout.flatten("indices", indices)
+        return [indices] * len(flat.leaves)
+    return flat.flatten("indices", indices)
 
 
 def _check_leaf(path: str, var: Leaf, slots: dict[str, Leaf], grad: Leaf, ids: Leaf) -> _Leaf:

@@ -14,7 +14,7 @@ from jaxops.backends.running import running_max
 from jaxops.rows.batch import Batch
 from jaxops.rows.group import group
 from jaxops.rows.indexing import PAD, gather, mix, scatter, zero_padding
-from jaxops.rows.routing import Round, travel
+from jaxops.rows.routing import Round, send_in_rounds
 from jaxops.sharding import mesh
 from jaxops.sharding.split import Split, split_of
 
@@ -66,7 +66,7 @@ def _routed(static: tuple[Split, int | None], ids: Ids, values: Rows) -> Merged:
 
         # Any device will do for the sum. A hash spreads the work whatever the ids are.
         owners = (mix(own.ids.astype(jnp.uint32)) % split.size).astype(jnp.int32)
-        ids, sums = travel(split, own.ids, owners, serve, own)
+        ids, sums = send_in_rounds(split, own.ids, owners, serve, own)
         return Merged(ids, zero_padding(ids, sums))
 
     return split.map(on_each_device)(ids, values)

@@ -8,7 +8,7 @@ from jaxops.backends.kernel import Kernel, can_move
 from jaxops.rows.group import group
 from jaxops.rows.indexing import gather, per_row
 from jaxops.rows.routing import Round, Shards, routed
-from jaxops.rows.stacks import flat
+from jaxops.rows.stacks import with_one_row_axis
 from jaxops.sharding import mesh
 from jaxops.sharding.split import shared_split
 
@@ -19,7 +19,7 @@ def read_rows(table: Table, ids: Ids, row_axes: int = 1) -> Rows:
         return _routed(Shards.of(split, table, row_axes), table, ids)
     if row_axes > 1 and mesh.is_sharded(table):
         return gather(table, ids, row_axes)
-    return KERNEL(flat(table, row_axes), ids)[0]
+    return KERNEL(with_one_row_axis(table, row_axes), ids)[0]
 
 
 @routed(lambda shards, table, ids: gather(table, mesh.replicate(ids), len(shards.id_shape)))

@@ -15,7 +15,7 @@ from jaxops._types import Ids, Rows, Table
 from jaxops.backends.kernel import Kernel, holds_floats
 from jaxops.rows.indexing import gather, mix, per_row
 from jaxops.rows.read import read_rows
-from jaxops.rows.stacks import flat, row_axes_of
+from jaxops.rows.stacks import row_axes_of, with_one_row_axis
 from jaxops.sharding import mesh
 
 _GOLDEN = np.uint32(0x9E3779B9)
@@ -35,7 +35,7 @@ def round_rows(table: Table, ids: Ids, update: Rows, key: jax.Array) -> Rows:
     if mesh.is_sharded(table):
         noise = _uniform(key, per_row(ids, update), update.shape)
         return _rounded(read_rows(table, ids, row_axes), update, noise)
-    return _KERNEL(flat(table, row_axes), ids, update, key)[0]
+    return _KERNEL(with_one_row_axis(table, row_axes), ids, update, key)[0]
 
 
 def round_whole(array: jax.Array, update: jax.Array, key: jax.Array) -> jax.Array:

@@ -46,7 +46,7 @@ class Round(NamedTuple):
         return lax.all_to_all(buffers, self.split.axes, 0, 0, tiled=True)
 
 
-def travel(
+def send_in_rounds(
     split: Split, ids: Ids, owners: Ids, serve: Callable[[Round, PyTree], PyTree], state: PyTree
 ) -> PyTree:
     """On each device, calls `serve` for round after round until all ids have been to their owners.
@@ -91,12 +91,12 @@ class Shards(NamedTuple):
     def visit(
         self, ids: Ids, serve: Callable[[Round, Ids, PyTree], PyTree], state: PyTree
     ) -> PyTree:
-        """`travel` to the owners of rows. `serve` is also given the ids within its own shard."""
+        """`send_in_rounds` to the owners of rows. `serve` is also given the ids within its own shard."""
         positions, sizes = list(unravel(ids, self.id_shape)), list(self.id_shape)
         sizes[self.axis] //= self.split.size
         owners, positions[self.axis] = divmod(positions[self.axis], sizes[self.axis])
         own = ravel(positions, tuple(sizes))
-        return travel(
+        return send_in_rounds(
             self.split, ids, owners, lambda x, state: serve(x, x.send(own, PAD), state), state
         )
 

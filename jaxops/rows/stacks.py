@@ -20,7 +20,7 @@ def row_axes_of(table: Table, rows: Rows) -> int:
     return table.ndim - rows.ndim + 1
 
 
-def flat(table: Table, row_axes: int) -> Table:
+def with_one_row_axis(table: Table, row_axes: int) -> Table:
     """A table to read with one row axis, unless it is sharded, where that could move it."""
     return table if row_axes == 1 or mesh.is_sharded(table) else lax.collapse(table, 0, row_axes)
 

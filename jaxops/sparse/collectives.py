@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import Layout
+from jaxops._tree import FlatTree
 from jaxops._types import Gradient, Leaf, PyTree
 from jaxops.rows.batch import Batch, collapse
 from jaxops.sharding import mesh
@@ -45,8 +45,8 @@ def psum(grads: PyTree, axis_name: Hashable) -> PyTree:
         x = _checks.as_array(f"grads{path}", x)
         return jnp.asarray(lax.psum(_dtypes.widen(x), axis_name), x.dtype)
 
-    layout = Layout("grads", grads, is_leaf=is_sparse)
-    return layout.unflatten(map(total, layout.paths, layout.leaves))
+    flat = FlatTree("grads", grads, is_leaf=is_sparse)
+    return flat.unflatten(map(total, flat.paths, flat.leaves))
 
 
 def gather_batch(batch: Batch, axis_name: Hashable) -> Batch:

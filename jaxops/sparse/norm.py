@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import Layout
+from jaxops._tree import FlatTree
 from jaxops._types import Leaf, PyTree
 from jaxops.rows.merge import merge, merge_apart
 from jaxops.rows.stacks import count_rows
@@ -38,7 +38,7 @@ def global_norm(tree: PyTree) -> jax.Array:
         x = _dtypes.widen(x) if _dtypes.is_inexact(x.dtype) else x.astype(float)
         return jnp.sum(_dtypes.abs_sq(x))
 
-    layout = Layout("tree", tree, is_leaf=is_sparse)
-    sums = list(map(squares, layout.paths, layout.leaves))
+    flat = FlatTree("tree", tree, is_leaf=is_sparse)
+    sums = list(map(squares, flat.paths, flat.leaves))
     dtype = max((x.dtype for x in sums), key=lambda x: x.itemsize, default=jnp.float32)
     return jnp.sqrt(sum((x.astype(dtype) for x in sums), jnp.zeros((), dtype)))

@@ -227,9 +227,9 @@ def _update_if(
 def _warn_of_overflow(
     accumulator: AccumulatorState, terms: list[admission.Term | None], num_required: Leaf
 ) -> None:
-    layout, shapes = admission.sums_layout(accumulator), accumulator.settings.value.shapes
+    flat, shapes = admission.flat_sums(accumulator), accumulator.settings.value.shapes
     is_known = not (callable(num_required) or _checks.is_traced(num_required))
-    for path, held, shape, term in zip(layout.paths, layout.leaves, shapes, terms, strict=True):
+    for path, held, shape, term in zip(flat.paths, flat.leaves, shapes, terms, strict=True):
         if not isinstance(term, admission.SparseTerm) or (length := term.batch.ids.size) == 0:
             continue
         most = held_rows.num_rows(held, shape) or PAD
@@ -256,8 +256,8 @@ def _in_gradient_dtypes(
         batch = batch.replace(values=batch.rows().astype(term.dtype), bags=None, weights=None)
         return from_batch(batch, update.shape, term.dtype)
 
-    layout = admission.sums_layout(accumulator)
-    return layout.unflatten(map(cast, layout.flatten("inner's updates", updates), submission.terms))
+    flat = admission.flat_sums(accumulator)
+    return flat.unflatten(map(cast, flat.flatten("inner's updates", updates), submission.terms))
 
 
 def _no_update(aval: Aval) -> Gradient:

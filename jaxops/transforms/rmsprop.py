@@ -9,7 +9,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import Layout, check_row_axes, is_absent, pick_row_axes
+from jaxops._tree import FlatTree, check_row_axes, is_absent, pick_row_axes
 from jaxops._types import Aval, Gradient, Leaf, Params, PyTree, RowAxesSpec, Rows, ScalarOrSchedule
 from jaxops.engine.update import Change, Job, update_table
 from jaxops.ops.rms_prop_rule import Hyperparameters, Slots, check_hyperparameters, rms_prop_step
@@ -101,14 +101,14 @@ def rmsprop(
     wanted = {"mom": has_momentum, "mg": centered, "last_step": catch_up}
 
     def init(params: Params) -> RMSPropState:
-        layout = Layout("params", params)
+        flat = FlatTree("params", params)
         leaves = [
             _checks.param_like(f"params{path}", leaf)
-            for path, leaf in zip(layout.paths, layout.leaves, strict=True)
+            for path, leaf in zip(flat.paths, flat.leaves, strict=True)
         ]
 
         def slot(make: Callable[..., jax.Array], is_wanted: bool = True, *others: list) -> PyTree:
-            return layout.unflatten(map(make, leaves, *others)) if is_wanted else None
+            return flat.unflatten(map(make, leaves, *others)) if is_wanted else None
 
         def zeros(x: Aval) -> jax.Array:
             return mesh.full_like(x, 0, _dtypes.wide(x.dtype))
@@ -123,7 +123,7 @@ def rmsprop(
             last_step=slot(
                 lambda x, rank: mesh.full_per_row(x, 0, jnp.int32, rank),
                 catch_up,
-                pick_row_axes(row_axes, layout),
+                pick_row_axes(row_axes, flat),
             ),
         )
 
@@ -131,26 +131,26 @@ def rmsprop(
         updates: PyTree, state: RMSPropState, params: Params = None, **extra_args: Any
     ) -> tuple[PyTree, RMSPropState]:
         check_state(state, RMSPropState, "jaxops.rmsprop")
-        layout = Layout("state.ms", state.ms)
-        columns = {"ms": layout.leaves}
+        flat = FlatTree("state.ms", state.ms)
+        columns = {"ms": flat.leaves}
         for name, is_wanted in wanted.items():
             tree = getattr(state, name)
-            if layout.leaves and is_wanted == (tree is None):
+            if flat.leaves and is_wanted == (tree is None):
                 raise ValueError(
                     f"state.{name} is {'missing' if is_wanted else 'not needed'}: the state was "
                     "made with other settings of momentum, centered or catch_up"
                 )
             if is_wanted:
-                columns[name] = layout.flatten(f"state.{name}", tree)
+                columns[name] = flat.flatten(f"state.{name}", tree)
         slots = [
             dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
         ]
-        grads = list(map(_check_leaf, layout.paths, layout.flatten("updates", updates), slots))
+        grads = list(map(_check_leaf, flat.paths, flat.flatten("updates", updates), slots))
         # Called here, a schedule is neither traced once for good nor kept alive by a cache.
         rate = None if schedule is None else schedule(state.count)
         count, results = _update(hyper, rate, state.count, grads, slots)
-        trees = {name: layout.unflatten(new[name] for _, new in results) for name in columns}
-        return layout.unflatten(step for step, _ in results), state._replace(count=count, **trees)
+        trees = {name: flat.unflatten(new[name] for _, new in results) for name in columns}
+        return flat.unflatten(step for step, _ in results), state._replace(count=count, **trees)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -202,7 +202,7 @@ def _update(
         if not is_sparse(grad):
             change = rule(grad, slots)
             return change.update, change.rows
-        done = update_table(rule, Job(batch_of(grad), slots["ms"].shape[: grad.row_axes], slots))
-        return from_batch(done.update, grad.shape, grad.dtype), done.tables
+        updated = update_table(rule, Job(batch_of(grad), slots["ms"].shape[: grad.row_axes], slots))
+        return from_batch(updated.update, grad.shape, grad.dtype), updated.tables
 
     return new_count, list(map(update, grads, slots))

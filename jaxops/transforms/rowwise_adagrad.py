@@ -9,7 +9,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxops import _boxes, _checks, _dtypes
-from jaxops._tree import Layout, is_absent
+from jaxops._tree import FlatTree, is_absent
 from jaxops._types import (
     Aval,
     Gradient,
@@ -105,27 +105,27 @@ def rowwise_adagrad(
             dtype = _dtypes.real(_dtypes.wide(x.dtype))
             return mesh.full_per_row(x, first, dtype, len(_slot_shape(x.shape)))
 
-        layout = Layout("params", params)
-        sums = layout.unflatten(map(slot, layout.paths, layout.leaves))
+        flat = FlatTree("params", params)
+        sums = flat.unflatten(map(slot, flat.paths, flat.leaves))
         return RowwiseAdagradState(jnp.zeros((), jnp.int32), sums)
 
     def update(
         updates: PyTree, state: RowwiseAdagradState, params: Params = None, **extra_args: Any
     ) -> tuple[PyTree, RowwiseAdagradState]:
         check_state(state, RowwiseAdagradState, "jaxops.rowwise_adagrad")
-        layout = Layout("state.sum_of_squares", state.sum_of_squares)
-        arrays = [{"s": s} for s in layout.leaves]
+        flat = FlatTree("state.sum_of_squares", state.sum_of_squares)
+        arrays = [{"s": s} for s in flat.leaves]
         if decays or max_norm is not None:
             if params is None and arrays:
                 raise ValueError(
                     "weight_decay and max_norm need the params: call update(grads, state, params)"
                 )
-            for own, param in zip(arrays, layout.flatten("params", params), strict=True):
+            for own, param in zip(arrays, flat.flatten("params", params), strict=True):
                 own["w"] = _boxes.unboxed(stored(param))
-        grads = list(map(_check_leaf, layout.paths, layout.flatten("updates", updates), arrays))
+        grads = list(map(_check_leaf, flat.paths, flat.flatten("updates", updates), arrays))
         rate = schedule(state.count) if schedule else None
         count, results = _update(hyper, rate, state.count, grads, arrays)
-        steps, sums = (layout.unflatten(pair[i] for pair in results) for i in (0, 1))
+        steps, sums = (flat.unflatten(pair[i] for pair in results) for i in (0, 1))
         return steps, RowwiseAdagradState(count, sums)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -178,8 +178,10 @@ def _update(
         if not is_sparse(grad):
             change = rule(grad, arrays)
             return change.update, change.rows["s"]
-        done = update_table(rule, Job(batch_of(grad), arrays["s"].shape[: grad.row_axes], arrays))
-        return from_batch(done.update, grad.shape, grad.dtype), done.tables["s"]
+        updated = update_table(
+            rule, Job(batch_of(grad), arrays["s"].shape[: grad.row_axes], arrays)
+        )
+        return from_batch(updated.update, grad.shape, grad.dtype), updated.tables["s"]
 
     return optax.safe_increment(count), list(map(update, grads, arrays))
 

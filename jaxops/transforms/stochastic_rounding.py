@@ -8,7 +8,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxops import _boxes, _checks, _dtypes
-from jaxops._tree import Layout, is_absent
+from jaxops._tree import FlatTree, is_absent
 from jaxops._types import Gradient, Leaf, Params, PyTree
 from jaxops.rows.batch import Batch
 from jaxops.rows.merge import merge, merge_apart
@@ -76,12 +76,12 @@ def stochastic_rounding(
         /,
         **extra_args: Any,
     ) -> tuple[PyTree, StochasticRoundingState]:
-        layout = Layout("params", params)
-        pairs = list(zip(layout.flatten("updates", grads), layout.leaves, strict=True))
+        flat = FlatTree("params", params)
+        pairs = list(zip(flat.flatten("updates", grads), flat.leaves, strict=True))
         updates, inner_state = inner.update(
-            layout.unflatten(_wide(grad) if _is_narrow(x) else grad for grad, x in pairs),
+            flat.unflatten(_wide(grad) if _is_narrow(x) else grad for grad, x in pairs),
             state.inner_state,
-            layout.unflatten(
+            flat.unflatten(
                 Widened(x) if is_sparse(grad) and _is_narrow(x) else _wide(x) for grad, x in pairs
             ),
             **extra_args,
@@ -92,10 +92,10 @@ def stochastic_rounding(
             if _is_narrow(x) and not is_absent(update)
             else update
             for i, (x, update) in enumerate(
-                zip(layout.leaves, layout.flatten("inner's updates", updates), strict=True)
+                zip(flat.leaves, flat.flatten("inner's updates", updates), strict=True)
             )
         )
-        return layout.unflatten(updates), StochasticRoundingState(state.count + 1, inner_state)
+        return flat.unflatten(updates), StochasticRoundingState(state.count + 1, inner_state)
 
     def update(
         updates: PyTree, state: StochasticRoundingState, params: Params = None, **extra_args: Any
@@ -106,9 +106,9 @@ def stochastic_rounding(
                 "stochastic_rounding needs the params: call update(grads, state, params)"
             )
         updates, params = jax.tree.map(_boxes.unboxed, (updates, params), is_leaf=is_sparse)
-        layout = Layout("params", params)
-        grads = layout.flatten("updates", updates)
-        for path, grad, x in zip(layout.paths, grads, layout.leaves, strict=True):
+        flat = FlatTree("params", params)
+        grads = flat.flatten("updates", updates)
+        for path, grad, x in zip(flat.paths, grads, flat.leaves, strict=True):
             if _is_narrow(x) and not is_absent(grad):
                 check_gradient(f"updates{path}", grad, f"params{path}", x.shape)
         return step(updates, state, params, seed, **extra_args)

@@ -8,7 +8,7 @@ import pytest
 
 from jaxops.backends import native
 from jaxops.engine.encode import encode
-from jaxops.engine.vector_program import Instruction, Op, Program
+from jaxops.engine.vector_program import Instruction, Op, VectorProgram
 from tests.back_ends import needs_kernels
 from tests.reference import PAD
 
@@ -26,7 +26,7 @@ def ints(*values):
 IDS, ONE, EMPTY, HELD = ints(2, 0, PAD), np.int32(1), ints(*[PAD] * 16), ints(*[PAD] * 4)
 TABLE, ROWS = floats(5, 4), floats(3, 4)
 BATCH = [IDS, IDS, floats(3), floats(2, 4)]
-ADD_TO_TABLE = Program(1, 0, (Instruction(Op.ADD, (0, 1)),), ((0, 2),), None)
+ADD_TO_TABLE = VectorProgram(1, 0, (Instruction(Op.ADD, (0, 1)),), ((0, 2),), None)
 CODE = encode(ADD_TO_TABLE._replace(update=(2, ROWS.dtype)), [ROWS, TABLE])
 # A valid call of each kernel: its arguments, results, settings and aliases.
 CALLS = {

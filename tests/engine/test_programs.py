@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from jaxops.engine.run_rows import run_on_rows
 from jaxops.engine.run_whole import run_on_whole
-from jaxops.engine.vector_program import Instruction, Op, Program
+from jaxops.engine.vector_program import Instruction, Op, VectorProgram
 from jaxops.rows.batch import Batch as KernelBatch
 from jaxops.rows.indexing import zero_padding
 from tests.back_ends import BackEnds, assert_same, kernels_in, needs_kernels
@@ -114,14 +114,14 @@ def test_every_operation_has_a_meaning_here():
 def test_each_operation_on_every_combination_of_special_values(op):
     special = [0, -0.0, 1, -1, 0.3, -2.5, 1.00390625, 65520, 1e-7, 1e15, np.inf, -np.inf, np.nan]
     inputs = [np.resize(x, 2**15 + 5).astype(np.float32) for x in np.meshgrid(*[special] * 3)]
-    program = Program(2, 0, (Instruction(op, (0, 1, 2)[: MEANINGS[op][0]]),), ((0, 3),), None)
+    program = VectorProgram(2, 0, (Instruction(op, (0, 1, 2)[: MEANINGS[op][0]]),), ((0, 3),), None)
     expected = evaluate(program, inputs, inputs[0].shape)[-1].astype(np.float32)
     for (result,) in ON_WHOLE(program, inputs[0], inputs[1:], []):
         np.testing.assert_allclose(result, expected, rtol=3e-7)
 
 
 # With s and t the tables: s = a * s + |g|; t = t + sum(g); update = g * scale / sqrt(s + 1) + bias.
-SAMPLE = Program(
+SAMPLE = VectorProgram(
     num_tables=2,
     num_operands=4,
     instructions=tuple(
@@ -174,7 +174,7 @@ def programs(draw, num_tables, has_rows):
     changed = draw(st.sets(st.integers(0, num_tables - 1), min_size=1))
     stores = tuple((table, draw(results)) for table in sorted(changed))
     update = draw(st.none() | st.tuples(results, st.sampled_from(DTYPES))) if has_rows else None
-    return Program(num_tables, 1, tuple(instructions), stores, update)
+    return VectorProgram(num_tables, 1, tuple(instructions), stores, update)
 
 
 @given(programs(2, has_rows=True), st.sampled_from(DTYPES), st.data())
@@ -201,7 +201,7 @@ def test_random_programs_on_whole_arrays(program, shape, data):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_these_tests_reach_the_kernels(dtype):
     ones = functools.partial(np.ones, dtype=dtype)
-    program = Program(1, 0, (Instruction(Op.ADD, (0, 1)),), ((0, 2),), None)
+    program = VectorProgram(1, 0, (Instruction(Op.ADD, (0, 1)),), ((0, 2),), None)
     on_rows = ON_ROWS.native.lower(program, np.zeros(2, np.int32), ones(2), [ones(9)], [])
     assert kernels_in(on_rows) == ["update_rows"]
     on_whole = ON_WHOLE.native.lower(program, ones(2**15), [ones(2**15)], [])

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxops.rows.routing import travel
+from jaxops.rows.routing import send_in_rounds
 from jaxops.sharding.split import Split
 
 DEVICES, LENGTH, SHARD = 64, 4096, 10**6
@@ -19,7 +19,7 @@ def rounds(ids):
         def serve(round, counts):
             return counts[0] + 1, counts[1] + jnp.sum(round.send(ids, -1) >= 0)
 
-        return travel(split, ids, ids // SHARD, serve, (0, 0))
+        return send_in_rounds(split, ids, ids // SHARD, serve, (0, 0))
 
     return jax.vmap(on_each_device, axis_name="x")(ids)
 

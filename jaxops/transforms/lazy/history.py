@@ -56,7 +56,7 @@ def _fixed_draws(flow: Dataflow, carried: Carried) -> list[int]:
     return [i for i, value in enumerate(flow.values) if value.is_random and value not in changing]
 
 
-class _Pace(enum.IntEnum):
+class _Trend(enum.IntEnum):
     """How a scalar follows the steps."""
 
     NONE = 0
@@ -75,20 +75,22 @@ _KEEP_ONE_WAY = {
 
 def _switches(flow: Dataflow, carried: Carried) -> list[Value]:
     """The bools and integers that may come back to a value that they had before."""
-    paces = {flow.inputs[i]: _pace_of(flow.inputs[i], flow.outputs[j]) for i, j in carried.items()}
+    trends = {
+        flow.inputs[i]: _trend_of(flow.inputs[i], flow.outputs[j]) for i, j in carried.items()
+    }
     for value in flow.values:
         if not value.is_scalar or value.number is not None:
-            paces[value] = _Pace.NONE
-        elif value.is_given and value not in paces:
-            pace = _Pace.ONE_WAY if value.is_of(jnp.integer) else _Pace.NONE
-            paces[value] = _Pace.RECURRING if value.is_of(np.bool_) else pace
-        elif value not in paces:
-            pace = max((paces[x] for x in value.operands), default=_Pace.NONE)
-            paces[value] = _Pace.RECURRING if pace and not _keeps_one_way(value) else pace
+            trends[value] = _Trend.NONE
+        elif value.is_given and value not in trends:
+            trend = _Trend.ONE_WAY if value.is_of(jnp.integer) else _Trend.NONE
+            trends[value] = _Trend.RECURRING if value.is_of(np.bool_) else trend
+        elif value not in trends:
+            trend = max((trends[x] for x in value.operands), default=_Trend.NONE)
+            trends[value] = _Trend.RECURRING if trend and not _keeps_one_way(value) else trend
     return [
         value
-        for value, pace in paces.items()
-        if pace is _Pace.RECURRING and (value.is_of(np.bool_) or value.is_of(jnp.integer))
+        for value, trend in trends.items()
+        if trend is _Trend.RECURRING and (value.is_of(np.bool_) or value.is_of(jnp.integer))
     ]
 
 
@@ -102,7 +104,7 @@ def _keeps_one_way(value: Value) -> bool:
     )
 
 
-def _pace_of(old: Value, new: Value) -> _Pace:
+def _trend_of(old: Value, new: Value) -> _Trend:
     """One way if the state only counts up, or is only ever set to one constant."""
 
     def moves(value: Value) -> set[float | str]:
@@ -122,8 +124,8 @@ def _pace_of(old: Value, new: Value) -> _Pace:
     if "up" in found and old.is_of(jnp.integer):
         found.discard(jnp.iinfo(old.aval.dtype).max)
     if "other" in found or len(found) > 1:
-        return _Pace.RECURRING
-    return _Pace.ONE_WAY if found else _Pace.NONE
+        return _Trend.RECURRING
+    return _Trend.ONE_WAY if found else _Trend.NONE
 
 
 class _Flows(NamedTuple):

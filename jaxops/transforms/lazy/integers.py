@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import Layout
+from jaxops._tree import FlatTree
 from jaxops._types import Leaf, Params, PyTree
 from jaxops.transforms.widened import widen_tables
 
@@ -15,7 +15,7 @@ from jaxops.transforms.widened import widen_tables
 def ignoring_integers(
     init: Callable[[Params], optax.OptState],
     update: Callable[[PyTree, optax.OptState, Params], PyTree],
-    grads: Layout,
+    grads: FlatTree,
     state: optax.OptState,
     params: Params,
 ) -> tuple[PyTree, optax.OptState]:

@@ -30,10 +30,10 @@ class Padded(NamedTuple):
 
 _Tables = Mapping[int, Padded]
 """By the factor by which the table is longer in the second trace."""
-_Step = Callable[[Sequence[Array]], Sequence[Array]]
+_Function = Callable[[Sequence[Array]], Sequence[Array]]
 
 
-def ignoring_padding(closed: Jaxpr, longer: Jaxpr, tables: _Tables) -> _Step:
+def ignoring_padding(closed: Jaxpr, longer: Jaxpr, tables: _Tables) -> _Function:
     """The jaxpr as a function whose real rows do not depend on the padding.
 
     Args:
@@ -47,12 +47,12 @@ def ignoring_padding(closed: Jaxpr, longer: Jaxpr, tables: _Tables) -> _Step:
     return _rewrite(closed, longer, tables) or _evaluator(closed)
 
 
-def _evaluator(closed: Jaxpr) -> _Step:
+def _evaluator(closed: Jaxpr) -> _Function:
     jaxpr, consts = jaxprs.open_jaxpr(closed)
     return lambda args: jax.core.eval_jaxpr(jaxpr, consts, *args)
 
 
-def _rewrite(closed: Jaxpr, closed_longer: Jaxpr, tables: _Tables) -> _Step | None:
+def _rewrite(closed: Jaxpr, closed_longer: Jaxpr, tables: _Tables) -> _Function | None:
     """The jaxpr with masks; None if it needs none."""
     (jaxpr, _), (longer, _) = map(jaxprs.open_jaxpr, (closed, closed_longer))
     if jaxpr is longer:
@@ -70,7 +70,7 @@ def _rewrite(closed: Jaxpr, closed_longer: Jaxpr, tables: _Tables) -> _Step | No
     return lambda args: jaxprs.evaluate(closed, args, apply)
 
 
-def _rewrite_equation(eqn: JaxprEqn, longer: JaxprEqn, tables: _Tables) -> _Step | None:
+def _rewrite_equation(eqn: JaxprEqn, longer: JaxprEqn, tables: _Tables) -> _Function | None:
     primitive, name = eqn.primitive, jaxprs.name_of(eqn)
     if primitive is p.cond_p or has(eqn, Trait.CALL | Trait.CUSTOM_CALL | Trait.WRAPS_BODY):
         return _rewrite_bodies(eqn, longer, tables)
@@ -105,7 +105,7 @@ def _has_whole_rows(atom: object, axes: RowAxes, tables: _Tables) -> bool:
     return all(key in tables and shape[i] % tables[key].length == 0 for i, key in axes.items())
 
 
-def _rewrite_bodies(eqn: JaxprEqn, longer: JaxprEqn, tables: _Tables) -> _Step | None:
+def _rewrite_bodies(eqn: JaxprEqn, longer: JaxprEqn, tables: _Tables) -> _Function | None:
     bodies = jaxprs.bodies(eqn)
     if eqn.params.get("length") != longer.params.get("length"):
         raise MixesRows(f"combines rows inside {jaxprs.name_of(eqn)}")
@@ -122,7 +122,7 @@ def _rewrite_bodies(eqn: JaxprEqn, longer: JaxprEqn, tables: _Tables) -> _Step |
 
 def _masked(
     eqn: JaxprEqn, inputs: Sequence[RowAxes], reduced: Sequence[Sequence[int]], tables: _Tables
-) -> _Step | None:
+) -> _Function | None:
     """A reduction that sees its identity in place of the padding."""
     masks = [
         {axis: factor for axis, factor in rows.items() if axis in axes}

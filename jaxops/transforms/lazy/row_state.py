@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import optax
 
-from jaxops._tree import Layout
+from jaxops._tree import FlatTree
 from jaxops._types import Leaf, Shape
 from jaxops.engine.update import padded_length
 from jaxops.jaxpr.row_axes import MixesRows
@@ -30,7 +30,7 @@ class SparseLeaf(NamedTuple):
 
 def find_owners(
     inner: optax.GradientTransformation,
-    layout: Layout,
+    flat: FlatTree,
     leaves: Sequence[Leaf],
     tables: Mapping[int, SparseLeaf],
 ) -> dict[str, SparseLeaf]:
@@ -42,12 +42,12 @@ def find_owners(
         MixesRows: If the state depends on a table's size in any other way.
     """
 
-    def state_for(id_shape: Callable[[SparseLeaf], Shape]) -> Layout:
+    def state_for(id_shape: Callable[[SparseLeaf], Shape]) -> FlatTree:
         params = list(leaves)
         for i, table in tables.items():
             shape = (*id_shape(table), *table.grad.values.shape[1:])
             params[i] = jax.ShapeDtypeStruct(shape, leaves[i].dtype)
-        return Layout("state", jax.eval_shape(inner.init, layout.unflatten(params)))
+        return FlatTree("state", jax.eval_shape(inner.init, flat.unflatten(params)))
 
     def real(table: SparseLeaf) -> Shape:
         own = leaves[table.position].shape[: table.grad.row_axes]

@@ -9,7 +9,7 @@ import optax
 from jax.tree_util import KeyPath, keystr
 
 from jaxops import _boxes, _checks
-from jaxops._tree import Layout
+from jaxops._tree import FlatTree
 from jaxops._types import Aval, Leaf, Params, PyTree, Rows, Shape, Table
 from jaxops.engine.update import Change, Job, Touched, update_rows
 from jaxops.jaxpr.row_axes import MixesRows
@@ -85,17 +85,17 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
                     raise ValueError(_ROUND_OUTSIDE) from None
                 raise _refusal(f"it {reason}") from reason.__cause__
 
-        return ignoring_integers(inner.init, update, _layout(grads), state, params)
+        return ignoring_integers(inner.init, update, _flatten(grads), state, params)
 
     def update(
         updates: PyTree, state: optax.OptState, params: Params = None, **extra_args: Any
     ) -> tuple[PyTree, optax.OptState]:
         updates, params = jax.tree.map(_boxes.unboxed, (updates, params), is_leaf=is_sparse)
-        layout = _layout(updates)
-        if any(map(is_sparse, layout.leaves)):
+        flat = _flatten(updates)
+        if any(map(is_sparse, flat.leaves)):
             _refuse_whole_params(state)
-        leaves = layout.leaves if params is None else layout.flatten("params", params)
-        for path, grad, param in zip(layout.paths, layout.leaves, leaves, strict=True):
+        leaves = flat.leaves if params is None else flat.flatten("params", params)
+        for path, grad, param in zip(flat.paths, flat.leaves, leaves, strict=True):
             if grad is not None and hasattr(param, "shape"):
                 grad = check_gradient(
                     f"updates{path}", grad, f"params{path}", param.shape, param.dtype
@@ -106,8 +106,8 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
-def _layout(grads: PyTree) -> Layout:
-    return Layout("updates", grads, is_leaf=lambda x: x is None or is_sparse(x))
+def _flatten(grads: PyTree) -> FlatTree:
+    return FlatTree("updates", grads, is_leaf=lambda x: x is None or is_sparse(x))
 
 
 def _step_on_rows(
@@ -117,11 +117,11 @@ def _step_on_rows(
     params: Params,
     extra_args: dict[str, Any],
 ) -> tuple[PyTree, optax.OptState]:
-    layout, slots = _layout(grads), Layout("state", state)
-    leaves = layout.leaves if params is None else layout.flatten("params", params)
-    positions = [i for i, grad in enumerate(layout.leaves) if is_sparse(grad)]
-    tables = {i: SparseLeaf(i, factor, layout.leaves[i]) for factor, i in enumerate(positions, 2)}
-    owners = find_owners(inner, layout, leaves, tables)
+    flat, slots = _flatten(grads), FlatTree("state", state)
+    leaves = flat.leaves if params is None else flat.flatten("params", params)
+    positions = [i for i, grad in enumerate(flat.leaves) if is_sparse(grad)]
+    tables = {i: SparseLeaf(i, factor, flat.leaves[i]) for factor, i in enumerate(positions, 2)}
+    owners = find_owners(inner, flat, leaves, tables)
     _refuse_accumulators(state, owners)
     old_slots = dict(zip(slots.paths, slots.leaves, strict=True))
     arrays: dict[int, dict[str, Table]] = {
@@ -131,7 +131,7 @@ def _step_on_rows(
     for path, slot in old_slots.items():
         if path in owners:
             i = owners[path].position
-            name = f"updates{layout.paths[i]}"
+            name = f"updates{flat.paths[i]}"
             own = slot.shape[: len(id_shapes[i])]
             _checks.same_shape(f"state{path}", own, name, id_shapes[i])
             id_shapes[i], arrays[i][path] = own, slot
@@ -151,9 +151,9 @@ def _step_on_rows(
 
             own_params = (rows(tables.get(i), _PARAM, leaf) for i, leaf in enumerate(leaves))
             return (
-                layout.unflatten(itertools.starmap(grad, enumerate(layout.leaves))),
+                flat.unflatten(itertools.starmap(grad, enumerate(flat.leaves))),
                 slots.unflatten(rows(owners.get(path), path, x) for path, x in old_slots.items()),
-                None if params is None else layout.unflatten(own_params),
+                None if params is None else flat.unflatten(own_params),
             )
 
         def types(sizes: Mapping[int, Shape]) -> tuple[PyTree, ...]:
@@ -170,7 +170,7 @@ def _step_on_rows(
             {t.factor: Padded(t.length, seen[i].is_real) for i, t in tables.items()},
             whole,
         )
-        updates = layout.flatten("inner's updates", updates)
+        updates = flat.flatten("inner's updates", updates)
         changes = {i: Change({}, updates[i]) for i in tables}
 
         def set_aside(keys: KeyPath, x: Leaf) -> Leaf:
@@ -186,11 +186,11 @@ def _step_on_rows(
     jobs = [Job(batch_of(t.grad), id_shapes[i], arrays[i]) for i, t in tables.items()]
     results, (updates, new_state) = update_rows(rule, jobs)
     written: dict[str, Table] = {}
-    for (i, table), done in zip(tables.items(), results, strict=True):
-        updates[i] = from_batch(done.update, table.grad.shape, done.update.values.dtype)
-        written |= done.tables
+    for (i, table), updated in zip(tables.items(), results, strict=True):
+        updates[i] = from_batch(updated.update, table.grad.shape, updated.update.values.dtype)
+        written |= updated.tables
     new_state = jax.tree.map_with_path(lambda keys, x: written.get(keystr(keys), x), new_state)
-    return layout.unflatten(updates), new_state
+    return flat.unflatten(updates), new_state
 
 
 def _type(x: Rows, id_shape: Shape) -> Aval:
@@ -199,7 +199,7 @@ def _type(x: Rows, id_shape: Shape) -> Aval:
 
 def _refuse_accumulators(state: optax.OptState, owners: dict[str, SparseLeaf]) -> None:
     """`accumulate_gradients` resets its sums inside a loop, where no analysis follows them."""
-    nodes = Layout("state", state, is_leaf=lambda x: isinstance(x, AccumulateGradientsState))
+    nodes = FlatTree("state", state, is_leaf=lambda x: isinstance(x, AccumulateGradientsState))
     for path, node in zip(nodes.paths, nodes.leaves, strict=True):
         if isinstance(node, AccumulateGradientsState) and any(x.startswith(path) for x in owners):
             raise ValueError(
