@@ -17,6 +17,18 @@ target_include_directories(jaxops SYSTEM PRIVATE "${jaxlib_folder}/include")
 # Without contraction every CPU gives the same bits. The other two let loops use vectors.
 target_compile_options(jaxops PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math
                                       -Wall -Wextra)
+
+# A digest of the sources, by which native.py tells that a clone's C++ has changed since the build.
+file(GLOB digested CONFIGURE_DEPENDS csrc/*.cc csrc/*.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${digested})
+foreach(source IN LISTS digested)
+  file(SHA256 "${source}" digest)
+  list(APPEND digests "${digest}")
+endforeach()
+list(SORT digests)
+string(SHA256 digest "${digests}")
+set_source_files_properties(csrc/handlers.cc PROPERTIES COMPILE_DEFINITIONS JAXOPS_DIGEST="${digest}")
+
 find_package(Threads REQUIRED)
 target_link_libraries(jaxops PRIVATE Threads::Threads)
 

@@ -6,13 +6,13 @@ namespace jaxops {
 
 namespace {
 
-// Needs no grouping: each thread owns some of the table's rows, and adds to them in batch order.
+// This needs no merge, since each thread owns some rows, and adds to them in batch order.
 void AddDirectly(const Call& call, const Array& table, const Batch& batch) {
   const int32_t* ids = batch.ids;
   // Threads gain only by overlapping cache misses, so a table that fits the cache gets one.
   const bool is_large = table.rows * table.row_bytes() > 32 << 20;
   const int64_t num_owners = is_large ? Plan(call, batch.count * table.width, 8192).num_workers : 1;
-  // Narrow rows share cache lines, and so must share owners.
+  // Narrow rows share cache lines, which threads would fight over, so neighbours go to one.
   const int shift = table.width < 16 ? 4 : 0;
 
   ParallelFor(call, Plan::OneEach(num_owners),

@@ -1,4 +1,6 @@
-// (ids, arrays to wait for...) -> ids. That XLA sees the dependence is all the work.
+// (ids, arrays to wait for...) -> ids
+//
+// It does nothing. It exists so that XLA sees the ids depend on the arrays.
 
 #include "call.h"
 

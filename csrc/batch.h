@@ -18,7 +18,7 @@ inline const float* OptionalFloats(const Array& array, int64_t count) {
   return reinterpret_cast<const float*>(array.data);
 }
 
-// Four arguments in a row: the ids, the bags, the weights and the values.
+// A batch comes as four consecutive arguments: the ids, the bags, the weights and the values.
 struct Batch {
   static constexpr size_t kNumArgs = 4;
 

@@ -1,5 +1,6 @@
-// (table, ids, bags, rows; num_bags, width) -> for each id, its row of the table times its bag's
-// row
+// (table, ids, bags, rows; num_bags, width) -> dots
+//
+// For each id, the dot product of its row of the table with its bag's row of `rows`.
 
 #include "lookups.h"
 

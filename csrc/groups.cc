@@ -39,7 +39,7 @@ int32_t FindDistinct(const int32_t* ids, int64_t count, int64_t num_rows, int32_
   num_rows = std::min<int64_t>(num_rows, kPad);
 
   const auto home_of = [bits, salt = Salt()](int32_t id) {
-    // With one round, ids of certain strides would all fall into a few buckets.
+    // With one round of mixing, ids of certain strides would all fall into a few buckets.
     const uint64_t hash = (static_cast<uint64_t>(id) ^ salt) * 0x9E3779B97F4A7C15;
     return (hash ^ hash >> 32) * 0xD6E8FEB86659FD93 >> (64 - bits);
   };

@@ -123,7 +123,10 @@ extern "C" XLA_FFI_Handler* jaxops_handler(unsigned index) {
   return index < std::size(kHandlers) ? kHandlers[index].second : nullptr;
 }
 
-// Only for tests.
+// CMakeLists.txt computes this from the sources.
+extern "C" const char* jaxops_digest() { return JAXOPS_DIGEST; }
+
+// These are only for tests.
 extern "C" void jaxops_limit_vectors(int bytes) { max_vector_bytes = bytes; }
 extern "C" void jaxops_set_num_threads(int count) { num_threads = count; }
 

@@ -39,12 +39,12 @@ class Machine {
     }
   }
 
-  // A copy would point into the original.
+  // It cannot be copied, since the copy would point into the original's storage.
   Machine(Machine&&) = default;
 
   float* Register(int64_t index) { return storage_[0] + index * num_chunks_ * kChunk; }
 
-  // Has a chunk of an input be read where it lies, instead of from the register.
+  // Makes the program read a chunk of an input where it lies, which saves copying it to a register.
   void Point(int64_t index, int64_t chunk, void* values) {
     places_[chunk * program_.num_registers + index] = static_cast<float*>(values);
   }
@@ -88,7 +88,7 @@ class Machine {
     constexpr int kLanes = sizeof(Lanes) / sizeof(float);
     Lanes held[kChunk / kLanes] = {};
 
-// Macros, because `held` stays in the CPU's registers only if every use of it is in plain sight.
+// These are macros, as `held` stays in the CPU's registers only if the compiler sees every use.
 #define EACH _Pragma("GCC unroll 16") for (int k = 0; k < kChunk / kLanes; ++k)
 #define COMBINE(assignment, values)                    \
   EACH {                                               \

@@ -7,7 +7,7 @@
 
 namespace jaxops {
 
-// The numbers are those of program.py and encode.py. Truth values are 0 and 1.
+// The numbers are those of vector_program.py and encode.py. Truth values are 0 and 1.
 enum class Op : int64_t {
   kCopy = 0,
   kAdd = 1,
@@ -60,7 +60,7 @@ struct Output {
 // Results: the tables that change, then perhaps an update.
 // Settings: the numbers of tables, registers and instructions, the instructions, then the outputs.
 struct Program {
-  // What belongs to the kernel, and comes first.
+  // How many arguments, results and settings the kernel has of its own, before the program's.
   struct Skipped {
     size_t args, results, settings;
   };

@@ -1,6 +1,6 @@
-// (table, ids, update, key) -> update, changed so that each 16-bit value lands on a random
-// neighbour
+// (table, ids, update, key) -> update
 //
+// Changes the update so that each 16-bit value lands on a random neighbour of the exact sum.
 // jaxops/rows/round.py explains the arithmetic. Rows whose id names none are left as they are.
 
 #include <cmath>

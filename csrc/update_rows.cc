@@ -1,5 +1,5 @@
-// (batch, tables..., operands...; num_rows, is_merged, program) -> (distinct ids, tables...,
-// update)
+// (batch, tables..., operands...; num_rows, is_merged, program)
+// -> (distinct ids, tables..., update)
 //
 // For a block of distinct rows at a time: sums their values, reads them, runs the program and
 // writes them. A table or an operand may have one value a row, and an operand one row for all.

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import jax
 
-from jaxops._types import Array, Aval, Leaf
+from jaxops import _compat
+from jaxops._types import Aval, Leaf
 
 
 def contents(x: Leaf) -> list[Aval] | None:
@@ -15,7 +16,7 @@ def contents(x: Leaf) -> list[Aval] | None:
         aval = jax.typeof(x)
     except TypeError:
         return None
-    return aval.lo_ty() if aval.is_high else None
+    return _compat.held_types(aval)
 
 
 def unboxed(x: Leaf) -> Leaf:
@@ -23,7 +24,7 @@ def unboxed(x: Leaf) -> Leaf:
     return x[...] if len(contents(x) or ()) == 1 else x
 
 
-def boxer(x: Leaf) -> Callable[[Array], Leaf]:
+def boxer(x: Leaf) -> Callable[[jax.Array], Leaf]:
     """The inverse of `unboxed` for values like `x`."""
     if len(contents(x) or ()) != 1:
         return lambda array: array

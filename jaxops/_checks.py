@@ -7,7 +7,7 @@ traced, `checkify` reports it, and the caller must see to it that nothing is cor
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,8 @@ import numpy as np
 from jax.experimental import checkify
 from jax.typing import DTypeLike
 
-from jaxops import _boxes, _dtypes
-from jaxops._types import Array, Flag, Jaxpr, Leaf, PartialShape, Scalar
+from jaxops import _boxes, _compat, _dtypes
+from jaxops._types import Flag, Leaf, PartialShape, Scalar
 
 
 def is_traced(x: object) -> bool:
@@ -30,6 +30,14 @@ def is_array(x: object) -> bool:
     return isinstance(x, jax.Array | np.ndarray | np.generic)
 
 
+def on_host(x: np.ndarray) -> jax.Array:
+    """A NumPy array that stands in for a JAX one, until the `jit` that it is passed to converts it.
+
+    Checks leave NumPy input as it is, since converting it would be a computation of its own.
+    """
+    return cast(jax.Array, x)
+
+
 def report(ok: Flag, message: str) -> None:
     """Fails under `checkify` unless all of `ok` holds, and costs nothing otherwise."""
     ok, check = jnp.all(ok), _debug_check(message)
@@ -39,7 +47,9 @@ def report(ok: Flag, message: str) -> None:
     # debug_check compiles to nothing, but declares an effect, and a function with an effect loses
     # jit's fast dispatch. checkify finds the check without the declaration.
     (call,) = jax.make_jaxpr(check)(ok).eqns
-    call.primitive.bind(ok, **call.params | {"jaxpr": _without_effects(call.params["jaxpr"])})
+    call.primitive.bind(
+        ok, **call.params | {"jaxpr": _compat.without_effects(call.params["jaxpr"])}
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -48,13 +58,7 @@ def _debug_check(message: str) -> Callable[[jax.Array], None]:
     return jax.jit(lambda ok: checkify.debug_check(ok, template))
 
 
-@functools.lru_cache(maxsize=1024)
-def _without_effects(closed: Jaxpr) -> Jaxpr:
-    jaxpr = closed.jaxpr.replace(effects=frozenset())
-    return jaxpr if closed.jaxpr is closed else closed.replace(jaxpr=jaxpr)
-
-
-def _numeric(name: str, x: Leaf) -> Array:
+def _numeric(name: str, x: Leaf) -> jax.Array:
     """`x` as a JAX or NumPy array, with no value narrowed yet."""
     if not is_array(x):
         x = _boxes.unboxed(x)
@@ -73,10 +77,10 @@ def _numeric(name: str, x: Leaf) -> Array:
     return x
 
 
-def as_array(name: str, x: Leaf, like: DTypeLike | None = None) -> Array:
+def as_array(name: str, x: Leaf, like: DTypeLike | None = None) -> jax.Array:
     """`x` as an array of a dtype that JAX keeps. Python numbers take the dtype `like` if they can.
 
-    NumPy input stays NumPy, so that converting it is no computation of its own.
+    NumPy input stays NumPy, as `on_host` explains.
     """
     if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.number):
         return x
@@ -94,7 +98,7 @@ def as_array(name: str, x: Leaf, like: DTypeLike | None = None) -> Array:
     return narrowed
 
 
-def _scalar(name: str, x: Leaf, kinds: tuple[type, ...], expected: str) -> Array:
+def _scalar(name: str, x: Leaf, kinds: tuple[type, ...], expected: str) -> jax.Array:
     x = _numeric(name, x)
     if x.shape != ():
         raise ValueError(f"{name} must be a scalar, but has shape {x.shape}")
@@ -146,7 +150,7 @@ def static_int(name: str, value: Leaf, low: int, high: int = _dtypes.INT32_MAX) 
     return operator.index(value)
 
 
-def bool_scalar(name: str, x: Leaf) -> Array:
+def bool_scalar(name: str, x: Leaf) -> jax.Array:
     return _scalar(name, x, (jnp.bool_,), "a bool")
 
 
@@ -157,17 +161,17 @@ def flag(name: str, x: Leaf) -> bool:
     return bool(x)
 
 
-def integers(name: str, x: Leaf) -> Array:
+def integers(name: str, x: Leaf) -> jax.Array:
     """An array of integers, of whatever width it came in."""
     array = _numeric(name, x)
     if array.size == 0 and not is_array(x):
-        return np.zeros(array.shape, np.int32)
+        return on_host(np.zeros(array.shape, np.int32))
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, but has dtype {array.dtype}")
     return array
 
 
-def integer_vector(name: str, x: Leaf) -> Array:
+def integer_vector(name: str, x: Leaf) -> jax.Array:
     if len(shape := _numeric(name, x).shape) != 1:
         raise ValueError(f"{name} must be a vector, but has shape {shape}")
     return integers(name, x)
@@ -208,7 +212,7 @@ def same_kind(name: str, dtype: DTypeLike, other: str, expected: DTypeLike) -> N
         raise TypeError(f"{name} has dtype {dtype}, but {other} has {expected}")
 
 
-def on_device(name: str, x: Array) -> None:
+def on_device(name: str, x: jax.Array) -> None:
     if isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host:
         raise ValueError(
             f"{name} is in host memory, where JAX cannot index it with ids on a device; move it "
@@ -216,7 +220,7 @@ def on_device(name: str, x: Array) -> None:
         )
 
 
-def param_like(name: str, x: Leaf) -> Array:
+def param_like(name: str, x: Leaf) -> jax.Array | jax.ShapeDtypeStruct:
     """A floating or complex param, of which only the shape, dtype and sharding will be used."""
     if not isinstance(x, jax.ShapeDtypeStruct):
         x = as_array(name, x)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxops._types import Array, Flag
+from jaxops._types import Flag
 
 INT32_MIN = -(2**31)
 INT32_MAX = 2**31 - 1
@@ -38,7 +38,7 @@ def abs_sq(x: jax.Array) -> jax.Array:
     return x.real * x.real + x.imag * x.imag if is_complex(x.dtype) else x * x
 
 
-def to_int32(x: Array) -> tuple[jax.Array, jax.Array]:
+def to_int32(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Integers of any width as int32, saturated and never wrapped, and which of them fit."""
     x = jnp.asarray(x)
     limits = jnp.iinfo(x.dtype)

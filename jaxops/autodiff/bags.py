@@ -13,20 +13,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal, Primitive
+from jax.extend.core import Primitive
 from jax.extend.core import primitives as p
 
-from jaxops._types import Array, Atom, Eqn, Ids, Jaxpr, Rows
+from jaxops._types import Eqn, Ids, Rows, Var
 from jaxops.autodiff import chains
 from jaxops.autodiff.chains import Chain, PerId
 from jaxops.autodiff.factors import Origins
 from jaxops.autodiff.pooling import Pooling
-from jaxops.autodiff.rewritten import Listing, Views
+from jaxops.autodiff.rewritten import Views, listing
 from jaxops.autodiff.views import View
 from jaxops.backends.kernel import FLOATS
-from jaxops.jaxpr.flat import Flat, flatten
-from jaxops.jaxpr.jaxprs import open_jaxpr
-from jaxops.jaxpr.parameters import is_understood
+from jaxops.jaxpr.graph import Graph, open_jit
+from jaxops.jaxpr.primitives import is_understood
+from jaxops.jaxpr.variables import has_tangent
+from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD, is_row
 
 bag_p = Primitive("jaxops_bag")
@@ -36,81 +37,85 @@ _Follow = Callable[[Eqn, View], Views]
 """Gives the plain views that an equation makes of its first operand."""
 
 
-def with_bags(closed: Jaxpr, views: Views, follow: _Follow, may_weigh: bool) -> Flat | None:
-    """The jaxpr with a `bag_p` for each bag; None if it has none."""
-    jaxpr, _ = open_jaxpr(closed)
-    pairs = zip(jaxpr.invars, views, strict=True)
+def with_bags(graph: Graph, views: Views, follow: _Follow, may_weigh: bool) -> Graph | None:
+    """The graph with a `bag_p` for each bag; None if it has none."""
+    pairs = zip(graph.inputs, views, strict=True)
     tables = {var: view for var, view in pairs if view and view.is_plain}
     if not tables:
         return None
-    finder = _Finder(tables, follow, Origins(jaxpr))
-    flat = flatten(closed, finder.should_open, finder.visit)
-    atoms = (*flat.outvars, *(atom for eqn in flat.eqns for atom in eqn.invars))
-    uses = collections.Counter(atom for atom in atoms if not isinstance(atom, Literal))
-    changes: dict[int, Eqn | None] = {}
+    finder = _Finder(tables, follow, {var for var in graph.inputs if has_tangent(var.aval)})
+    graph = graph.expanded(finder)
+    uses = collections.Counter([*graph.outputs, *(var for eqn in graph.eqns for var in eqn.invars)])
+    changes: dict[Eqn, Eqn | None] = {}
     for chain, end, bag in finder.found:
         if bag.params["has_weights"] and not may_weigh:
             continue
-        if all(uses[eqn.outvars[0]] == 1 for eqn in chain.eqns) and id(end) not in changes:
-            changes |= {id(eqn): None for eqn in chain.eqns} | {id(end): bag}
-    eqns = [new for eqn in flat.eqns if (new := changes.get(id(eqn), eqn)) is not None]
-    return flat._replace(eqns=eqns) if changes else None
+        if all(uses[eqn.outvars[0]] == 1 for eqn in chain.eqns) and end not in changes:
+            changes |= dict.fromkeys(chain.eqns) | {end: bag}
+    eqns = [new for eqn in graph.eqns if (new := changes.get(eqn, eqn)) is not None]
+    return dataclasses.replace(graph, eqns=eqns) if changes else None
 
 
 class _Finder:
-    def __init__(self, tables: dict[Atom, View], follow: _Follow, origins: Origins):
-        self.tables, self.follow, self.origins = tables, follow, origins
-        self.chains: dict[Atom, Chain] = {}
+    """The `Expansion` that opens the calls which a table or its rows go into, and notes bags."""
+
+    def __init__(self, tables: dict[Var, View], follow: _Follow, learned: set[Var]):
+        self.tables, self.follow, self.learned = tables, follow, learned
+        self.chains: dict[Var, Chain] = {}
         self.found: list[tuple[Chain, Eqn, Eqn]] = []
+        """For each bag, its chain, the equation that sums it, and the `bag_p` for them both."""
 
-    def should_open(self, eqn: Eqn) -> bool:
-        variables = (atom for atom in eqn.invars if not isinstance(atom, Literal))
-        return any(x in self.tables or x in self.chains for x in variables)
+    def __call__(self, graph: Graph, eqn: Eqn) -> list[Var] | None:
+        is_followed = any(var in self.tables or var in self.chains for var in eqn.invars)
+        if is_followed and (results := open_jit(graph, eqn, self)):
+            return results
+        if not self.learned.isdisjoint(eqn.invars):
+            self.learned.update(var for var in eqn.outvars if has_tangent(var.aval))
+        if is_followed:
+            self._visit(Origins(graph, self.learned), eqn)
+        return None
 
-    def visit(self, eqn: Eqn) -> None:
-        self.origins.visit(eqn)
-        first = eqn.invars[0] if eqn.invars else None
-        if view := None if isinstance(first, Literal) else self.tables.get(first):
+    def _visit(self, origins: Origins, eqn: Eqn) -> None:
+        if view := self.tables.get(eqn.invars[0]):
             pairs = zip(eqn.outvars, self.follow(eqn, view), strict=False)
             self.tables.update((var, new) for var, new in pairs if new)
             if chain := chains.start(eqn, view):
                 self.chains[eqn.outvars[0]] = chain
-        for at, atom in enumerate(eqn.invars):
-            chain = None if isinstance(atom, Literal) else self.chains.get(atom)
-            if not (chain and is_understood(eqn)):
+        for at, var in enumerate(eqn.invars):
+            if not ((chain := self.chains.get(var)) and is_understood(eqn)):
                 continue
             link, end = chains.LINKS.get(eqn.primitive), _ENDS.get(eqn.primitive)
-            if link and (longer := link(self.origins, chain, eqn, at)):
+            if link and (longer := link(origins, chain, eqn, at)):
                 self.chains[eqn.outvars[0]] = dataclasses.replace(longer, eqns=(*chain.eqns, eqn))
-            elif end and (bag := end(self.origins, chain, eqn, at)):
+            elif end and (bag := end(origins, chain, eqn, at)):
                 self.found.append((chain, eqn, bag))
 
 
 def _bag(
-    chain: Chain, eqn: Eqn, others: Sequence[Atom], num_bags: int, plan: Callable[..., Pooling]
+    chain: Chain, eqn: Eqn, others: Sequence[Var], num_bags: int, plan: Callable[..., Pooling]
 ) -> Eqn:
     """`plan` takes what the chain gives, and the values of `others`."""
     operands = (*chain.operands, *others)
 
-    def run(*values: Array) -> Pooling:
-        known = {id(atom): value for atom, value in zip(operands, values, strict=True)}
-        return plan(chain.run(lambda atom: known[id(atom)]), *values[len(chain.operands) :])
+    def run(*values: jax.Array) -> Pooling:
+        known = dict(zip(operands, values, strict=True))
+        return plan(chain.run(known), *values[len(chain.operands) :])
 
     sizes = {"num_ids": math.prod(chain.batch), "num_bags": num_bags}
     params = {"plan": run, "has_weights": chain.has_weights, **sizes}
     return eqn.replace(primitive=bag_p, invars=[chain.table, *operands], params=params)
 
 
-def _listing(chain: Chain, x: PerId, bags: Ids) -> Listing:
+def _listed(chain: Chain, x: PerId, bags: Ids) -> Batch:
     """A row that is not read has no bag, and so a gradient of zero.
 
     If it met a weight that is not finite before it was dropped, JAX multiplies that zero to NaN.
     """
     if x.weights is None or not chain.drops_weighted_rows:
-        return Listing(x.listed, jnp.where(x.is_read, bags, PAD), x.weights)
+        return listing(x.listed, jnp.where(x.is_read, bags, PAD), x.weights)
     is_nan = ~(x.is_read | jnp.isfinite(x.weights))
     bags = jnp.where(x.is_read, bags, jnp.where(is_nan, 0, PAD))
-    return Listing(x.listed, bags, jnp.where(is_nan, np.nan, x.weights))
+    return listing(x.listed, bags, jnp.where(is_nan, np.nan, x.weights))
 
 
 def _dropped(chain: Chain, x: PerId) -> Ids | None:
@@ -141,7 +146,7 @@ def _along_axes(chain: Chain, eqn: Eqn, kept: Sequence[int], summed: Sequence[in
             by_bag, (jnp.where(x.is_read, x.ids, PAD), x.weights, _dropped(chain, x))
         )
         finish = _adding(by_bag(x.instead).sum(1))
-        return Pooling(ids, weights, None, finish, _listing(chain, x, bags), dropped)
+        return Pooling(ids, weights, None, finish, _listed(chain, x, bags), dropped)
 
     return _bag(chain, eqn, [], num_bags, plan)
 
@@ -196,8 +201,8 @@ def _segments(origins: Origins, chain: Chain, eqn: Eqn, at: int) -> Eqn | None:
         bags = jnp.clip(bags, 0, num_bags - 1) if clips else bags
         x = x.masked(is_row(bags, num_bags), 0)
         finish = _adding(jax.ops.segment_sum(x.instead, bags, num_bags))
-        pooled_bags, listing = jnp.where(x.is_read, bags, PAD), _listing(chain, x, bags)
-        return Pooling(x.ids, x.weights, pooled_bags, finish, listing, _dropped(chain, x))
+        pooled_bags, listed = jnp.where(x.is_read, bags, PAD), _listed(chain, x, bags)
+        return Pooling(x.ids, x.weights, pooled_bags, finish, listed, _dropped(chain, x))
 
     return _bag(chain, eqn, [segments], num_bags, plan)
 

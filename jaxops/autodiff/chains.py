@@ -11,15 +11,15 @@ the second is not. So beside a factor that is learned, a chain admits only those
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import primitives as p
 
-from jaxops._types import Array, Atom, Eqn, Shape
+from jaxops._types import Eqn, Shape, Var
 from jaxops.autodiff.factors import Factor, Origins
 from jaxops.autodiff.gathers import is_of_whole_rows, select_rows
 from jaxops.autodiff.views import View
@@ -48,24 +48,25 @@ class PerId(NamedTuple):
             instead=jnp.where(self.is_read, 0, op(self.instead, by)),
         )
 
-    def masked(self, keep: jax.Array, other: Array) -> "PerId":
+    def masked(self, keep: jax.Array, other: jax.Array) -> "PerId":
         instead = jnp.where(keep, self.instead, jnp.asarray(other, jnp.float32))
         return self._replace(is_read=self.is_read & keep, instead=instead)
 
 
-_ValueOf = Callable[[Atom], Array]
+_Values = Mapping[Var, jax.Array]
+"""The value of each of a chain's operands."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Chain:
     """Rows that have been looked up, and have been through some links."""
 
-    table: Atom
+    table: Var
     row: Shape
     batch: Shape
-    operands: tuple[Atom, ...]
+    operands: tuple[Var, ...]
     eqns: tuple[Eqn, ...]
-    run: Callable[[_ValueOf], PerId]
+    run: Callable[[_Values], PerId]
     is_bounded: bool
     """Whether none of the numbers so far can be infinite."""
     is_learned: bool = False
@@ -75,10 +76,12 @@ class Chain:
     """Whether a mask follows a weight."""
 
     def then(
-        self, factors: Sequence[Factor], step: Callable[..., PerId], **changes: Array
+        self, factors: Sequence[Factor], step: Callable[..., PerId], **changes: Any
     ) -> "Chain":
-        def run(read: _ValueOf) -> PerId:
-            return step(self.run(read), *(x.spread(read(x.source), self.batch) for x in factors))
+        def run(values: _Values) -> PerId:
+            return step(
+                self.run(values), *(x.spread(values[x.source], self.batch) for x in factors)
+            )
 
         sources = (*self.operands, *(x.source for x in factors))
         return dataclasses.replace(self, operands=sources, run=run, **changes)
@@ -112,8 +115,8 @@ def start(eqn: Eqn, view: View) -> Chain | None:
     if mesh.is_sharded(result.aval) or view.num_rows < 2:
         return None
 
-    def run(read: _ValueOf) -> PerId:
-        ids, listed, is_read, fill = select_rows(eqn, read(indices), view.row_axes)
+    def run(values: _Values) -> PerId:
+        ids, listed, is_read, fill = select_rows(eqn, values[indices], view.row_axes)
         return PerId(ids, listed, is_read, jnp.where(is_read, 0, jnp.asarray(fill, jnp.float32)))
 
     is_bounded = not math.isinf(eqn.params["fill_value"] or 0)

@@ -2,22 +2,21 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
 from jax.extend.core import primitives as p
 from jax.sharding import NamedSharding
 
-from jaxops._types import Array, Jaxpr, PyTree, Rows
+from jaxops import _compat
+from jaxops._types import Eqn, Jaxpr, PyTree, Rows
 from jaxops.autodiff import liveness
 from jaxops.autodiff.reading import materialize
 from jaxops.autodiff.rewritten import (
     Arrays,
-    Listing,
     Operand,
     Outcome,
     Rewritten,
@@ -26,7 +25,10 @@ from jaxops.autodiff.rewritten import (
     split_by_site,
 )
 from jaxops.autodiff.views import View
-from jaxops.jaxpr import jaxprs
+from jaxops.jaxpr import equations
+from jaxops.jaxpr.branches import switch_like
+from jaxops.jaxpr.graph import graph_of
+from jaxops.rows.batch import Batch
 
 
 class Rewrite(Protocol):
@@ -35,7 +37,7 @@ class Rewrite(Protocol):
     def refuse(self, views: Views, live: Sequence[bool], operation: str) -> None: ...
 
 
-def _jit(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -> Rewritten:
+def _jit(rewrite: Rewrite, eqn: Eqn, views: Views, live: Sequence[bool]) -> Rewritten:
     body = rewrite(eqn.params["jaxpr"], views, live)
 
     def placed(values: Sequence[Operand], shardings: Sequence[object]) -> list[Operand]:
@@ -53,8 +55,8 @@ def _jit(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) ->
     return body._replace(run=run)
 
 
-def _remat(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -> Rewritten:
-    params = jaxprs.params_of(eqn)
+def _remat(rewrite: Rewrite, eqn: Eqn, views: Views, live: Sequence[bool]) -> Rewritten:
+    params = _compat.params_of(eqn)
     body = rewrite(params["jaxpr"], views, live)
     prevent_cse = bool(np.any(params.get("prevent_cse", True)))
     returned = (leaf for x in body.views if x for leaf, _ in x.leaves(only_trained=False))
@@ -76,7 +78,7 @@ def _remat(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) 
     return body._replace(run=run)
 
 
-def _cond(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -> Rewritten:
+def _cond(rewrite: Rewrite, eqn: Eqn, views: Views, live: Sequence[bool]) -> Rewritten:
     branches = [rewrite(branch, views[1:], live) for branch in eqn.params["branches"]]
     choices = zip(*(branch.views for branch in branches), strict=True)
     outputs = [options[0] if len(set(options)) == 1 else None for options in choices]
@@ -87,21 +89,21 @@ def _cond(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -
         def call(taken: int) -> tuple[list, list]:
             own, own_zeros = dict(arrays), split_by_site(branches, zeros)[taken]
             results, own_ids = branches[taken].run(own, args[1:], own_zeros)
-            ids: list[Listing] = []
+            ids: list[Batch] = []
             for branch in branches:
                 ids += own_ids if branch is branches[taken] else map(Site.nothing, branch.sites)
             return _without_views(own, results, outputs), ids
 
         calls = [functools.partial(call, taken) for taken in range(len(branches))]
-        results, ids = jaxprs.switch_like(eqn, args[0], calls)
+        results, ids = switch_like(eqn, materialize(arrays, args[:1])[0], calls)
         return _with_views(results, outputs), ids
 
     return Rewritten(run, outputs, [site for branch in branches for site in branch.sites])
 
 
-def _scan(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -> Rewritten:
+def _scan(rewrite: Rewrite, eqn: Eqn, views: Views, live: Sequence[bool]) -> Rewritten:
     closed, length = eqn.params["jaxpr"], eqn.params["length"]
-    num_consts, num_carry = jaxprs.scan_split(eqn)
+    num_consts, num_carry = _compat.scan_split(eqn)
     first_x = num_consts + num_carry
     if any(view and view.row_axes > 1 for view in views[first_x:]):
         return rewrite(_indexing_stacks(eqn, views), views, live)
@@ -146,19 +148,19 @@ def _scan(rewrite: Rewrite, eqn: JaxprEqn, views: Views, live: Sequence[bool]) -
     return Rewritten(run, outputs, sites)
 
 
-def _indexing_stacks(eqn: JaxprEqn, views: Views) -> Jaxpr:
+def _indexing_stacks(eqn: Eqn, views: Views) -> Jaxpr:
     """The scan, with a body that picks each level of a stacked table itself."""
-    body, consts = jaxprs.open_jaxpr(eqn.params["jaxpr"])
-    num_consts, num_carry = jaxprs.scan_split(eqn)
+    body = graph_of(eqn.params["jaxpr"])
+    num_consts, num_carry = _compat.scan_split(eqn)
     xs_at = range(num_consts + num_carry, len(views))
     stacks = {i for i, view in enumerate(views) if i in xs_at and view and view.row_axes > 1}
 
-    def scan(*args: Array) -> list[Array]:
-        def step(carry: list, item: tuple[jax.Array, dict[int, Array]]) -> tuple[list, list]:
+    def scan(*args: jax.Array) -> list[jax.Array]:
+        def step(carry: list, item: tuple[jax.Array, dict[int, jax.Array]]) -> tuple[list, list]:
             level, xs = item
             xs = xs | {i: lax.dynamic_index_in_dim(args[i], level, keepdims=False) for i in stacks}
             operands = *args[:num_consts], *carry, *(xs[i] for i in xs_at)
-            results = jax.core.eval_jaxpr(body, consts, *operands)
+            results = body.evaluate(operands)
             return results[:num_carry], results[num_carry:]
 
         levels = jnp.arange(eqn.params["length"], dtype=jnp.int32)
@@ -171,15 +173,15 @@ def _indexing_stacks(eqn: JaxprEqn, views: Views) -> Jaxpr:
         )
         return [*carry, *ys]
 
-    with jaxprs.context_of(eqn):
-        return jax.make_jaxpr(scan)(*(atom.aval for atom in eqn.invars))
+    with equations.context_of(eqn):
+        return jax.make_jaxpr(scan)(*(var.aval for var in eqn.invars))
 
 
-_RULES = {p.jit_p: _jit, p.remat_p: _remat, "RematTraced": _remat, p.cond_p: _cond, p.scan_p: _scan}
+_RULES = {p.jit_p: _jit, p.remat_p: _remat, p.cond_p: _cond, p.scan_p: _scan}
 
 
-def rule_for(eqn: JaxprEqn) -> Callable[..., Rewritten] | None:
-    return _RULES.get(eqn.primitive) or _RULES.get(jaxprs.name_of(eqn))
+def rule_for(eqn: Eqn) -> Callable[..., Rewritten] | None:
+    return _RULES.get(_compat.primitive_of(eqn))
 
 
 def _is_a_hint(sharding: object) -> bool:
@@ -192,10 +194,11 @@ def _dropped(views: Views, kept: Views) -> list[View | None]:
     return [view if keep is None else None for view, keep in zip(views, kept, strict=True)]
 
 
-def _without_views(arrays: Arrays, values: Sequence[Operand], kept: Views) -> list[Operand]:
+def _without_views(arrays: Arrays, values: Sequence[Operand], kept: Views) -> list[Any]:
     """Values that JAX can carry: None for the views in `kept`, and arrays for the rest."""
     pairs = zip(values, kept, strict=True)
-    return materialize(arrays, [value if view is None else None for value, view in pairs])
+    carried: list[Any] = [value if view is None else None for value, view in pairs]
+    return materialize(arrays, carried)
 
 
 def _with_views(values: Sequence[Operand], kept: Views) -> list[Operand]:

@@ -4,14 +4,12 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 
-import jax
-from jax.extend.core import Literal
 from jax.extend.core import primitives as p
 
-from jaxops._types import Atom, Eqn
+from jaxops._types import Eqn, Var
 from jaxops.autodiff.row_wise import Rule
 from jaxops.autodiff.views import Recipe, Source, View, changes_memory
-from jaxops.jaxpr.row_axes import shape_of
+from jaxops.jaxpr.variables import holds_array, shape_of
 from jaxops.rows.indexing import PAD
 
 MAX_DEPTH = 100
@@ -26,33 +24,33 @@ class Capture:
     What computes those waits too where it can, or a broadcast mask would be as large as the table.
     """
 
-    def __init__(self, rule: Rule, makers: Mapping[Atom, Eqn]):
+    def __init__(self, rule: Rule, makers: Mapping[Var, Eqn]):
         self.rule, self.makers = rule, makers
-        self.atoms: dict[View, Atom] = {}
+        self.variables: dict[View, Var] = {}
         """What each view that has no recipe stands for."""
-        self._made: dict[tuple[int, int], View] = {}
+        self._made: dict[tuple[Var, int], View] = {}
 
-    def view(self, atom: Atom, row_axes: int, depth: int = _DEPTH_BESIDE) -> View:
-        if (id(atom), row_axes) not in self._made:
-            made = self._deferred(atom, row_axes, depth) if row_axes and depth else None
+    def view(self, var: Var, row_axes: int, depth: int = _DEPTH_BESIDE) -> View:
+        if (var, row_axes) not in self._made:
+            made = self._deferred(var, row_axes, depth) if row_axes and depth else None
             if made is None:
-                made = View(shape_of(atom), row_axes)
-                self.atoms[made] = atom
-            self._made[id(atom), row_axes] = made
-        return self._made[id(atom), row_axes]
+                made = View(shape_of(var), row_axes)
+                self.variables[made] = var
+            self._made[var, row_axes] = made
+        return self._made[var, row_axes]
 
-    def _deferred(self, atom: Atom, row_axes: int, depth: int) -> View | None:
-        eqn = None if isinstance(atom, Literal) else self.makers.get(atom)
-        if eqn is None or changes_memory(eqn) or not _has_ids(atom, row_axes):
+    def _deferred(self, var: Var, row_axes: int, depth: int) -> View | None:
+        eqn = self.makers.get(var)
+        if eqn is None or changes_memory(eqn) or not _has_ids(var, row_axes):
             return None
-        if not all(isinstance(x.aval, jax.core.ShapedArray) for x in eqn.invars):
+        if not all(map(holds_array, eqn.invars)):
             return None
-        output = eqn.outvars.index(atom)
+        output = eqn.outvars.index(var)
         if not (recipe := self.rule(eqn, output, row_axes)):
             return None
         pairs = zip(eqn.invars, recipe.sources, strict=False)
         operands = tuple(self.view(x, source.row_axes, depth - 1) for x, source in pairs)
-        view = View(shape_of(atom), row_axes, None, recipe, operands, (eqn,), output)
+        view = View(shape_of(var), row_axes, None, recipe, operands, (eqn,), output)
         return None if view.has_too_many_routes else view
 
 
@@ -71,7 +69,7 @@ def _defer_output(
     eqns: tuple[Eqn, ...], views: Sequence[View | None], capture: Capture, output: int
 ) -> View | None:
     eqn, result = eqns[-1], eqns[-1].outvars[output]
-    is_box = not isinstance(result.aval, jax.core.ShapedArray)
+    is_box = not holds_array(result)
     if is_box and len(views) != 1:
         return None
     shape = views[0].shape if is_box and views[0] else shape_of(result)
@@ -79,8 +77,8 @@ def _defer_output(
         recipe = capture.rule(eqn, output, k) if _has_ids(result, k) else None
         if recipe and (kept := _kept(eqn, recipe, views)):
             operands = tuple(
-                view or capture.view(atom, source.row_axes)
-                for view, atom, source in zip(kept, eqn.invars, recipe.sources, strict=False)
+                view or capture.view(var, source.row_axes)
+                for view, var, source in zip(kept, eqn.invars, recipe.sources, strict=False)
             )
             return View(shape, k, None, recipe, operands, eqns, output)
     return None
@@ -104,6 +102,6 @@ def _kept(eqn: Eqn, recipe: Recipe, views: Sequence[View | None]) -> list[View |
     return kept if any(kept) and not any(is_lost) else None
 
 
-def _has_ids(atom: Atom, row_axes: int) -> bool:
-    shape = shape_of(atom)
+def _has_ids(var: Var, row_axes: int) -> bool:
+    shape = shape_of(var)
     return all(isinstance(size, int) for size in shape) and math.prod(shape[:row_axes]) <= PAD

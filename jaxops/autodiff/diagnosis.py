@@ -4,18 +4,18 @@ import math
 import warnings
 from collections.abc import Sequence
 
-from jaxops._types import Eqn, Jaxpr
-from jaxops.autodiff import custom_jvp
+from jaxops import _compat
+from jaxops._types import Jaxpr
 from jaxops.autodiff.rewrite import rewrite
 from jaxops.autodiff.rewritten import DenseUse, Rewritten, TooManyRoutes
 from jaxops.autodiff.views import View
-from jaxops.jaxpr import jaxprs
+from jaxops.jaxpr.equations import user_line
 from jaxops.jaxpr.primitives import Trait, has
 
 _OUTSIDE = "look rows up outside the {} function, or leave it out of tables"
 _REMEDIES = {
-    **dict.fromkeys(custom_jvp.NAMES, _OUTSIDE.format("custom_jvp")),
-    **dict.fromkeys(("custom_vjp_call", "CustomVJPTraced"), _OUTSIDE.format("custom_vjp")),
+    "custom_jvp_call": _OUTSIDE.format("custom_jvp"),
+    "custom_vjp_call": _OUTSIDE.format("custom_vjp"),
     "while": "a while loop has no reverse derivative, so use scan, or fori_loop with fixed bounds",
     "shard_map": "take the gradient inside the shard_map, or leave it out of tables",
 }
@@ -51,20 +51,20 @@ def _refusal(closed: Jaxpr, use: DenseUse, names: Sequence[str]) -> str:
     assert table.table is not None
     if isinstance(use, TooManyRoutes):
         return (
-            f"the work on {names[table.table]} up to {use.operation} at {_line(use.eqns)} reaches "
-            "its rows by hundreds of routes, each of which would be a lookup; look the rows up "
-            "first and combine them afterwards, or leave it out of tables"
+            f"the work on {names[table.table]} up to {use.operation} at {user_line(use.eqns)} "
+            "reaches its rows by hundreds of routes, each of which would be a lookup; look the "
+            "rows up first and combine them afterwards, or leave it out of tables"
         )
     work = [view.eqns for view in steps if not has(view.eqns[-1], Trait.KEEPS_VALUES)]
-    first, eqns = (jaxprs.name_of(work[0][-1]), work[0]) if work else (use.operation, use.eqns)
+    first, eqns = (_compat.name_of(work[0][-1]), work[0]) if work else (use.operation, use.eqns)
     remedy = _REMEDIES.get(use.operation) or _REMEDIES.get(first)
     parts = [
-        f"{names[table.table]} is used densely by {first} at {_line(eqns)}",
+        f"{names[table.table]} is used densely by {first} at {user_line(eqns)}",
         remedy or "leave it out of tables, or stop_gradient that use",
     ]
     if work:
-        parts.append(f"all that comes of it goes into {use.operation} at {_line(use.eqns)}")
-    if {use.operation, *(jaxprs.name_of(x[-1]) for x in work)} & {"transpose", "dot_general"}:
+        parts.append(f"all that comes of it goes into {use.operation} at {user_line(use.eqns)}")
+    if {use.operation, *(_compat.name_of(x[-1]) for x in work)} & {"transpose", "dot_general"}:
         parts.append(_TIED_SOFTMAX)
     if better := _best_row_axes(closed, table):
         parts.append(
@@ -72,10 +72,6 @@ def _refusal(closed: Jaxpr, use: DenseUse, names: Sequence[str]) -> str:
             f"{'axis' if better[1] == 1 else 'axes'}, pass row_axes={better[1]} for it"
         )
     return "; ".join(parts)
-
-
-def _line(eqns: Sequence[Eqn]) -> str:
-    return next(filter(None, map(jaxprs.user_line, reversed(eqns))), "an unknown line")
 
 
 def _warn_of_stack(closed: Jaxpr, program: Rewritten, table: View, name: str) -> None:

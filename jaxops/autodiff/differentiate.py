@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxops import _boxes, _checks
+from jaxops import _boxes, _checks, _compat
 from jaxops._tree import FlatTree, check_row_axes, pick_row_axes, pick_tables
-from jaxops._types import Array, Axes, Params, PyTree, RowAxesSpec, Rows, Scalar, Table, Tables
+from jaxops._types import Axes, Params, PyTree, RowAxesSpec, Scalar, Table, Tables
 from jaxops.autodiff.diagnosis import rewrite_loss
 from jaxops.autodiff.loss import (
     Loss,
@@ -19,7 +19,7 @@ from jaxops.autodiff.loss import (
     trace_loss,
 )
 from jaxops.autodiff.reading import materialize
-from jaxops.autodiff.rewritten import Listing, Site
+from jaxops.autodiff.rewritten import Site
 from jaxops.autodiff.views import View
 from jaxops.backends.after import after
 from jaxops.rows.batch import Batch, collapse, join
@@ -55,7 +55,7 @@ def differentiate(
     names = [f"params{flat.paths[i]}" for i in views]
     program = rewrite_loss(traced.jaxpr, list(tables), names)
 
-    def run(dense: list[Array], zeros: list[jax.Array]) -> tuple[jax.Array, tuple[list, list]]:
+    def run(dense: list[jax.Array], zeros: list[jax.Array]) -> tuple[jax.Array, tuple[list, list]]:
         arrays = dict(tables)
         results, ids = program.run(arrays, [*tables, *dense], zeros)
         loss, *aux = materialize(arrays, results)
@@ -69,8 +69,10 @@ def differentiate(
 
     grads = replace([None] * len(flat.leaves), dense_at, dense_grads)
     parts: dict[View, list[Batch]] = {view: [] for view in tables}
-    for site, listing, values in zip(program.sites, ids, row_grads, strict=True):
-        parts[site.table].append(_site_gradient(site, listing, values, tables[site.table]))
+    for site, listed, values in zip(program.sites, ids, row_grads, strict=True):
+        parts[site.table].append(
+            _site_gradient(site, listed.replace(values=values), tables[site.table])
+        )
     batches = [join(x) if x else _no_rows(view, tables[view]) for view, x in parts.items()]
     if options.skip_zeros:
         batches = [batch.without_zeros() for batch in batches]
@@ -87,7 +89,7 @@ def differentiate(
         return after(mesh.vary(jnp.int32(0), axes), results)
 
     for i, table, batch in zip(views, tables.values(), batches, strict=True):
-        late_ids = batch.ids + late_zero(mesh.varying_axes(jax.typeof(batch.ids)))
+        late_ids = batch.ids + late_zero(_compat.varying_axes(jax.typeof(batch.ids)))
         grads[i] = from_batch(batch.replace(ids=late_ids), table.shape, table.dtype)
     return (loss, traced.rebuild_aux(aux)), flat.unflatten(grads)
 
@@ -112,12 +114,11 @@ def _sort_leaves(flat: FlatTree, options: Options) -> tuple[dict[int, View], lis
     return views, dense_at
 
 
-def _site_gradient(site: Site, listing: Listing, values: Rows, table: Table) -> Batch:
-    batch = Batch(listing.ids, values, listing.bags, listing.weights)
+def _site_gradient(site: Site, batch: Batch, table: Table) -> Batch:
     for _ in site.lengths:
         batch = collapse(batch)
     # Inside shard_map, jax.grad sums over the axes along which the param is the same everywhere.
-    shared = site.varying_axes - mesh.varying_axes(jax.typeof(table))
+    shared = site.varying_axes - _compat.varying_axes(jax.typeof(table))
     return gather_batch(batch, tuple(sorted(shared, key=str))) if shared else batch
 
 

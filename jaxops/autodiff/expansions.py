@@ -7,21 +7,22 @@ in a loss that takes a gradient inside itself, as one with a penalty on a slope 
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxops import _dtypes
-from jaxops._types import Array, Eqn, Jaxpr, Rows, Table
+from jaxops._types import Eqn, Jaxpr, Rows, Table
 from jaxops.autodiff.rewritten import Views
-from jaxops.jaxpr import jaxprs
-from jaxops.jaxpr.parameters import is_understood
+from jaxops.jaxpr import equations
+from jaxops.jaxpr.primitives import is_understood
 from jaxops.rows import pool, read
 from jaxops.rows.indexing import is_row, per_row
 from jaxops.rows.stacks import ravel
 
-_Function = Callable[..., Array]
+_Function = Callable[..., jax.Array | Sequence[jax.Array]]
 
 
 def expand(eqn: Eqn, views: Views) -> Jaxpr | None:
@@ -29,8 +30,8 @@ def expand(eqn: Eqn, views: Views) -> Jaxpr | None:
     rule, table_at = _RULES.get(eqn.primitive.name, (None, 0))
     if not (rule and views[table_at] and (function := rule(eqn))):
         return None
-    with jaxprs.context_of(eqn):
-        return jax.make_jaxpr(function)(*(atom.aval for atom in eqn.invars))
+    with equations.context_of(eqn):
+        return jax.make_jaxpr(function)(*(var.aval for var in eqn.invars))
 
 
 def _coordinates(data: jax.Array, indices: jax.Array) -> list[jax.Array]:
@@ -74,7 +75,7 @@ def _bcoo_product(eqn: Eqn) -> _Function | None:
 def _bcsr_product(eqn: Eqn) -> _Function | None:
     from jax.experimental import sparse  # It is slow to import, and is in use if we get here.
 
-    def product(data: jax.Array, indices: jax.Array, starts: jax.Array, table: Table) -> jax.Array:
+    def product(data: jax.Array, indices: jax.Array, starts: jax.Array, table: Table) -> Any:
         matrix = sparse.BCSR((data, indices, starts), shape=eqn.params["lhs_spinfo"].shape)
         assert bcoo_product is not None
         return bcoo_product(data, matrix.to_bcoo().indices, table)
@@ -84,7 +85,7 @@ def _bcsr_product(eqn: Eqn) -> _Function | None:
 
 def _bcoo_sampled(eqn: Eqn) -> _Function | None:
     """The gradient of `matrix @ table` for the matrix's data: a dot product for each entry."""
-    (left, table, _), result = (atom.aval for atom in eqn.invars), eqn.outvars[0].aval
+    (left, table, _), result = (var.aval for var in eqn.invars), eqn.outvars[0].aval
     summed, (paired, _) = eqn.params["dimension_numbers"]
     num_kept = left.ndim - table.ndim + 1
     row_axes = [[*range(num_kept, left.ndim)], [*range(1, table.ndim)]]

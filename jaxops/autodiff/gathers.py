@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 
 from jaxops import _dtypes
-from jaxops._types import Array, Eqn, Rows, Scalar
-from jaxops.jaxpr.parameters import is_understood
+from jaxops._types import Eqn, Rows, Scalar
+from jaxops.jaxpr.primitives import is_understood
 from jaxops.rows.indexing import PAD, per_row
 from jaxops.rows.stacks import ravel
 
@@ -37,7 +37,7 @@ def window_axes(eqn: Eqn) -> dict[int, int]:
 
 
 def starts(
-    eqn: Eqn, indices: Array, batch: Sequence[jax.Array] | None = None
+    eqn: Eqn, indices: jax.Array, batch: Sequence[jax.Array] | None = None
 ) -> tuple[list[jax.Array], jax.Array]:
     """Where each window starts on each axis, in range, and whether it was in range already.
 
@@ -79,7 +79,7 @@ def _fill(eqn: Eqn) -> Scalar:
 
 def is_of_whole_rows(eqn: Eqn, row_axes: int) -> bool:
     """Whether its result is laid out as a list of the rows that it reads."""
-    table, indices = (atom.aval for atom in eqn.invars)
+    table, indices = (var.aval for var in eqn.invars)
     numbers = eqn.params["dimension_numbers"]
     return (
         is_known(eqn)

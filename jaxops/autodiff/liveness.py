@@ -6,43 +6,42 @@ so a table may be used densely there, and rows that are read there are not liste
 
 from collections.abc import Sequence
 
-import jax
-from jax.extend.core import JaxprEqn, Literal
 from jax.extend.core import primitives as p
 
-from jaxops._types import Atom, Jaxpr
-from jaxops.jaxpr.jaxprs import bodies, open_jaxpr, scan_split
-from jaxops.jaxpr.primitives import Trait, has, has_tangent, stops_gradient
+from jaxops import _compat
+from jaxops._types import Eqn, Jaxpr, Var
+from jaxops.jaxpr.graph import Graph, graph_of
+from jaxops.jaxpr.primitives import Trait, has, stops_gradient
+from jaxops.jaxpr.variables import has_tangent, holds_array
 
 
-def live_variables(jaxpr: Jaxpr, live_outputs: Sequence[bool]) -> set[Atom]:
-    live: set[Atom] = set()
+def live_variables(graph: Graph, live_outputs: Sequence[bool]) -> set[Var]:
+    live: set[Var] = set()
 
-    def mark(atoms: Sequence[Atom], flags: Sequence[bool]) -> None:
-        for atom, flag in zip(atoms, flags, strict=True):
-            if flag and not isinstance(atom, Literal) and has_tangent(atom.aval):
-                live.add(atom)
+    def mark(variables: Sequence[Var], flags: Sequence[bool]) -> None:
+        pairs = zip(variables, flags, strict=True)
+        live.update(var for var, flag in pairs if flag and has_tangent(var.aval))
 
-    mark(jaxpr.outvars, live_outputs)
-    for eqn in reversed(jaxpr.eqns):
+    mark(graph.outputs, live_outputs)
+    for eqn in reversed(graph.eqns):
         mark(eqn.invars, live_operands(eqn, [var in live for var in eqn.outvars]))
     return live
 
 
-def live_operands(eqn: JaxprEqn, live_outputs: Sequence[bool]) -> list[bool]:
+def live_operands(eqn: Eqn, live_outputs: Sequence[bool]) -> list[bool]:
     primitive, params = eqn.primitive, eqn.params
     # What is written to a mutable reference can come back anywhere.
-    if not all(isinstance(x.aval, jax.core.ShapedArray) for x in (*eqn.invars, *eqn.outvars)):
+    if not all(map(holds_array, eqn.invars + eqn.outvars)):
         return [True] * len(eqn.invars)
     if not any(live_outputs) or stops_gradient(eqn):
         return [False] * len(eqn.invars)
     if has(eqn, Trait.CALL):
-        return _live_inputs(bodies(eqn)[0], live_outputs)
+        return _live_inputs(_compat.bodies(eqn)[0], live_outputs)
     if primitive is p.cond_p:
         branches = [_live_inputs(branch, live_outputs) for branch in params["branches"]]
         return [False, *map(any, zip(*branches, strict=True))]
     if primitive is p.scan_p:
-        return loop_liveness(params["jaxpr"], *scan_split(eqn), live_outputs)[0]
+        return loop_liveness(params["jaxpr"], *_compat.scan_split(eqn), live_outputs)[0]
     if primitive is p.while_p:
         sizes = params["body_nconsts"], len(eqn.outvars)
         inputs, _ = loop_liveness(params["body_jaxpr"], *sizes, live_outputs)
@@ -66,6 +65,6 @@ def loop_liveness(
 
 
 def _live_inputs(closed: Jaxpr, live_outputs: Sequence[bool]) -> list[bool]:
-    jaxpr, _ = open_jaxpr(closed)
-    live = live_variables(jaxpr, live_outputs)
-    return [var in live for var in jaxpr.invars]
+    graph = graph_of(closed)
+    live = live_variables(graph, live_outputs)
+    return [var in live for var in graph.inputs]

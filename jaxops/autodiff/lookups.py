@@ -16,12 +16,13 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.extend.core import primitives as p
 
+from jaxops import _compat
 from jaxops._types import Eqn, Ids, Rows
 from jaxops.autodiff import gathers
 from jaxops.autodiff.reading import Reader, materialize
 from jaxops.autodiff.rewritten import Arrays, Operand, Outcome, Rewritten
 from jaxops.autodiff.views import View
-from jaxops.jaxpr import jaxprs
+from jaxops.jaxpr import equations
 from jaxops.rows.indexing import per_row
 from jaxops.rows.stacks import ravel
 from jaxops.sharding import mesh
@@ -56,7 +57,7 @@ def lookup(eqn: Eqn, view: View, is_live: bool) -> Rewritten | None:
     ):
         return None
     result = eqn.outvars[0].aval
-    reader = Reader(view, found.num_ids, mesh.varying_axes(result), is_live)
+    reader = Reader(view, found.num_ids, _compat.varying_axes(result), is_live)
 
     def run(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
         operands = materialize(arrays, args[1:])
@@ -74,7 +75,7 @@ def lookup(eqn: Eqn, view: View, is_live: bool) -> Rewritten | None:
 @rule(p.gather_p)
 def _gather(eqn: Eqn, k: int) -> Lookup | None:
     numbers, sizes, mode = (eqn.params[x] for x in ("dimension_numbers", "slice_sizes", "mode"))
-    (table, indices), result = (atom.aval for atom in eqn.invars), eqn.outvars[0].aval
+    (table, indices), result = (var.aval for var in eqn.invars), eqn.outvars[0].aval
     if not (gathers.is_known(eqn) and gathers.picks_rows(sizes[k - 1], table.shape[k - 1])):
         return None
     count, height = math.prod(indices.shape[:-1]), math.prod(sizes[:k])
@@ -118,12 +119,12 @@ def _gather(eqn: Eqn, k: int) -> Lookup | None:
 @rule(p.broadcast_in_dim_p)
 def _only_row(eqn: Eqn, k: int) -> Lookup | None:
     """flax's `Embed` broadcasts a table that has one row instead of indexing it."""
-    shape, axes = eqn.invars[0].aval.shape, mesh.varying_axes(eqn.outvars[0].aval)
+    shape, axes = eqn.invars[0].aval.shape, _compat.varying_axes(eqn.outvars[0].aval)
     count = math.prod(shape[:k])
 
     def plan() -> Read:
         def finish(rows: Rows) -> jax.Array:
-            return jaxprs.bind(eqn, [mesh.vary(rows.reshape(shape), axes)])[0]
+            return equations.bind(eqn, [mesh.vary(rows.reshape(shape), axes)])[0]
 
         return Read(jnp.arange(count, dtype=jnp.int32), jnp.ones(count, bool), finish)
 

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import jax
 
-from jaxops import _boxes, _checks, _dtypes
+from jaxops import _boxes, _checks, _compat, _dtypes
 from jaxops._tree import FlatTree
-from jaxops._types import Array, Jaxpr, Leaf, PyTree, Scalar
-from jaxops.jaxpr import jaxprs
-from jaxops.jaxpr.primitives import Trait, has, has_tangent
+from jaxops._types import Jaxpr, Leaf, PyTree, Scalar
+from jaxops.jaxpr.graph import Graph, graph_of
+from jaxops.jaxpr.primitives import Trait, has
+from jaxops.jaxpr.variables import has_tangent
 
 Loss = Callable[[PyTree], tuple[Scalar, PyTree]]
 
@@ -35,7 +36,7 @@ def refuse_reference(name: str, leaf: Leaf) -> None:
 class Traced(NamedTuple):
     jaxpr: Jaxpr
     """From the tables and the other params, to the loss and the arrays in aux."""
-    rebuild_aux: Callable[[Sequence[Array]], PyTree]
+    rebuild_aux: Callable[[Sequence[jax.Array]], PyTree]
     is_own: Callable[[Leaf], bool]
     """Whether a value is one of the tracers that the loss computed with."""
 
@@ -47,9 +48,9 @@ def trace_loss(fun: Loss, flat: FlatTree, table_at: list[int], dense_at: list[in
     inputs = table_at + dense_at
     boxers = {i: _boxes.boxer(flat.leaves[i]) for i in table_at}
 
-    def on_leaves(*values: Array) -> list[Array]:
+    def on_leaves(*values: jax.Array) -> list[Leaf]:
         nonlocal aux, traced, trace
-        trace = values[0]._trace
+        trace = _compat.trace_of(values[0])
         boxed = [boxers[i](x) if i in boxers else x for i, x in zip(inputs, values, strict=True)]
         leaves = replace(flat.leaves, inputs, boxed)
         loss, result = fun(params := flat.unflatten(leaves))
@@ -69,7 +70,7 @@ def trace_loss(fun: Loss, flat: FlatTree, table_at: list[int], dense_at: list[in
     return Traced(
         jaxpr,
         lambda values: aux.unflatten(replace(aux.leaves, traced, values)),
-        lambda x: isinstance(x, jax.core.Tracer) and x._trace is trace,
+        lambda x: _compat.trace_of(x) is trace,
     )
 
 
@@ -78,10 +79,10 @@ def check_closures(traced: Traced, grad_fn: Callable[..., PyTree], *args: PyTree
 
     What those close over is gone by then. JAX finds that only when the caller's `jit` is done.
     """
-
     if not any(has(eqn, Trait.CUSTOM_CALL) for x in _within(traced.jaxpr) for eqn in x.eqns):
         return
-    consts = (x for y in _within(jax.make_jaxpr(grad_fn)(*args)) for x in jaxprs.open_jaxpr(y)[1])
+    graphs = _within(jax.make_jaxpr(grad_fn)(*args))
+    consts = (x for graph in graphs for x in graph.constants.values())
     if any(map(traced.is_own, consts)):
         raise ValueError(
             "a custom_vjp or custom_jvp rule closes over a value that is computed in the loss; "
@@ -90,10 +91,11 @@ def check_closures(traced: Traced, grad_fn: Callable[..., PyTree], *args: PyTree
         )
 
 
-def _within(closed: Jaxpr) -> Iterator[Jaxpr]:
-    yield closed
-    for eqn in closed.eqns:
-        for body in jaxprs.bodies(eqn):
+def _within(closed: Jaxpr) -> Iterator[Graph]:
+    """The graph of a jaxpr, and of every jaxpr inside it."""
+    yield (graph := graph_of(closed))
+    for eqn in graph.eqns:
+        for body in _compat.bodies(eqn):
             yield from _within(body)
 
 

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxops._types import Array, Aval, Eqn, Ids, Rows, Table
+from jaxops import _compat
+from jaxops._types import Eqn, Ids, Rows, Table
 from jaxops.autodiff.reading import materialize
-from jaxops.autodiff.rewritten import Arrays, Listing, Operand, Outcome, Rewritten, Site
+from jaxops.autodiff.rewritten import Arrays, Operand, Outcome, Rewritten, Site, listing
 from jaxops.autodiff.views import Place, View, move
-from jaxops.rows.batch import from_operand
+from jaxops.rows.batch import Batch, from_operand, is_given
 from jaxops.rows.indexing import PAD, is_row
 from jaxops.rows.pool import pool
 from jaxops.rows.stacks import with_one_row_axis
@@ -26,7 +27,7 @@ class Pooling(NamedTuple):
     bags: Ids | None
     finish: Callable[[Rows], Rows]
     """From a row for each bag to the result, but for its shape and dtype."""
-    listing: Listing
+    listing: Batch
     dropped: Ids | None = None
     """Like `ids`, the rows that were multiplied by their weights and then masked out."""
 
@@ -42,27 +43,27 @@ def pooled_lookup(
     has_weights: bool,
 ) -> Rewritten:
     """`plan` takes the operands after the table, which is a plain view."""
-    result: Aval = eqn.outvars[0].aval
-    axes = mesh.varying_axes(result)
+    result = eqn.outvars[0].aval
+    axes = _compat.varying_axes(result)
     table = view.history()[0]
 
     def run(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
         x = plan(*materialize(arrays, args[1:]))
         rows, ids = with_one_row_axis(arrays[table], table.row_axes), _in_table(view, arrays, x.ids)
         sums = pool(rows, ids, x.weights, x.bags, None if x.bags is None else num_bags)
-        if x.dropped is not None:
+        if x.dropped is not None and x.weights is not None:
             sums = sums + _discarded(rows, _in_table(view, arrays, x.dropped), x.weights)
         sums = mesh.vary(sums.reshape(num_bags, *table.row_shape), axes)
         value = x.finish((sums + zeros[0] if is_live else sums).reshape(num_bags, *view.row_shape))
-        listing = x.listing._replace(ids=_in_table(view, arrays, x.listing.ids))
-        listing = jax.tree.map(lambda y: mesh.vary(y.ravel(), axes), listing)
-        return [value.reshape(result.shape).astype(result.dtype)], [listing] if is_live else []
+        listed = x.listing.replace(ids=_in_table(view, arrays, x.listing.ids))
+        listed = jax.tree.map(lambda y: mesh.vary(y.ravel(), axes), listed)
+        return [value.reshape(result.shape).astype(result.dtype)], [listed] if is_live else []
 
     site = Site(table, num_ids, axes, num_bags=num_bags, has_weights=has_weights)
     return Rewritten(run, [None], [site] if is_live else [])
 
 
-def _discarded(table: Table, ids: Ids, weights: Array) -> Rows:
+def _discarded(table: Table, ids: Ids, weights: jax.Array) -> Rows:
     """A row of zeros, through which each weight gets the gradient `Σ 0 * row`.
 
     That is NaN for a row that is not finite, as it is in JAX. XLA deletes the sum itself.
@@ -80,7 +81,7 @@ def _in_table(view: View, arrays: Arrays, ids: Ids) -> Ids:
 
 def pool_call(eqn: Eqn, view: View, is_live: bool) -> Rewritten:
     """For the primitive that `embedding_bag` binds."""
-    table, ids, _, weights = (atom.aval for atom in eqn.invars)
+    table, ids, _, weights = (var.aval for var in eqn.invars)
     is_ragged = eqn.params["num_bags"] is not None
     num_bags = eqn.params["num_bags"] if is_ragged else math.prod(ids.shape[:-1])
 
@@ -92,9 +93,9 @@ def pool_call(eqn: Eqn, view: View, is_live: bool) -> Rewritten:
         listed = jnp.where(is_row(ids, table.shape[0]) & is_row(own, num_bags), ids, PAD)
         given = from_operand(weights)
         return Pooling(
-            ids, given, from_operand(bags), lambda sums: sums, Listing(listed, own, given)
+            ids, given, from_operand(bags), lambda sums: sums, listing(listed, own, given)
         )
 
     sizes = {"num_ids": ids.size, "num_bags": num_bags}
-    has_weights = from_operand(weights) is not None
+    has_weights = is_given(weights)
     return pooled_lookup(eqn, view, is_live, plan=plan, has_weights=has_weights, **sizes)

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxops._types import Array, Axes, Ids, Rows
-from jaxops.autodiff.rewritten import Arrays, Listing, Operand, Site
+from jaxops import _compat
+from jaxops._types import Axes, Ids, Rows
+from jaxops.autodiff.rewritten import Arrays, Operand, Site, listing
 from jaxops.autodiff.views import Place, Route, View, rows_of
-from jaxops.jaxpr import jaxprs
+from jaxops.jaxpr import equations
 from jaxops.jaxpr.wide_tangent import wide_tangent_p
+from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD
 from jaxops.rows.read import read_rows
 from jaxops.sharding import mesh
@@ -26,18 +28,18 @@ class Reader:
 
     def read(
         self, arrays: Arrays, ids: Ids, is_listed: jax.Array, zeros: Sequence[Rows]
-    ) -> tuple[Rows, list[Listing]]:
+    ) -> tuple[Rows, list[Batch]]:
         """The rows at `ids`, which are in range, and what each site lists."""
         own_zeros = dict(zip(self._routes, zeros, strict=True))
-        listed: dict[tuple[View, Route], Listing] = {}
+        listed: dict[tuple[View, Route], Batch] = {}
 
         def read(leaf: View, place: Place) -> Rows:
             if not leaf.row_axes:
                 return mesh.retype(arrays[leaf])
             table, key = jnp.asarray(arrays[leaf]), (leaf, place.route)
             for eqn in place.transfers:
-                with jaxprs.context_of(eqn):
-                    (table,) = jaxprs.bind(eqn, [table])
+                with equations.context_of(eqn):
+                    (table,) = equations.bind(eqn, [table])
             ids = place.ids, jnp.where(place.is_listed, place.ids, PAD)
             place_ids = leaf.split.placed if leaf.split else mesh.retype
             if leaf.split:
@@ -46,7 +48,7 @@ class Reader:
                 rows = mesh.vary(read_rows(table, place_ids(ids[0]), leaf.row_axes), self.axes)
                 if key in own_zeros:
                     rows = rows + own_zeros[key]
-                    listed[key] = Listing(mesh.vary(place_ids(ids[1]), self.axes))
+                    listed[key] = listing(mesh.vary(place_ids(ids[1]), self.axes))
             rows = mesh.retype(rows)
             return rows[: len(place.ids)] if leaf.split else rows
 
@@ -62,29 +64,29 @@ class Reader:
         split = next(splits, None)
         return mesh.automatic(split.mesh) if split else contextlib.nullcontext()
 
-    def read_all(self, arrays: Arrays, zeros: Sequence[Rows]) -> tuple[jax.Array, list[Listing]]:
+    def read_all(self, arrays: Arrays, zeros: Sequence[Rows]) -> tuple[jax.Array, list[Batch]]:
         ids = jnp.arange(self.view.num_rows, dtype=jnp.int32)
         rows, listed = self.read(arrays, ids, jnp.ones_like(ids, bool), zeros)
         return rows.reshape(self.view.shape), listed
 
 
-def materialize(arrays: Arrays, values: Sequence[Operand]) -> list[Array]:
+def materialize(arrays: Arrays, values: Sequence[Operand]) -> list[jax.Array]:
     """`values`, with each view replaced by the whole array that it stands for."""
     known = dict(arrays) if any(isinstance(x, View) for x in values) else {}
 
-    def whole(view: View) -> Array:
+    def whole(view: View) -> jax.Array:
         if view in known:
             return known[view]
         eqn = view.eqns[-1]
-        with jaxprs.context_of(eqn):
+        with equations.context_of(eqn):
             if view.recipe and view.recipe.is_cut:  # XLA may copy a table that it has to slice.
                 result = eqn.outvars[view.output].aval
-                reader = Reader(view, view.num_rows, mesh.varying_axes(result), is_live=False)
+                reader = Reader(view, view.num_rows, _compat.varying_axes(result), is_live=False)
                 known[view] = mesh.retype(reader.read_all(arrays, [])[0], result)
             elif eqn.primitive is wide_tangent_p:  # That changes no value.
                 known[view] = whole(view.operands[0])
             else:
-                known[view] = jaxprs.bind(eqn, list(map(whole, view.operands)))[view.output]
+                known[view] = equations.bind(eqn, list(map(whole, view.operands)))[view.output]
         return known[view]
 
     return [whole(value) if isinstance(value, View) else value for value in values]

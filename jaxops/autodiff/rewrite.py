@@ -1,13 +1,14 @@
 """Rewriting a jaxpr, equation by equation, so that its tables are only ever read by row."""
 
 import contextlib
+import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 
 import jax.numpy as jnp
-from jax.extend.core import Literal
 from jax.extend.core import primitives as p
 
-from jaxops._types import Atom, Eqn, Jaxpr, Rows
+from jaxops import _compat
+from jaxops._types import Eqn, Jaxpr, Rows, Var
 from jaxops.autodiff import control_flow, custom_jvp, liveness, row_wise
 from jaxops.autodiff.bags import bag_p, with_bags
 from jaxops.autodiff.deferral import Capture, defer
@@ -26,9 +27,9 @@ from jaxops.autodiff.rewritten import (
     split_by_site,
 )
 from jaxops.autodiff.views import View
-from jaxops.jaxpr import jaxprs
-from jaxops.jaxpr.flat import Flat
-from jaxops.rows.batch import from_operand
+from jaxops.jaxpr import equations
+from jaxops.jaxpr.graph import Graph, graph_of
+from jaxops.rows.batch import is_given
 from jaxops.rows.pool import KERNEL as POOL
 from jaxops.sharding import mesh
 
@@ -57,11 +58,12 @@ class _Rewriter:
         self._made: dict[Hashable, list[View]] = {}
 
     def __call__(self, closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Rewritten:
-        if pooled := with_bags(closed, views, self._plain_results, self._may_weigh):
-            # The jaxpr as it was traced knows better which line of the user's is to blame.
+        graph = graph_of(closed)
+        if pooled := with_bags(graph, views, self._plain_results, self._may_weigh):
+            # If this fails, the graph as it was traced shows better which line is to blame.
             with contextlib.suppress(DenseUse):
-                return self._jaxpr(pooled, views, live_outputs)
-        return self._jaxpr(closed, views, live_outputs)
+                return self._graph(pooled, views, live_outputs)
+        return self._graph(graph, views, live_outputs)
 
     @property
     def _may_weigh(self) -> bool:
@@ -77,47 +79,44 @@ class _Rewriter:
         elif trained:
             raise DenseUse(trained[0], operation, self._callers)
 
-    def _jaxpr(self, closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Rewritten:
-        jaxpr, consts = jaxprs.open_jaxpr(closed)
-        live = liveness.live_variables(jaxpr, live_outputs)
-        known = dict(zip(jaxpr.invars, views, strict=True))
-        makers: dict[Atom, Eqn] = {}
-
-        def views_of(atoms: Sequence[Atom]) -> list[View | None]:
-            return [None if isinstance(atom, Literal) else known.get(atom) for atom in atoms]
-
-        steps, eqns = [], []
-        for eqn in jaxpr.eqns:
-            step, atoms = _as_it_is(eqn), eqn.invars
-            if any(operands := views_of(eqn.invars)):
+    def _graph(self, graph: Graph, views: Views, live_outputs: Sequence[bool]) -> Rewritten:
+        live = liveness.live_variables(graph, live_outputs)
+        known = dict(zip(graph.inputs, views, strict=True))
+        # These are the equations that no table reaches, which a view may take in as well.
+        makers: dict[Var, Eqn] = {}
+        parts: dict[Eqn, Rewritten] = {}
+        for eqn in graph.eqns:
+            part, operands = _as_it_is(eqn), eqn.invars
+            if any(own_views := [known.get(var) for var in eqn.invars]):
                 self._callers.append(eqn)
                 try:
                     flags = [var in live for var in eqn.outvars]
-                    step, atoms = self._equation(eqn, operands, flags, makers)
+                    part, operands = self._equation(eqn, own_views, flags, makers)
                 finally:
                     self._callers.pop()
             else:
                 makers.update(dict.fromkeys(eqn.outvars, eqn))
-            known.update(zip(eqn.outvars, step.views, strict=True))
-            steps.append(step)
-            eqns.append(eqn if atoms is eqn.invars else eqn.replace(invars=atoms))
-        flat = Flat(jaxpr.constvars, list(consts), jaxpr.invars, jaxpr.outvars, eqns)
+            known.update(zip(eqn.outvars, part.views, strict=True))
+            parts[eqn if operands is eqn.invars else eqn.replace(invars=operands)] = part
+        graph = dataclasses.replace(graph, eqns=list(parts))
 
         def run(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
-            own_zeros, ids = split_by_site(steps, zeros), []
+            own_zeros = dict(zip(parts, split_by_site(parts.values(), zeros), strict=True))
+            listings = []
 
-            def apply(position: int, operands: list[Operand]) -> Sequence[Operand]:
-                results, own_ids = steps[position].run(arrays, operands, own_zeros[position])
-                ids.extend(own_ids)
+            def apply(eqn: Eqn, operands: list[Operand]) -> Sequence[Operand]:
+                results, own = parts[eqn].run(arrays, operands, own_zeros[eqn])
+                listings.extend(own)
                 return results
 
-            return jaxprs.evaluate(flat, args, apply), ids
+            return graph.evaluate(args, apply), listings
 
-        return Rewritten(run, views_of(jaxpr.outvars), [x for step in steps for x in step.sites])
+        sites = [site for part in parts.values() for site in part.sites]
+        return Rewritten(run, [known.get(var) for var in graph.outputs], sites)
 
     def _equation(
-        self, eqn: Eqn, views: Views, live: Sequence[bool], makers: Mapping[Atom, Eqn]
-    ) -> tuple[Rewritten, list[Atom]]:
+        self, eqn: Eqn, views: Views, live: Sequence[bool], makers: Mapping[Var, Eqn]
+    ) -> tuple[Rewritten, list[Var]]:
         """Its program, and the arguments that this takes."""
         if rule := control_flow.rule_for(eqn):
             return rule(self, eqn, views, live), eqn.invars
@@ -130,17 +129,21 @@ class _Rewriter:
         capture = Capture(custom_jvp.recipe_for, makers)
         results = defer(eqn, views, capture, self._callers[:-1])
         if results and self._can_be_read(results, live):
-            if not capture.atoms:  # The branches of a cond may then return one and the same view.
-                results = self._made.setdefault((id(eqn), *views), results)
-            return self._waiting(eqn, results, list(capture.atoms), live), [*capture.atoms.values()]
-        self.refuse(views, liveness.live_operands(eqn, live), jaxprs.name_of(eqn))
+            if (
+                not capture.variables
+            ):  # The branches of a cond may then return one and the same view.
+                results = self._made.setdefault((eqn, *views), results)
+            return self._waiting(eqn, results, list(capture.variables), live), [
+                *capture.variables.values()
+            ]
+        self.refuse(views, liveness.live_operands(eqn, live), _compat.name_of(eqn))
         return _as_it_is(eqn), eqn.invars
 
     def _can_be_read(self, results: list[View], live: Sequence[bool]) -> bool:
         """Whether the views have few enough routes. One with no gradient can be made whole."""
         for view, is_live in zip(results, live, strict=True):
             if is_live and not view.is_frozen and view.has_too_many_routes:
-                raise TooManyRoutes(view, jaxprs.name_of(view.eqns[-1]), self._callers)
+                raise TooManyRoutes(view, _compat.name_of(view.eqns[-1]), self._callers)
         return not any(view.has_too_many_routes for view in results)
 
     def _pooled(self, eqn: Eqn, view: View, views: Views, live: Sequence[bool]) -> Rewritten | None:
@@ -149,9 +152,9 @@ class _Rewriter:
         self.refuse(views[1:], liveness.live_operands(eqn, live)[1:], "embedding_bag")
         if eqn.primitive is bag_p:
             return pooled_lookup(eqn, view, any(live), **eqn.params)
-        avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+        avals = [var.aval for var in (*eqn.invars, *eqn.outvars)]
         is_plain = view.is_plain and view.row_axes == 1 and avals[-1].dtype == jnp.float32
-        is_unweighted = from_operand(avals[3]) is None
+        is_unweighted = not is_given(avals[3])
         if is_plain and (is_unweighted or self._may_weigh) and avals[0].size and avals[1].size:
             return pool_call(eqn, view, any(live))
         return None
@@ -174,7 +177,7 @@ class _Rewriter:
         """The program that keeps the arrays `beside` for the views, and reads the cuts that ask."""
         types = [var.aval for var in eqn.outvars]
         readers = {
-            i: Reader(view, view.num_rows, mesh.varying_axes(types[i]), live[i])
+            i: Reader(view, view.num_rows, _compat.varying_axes(types[i]), live[i])
             for i, view in enumerate(results)
             if self._is_read_at_once(view)
         }
@@ -195,6 +198,6 @@ class _Rewriter:
 
 def _as_it_is(eqn: Eqn) -> Rewritten:
     return Rewritten(
-        lambda arrays, args, zeros: (jaxprs.bind(eqn, materialize(arrays, args)), []),
+        lambda arrays, args, zeros: (equations.bind(eqn, materialize(arrays, args)), []),
         [None] * len(eqn.outvars),
     )

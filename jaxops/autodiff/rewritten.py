@@ -1,33 +1,31 @@
 """What a jaxpr is rewritten into: a program that reads rows, and never holds a table."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxops import _dtypes
-from jaxops._types import Array, Axes, Eqn, Ids, Rows, Scalar, Shape, Table
+from jaxops import _checks, _dtypes
+from jaxops._types import Axes, Eqn, Ids, Rows, Scalar, Shape, Table
 from jaxops.autodiff.views import View
+from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD
 from jaxops.sharding import mesh
 
 
-class Listing(NamedTuple):
-    """The ids of a site, and for a pooled one, their bags and weights as in a `Batch`."""
-
-    ids: Ids
-    bags: Ids | None = None
-    weights: jax.Array | None = None
+def listing(ids: Ids, bags: Ids | None = None, weights: jax.Array | None = None) -> Batch:
+    """What a site lists: its gradient, but for the values, which the backward pass supplies."""
+    return Batch(ids, cast(Rows, None), bags, weights)
 
 
 Views: TypeAlias = Sequence[View | None]
-Arrays: TypeAlias = dict[View, Array]
+Arrays: TypeAlias = dict[View, jax.Array]
 """The value of each view that has no recipe. A program adds those that its own views read."""
-Operand: TypeAlias = Array | View
-Outcome: TypeAlias = tuple[list[Operand], list[Listing]]
+Operand: TypeAlias = jax.Array | View
+Outcome: TypeAlias = tuple[Sequence[Operand], list[Batch]]
 """A program's results, and what each of its sites lists."""
 
 
@@ -51,13 +49,15 @@ class Site(NamedTuple):
         is_pooled = self.num_bags is not None
         length = self.num_ids if self.num_bags is None else self.num_bags
         dtype = _dtypes.wide(table.dtype) if is_pooled else table.dtype
-        return self._full(length, self.table.row_shape, -np.zeros((), dtype), dtype)
+        return self._full(
+            length, self.table.row_shape, _checks.on_host(-np.zeros((), dtype)), dtype
+        )
 
-    def nothing(self) -> Listing:
+    def nothing(self) -> Batch:
         """What it lists in a branch that is not taken."""
         ids = self._full(self.num_ids, (), PAD, jnp.int32)
         weights = jnp.zeros_like(ids, jnp.float32) if self.has_weights else None
-        return Listing(ids, None if self.num_bags is None else ids, weights)
+        return listing(ids, None if self.num_bags is None else ids, weights)
 
     def _full(self, length: int, row_shape: Shape, fill: Scalar, dtype: DTypeLike) -> jax.Array:
         split = self.table.split
@@ -89,7 +89,7 @@ class TooManyRoutes(DenseUse):
     """Work before a lookup makes each of its rows from too many of the table's."""
 
 
-def split_by_site(programs: Sequence[Rewritten], zeros: Sequence[Rows]) -> list[list[Rows]]:
+def split_by_site(programs: Iterable[Rewritten], zeros: Sequence[Rows]) -> list[list[Rows]]:
     """Deals one value a site out to the programs that own the sites."""
     remaining = iter(zeros)
     return [[next(remaining) for _ in program.sites] for program in programs]

@@ -9,6 +9,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +17,20 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.extend.core import primitives as p
 
-from jaxops import _dtypes
-from jaxops._types import Array, Eqn, Ids, Rows, Shape
+from jaxops import _compat, _dtypes
+from jaxops._types import Eqn, Ids, Rows, Shape, Var
 from jaxops.autodiff import gathers
 from jaxops.autodiff.views import Recipe, Source
-from jaxops.jaxpr import jaxprs
-from jaxops.jaxpr.parameters import is_understood, reorders_axes
-from jaxops.jaxpr.primitives import IDENTITIES, Trait, has
-from jaxops.jaxpr.row_axes import named_axes, shape_of
+from jaxops.jaxpr import equations
+from jaxops.jaxpr.primitives import (
+    IDENTITIES,
+    Trait,
+    broadcast_axes,
+    has,
+    is_understood,
+    named_axes,
+)
+from jaxops.jaxpr.variables import holds_array, is_of, shape_of
 from jaxops.rows.indexing import per_row
 from jaxops.rows.stacks import ravel, unravel
 from jaxops.sharding import mesh
@@ -56,11 +63,8 @@ def _rule(*primitives: Primitive | str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _is_numeric(atom: Array) -> bool:
-    aval = atom.aval
-    return isinstance(aval, jax.core.ShapedArray) and (
-        jnp.issubdtype(aval.dtype, jnp.number) or aval.dtype == bool
-    )
+def _is_numeric(var: Var) -> bool:
+    return holds_array(var) and is_of(var, jnp.number, jnp.bool_)
 
 
 def _shapes(eqn: Eqn, output: int) -> tuple[Shape, Shape]:
@@ -68,25 +72,27 @@ def _shapes(eqn: Eqn, output: int) -> tuple[Shape, Shape]:
     return shape_of(eqn.invars[0]), shape_of(eqn.outvars[output])
 
 
-def _replayed(eqn: Eqn, output: int, k: int, sources: Sequence[Source], **changes: Array) -> Recipe:
+def _replayed(
+    eqn: Eqn, output: int, k: int, sources: Sequence[Source], **changes: object
+) -> Recipe:
     """The operation itself, on rows that are given their rank again."""
 
-    def combine(ids: Ids, *operands: Array) -> Rows:
-        axes = frozenset().union(*(mesh.varying_axes(jax.typeof(x)) for x in operands))
+    def combine(ids: Ids, *operands: jax.Array) -> Rows:
+        axes = frozenset().union(*(_compat.varying_axes(jax.typeof(x)) for x in operands))
         args = [
             mesh.vary(lax.expand_dims(x, range(1, k)) if source.row_axes else x, axes)
             for x, source in zip(operands, sources, strict=True)
         ]
-        result = lax.squeeze(jaxprs.bind(eqn, args, **changes)[output], range(1, k))
+        result = lax.squeeze(equations.bind(eqn, args, **changes)[output], range(1, k))
         return jnp.broadcast_to(result, (*ids.shape, *result.shape[1:]))
 
     return Recipe(sources, combine)
 
 
-def _moved(result: Shape, operand: Shape, to_operand: Callable[..., Sequence[Array]]) -> Source:
+def _moved(result: Shape, operand: Shape, to_operand: Callable[..., Sequence[jax.Array]]) -> Source:
     """`to_operand` maps positions on the result's row axes, and whole operands, to its own."""
 
-    def move(ids: Ids, *wholes: Array) -> tuple[Ids, Array]:
+    def move(ids: Ids, *wholes: jax.Array) -> tuple[Ids, jax.Array]:
         wanted = to_operand(unravel(ids, result), *wholes)
         found = [jnp.clip(x, 0, size - 1) for x, size in zip(wanted, operand, strict=True)]
         is_inside = functools.reduce(operator.and_, map(operator.eq, wanted, found))
@@ -142,18 +148,20 @@ def _reshape(eqn: Eqn, output: int, k: int) -> Recipe | None:
 
 @_rule(p.broadcast_in_dim_p)
 def _broadcast(eqn: Eqn, output: int, k: int) -> Recipe | None:
-    (old, new), axes = _shapes(eqn, output), eqn.params["broadcast_dimensions"]
+    (old, new), axes = _shapes(eqn, output), broadcast_axes(eqn, may_transpose=True)
+    if axes is None:
+        return None
     own = sum(axis < k for axis in axes)
     if any(axis >= k for axis in axes[:own]):
         return None
     source = _spread(new[:k], old[:own], axes[:own])
 
-    def combine(ids: Ids, x: Array) -> Rows:
+    def combine(ids: Ids, x: jax.Array) -> Rows:
         rows = x if source.row_axes else jnp.reshape(x, (1, *old[own:]))
         columns = [axis - k + 1 for axis in axes[own:]]
         return lax.broadcast_in_dim(rows, (*ids.shape, *new[k:]), (0, *columns))
 
-    is_reshape = math.prod(old) == math.prod(new) and not reorders_axes(eqn)
+    is_reshape = math.prod(old) == math.prod(new) and broadcast_axes(eqn) is not None
     return Recipe([source], combine, keeps_rows=is_reshape and source == Source(own))
 
 
@@ -181,14 +189,19 @@ def _iota(eqn: Eqn, output: int, k: int) -> Recipe | None:
 
 
 def _window(
-    old: Shape, new: Shape, k: int, strides: Shape, starts: Callable[..., Sequence[Array]], n: int
+    old: Shape,
+    new: Shape,
+    k: int,
+    strides: Shape,
+    starts: Callable[..., Sequence[Any]],
+    n: int,
 ) -> Recipe:
     """A block of the operand. `starts` takes the `n` other operands."""
 
-    def to_operand(at: Sequence[Array], *wholes: Array) -> list[Array]:
+    def to_operand(at: Sequence[jax.Array], *wholes: jax.Array) -> list[jax.Array]:
         return [a + b * c for a, b, c in zip(starts(*wholes), strides, at, strict=False)]
 
-    def combine(ids: Ids, rows: Rows, *wholes: Array) -> Rows:
+    def combine(ids: Ids, rows: Rows, *wholes: jax.Array) -> Rows:
         for axis, start in list(enumerate(starts(*wholes)))[k:]:
             own, span = axis - k + 1, max((new[axis] - 1) * strides[axis] + 1, 0)
             if new[axis] != old[axis]:
@@ -214,7 +227,7 @@ def _slice(eqn: Eqn, output: int, k: int) -> Recipe | None:
 def _dynamic_slice(eqn: Eqn, output: int, k: int) -> Recipe | None:
     old, new = _shapes(eqn, output)
 
-    def starts(*given: Array) -> list[Array]:
+    def starts(*given: jax.Array) -> list[jax.Array]:
         triples = zip(given, old, new, strict=True)
         return [jnp.clip(_dtypes.to_int32(x)[0], 0, a - b) for x, a, b in triples]
 
@@ -270,7 +283,7 @@ def _pad(eqn: Eqn, output: int, k: int) -> Recipe | None:
         return None
     source = _placed(new[:k], old[:k], [before for before, _, _ in widths[:k]])
 
-    def combine(ids: Ids, rows: Rows, fill: Array) -> Rows:
+    def combine(ids: Ids, rows: Rows, fill: jax.Array) -> Rows:
         assert source.move is not None
         rows = lax.pad(rows, fill, [(0, 0, 0), *widths[k:]])
         return jnp.where(per_row(jnp.asarray(source.move(ids)[1]), rows), rows, fill)
@@ -297,7 +310,7 @@ def _gather(eqn: Eqn, output: int, k: int) -> Recipe | None:
     indexed = eqn.params["dimension_numbers"].start_index_map
     if all(window.get(i) == i and sizes[i] == old[i] and i not in indexed for i in range(k)):
 
-        def columns(ids: Ids, rows: Rows, indices: Array) -> Rows:
+        def columns(ids: Ids, rows: Rows, indices: jax.Array) -> Rows:
             changes = {"slice_sizes": (*ids.shape, *[1] * (k - 1), *sizes[k:])}
             recipe = _replayed(eqn, output, k, [Source(k), _WHOLE], **changes)
             return recipe.combine(ids, rows, indices)
@@ -307,7 +320,7 @@ def _gather(eqn: Eqn, output: int, k: int) -> Recipe | None:
     if own < 1 or not has_whole_rows or sizes[own:] != old[own:] or not gathers.is_known(eqn):
         return None
 
-    def locate(ids: Ids, indices: Array) -> tuple[Ids, jax.Array]:
+    def locate(ids: Ids, indices: jax.Array) -> tuple[Ids, jax.Array]:
         at = unravel(ids, new[:k])
         batch = tuple(x for i, x in enumerate(at) if i not in window)
         given = jnp.broadcast_to(jnp.asarray(indices)[batch], (*ids.shape, len(indexed)))
@@ -315,11 +328,11 @@ def _gather(eqn: Eqn, output: int, k: int) -> Recipe | None:
         offsets = {axis: at[i] for i, axis in window.items() if i < k}
         return ravel([starts[i] + offsets.get(i, 0) for i in range(own)], old[:own]), is_inside
 
-    def move(ids: Ids, indices: Array) -> tuple[Ids, jax.Array]:
+    def move(ids: Ids, indices: jax.Array) -> tuple[Ids, jax.Array]:
         ids, is_inside = locate(ids, indices)
         return ids, gathers.is_trained(eqn, is_inside)
 
-    def combine(ids: Ids, rows: Rows, indices: Array) -> Rows:
+    def combine(ids: Ids, rows: Rows, indices: jax.Array) -> Rows:
         is_inside = locate(ids, indices)[1]
         return gathers.filled(eqn, gathers.dropping_gradient(eqn, rows, is_inside), is_inside)
 

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 
 from jaxops._types import Eqn, Ids, Rows, Shape
 from jaxops.autodiff import liveness
-from jaxops.jaxpr.primitives import Trait, has, has_tangent
+from jaxops.jaxpr.primitives import Trait, has
+from jaxops.jaxpr.variables import has_tangent, holds_array
 from jaxops.sharding.split import Split
 
 
@@ -54,7 +55,7 @@ _MAX_ROUTES = 256
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class View:
-    """An array that is never made whole. Without a recipe, it is a table, or an array beside one."""
+    """An array that is never made whole. With no recipe, it is a table or an array beside one."""
 
     shape: Shape
     row_axes: int
@@ -215,5 +216,5 @@ def move(view: View, operand: int, place: Place, wholes: Sequence[jax.Array]) ->
 
 def changes_memory(eqn: Eqn) -> bool:
     types = eqn.invars[:1] + eqn.outvars[:1]
-    spaces = {x.aval.memory_space for x in types if isinstance(x.aval, jax.core.ShapedArray)}
+    spaces = {x.aval.memory_space for x in types if holds_array(x)}
     return has(eqn, Trait.KEEPS_VALUES) and len(spaces) > 1

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops import _compat
 from jaxops._types import Ids, PyTree
 from jaxops.backends.kernel import Kernel
-from jaxops.sharding import mesh
 
 
 def after(ids: Ids, earlier: PyTree) -> Ids:
@@ -16,14 +16,14 @@ def after(ids: Ids, earlier: PyTree) -> Ids:
     write; otherwise it copies the table. A write at these ids has to wait for `earlier`. An
     `optimization_barrier` does not have that effect in JAX 0.10.
     """
-    axes = mesh.varying_axes(jax.typeof(ids))
+    axes = _compat.varying_axes(jax.typeof(ids))
     arrays = [
         lax.stop_gradient(x)
         for x in jax.tree.leaves(earlier)
         if isinstance(x, jax.Array)
         and (jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool)
         and x.size != 0
-        and mesh.varying_axes(jax.typeof(x)) <= axes
+        and _compat.varying_axes(jax.typeof(x)) <= axes
     ]
     return _KERNEL(ids, *arrays)[0] if arrays else ids
 

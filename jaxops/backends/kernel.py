@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxops._types import Array, Aval
+from jaxops._types import Aval, Shaped
 from jaxops.backends import native
 from jaxops.sharding import mesh
 
@@ -19,7 +20,7 @@ FLOATS = frozenset(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
 """The dtypes that the native kernels compute with."""
 
 
-def holds_floats(*avals: Aval) -> bool:
+def holds_floats(*avals: Shaped) -> bool:
     """Whether a native kernel can compute with all of these, and has anything to do."""
     return all(x.dtype in FLOATS and math.prod(x.shape) > 0 for x in avals)
 
@@ -40,7 +41,7 @@ class Kernel:
     """
 
     name: str
-    reference: Callable[..., Sequence[Array]]
+    reference: Callable[..., Sequence[jax.Array]]
     """Defines the operation. It gives the derivatives, the batching and most lowerings."""
     result_types: Callable[..., Sequence[Aval]]
     """What the reference returns off a mesh, without the cost of tracing it."""
@@ -53,9 +54,9 @@ class Kernel:
     stacks: Callable[..., Mapping[int, int]] = lambda *_, **__: {}
     """For each argument that is a table, how many of its axes count rows, if that may be over 1.
     XLA would copy a table that was reshaped on its way to being overwritten."""
-    on_cpu: Callable[..., Sequence[Array]] | None = None
+    on_cpu: Callable[..., Sequence[jax.Array]] | None = None
     """Equals the reference, but suits XLA's CPU compiler better. It needs no derivative."""
-    transposes: Mapping[int, Callable[..., Array]] = dataclasses.field(default_factory=dict)
+    transposes: Mapping[int, Callable[..., jax.Array]] = dataclasses.field(default_factory=dict)
     """For arguments that the results are linear in, a cheaper transpose than the reference's. It
     takes the cotangents first."""
     version: int = 1
@@ -72,12 +73,12 @@ class Kernel:
         mlir.register_lowering(primitive, mlir.lower_fun(self._run_reference))
         mlir.register_lowering(primitive, self._lower_on_cpu, platform="cpu")
 
-    def __call__(self, *args: Array, **params: object) -> list[jax.Array]:
+    def __call__(self, *args: jax.Array, **params: object) -> list[jax.Array]:
         if any(map(mesh.is_sharded, args)):
             return self._run_reference(*args, **params)
         return self.primitive.bind(*args, **params)
 
-    def _run_reference(self, *args: Array, **params: object) -> list[jax.Array]:
+    def _run_reference(self, *args: jax.Array, **params: object) -> list[jax.Array]:
         return list(self.reference(*map(jnp.asarray, args), **params))
 
     def _abstract_eval(self, *avals: Aval, **params: object) -> Sequence[Aval]:
@@ -85,9 +86,7 @@ class Kernel:
             return list(self.result_types(*avals, **params))
         return jax.make_jaxpr(functools.partial(self._run_reference, **params))(*avals).out_avals
 
-    def _lower_on_cpu(
-        self, ctx: mlir.LoweringRuleContext, *args: object, **params: object
-    ) -> Array:
+    def _lower_on_cpu(self, ctx: mlir.LoweringRuleContext, *args: object, **params: object) -> Any:
         module = ctx.module_context
         if not _has_whole_arrays(module.axis_context):
             return mlir.lower_fun(self._run_reference)(ctx, *args, **params)
@@ -106,17 +105,17 @@ class Kernel:
         return lower(ctx, *args, settings=settings, row_axes=np.array(row_axes, np.int64))
 
     def _as_function_of(
-        self, positions: Sequence[int], args: Sequence[Array], params: Mapping[str, object]
+        self, positions: Sequence[int], args: Sequence[jax.Array], params: Mapping[str, object]
     ) -> Callable[..., list[jax.Array]]:
-        def run(*values: Array) -> list[jax.Array]:
+        def run(*values: jax.Array) -> list[jax.Array]:
             given = dict(zip(positions, values, strict=True))
             return self._run_reference(*(given.get(i, x) for i, x in enumerate(args)), **params)
 
         return run
 
     def _jvp(
-        self, primals: Sequence[Array], tangents: Sequence[Array], **params: object
-    ) -> tuple[list[Array], list[Array]]:
+        self, primals: Sequence[jax.Array], tangents: Sequence[jax.Array], **params: object
+    ) -> tuple[list[jax.Array], Sequence[jax.Array | ad.Zero]]:
         moving = [i for i, tangent in enumerate(tangents) if not _is_zero(tangent)]
         if len(moving) == 1 and moving[0] in self.transposes:
             changed = [tangents[i] if i in moving else x for i, x in enumerate(primals)]
@@ -130,8 +129,8 @@ class Kernel:
         return results, [z if _is_zero(x) else x for x, z in zip(slopes, zeros, strict=True)]
 
     def _transpose(
-        self, cotangents: Sequence[Array], *args: Array, **params: object
-    ) -> list[Array]:
+        self, cotangents: Sequence[jax.Array], *args: jax.Array, **params: object
+    ) -> list[jax.Array | None]:
         linear = [i for i, x in enumerate(args) if ad.is_undefined_primal(x)]
         if len(linear) == 1 and linear[0] in self.transposes:
             cotangent = self.transposes[linear[0]](cotangents, *args, **params)
@@ -144,10 +143,10 @@ class Kernel:
         return [found.get(i) for i in range(len(args))]
 
     def _batch(
-        self, args: Sequence[Array], axes: Sequence[int | None], **params: object
-    ) -> tuple[list[Array], list[int | None]]:
+        self, args: Sequence[jax.Array], axes: Sequence[int | None], **params: object
+    ) -> tuple[list[jax.Array], list[int | None]]:
         # A result that no mapped argument reaches stays unmapped, or a table would be broadcast.
-        def run(*args: Array) -> tuple[dict[int, Array], dict[int, Array]]:
+        def run(*args: jax.Array) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
             results = dict(enumerate(self._run_reference(*args, **params)))
             return {i: results.pop(i) for i in _mapped_positions([*results.values()])}, results
 
@@ -163,17 +162,17 @@ def _has_whole_arrays(context: mlir.AxisContext) -> bool:
     return isinstance(context, mlir.ShardingContext) and context.num_devices == 1
 
 
-def _is_zero(tangent: Array) -> bool:
+def _is_zero(tangent: jax.Array) -> bool:
     return isinstance(tangent, ad.Zero) or jax.typeof(tangent).dtype == jax.dtypes.float0
 
 
-def _mapped_positions(values: list[Array]) -> list[int]:
+def _mapped_positions(values: list[jax.Array]) -> list[int]:
     """Which of the values the innermost `vmap` maps over."""
     positions: list[int] = []
     probe = jax.custom_batching.custom_vmap(lambda values: values)
 
     @probe.def_vmap
-    def _(size: int, is_mapped: list[list[bool]], values: list[Array]) -> tuple[list, list]:
+    def _(size: int, is_mapped: list[list[bool]], values: list[jax.Array]) -> tuple[list, list]:
         positions[:] = np.flatnonzero(is_mapped[0]).tolist()
         return values, is_mapped[0]
 

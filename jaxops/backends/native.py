@@ -3,16 +3,21 @@
 import contextlib
 import ctypes
 import functools
-import importlib.metadata
+import hashlib
 import itertools
 import logging
 import os
+import pathlib
 from collections.abc import Callable
+from importlib.metadata import distribution
 
 import jax
-from jaxlib import xla_client
+
+from jaxops import _compat
 
 _IS_WANTED = os.environ.get("JAXOPS_KERNELS") != "0"
+_ROOT = pathlib.Path(__file__).parents[2]
+_LIBRARY = "jaxops/backends/libjaxops.so"
 
 
 def has_kernels() -> bool:
@@ -37,12 +42,28 @@ def provides(target: str) -> bool:
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    # The installed copy, also when the package itself is imported from a clone.
-    path = importlib.metadata.distribution("jaxops").locate_file("jaxops/backends/libjaxops.so")
+    """The library that was built from this very package's C++.
+
+    Raises:
+        OSError: If it is missing or damaged, or was built from other sources.
+    """
+    sources = _ROOT / "csrc"
+    is_clone = (sources / "handlers.cc").is_file()
+    # A clone has no library of its own, and borrows the installed one, which may be older.
+    path = distribution("jaxops").locate_file(_LIBRARY) if is_clone else _ROOT / _LIBRARY
     loaded = ctypes.CDLL(str(path))
-    loaded.jaxops_name.restype = ctypes.c_char_p
+    loaded.jaxops_name.restype = loaded.jaxops_digest.restype = ctypes.c_char_p
     loaded.jaxops_handler.restype = ctypes.CFUNCTYPE(None)
+    if is_clone and loaded.jaxops_digest().decode() != _digest(sources):
+        raise OSError(f"{path} was built from other C++ than that in {sources}")
     return loaded
+
+
+def _digest(sources: pathlib.Path) -> str:
+    """The digest that CMakeLists.txt builds into the library."""
+    files = (*sources.glob("*.cc"), *sources.glob("*.h"))
+    digests = sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)
+    return hashlib.sha256(";".join(digests).encode()).hexdigest()
 
 
 def _register(register: Callable[..., None]) -> frozenset[str]:
@@ -64,7 +85,7 @@ def _register_on_import() -> frozenset[str]:
     good. Registering at the first lowering is too late for an executable that is deserialized.
     """
     with contextlib.suppress(*_FAILURES):
-        return _register(xla_client._xla.register_custom_call_target)
+        return _register(_compat.xla_registration())
     return frozenset()
 
 

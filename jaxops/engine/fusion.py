@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.extend.core import primitives as p
 
-from jaxops._types import Shape
+from jaxops._types import Eqn, Shape, Var
 from jaxops.backends.kernel import FLOATS
 from jaxops.engine.vector_program import Instruction, Op, VectorProgram
-from jaxops.jaxpr.graph import Node, Step
-from jaxops.jaxpr.parameters import is_understood, reorders_axes
+from jaxops.jaxpr.graph import Graph
+from jaxops.jaxpr.primitives import Trait, broadcast_axes, has, is_copy, is_understood
 
 _Emit = Callable[..., int]
 """Takes an `Op` and its sources, and gives the number of the result."""
@@ -77,7 +77,7 @@ class Fusion(NamedTuple):
     program: VectorProgram
     tables: list[str]
     """The names of the program's tables."""
-    operands: list[Node]
+    operands: list[Var]
 
     @property
     def stored(self) -> list[str]:
@@ -85,10 +85,11 @@ class Fusion(NamedTuple):
 
 
 def fuse(
-    grad: Node,
-    old: Mapping[str, Node],
-    new: Mapping[str, Node],
-    update: Node | None,
+    graph: Graph,
+    grad: Var,
+    old: Mapping[str, Var],
+    new: Mapping[str, Var],
+    update: Var | None,
     *,
     has_rows: bool,
 ) -> Fusion | None:
@@ -100,21 +101,21 @@ def fuse(
     if grad.aval.dtype not in FLOATS or not shape:
         return None
 
-    def fits(node: Node) -> bool:
-        own = node.aval.shape
-        if not (node.aval.dtype in FLOATS or node.aval.dtype == bool):
+    def fits(var: Var) -> bool:
+        own = var.aval.shape
+        if not (var.aval.dtype in FLOATS or var.aval.dtype == bool):
             return False
         if own in ((), shape) or not has_rows:
             return own in ((), shape)
         return own[0] in (1, shape[0]) and (own[1:] == shape[1:] or set(own[1:]) <= {1})
 
-    def is_table(node: Node) -> bool:
-        return fits(node) and node.aval.dtype in FLOATS and node.aval.shape[:1] == shape[:1]
+    def is_table(var: Var) -> bool:
+        return fits(var) and var.aval.dtype in FLOATS and var.aval.shape[:1] == shape[:1]
 
     stores = {
-        name: node
-        for name, node in new.items()
-        if is_table(old[name]) and is_table(node) and node.aval.shape == old[name].aval.shape
+        name: var
+        for name, var in new.items()
+        if is_table(old[name]) and is_table(var) and var.aval.shape == old[name].aval.shape
     }
     if update is not None and not (is_table(update) and update.aval.shape == shape):
         update = None
@@ -122,22 +123,22 @@ def fuse(
     if not results:
         return None
 
-    steps: set[Step] = set()
-    leaves: dict[Node, None] = {}
+    fused: set[Eqn] = set()
+    leaves: dict[Var, None] = {}
     while results:
-        node = results.pop()
-        step = node.step
-        if step is None or not _is_expressible(step, fits, shape):
-            leaves[node] = None
-        elif step not in steps:
-            steps.add(step)
-            results += step.operands
+        var = results.pop()
+        eqn = graph.makers.get(var)
+        if eqn is None or not _is_expressible(graph, eqn, fits, shape):
+            leaves[var] = None
+        elif eqn not in fused:
+            fused.add(eqn)
+            results += eqn.invars
     names = [name for name, x in old.items() if name in stores or (x in leaves and is_table(x))]
     inputs = [grad, *(old[name] for name in names)]
-    operands = [node for node in leaves if node not in inputs]
+    operands = [var for var in leaves if var not in inputs]
     writer = _Writer(inputs, operands)
-    for step in sorted(steps, key=lambda step: step.position):
-        writer.translate(step)
+    for eqn in sorted(fused, key=graph.positions.__getitem__):
+        writer.translate(eqn)
     stored = tuple(
         (i, writer.stored(stores[name])) for i, name in enumerate(names) if name in stores
     )
@@ -146,41 +147,42 @@ def fuse(
     return Fusion(program, names, operands)
 
 
-def _is_expressible(step: Step, fits: Callable[[Node], bool], shape: Shape) -> bool:
-    primitive, params = step.eqn.primitive, step.eqn.params
-    if not ((primitive in _EXACT or primitive in _ROUNDED) and is_understood(step.eqn)):
+def _is_expressible(graph: Graph, eqn: Eqn, fits: Callable[[Var], bool], shape: Shape) -> bool:
+    primitive, params = eqn.primitive, eqn.params
+    if not ((primitive in _EXACT or primitive in _ROUNDED) and is_understood(eqn)):
         return False
-    first, result = step.operands[0].aval, step.results[0].aval
+    first, result = eqn.invars[0].aval, eqn.outvars[0].aval
     # What is the same for all rows, such as a bias correction, is computed once by XLA.
-    if not all(map(fits, step.operands + step.results)) or result.shape[:1] != shape[:1]:
+    if not all(map(fits, eqn.invars + eqn.outvars)) or result.shape[:1] != shape[:1]:
         return False
     if primitive is p.broadcast_in_dim_p:
-        return params["broadcast_dimensions"][:1] in ((), (0,)) and not reorders_axes(step.eqn)
-    if primitive in (p.reshape_p, p.squeeze_p):
+        axes = broadcast_axes(eqn)
+        return axes is not None and axes[:1] in ((), (0,))
+    if has(eqn, Trait.RESHAPES):
         return first.shape[:1] == shape[:1]
     if primitive is p.reduce_sum_p:
         return first.shape == shape and set(params["axes"]) == set(range(1, len(shape)))
     if primitive is p.integer_pow_p:
         return params["y"] in (1, 2)
     if primitive is p.select_n_p:
-        return len(step.operands) == 3
+        return len(eqn.invars) == 3
     if primitive is p.convert_element_type_p:
         return result.dtype != bool
     # XLA turns some products with a mask into selects, for which 0 times NaN is 0, and others not.
-    return primitive is not p.mul_p or not any(map(_is_mask, step.operands))
+    return primitive is not p.mul_p or not any(_is_mask(graph, x) for x in eqn.invars)
 
 
-def _is_mask(node: Node) -> bool:
+def _is_mask(graph: Graph, var: Var) -> bool:
     """Whether it is an array of bools, after any casts and changes of shape."""
-    if node.aval.dtype == bool or node.step is None:
-        return node.aval.dtype == bool and node.aval.shape != ()
-    is_copy = (_EXACT | _ROUNDED).get(node.step.eqn.primitive) is _same
-    return is_copy and _is_mask(node.step.operands[0])
+    if var.aval.dtype == bool:
+        return var.aval.shape != ()
+    maker = graph.makers.get(var)
+    return maker is not None and is_copy(maker) and _is_mask(graph, maker.invars[0])
 
 
 class _Writer:
-    def __init__(self, inputs: list[Node], operands: list[Node]):
-        self.numbers = {node: i for i, node in enumerate(inputs + operands)}
+    def __init__(self, inputs: list[Var], operands: list[Var]):
+        self.numbers = {var: i for i, var in enumerate(inputs + operands)}
         self.num_inputs = len(self.numbers)
         self.instructions: list[Instruction] = []
 
@@ -188,12 +190,12 @@ class _Writer:
         self.instructions.append(Instruction(op, sources))
         return self.num_inputs + len(self.instructions) - 1
 
-    def translate(self, step: Step) -> None:
-        primitive, (result,) = step.eqn.primitive, step.results
-        sources = [self.numbers[node] for node in step.operands]
+    def translate(self, eqn: Eqn) -> None:
+        primitive, (result,) = eqn.primitive, eqn.outvars
+        sources = [self.numbers[var] for var in eqn.invars]
         # A sum of one value is that value, though a sum that starts from 0 would turn -0 into +0.
-        is_lone_sum = primitive is p.reduce_sum_p and result.aval.size == step.operands[0].aval.size
-        if is_lone_sum or (primitive is p.integer_pow_p and step.eqn.params["y"] == 1):
+        is_lone_sum = primitive is p.reduce_sum_p and result.aval.size == eqn.invars[0].aval.size
+        if is_lone_sum or (primitive is p.integer_pow_p and eqn.params["y"] == 1):
             number = sources[0]
         elif primitive in _EXACT:
             number = _EXACT[primitive](self.emit, *sources)
@@ -203,7 +205,7 @@ class _Writer:
                 number = self.emit(_ROUNDINGS[result.aval.dtype], number)
         self.numbers[result] = number
 
-    def stored(self, node: Node) -> int:
-        """The node as the result of an instruction, which is all that a program can store."""
-        number = self.numbers[node]
+    def stored(self, var: Var) -> int:
+        """The var as the result of an instruction, which is all that a program can store."""
+        number = self.numbers[var]
         return self.emit(Op.COPY, number) if number < self.num_inputs else number

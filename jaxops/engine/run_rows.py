@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._types import Array, Aval, Ids, PyTree, Rows, Table
+from jaxops._types import Aval, Ids, PyTree, Rows, Table
 from jaxops.backends.after import after
 from jaxops.backends.kernel import Kernel, holds_floats
 from jaxops.engine.encode import encode
@@ -45,11 +45,14 @@ def run_on_rows(
 
 def _after_merging(update: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
     def run(
-        *args: Array, program: VectorProgram, num_rows: int | None, is_merged: bool, row_axes: int
-    ) -> list[Array]:
-        batch = Batch.of(*args[:_NUM_BATCH_ARGS])
-        ids, values = (batch.ids, batch.rows()) if is_merged else merge(batch, num_rows)
-        return update(program, row_axes, ids, values, *args[_NUM_BATCH_ARGS:])
+        *args: jax.Array,
+        program: VectorProgram,
+        num_rows: int | None,
+        is_merged: bool,
+        row_axes: int,
+    ) -> list[jax.Array]:
+        batch = merge(Batch.of(*args[:_NUM_BATCH_ARGS]).replace(is_merged=is_merged), num_rows)
+        return update(program, row_axes, batch.ids, batch.values, *args[_NUM_BATCH_ARGS:])
 
     return run
 
@@ -140,7 +143,7 @@ def _settings(
 ) -> list[int]:
     inputs = list(avals[_NUM_BATCH_ARGS - 1 :])
     for i in range(1, 1 + program.num_tables):
-        inputs[i] = jax.ShapeDtypeStruct(inputs[i].shape[row_axes - 1 :], inputs[i].dtype)
+        inputs[i] = jax.core.ShapedArray(inputs[i].shape[row_axes - 1 :], inputs[i].dtype)
     return [PAD if num_rows is None else num_rows, is_merged, *encode(program, inputs)]
 
 

@@ -12,21 +12,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops import _checks
-from jaxops._types import Array, Ids, PartialShape, PyTree, Rows, Table
+from jaxops import _checks, _compat
+from jaxops._types import Ids, PartialShape, PyTree, Rows, Table, Var
 from jaxops.backends.after import after
 from jaxops.engine.fusion import Fusion, fuse
 from jaxops.engine.run_rows import run_on_rows
 from jaxops.engine.run_whole import run_on_whole
-from jaxops.jaxpr.graph import Graph, Node
+from jaxops.jaxpr.graph import Graph, graph_of, open_jit
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD
-from jaxops.rows.merge import Merged, merge, merge_apart
+from jaxops.rows.merge import coalesce
 from jaxops.rows.read import read_rows
 from jaxops.rows.stacks import count_rows
 from jaxops.rows.write import write_rows
 from jaxops.sharding import mesh
-from jaxops.sharding.split import Split, split_of
+from jaxops.sharding.split import Split, shared_split
 
 # With fewer rows, broadcasting would change the operations that a rule is traced to.
 _MIN_LENGTH = 2
@@ -43,13 +43,6 @@ class Job(NamedTuple):
     @property
     def num_rows(self) -> int | None:
         return count_rows(self.id_shape, len(self.id_shape))
-
-    @property
-    def split(self) -> Split | None:
-        """How the gradient is split over devices, if the rows of all the arrays are split alike."""
-        split = split_of(self.grad.ids)
-        is_alike = all(split_of(x, len(self.id_shape)) == split for x in self.tables.values())
-        return split if is_alike else None
 
     def with_rank(self, rows: Rows) -> Rows:
         """The rows with an axis of size 1 for each row axis but the first."""
@@ -79,10 +72,10 @@ class Change(NamedTuple):
 
 
 class Updated(NamedTuple):
-    """The job's arrays, and its update, which is merged. Its values are None if there is none."""
+    """The job's arrays, and its update, which is merged and has the gradient's length."""
 
     tables: dict[str, Table]
-    update: Batch
+    update: Batch | None
 
 
 Rule = Callable[[list[Touched]], tuple[list[Change], PyTree]]
@@ -93,40 +86,29 @@ def update_rows(rule: Rule, jobs: Sequence[Job]) -> tuple[list[Updated], PyTree]
     """Runs the rule on the listed rows, each listed once. Passes the rule's second result on."""
     for table in (x for job in jobs for x in job.tables.values()):
         _checks.on_device("a table, or a slot of its optimizer,", table)
-    if not any(splits := [job.split for job in jobs]):
-        return _update_rows(rule, jobs, splits)
+    lengths, jobs = [job.grad.ids.shape[0] for job in jobs], list(map(_lengthened, jobs))
+    splits = [shared_split(x.grad.ids, x.tables.values(), len(x.id_shape)) for x in jobs]
     try:
-        return _update_rows(rule, jobs, splits)
+        merged, traced = _merge_and_trace(rule, jobs, splits)
     except Exception as error:
         # An optimizer may be written so that JAX cannot type it for split rows, as with a vdot.
-        result = _update_rows(rule, jobs, [None] * len(jobs))
+        if not (any(splits) and _compat.is_typing_error(error)):
+            raise
+        merged, traced = _merge_and_trace(rule, jobs, [None] * len(jobs))
         warnings.warn(
             f"this optimizer cannot run on sharded rows, so every device gets them all: {error}",
             stacklevel=1,
         )
-        return result
+    changes, rest = traced.result
+    plans = [_plan(traced, *pair) for pair in zip(traced.argument, changes, strict=True)]
+    values = traced.compute([*jax.tree.leaves(rest), *(x for plan in plans for x in plan.needs)])
 
-
-def _update_rows(
-    rule: Rule, jobs: Sequence[Job], splits: Sequence[Split | None]
-) -> tuple[list[Updated], PyTree]:
-    lengths, jobs = [job.grad.ids.shape[0] for job in jobs], list(map(_lengthened, jobs))
-    merged = [
-        merge_apart(job.grad, job.num_rows, split) if split else merge(job.grad, job.num_rows)
-        for job, split in zip(jobs, splits, strict=True)
-    ]
-    touched = list(map(_touched, jobs, merged))
-    can_fuse = not any(map(mesh.is_sharded, jax.tree.leaves(touched)))
-    graph = Graph(rule, touched, open_calls=can_fuse)
-    changes, rest = graph.result
-    plans = [_plan(*pair, can_fuse) for pair in zip(graph.argument, changes, strict=True)]
-    values = graph.run([*jax.tree.leaves(rest), *(node for plan in plans for node in plan.needs)])
-
-    def finish(job: Job, merged: Merged, plan: _Plan, length: int) -> Updated:
+    def finish(job: Job, merged: Batch, plan: _Plan, length: int) -> Updated:
         ids, tables, update = _write(job, merged, plan, values)
-        rows: Array = None if update is None else _cut(update, length)
-        is_merged = job.num_rows is not None
-        return Updated(job.tables | tables, Batch(_cut(ids, length), rows, is_merged=is_merged))
+        if update is None:
+            return Updated(job.tables | tables, None)
+        batch = Batch(_cut(ids, length), _cut(update, length), is_merged=job.num_rows is not None)
+        return Updated(job.tables | tables, batch)
 
     return list(map(finish, jobs, merged, plans, lengths)), jax.tree.map(values.get, rest)
 
@@ -143,17 +125,46 @@ def update_whole(
     """The arrays that an elementwise rule changes, given a dense gradient."""
     if any(map(mesh.is_sharded, (grad, *arrays.values()))):
         return rule(grad, arrays).rows
-    graph = Graph(lambda args: rule(*args).rows, (grad, arrays), open_calls=True)
-    grad_node, nodes = graph.argument
-    fusion = fuse(grad_node, nodes, graph.result, None, has_rows=False)
-    if fusion is None or len(fusion.stored) < len(graph.result):
+    traced = _trace(lambda args: rule(*args).rows, (grad, arrays))
+    grad_var, old = traced.argument
+    fusion = fuse(traced.graph, grad_var, old, traced.result, None, has_rows=False)
+    if fusion is None or len(fusion.stored) < len(traced.result):
         return rule(grad, arrays).rows
-    operands = _operands(fusion, graph.run(fusion.operands))
+    operands = _operands(fusion, traced.compute(fusion.operands))
     results = run_on_whole(fusion.program, grad, [arrays[name] for name in fusion.tables], operands)
     return dict(zip(fusion.stored, results, strict=True))
 
 
-def _touched(job: Job, merged: Merged) -> Touched:
+class _Traced(NamedTuple):
+    """A rule's graph, with its argument and its result as pytrees of variables."""
+
+    graph: Graph
+    argument: PyTree
+    result: PyTree
+    inputs: list[jax.Array]
+    can_fuse: bool
+
+    def compute(self, wanted: Sequence[Var]) -> dict[Var, jax.Array]:
+        return self.graph.compute(wanted, self.inputs)
+
+
+def _trace(rule: Callable[[PyTree], PyTree], argument: PyTree) -> _Traced:
+    closed, result = jax.make_jaxpr(rule, return_shape=True)(argument)
+    inputs, treedef = jax.tree.flatten(argument)
+    can_fuse = not any(map(mesh.is_sharded, inputs))
+    graph = graph_of(closed).expanded(open_jit) if can_fuse else graph_of(closed)
+    result = jax.tree.unflatten(jax.tree.structure(result), graph.outputs)
+    return _Traced(graph, jax.tree.unflatten(treedef, graph.inputs), result, inputs, can_fuse)
+
+
+def _merge_and_trace(
+    rule: Rule, jobs: Sequence[Job], splits: Sequence[Split | None]
+) -> tuple[list[Batch], _Traced]:
+    merged = [coalesce(x.grad, x.num_rows, split) for x, split in zip(jobs, splits, strict=True)]
+    return merged, _trace(rule, list(map(_touched, jobs, merged)))
+
+
+def _touched(job: Job, merged: Batch) -> Touched:
     rows = {name: read_rows(x, merged.ids, len(job.id_shape)) for name, x in job.tables.items()}
     return Touched(
         job.with_rank(merged.values), jax.tree.map(job.with_rank, rows), merged.ids != PAD
@@ -168,45 +179,47 @@ class _Plan(NamedTuple):
     unfused: Change
 
     @property
-    def needs(self) -> list[Node]:
+    def needs(self) -> list[Var]:
         return [*(self.fusion.operands if self.fusion else ()), *jax.tree.leaves(self.unfused)]
 
 
-def _plan(seen: PyTree, change: PyTree, can_fuse: bool) -> _Plan:
-    """Takes a `Touched` and a `Change` of nodes."""
-    rows = {name: node for name, node in change.rows.items() if node is not seen.rows[name]}
-    fusion = fuse(seen.grad, seen.rows, rows, change.update, has_rows=True) if can_fuse else None
+def _plan(traced: _Traced, seen: PyTree, change: PyTree) -> _Plan:
+    """Takes a `Touched` and a `Change` of variables."""
+    rows = {name: var for name, var in change.rows.items() if var is not seen.rows[name]}
+    fusion = None
+    if traced.can_fuse:
+        fusion = fuse(traced.graph, seen.grad, seen.rows, rows, change.update, has_rows=True)
     if fusion is None:
         return _Plan(seen, None, Change(rows, change.update))
-    rows = {name: node for name, node in rows.items() if name not in fusion.stored}
+    rows = {name: var for name, var in rows.items() if name not in fusion.stored}
     return _Plan(seen, fusion, Change(rows, None if fusion.program.update else change.update))
 
 
 def _write(
-    job: Job, merged: Merged, plan: _Plan, values: dict[Node, Array]
+    job: Job, merged: Batch, plan: _Plan, values: dict[Var, jax.Array]
 ) -> tuple[Ids, dict[str, Table], Rows | None]:
     ids = after(merged.ids, [values[x] for x in jax.tree.leaves(plan.seen.rows) if x in values])
     tables, update = {}, None
     if fusion := plan.fusion:
         # If XLA needs none of it, the merge above is dead code.
-        is_needed = any(node in values for node in jax.tree.leaves(plan.seen))
+        is_needed = any(var in values for var in jax.tree.leaves(plan.seen))
         row = job.with_rank(merged.values).shape[1:]
         ids, stored, update = run_on_rows(
             fusion.program,
-            Batch(ids, merged.values, is_merged=True) if is_needed else job.grad,
+            merged.replace(ids=ids) if is_needed else job.grad,
             [job.tables[name] for name in fusion.tables],
             [job.without_rank(x) if x.shape[1:] == row else x for x in _operands(fusion, values)],
             job.num_rows,
             len(job.id_shape),
         )
         tables = dict(zip(fusion.stored, stored, strict=True))
-    unfused = jax.tree.map(lambda node: job.without_rank(values[node]), plan.unfused)
+    unfused = jax.tree.map(lambda var: job.without_rank(values[var]), plan.unfused)
     tables |= {name: write_rows(job.tables[name], ids, x) for name, x in unfused.rows.items()}
     return ids, tables, update if unfused.update is None else unfused.update
 
 
-def _operands(fusion: Fusion, values: dict[Node, Array]) -> list[jax.Array]:
-    arrays = (jnp.asarray(values[node], node.aval.dtype) for node in fusion.operands)
+def _operands(fusion: Fusion, values: dict[Var, jax.Array]) -> list[jax.Array]:
+    arrays = (jnp.asarray(values[var], var.aval.dtype) for var in fusion.operands)
     return [x.astype(jnp.float32) if x.dtype == bool else x for x in arrays]
 
 

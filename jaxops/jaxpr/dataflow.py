@@ -1,52 +1,41 @@
-"""A jaxpr as one list of values, through its calls and branches, with constants worked out."""
+"""A graph of all that a function may compute, through its calls and branches.
 
-import dataclasses
+This is the view for questions such as "can the old momentum reach the new one?". Every call is
+opened. A `cond` appears as all of its branches, and then a `select_n` for each result. Values that
+are known while tracing are worked out, so that `0 * x` is seen not to depend on `x`. The graph is
+for reading, and is never run.
+"""
+
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Primitive
+from jax.extend.core import Primitive
 from jax.extend.core import primitives as p
 
-from jaxops import _checks
-from jaxops._types import Array, Atom, Aval, Jaxpr
-from jaxops.jaxpr import jaxprs
-from jaxops.jaxpr.primitives import Trait, has
+from jaxops import _checks, _compat
+from jaxops._types import Eqn, Jaxpr, Var
+from jaxops.jaxpr.graph import Graph, graph_of
+from jaxops.jaxpr.primitives import Trait, has, is_copy
+from jaxops.jaxpr.variables import is_of, is_scalar
 
 Number = float | None
 """What every entry of an array is, with 0 and 1 for bools; None if that is not known."""
 
 
-@dataclasses.dataclass(eq=False)
-class Value:
-    """A `cond` appears as both its branches, and a `select_n` for each result."""
-
-    aval: Aval
-    primitive: Primitive | None = None
-    operands: Sequence["Value"] = ()
-    number: Number = None
-    is_given: bool = False
-    """Whether it is an argument, or a traced value that the function closes over."""
-    is_random: bool = False
+class Dataflow(NamedTuple):
+    graph: Graph
+    numbers: dict[Var, Number]
+    """For each variable but the inputs."""
 
     @property
-    def is_scalar(self) -> bool:
-        return getattr(self.aval, "shape", None) == ()
-
-    def is_of(self, kind: type) -> bool:
-        return hasattr(self.aval, "dtype") and jnp.issubdtype(self.aval.dtype, kind)
-
-
-class Dataflow(NamedTuple):
-    values: list[Value]
-    """Each after its operands."""
-    inputs: list[Value]
-    outputs: list[Value]
+    def given(self) -> list[Var]:
+        """The inputs, and the traced values that the function closes over."""
+        constants = self.graph.constants.items()
+        return [*self.graph.inputs, *(var for var, x in constants if _checks.is_traced(x))]
 
 
-COPIES = (p.convert_element_type_p, p.broadcast_in_dim_p, p.reshape_p, p.copy_p, p.stop_gradient_p)
 _ARITHMETIC: dict[Primitive, Callable[..., float]] = {
     p.add_p: operator.add,
     p.sub_p: operator.sub,
@@ -65,87 +54,68 @@ _ARITHMETIC: dict[Primitive, Callable[..., float]] = {
 _LOGIC: dict[Primitive, Callable[..., float]] = {p.not_p: operator.not_, p.and_p: min, p.or_p: max}
 
 
-def chosen(select: Value, which: float) -> int:
+def chosen(select: Eqn, which: float) -> int:
     """The position of the operand that a `select_n` passes on."""
-    return 1 + int(np.clip(which, 0, len(select.operands) - 2))
+    return 1 + int(np.clip(which, 0, len(select.invars) - 2))
 
 
-def fold(value: Value, operands: Sequence[Number]) -> Number:
-    """The value's number, given those of its operands."""
-    primitive = value.primitive
-    if primitive is None:
-        return value.number
-    if primitive in COPIES:
-        return operands[0] if operands[0] is None or not value.is_of(np.bool_) else operands[0] != 0
+def fold(eqn: Eqn, operands: Sequence[Number]) -> Number:
+    """The number of the equation's result, given those of its operands."""
+    if len(eqn.outvars) != 1:
+        return None
+    primitive, is_bool = eqn.primitive, is_of(eqn.outvars[0], np.bool_)
+    if is_copy(eqn):
+        return operands[0] != 0 if is_bool and operands[0] is not None else operands[0]
     if primitive is p.select_n_p:
-        return None if operands[0] is None else operands[chosen(value, operands[0])]
-    if (primitive in (p.mul_p, p.and_p) and 0 in operands) or (
-        primitive is p.div_p and operands[0] == 0
-    ):
+        return None if operands[0] is None else operands[chosen(eqn, operands[0])]
+    if primitive in (p.mul_p, p.and_p) and 0 in operands:
         return 0
-    if primitive is p.or_p and 1 in operands and value.is_of(np.bool_):
+    if primitive is p.div_p and operands[0] == 0:
+        return 0
+    if primitive is p.or_p and 1 in operands and is_bool:
         return 1
-    rule = _ARITHMETIC.get(primitive) or (_LOGIC.get(primitive) if value.is_of(np.bool_) else None)
+    rule = _ARITHMETIC.get(primitive) or (_LOGIC.get(primitive) if is_bool else None)
     return None if rule is None or None in operands else float(rule(*operands))
 
 
-def flatten(closed: Jaxpr) -> Dataflow:
-    flow = _Builder()
-    inputs = [flow.add(Value(aval, is_given=True)) for aval in closed.in_avals]
-    return Dataflow(flow.values, inputs, flow.inline(closed, inputs))
+def dataflow_of(closed: Jaxpr) -> Dataflow:
+    opener = _Opener()
+    graph = graph_of(closed).expanded(opener)
+    return Dataflow(graph, {var: graph.number(var) for var in graph.constants} | opener.numbers)
 
 
-class _Builder:
+class _Opener:
+    """The `Expansion` that opens calls and branches, and notes the number of each result."""
+
     def __init__(self) -> None:
-        self.values: list[Value] = []
-        self._scalars: dict[object, Value] = {}
+        self.numbers: dict[Var, Number] = {}
+        self._scalars: dict[Hashable, Eqn] = {}
 
-    def add(self, value: Value) -> Value:
-        value.number = fold(value, [x.number for x in value.operands])
-        # An optimizer computes the same scalars again for each leaf.
-        is_plain = any(value.primitive in known for known in (_ARITHMETIC, _LOGIC, COPIES))
-        if value.is_scalar and (is_plain or value.number is not None):
-            key = value.aval, value.primitive, *value.operands, value.number
-            if self._scalars.setdefault(key, value) is not value:
-                return self._scalars[key]
-        self.values.append(value)
-        return value
-
-    def constant(self, aval: Aval, x: Array) -> Value:
-        value = Value(aval, is_given=_checks.is_traced(x))
-        is_real = any(map(value.is_of, (np.bool_, jnp.integer, jnp.floating)))
-        if value.is_scalar and is_real and not value.is_given:
-            value.number = float(x)
-        return self.add(value)
-
-    def inline(self, closed: Jaxpr, inputs: Sequence[Value]) -> list[Value]:
-        jaxpr, consts = jaxprs.open_jaxpr(closed)
-        known = dict(zip(jaxpr.invars, inputs, strict=True))
-        for var, const in zip(jaxpr.constvars, consts, strict=True):
-            known[var] = self.constant(var.aval, const)
-
-        def read(atoms: Sequence[Atom]) -> list[Value]:
-            return [
-                self.constant(x.aval, x.val) if isinstance(x, Literal) else known[x] for x in atoms
-            ]
-
-        for eqn in jaxpr.eqns:
-            known.update(zip(eqn.outvars, self._apply(eqn, read(eqn.invars)), strict=True))
-        return read(jaxpr.outvars)
-
-    def _apply(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    def __call__(self, graph: Graph, eqn: Eqn) -> Sequence[Var] | None:
         if eqn.primitive is p.cond_p:
-            branches = [self.inline(body, operands[1:]) for body in jaxprs.bodies(eqn)]
-            return [
-                self.add(Value(var.aval, p.select_n_p, [operands[0], *options]))
-                for var, *options in zip(eqn.outvars, *branches, strict=True)
-            ]
+            return self._open_branches(graph, eqn)
         if has(eqn, Trait.CALL | Trait.CUSTOM_CALL):
-            jaxpr, _ = jaxprs.open_jaxpr(body := jaxprs.bodies(eqn)[0])
-            if (len(jaxpr.invars), len(jaxpr.outvars)) == (len(operands), len(eqn.outvars)):
-                return self.inline(body, operands)
-        is_random = has(eqn, Trait.RANDOM)
-        results = (
-            Value(var.aval, eqn.primitive, operands, is_random=is_random) for var in eqn.outvars
+            body = graph_of(_compat.bodies(eqn)[0])
+            if (len(body.inputs), len(body.outputs)) == (len(eqn.invars), len(eqn.outvars)):
+                return graph.inline(body, eqn.invars, self)
+        number = fold(eqn, [self.numbers.get(var, graph.number(var)) for var in eqn.invars])
+        self.numbers.update(dict.fromkeys(eqn.outvars, number))
+        first = self._first_of_its_kind(graph, eqn)
+        return None if first is eqn else first.outvars
+
+    def _open_branches(self, graph: Graph, cond: Eqn) -> list[Var]:
+        index, *operands = cond.invars
+        branches = [graph.inline(graph_of(x), operands, self) for x in _compat.bodies(cond)]
+        selects = (
+            cond.replace(primitive=p.select_n_p, params={}, invars=[index, *options], outvars=[var])
+            for var, *options in zip(cond.outvars, *branches, strict=True)
         )
-        return list(map(self.add, results))
+        return [graph.add(select, self)[0] for select in selects]
+
+    def _first_of_its_kind(self, graph: Graph, eqn: Eqn) -> Eqn:
+        """An optimizer computes the same scalars again for each leaf. They count as one."""
+        is_plain = eqn.primitive in _ARITHMETIC or eqn.primitive in _LOGIC or is_copy(eqn)
+        if not (is_plain and is_scalar(eqn.outvars[0])):
+            return eqn
+        operands = (x if graph.number(x) is None else (x.aval, graph.number(x)) for x in eqn.invars)
+        return self._scalars.setdefault((eqn.primitive, eqn.outvars[0].aval, *operands), eqn)

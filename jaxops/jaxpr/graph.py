@@ -1,84 +1,164 @@
-"""A traced function as a flat graph, of which any part can be run."""
+"""The one form in which every analysis reads a jaxpr.
+
+A `Graph` is a jaxpr made easy to walk. Every operand is a variable, since literals have become
+constants, so any operand can key a dict. And each variable knows the equation that made it, so an
+analysis can go backwards as well as forwards.
+
+A pattern often spans calls, as `jnp.where` and `jnp.take` are jitted functions of their own.
+`expanded` copies a graph under a rule, which may put the body of a call in its place:
+
+    graph = graph_of(jax.make_jaxpr(lambda x: jnp.where(x > 0, x, 0))(1.0))  # gt, jit
+    graph.expanded(open_jit)                                    # gt, convert_element_type, select_n
+"""
 
 import dataclasses
+import functools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, cast
 
 import jax
-from jax.extend.core import JaxprEqn, Literal
+import jax.numpy as jnp
+from jax.extend import core
 from jax.extend.core import primitives as p
+from jax.sharding import Sharding
 
-from jaxops._types import Array, Atom, Aval, Jaxpr, PyTree
-from jaxops.jaxpr import jaxprs
+from jaxops import _checks, _compat
+from jaxops._types import Aval, Eqn, Jaxpr, Var
+from jaxops.jaxpr import equations
+from jaxops.jaxpr.variables import is_of, is_scalar
+
+Expansion: TypeAlias = Callable[["Graph", Eqn], Sequence[Var] | None]
+"""Sees each equation, with the graph so far. It returns the variables that are to stand for the
+equation's results, or None to keep the equation."""
+Apply: TypeAlias = Callable[[Eqn, list[Any]], Sequence[Any]]
+"""Computes an equation's results from its operands."""
 
 
 @dataclasses.dataclass(eq=False)
-class Node:
-    """An array in the graph. Without a step, it is an argument or a constant."""
-
-    aval: Aval
-    step: "Step | None" = None
-
-
-@dataclasses.dataclass(eq=False)
-class Step:
-    position: int
-    eqn: JaxprEqn
-    operands: list[Node]
-    results: list[Node]
-
-
 class Graph:
-    """`fun(argument)`, with `argument` and `result` as pytrees of nodes.
+    """Equations, each after those that make its operands. A finished graph is never changed."""
 
-    With `open_calls`, the steps of a jitted function stand in place of the call.
-    """
+    inputs: list[Var]
+    constants: dict[Var, jax.Array] = dataclasses.field(default_factory=dict)
+    """The literals, and the values that the function closed over, which may be traced."""
+    eqns: list[Eqn] = dataclasses.field(default_factory=list)
+    outputs: list[Var] = dataclasses.field(default_factory=list)
 
-    def __init__(self, fun: Callable[[PyTree], PyTree], argument: PyTree, open_calls: bool):
-        self._open_calls = open_calls
-        self._steps: list[Step] = []
-        self._given: dict[Node, Array] = {}
-        closed, result = jax.make_jaxpr(fun, return_shape=True)(argument)
-        leaves, treedef = jax.tree.flatten(argument)
-        inputs = list(map(self._give, closed.in_avals, leaves))
-        self.argument = jax.tree.unflatten(treedef, inputs)
-        self.result = jax.tree.unflatten(jax.tree.structure(result), self._add(closed, inputs))
+    def __post_init__(self) -> None:
+        self.makers = {var: eqn for eqn in self.eqns for var in eqn.outvars}
 
-    def run(self, wanted: Iterable[Node]) -> dict[Node, Array]:
-        """The values of the nodes, of all that they need, and of what has an effect."""
-        needed, steps = set(wanted), []
-        for step in reversed(self._steps):
-            # A step with no result is there for an effect, whether or not it declares one.
-            if step.eqn.effects or not step.results or not needed.isdisjoint(step.results):
-                steps.append(step)
-                needed.update(step.operands)
-        values = {node: value for node, value in self._given.items() if node in needed}
-        for step in reversed(steps):
-            with jaxprs.context_of(step.eqn):
-                results = jaxprs.bind(step.eqn, [values[node] for node in step.operands])
-            values.update(zip(step.results, results, strict=True))
+    @functools.cached_property
+    def positions(self) -> dict[Eqn, int]:
+        return {eqn: position for position, eqn in enumerate(self.eqns)}
+
+    def number(self, var: Var) -> float | None:
+        """The value of a real, scalar constant that is not traced; None for any other variable."""
+        value = self.constants.get(var)
+        if value is None or not is_scalar(var) or _checks.is_traced(value):
+            return None
+        return float(value) if is_of(var, jnp.bool_, jnp.integer, jnp.floating) else None
+
+    def expanded(self, rule: Expansion) -> "Graph":
+        """A copy with the same inputs, in which `rule` has replaced some equations."""
+        new = Graph(self.inputs)
+        new.outputs = new.inline(self, self.inputs, rule)
+        return new
+
+    def inline(
+        self, body: "Graph", operands: Sequence[Var], rule: Expansion, caller: Eqn | None = None
+    ) -> list[Var]:
+        """Adds the body's equations, in the caller's name scope, and returns its results."""
+        names = dict(zip(body.inputs, operands, strict=True))
+        # One body may serve several calls, so each copy gets variables of its own.
+        for var, value in body.constants.items():
+            names[var] = _new_variable(var.aval)
+            self.constants[names[var]] = value
+        for old in body.eqns:
+            source = old.source_info
+            if caller:
+                source = source.replace(
+                    name_stack=caller.source_info.name_stack + source.name_stack
+                )
+            eqn = old.replace(
+                invars=[names[var] for var in old.invars],
+                outvars=[_new_variable(var.aval) for var in old.outvars],
+                source_info=source,
+            )
+            names.update(zip(old.outvars, self.add(eqn, rule), strict=True))
+        return [names[var] for var in body.outputs]
+
+    def add(self, eqn: Eqn, rule: Expansion) -> Sequence[Var]:
+        """Adds the equation, or what `rule` puts in its place, and returns the results."""
+        if (results := rule(self, eqn)) is not None:
+            return results
+        self.eqns.append(eqn)
+        self.makers.update(dict.fromkeys(eqn.outvars, eqn))
+        return eqn.outvars
+
+    def evaluate(self, args: Sequence[Any], apply: Apply = equations.bind) -> list[Any]:
+        """The outputs, given the inputs."""
+        values = self.constants | dict(zip(self.inputs, args, strict=True))
+        _run(self.eqns, values, apply)
+        return [values[var] for var in self.outputs]
+
+    def compute(self, wanted: Iterable[Var], args: Sequence[jax.Array]) -> dict[Var, jax.Array]:
+        """The values of these variables, of all that they need, and of no others.
+
+        Equations that have an effect are run too.
+        """
+        needed, eqns = set(wanted), []
+        for eqn in reversed(self.eqns):
+            # An equation with no result is there for an effect, whether or not it declares one.
+            if eqn.effects or not eqn.outvars or not needed.isdisjoint(eqn.outvars):
+                eqns.append(eqn)
+                needed.update(eqn.invars)
+        given = self.constants | dict(zip(self.inputs, args, strict=True))
+        values = {var: value for var, value in given.items() if var in needed}
+        _run(reversed(eqns), values, equations.bind)
         return values
 
-    def _give(self, aval: Aval, value: Array) -> Node:
-        node = Node(aval)
-        self._given[node] = value
-        return node
 
-    def _add(self, closed: Jaxpr, inputs: Sequence[Node]) -> list[Node]:
-        jaxpr, consts = jaxprs.open_jaxpr(closed)
-        nodes = dict(zip(jaxpr.invars, inputs, strict=True))
-        for var, const in zip(jaxpr.constvars, consts, strict=True):
-            nodes[var] = self._give(var.aval, const)
+_GRAPHS: weakref.WeakKeyDictionary[Jaxpr, Graph] = weakref.WeakKeyDictionary()
 
-        def read(atom: Atom) -> Node:
-            return self._give(atom.aval, atom.val) if isinstance(atom, Literal) else nodes[atom]
 
-        for eqn in jaxpr.eqns:
-            operands = list(map(read, eqn.invars))
-            if self._open_calls and eqn.primitive is p.jit_p and eqn.outvars:
-                results = self._add(eqn.params["jaxpr"], operands)
-            else:
-                step = Step(len(self._steps), eqn, operands, [])
-                results = step.results = [Node(var.aval, step) for var in eqn.outvars]
-                self._steps.append(step)
-            nodes.update(zip(eqn.outvars, results, strict=True))
-        return list(map(read, jaxpr.outvars))
+def graph_of(closed: Jaxpr) -> Graph:
+    """The jaxpr as a graph. One jaxpr always gives the same graph, with the same equations."""
+    if closed not in _GRAPHS:
+        jaxpr, consts = _compat.open_jaxpr(closed)
+        constants = dict(zip(jaxpr.constvars, consts, strict=True))
+
+        def as_variable(var: Any) -> Var:
+            if not isinstance(var, core.Literal):
+                return var
+            constants[var := _new_variable(cast(Aval, var.aval))] = var.val
+            return var
+
+        eqns = [eqn.replace(invars=list(map(as_variable, eqn.invars))) for eqn in jaxpr.eqns]
+        outputs = list(map(as_variable, jaxpr.outvars))
+        _GRAPHS[closed] = Graph(list(jaxpr.invars), constants, eqns, outputs)
+    return _GRAPHS[closed]
+
+
+def open_jit(graph: Graph, eqn: Eqn, rule: Expansion | None = None) -> list[Var] | None:
+    """The `Expansion` that opens `jit` calls, with `rule` for their bodies, or else with itself.
+
+    A call stays if it places its arrays, or if it has no result and so is there for an effect.
+    """
+    if eqn.primitive is not p.jit_p or not eqn.outvars:
+        return None
+    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
+    if any(isinstance(x, Sharding) for x in shardings):
+        return None
+    return graph.inline(graph_of(eqn.params["jaxpr"]), eqn.invars, rule or open_jit, eqn)
+
+
+def _new_variable(aval: Aval) -> Var:
+    return cast(Var, core.Var(aval))
+
+
+def _run(eqns: Iterable[Eqn], values: dict[Var, Any], apply: Apply) -> None:
+    for eqn in eqns:
+        with equations.context_of(eqn):
+            results = apply(eqn, [values[var] for var in eqn.invars])
+        values.update(zip(eqn.outvars, results, strict=True))

@@ -1,17 +1,25 @@
-"""What each known primitive does to rows and to gradients.
+"""The table of what each known primitive does, and of which parameters it is known to have.
 
-The table lists what is safe. An analysis assumes the worst of a primitive that is not in it.
+An analysis asks the table for a trait, such as "elementwise", and keeps no list of its own. The
+table lists what is safe, and an analysis assumes the worst of a primitive that is not in it.
+
+A rule that computes an operation in a way of its own is right only for the parameters that it was
+written for. JAX adds new ones from time to time, such as `accuracy` and `out_dtype`, with None for
+the old behaviour. So a rule first asks `is_understood`, and leaves anything else to JAX.
 """
 
 import enum
 import functools
 
 import jax
-from jax.extend.core import JaxprEqn, Primitive
+import numpy as np
+from jax.extend.core import Primitive
 from jax.extend.core import primitives as p
 
-from jaxops._types import Aval
-from jaxops.jaxpr import jaxprs
+from jaxops import _compat
+from jaxops._types import Aval, Eqn
+from jaxops.jaxpr.graph import graph_of
+from jaxops.jaxpr.variables import has_tangent, holds_array
 
 
 class Trait(enum.Flag):
@@ -19,6 +27,8 @@ class Trait(enum.Flag):
     """Each value of its results comes from the values at the same place in its operands."""
     MOVES_AXES = enum.auto()
     """Adds, drops or reorders axes, and leaves the order along each as it was."""
+    RESHAPES = enum.auto()
+    """Gives its operand's values, perhaps repeated, in another shape."""
     ALONG_AXES = enum.auto()
     """Works along the axes that its parameters name, and keeps the others apart."""
     WINDOW = enum.auto()
@@ -39,6 +49,8 @@ class Trait(enum.Flag):
     """Leaves each value of its first operand in place. Its derivative is the identity or zero."""
     FLAT = enum.auto()
     """Its derivative is zero, at least for some dtypes and versions of JAX."""
+    APERIODIC = enum.auto()
+    """Makes nothing of a growing count that comes round again and again, as `rem` and `sin` do."""
 
 
 _NAMES = {
@@ -57,9 +69,10 @@ _NAMES = {
     Trait.ELEMENTWISE | Trait.KEEPS_VALUES | Trait.FLAT: "stop_gradient",
     Trait.ELEMENTWISE | Trait.KEEPS_VALUES: """
         convert_element_type copy device_put name pvary reshard sharding_constraint
-        jaxops_wide_tangent CheckpointName GetVariable NewVariable
+        jaxops_wide_tangent GetVariable NewVariable
     """,
     Trait.MOVES_AXES: "broadcast_in_dim empty empty2 squeeze stack transpose",
+    Trait.RESHAPES: "broadcast_in_dim reshape squeeze",
     Trait.ALONG_AXES: """
         approx_top_k argmax argmin concatenate cumlogsumexp cummax cummin cumprod cumsum fft iota
         reduce rev sort split top_k unstack
@@ -77,19 +90,23 @@ _NAMES = {
         jaxops_find jaxops_group jaxops_insert jaxops_merge jaxops_read jaxops_update_rows
         jaxops_write jaxops_pool jaxops_dots jaxops_round
     """,
-    Trait.CALL: "jit remat RematTraced",
+    Trait.CALL: "jit remat",
     Trait.CUSTOM_CALL: """
         call_hi_primitive closed_call custom_jvp_call custom_partitioning custom_vjp_call
         custom_vmap_call remat_opt
     """,
     Trait.WRAPS_BODY: "custom_lin linear_solve scan shard_map while",
+    Trait.APERIODIC: """
+        add clamp eq exp ge gt integer_pow is_finite le log lt max min mul ne neg pow rsqrt select_n
+        sqrt square sub
+    """,
 }
-# JAX exports no object for some, and older versions lack others. Those are matched by name.
-TRAITS: dict[Primitive | str, Trait] = {
-    getattr(p, f"{name}_p", name): traits
-    for traits, names in _NAMES.items()
-    for name in names.split()
-}
+TRAITS: dict[Primitive | str, Trait] = {}
+for _traits, _names in _NAMES.items():
+    for _name in _names.split():
+        # JAX exports no object for some, and older versions lack others. Those are matched by name.
+        _key = getattr(p, f"{_name}_p", _name)
+        TRAITS[_key] = TRAITS.get(_key, Trait(0)) | _traits
 
 IDENTITIES: dict[Primitive, float] = {
     p.reduce_sum_p: 0,
@@ -102,21 +119,80 @@ IDENTITIES: dict[Primitive, float] = {
 }
 """For each reduction, the value that changes no result."""
 
+# These say where a result lives, and change none of its values.
+_PLACEMENT = "sharding out_sharding"
+PARAMETERS = {
+    name: frozenset(f"{parameters} {_PLACEMENT}".split())
+    for name, parameters in {
+        "broadcast_in_dim": "shape broadcast_dimensions",
+        "concatenate": "dimension",
+        "convert_element_type": "new_dtype weak_type",
+        "dot_general": "dimension_numbers precision preferred_element_type",
+        "dynamic_slice": "slice_sizes",
+        "gather": "dimension_numbers slice_sizes mode fill_value unique_indices indices_are_sorted",
+        "integer_pow": "y",
+        "iota": "dtype shape dimension",
+        "pad": "padding_config",
+        "reduce_sum": "axes",
+        "reshape": "new_sizes",  # Not `dimensions`, with which it transposes first.
+        "scatter-add": (
+            "dimension_numbers mode update_jaxpr update_consts unique_indices indices_are_sorted"
+        ),
+        "slice": "start_indices limit_indices strides",
+        "split": "sizes axis",
+        "squeeze": "dimensions",
+        "stack": "axis",
+        "transpose": "permutation",
+        "unstack": "axis",
+        "bcoo_dot_general": "dimension_numbers preferred_element_type lhs_spinfo",
+        "bcoo_dot_general_sampled": "dimension_numbers",
+        "bcsr_dot_general": "dimension_numbers preferred_element_type lhs_spinfo",
+    }.items()
+}
+"""By the primitive's name, the parameters that the rules for it take into account."""
 
-def has(eqn: JaxprEqn, traits: Trait) -> bool:
+
+def has(eqn: Eqn, traits: Trait) -> bool:
     """Whether the equation is known to have any of the traits."""
-    keys = eqn.primitive, jaxprs.name_of(eqn), eqn.primitive.name
+    keys = _compat.primitive_of(eqn), _compat.name_of(eqn), eqn.primitive.name
     return bool(traits & next((TRAITS[key] for key in keys if key in TRAITS), Trait(0)))
 
 
-def has_tangent(aval: Aval) -> bool:
-    """Whether a value of this type can carry a gradient, as some integer-backed dtypes do."""
-    if not isinstance(aval, jax.core.ShapedArray):
-        return True
-    return aval.to_tangent_aval().dtype != jax.dtypes.float0
+def is_understood(eqn: Eqn) -> bool:
+    """Whether each parameter is either None, or one that the rules for its primitive read."""
+    known = PARAMETERS.get(eqn.primitive.name, _PLACEMENT.split())
+    return all(value is None or key in known for key, value in eqn.params.items())
 
 
-def stops_gradient(eqn: JaxprEqn) -> bool:
+def is_copy(eqn: Eqn) -> bool:
+    """Whether its one result has its first operand's values, perhaps in another shape or dtype."""
+    if len(eqn.outvars) != 1 or not has(eqn, Trait.KEEPS_VALUES | Trait.RESHAPES):
+        return False
+    return holds_array(eqn.invars[0]) and holds_array(eqn.outvars[0])
+
+
+def broadcast_axes(eqn: Eqn, *, may_transpose: bool = False) -> tuple[int, ...] | None:
+    """For a `broadcast_in_dim`, the axis of the result that each axis of the operand becomes.
+
+    Axes out of order make it transpose its operand too. That is easy to overlook, so the answer is
+    then None, as for any other primitive, unless the caller says that it can follow a transpose.
+    """
+    if eqn.primitive is not p.broadcast_in_dim_p or not is_understood(eqn):
+        return None
+    axes = tuple(eqn.params["broadcast_dimensions"])
+    return axes if may_transpose or list(axes) == sorted(axes) else None
+
+
+def named_axes(eqn: Eqn, rank: int) -> list[int]:
+    """The axes that an operation works along: those that its parameters name, or else all."""
+    if eqn.primitive is p.fft_p:
+        return list(range(rank - len(eqn.params["fft_lengths"]), rank))
+    keys = "axis", "axes", "dimension", "dimensions", "reduction_dimension"
+    named = [np.ravel(eqn.params[key]) for key in keys if key in eqn.params]
+    return [int(axis) % rank for axis in np.concatenate(named)] if named else list(range(rank))
+
+
+def stops_gradient(eqn: Eqn) -> bool:
     """Whether the installed JAX gives the equation a derivative of zero."""
     if not has(eqn, Trait.FLAT):
         return False
@@ -130,6 +206,6 @@ def _is_flat(primitive: Primitive, aval: Aval, params: tuple[tuple[str, object],
 
     if not has_tangent(aval):
         return True
-    jaxpr, _ = jaxprs.open_jaxpr(jax.make_jaxpr(slope)(aval, aval.to_tangent_aval()))
-    used = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
-    return not any(atom is jaxpr.invars[1] for atom in used)
+    graph = graph_of(jax.make_jaxpr(slope)(aval, aval.to_tangent_aval()))
+    used = [*graph.outputs, *(var for eqn in graph.eqns for var in eqn.invars)]
+    return graph.inputs[1] not in used

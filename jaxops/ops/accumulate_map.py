@@ -14,11 +14,12 @@ from jax.extend.core import mapped_aval
 
 from jaxops import _checks, _dtypes
 from jaxops._tree import FlatTree
-from jaxops._types import Array, Aval, Gradient, Ids, Jaxpr, Leaf, PyTree, Rows, TreeDef
-from jaxops.jaxpr.closures import are_identical, trace_open
+from jaxops._types import Aval, Ids, Jaxpr, Leaf, PyTree, Rows, TreeDef
+from jaxops.jaxpr.closures import trace_open
+from jaxops.jaxpr.compare import are_identical
 from jaxops.jaxpr.wide_tangent import wide_tangent
 from jaxops.sharding import mesh
-from jaxops.sparse.row_sparse import is_sparse, unchecked
+from jaxops.sparse.row_sparse import Gradient, RowSparse, is_sparse, unchecked
 
 
 def accumulate_map(fn: Callable[[PyTree], PyTree], xs: PyTree) -> PyTree:
@@ -96,7 +97,7 @@ def _is_half(x: Leaf) -> bool:
     return _checks.is_array(x) and _dtypes.is_inexact(x.dtype) and x.dtype.itemsize < 4
 
 
-def _sum(jaxpr: Jaxpr, treedef: TreeDef, consts: list[Array], xs: list[jax.Array]) -> PyTree:
+def _sum(jaxpr: Jaxpr, treedef: TreeDef, consts: list[jax.Array], xs: list[jax.Array]) -> PyTree:
     wide = [_dtypes.widen(x) if _is_half(x) else None for x in consts]
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -111,20 +112,20 @@ def _sum(jaxpr: Jaxpr, treedef: TreeDef, consts: list[Array], xs: list[jax.Array
     for path, leaf in zip(flat.paths, flat.leaves, strict=True):
         _checks.summable(f"fn(x){path}", leaf.dtype)
 
-    def step(totals: list[Array], x: list[jax.Array]) -> tuple[list[Array], PyTree]:
+    def step(totals: PyTree, x: list[jax.Array]) -> tuple[PyTree, PyTree]:
         terms = flat.flatten("fn(x)", compute(x))
         totals = [
             t if t is None else t + _dtypes.widen(y) for t, y in zip(totals, terms, strict=True)
         ]
         return totals, [(y.indices, y.values) if is_sparse(y) else None for y in terms]
 
-    def finish(leaf: Aval, total: Array, rows: tuple[Ids, Rows]) -> Gradient:
+    def finish(leaf: Aval | RowSparse, total: jax.Array, rows: tuple[Ids, Rows]) -> Gradient:
         if not is_sparse(leaf):
             return total.astype(leaf.dtype)
         ids, values = (lax.collapse(mesh.retype(x), 0, 2) for x in rows)
         return unchecked(ids, values, leaf.shape)
 
-    zeros = [
+    zeros: PyTree = [
         None
         if is_sparse(leaf)
         else mesh.retype(jnp.zeros(leaf.shape, _dtypes.wide(leaf.dtype)), leaf)

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxops import _checks, _dtypes
 from jaxops._tree import FlatTree
-from jaxops._types import Array, Leaf, PartialShape, PyTree
+from jaxops._types import Leaf, PartialShape, PyTree
 from jaxops.rows.sum import is_native, sum_terms
 from jaxops.sparse.row_sparse import RowSparse, check_gradient, concatenate, is_sparse, unbatched
 
@@ -22,6 +22,9 @@ _TERMS_PER_CALL = 8
 # Under jit, XLA joins those calls into one chain, and its compile time grows with the square of the
 # chain. So a long list is stacked and added in loops instead.
 _LONG_LIST, _TERMS_PER_LOOP = 512, 128
+
+_Totals = list[jax.Array | None]
+"""The dense sum so far for each leaf; None until it has had a dense term."""
 
 
 def accumulate_n(
@@ -103,8 +106,8 @@ class _Sum:
         for path, (leaf_shape, _) in zip(self.flat.paths, self.types, strict=True):
             if shape is not None and not _checks.shapes_agree(leaf_shape, shape):
                 raise ValueError(f"inputs[0]{path} has shape {leaf_shape}, but shape is {shape}")
-        self.totals: list[Array] = [None] * len(self.types)
-        self.pending: list[list[Array]] = [[] for _ in self.types]
+        self.totals: _Totals = [None] * len(self.types)
+        self.pending: list[list[jax.Array]] = [[] for _ in self.types]
         self.sparse: list[list[RowSparse]] = [[] for _ in self.types]
         self.count = self.num_pending = 0
 
@@ -117,7 +120,10 @@ class _Sum:
                 raise TypeError(f"{name}{path} has dtype {leaf.dtype}, but inputs[0] has {dtype}")
             if None in shape:
                 self.types[i] = leaf.shape, dtype
-            (self.sparse if is_sparse(leaf) else self.pending)[i].append(leaf)
+            if isinstance(leaf, RowSparse):
+                self.sparse[i].append(leaf)
+            else:
+                self.pending[i].append(leaf)
         self.count += 1
         self.num_pending += 1
 
@@ -154,11 +160,11 @@ def _term_type(name: str, x: Leaf) -> tuple[PartialShape, np.dtype]:
     return x.shape, x.dtype
 
 
-def _add(totals: list[Array], pending: list[list[Array]], in_loops: bool) -> list[Array]:
-    def add(total: Array, term: jax.Array) -> jax.Array:
+def _add(totals: _Totals, pending: list[list[jax.Array]], in_loops: bool) -> _Totals:
+    def add(total: jax.Array | None, term: jax.Array) -> jax.Array:
         return _dtypes.widen(term) if total is None else total + _dtypes.widen(term)
 
-    def add_all(total: Array, terms: list[Array]) -> Array:
+    def add_all(total: jax.Array | None, terms: list[jax.Array]) -> jax.Array | None:
         if len(terms) <= _TERMS_PER_CALL:
             return functools.reduce(add, terms, total)
         if not in_loops:
@@ -171,14 +177,14 @@ def _add(totals: list[Array], pending: list[list[Array]], in_loops: bool) -> lis
 
 
 def _finish(
-    totals: list[Array],
-    pending: list[list[Array]],
+    totals: _Totals,
+    pending: list[list[jax.Array]],
     in_loops: bool,
     rows: list[RowSparse | None],
     dtypes: tuple[np.dtype, ...],
-) -> list[Array]:
+) -> _Totals:
     return [
-        None if total is None else (total if sparse is None else total + sparse).astype(dtype)
+        None if total is None else (total if sparse is None else sparse + total).astype(dtype)
         for total, sparse, dtype in zip(_add(totals, pending, in_loops), rows, dtypes, strict=True)
     ]
 

@@ -1,6 +1,7 @@
 """TensorFlow's accumulator ops."""
 
 import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
-from jaxops._types import Array, Flag, Leaf, PartialShape, PyTree
+from jaxops._types import Flag, Leaf, PartialShape, PyTree
 from jaxops.ops import admission
 from jaxops.ops.accumulator_state import AccumulatorState
 from jaxops.rows.batch import Batch
@@ -16,6 +17,7 @@ from jaxops.rows.indexing import PAD
 from jaxops.sparse.held_rows import HeldRows, row_axes
 from jaxops.sparse.hints import jit_keeping_hints
 from jaxops.sparse.ids import check_ids
+from jaxops.sparse.row_sparse import Gradient
 from jaxops.sparse.shapes import check_rows
 
 
@@ -58,7 +60,7 @@ def accumulator_apply_gradient(
         >>> print(jaxops.AccumulatorStatus(int(state.status)).name, state.refused.stale)
         STALE 1
     """
-    return _apply(state, local_step, admission.check_terms(state, "gradient", gradient), weight)
+    return _apply(state, local_step, admission.check_leaves(state, "gradient", gradient), weight)
 
 
 def sparse_accumulator_apply_gradient(
@@ -123,8 +125,7 @@ def sparse_accumulator_apply_gradient(
     shape_is_valid: Flag = True
     if _checks.flag("has_known_shape", has_known_shape):
         shape_is_valid = _check_gradient_shape(gradient_shape, shape, ids)
-    term = admission.SparseTerm(Batch(ids, values), values.dtype)
-    return _apply(state, local_step, [term], weight, shape_is_valid)
+    return _apply(state, local_step, [Batch(ids, values)], weight, shape_is_valid)
 
 
 def accumulator_take_gradient(state: AccumulatorState, num_required: ArrayLike) -> TakeResult:
@@ -190,13 +191,13 @@ def accumulator_num_accumulated(state: AccumulatorState) -> jax.Array:
 def _apply(
     state: AccumulatorState,
     local_step: ArrayLike,
-    terms: list[admission.Term | None],
+    leaves: Sequence[Gradient | Batch | None],
     weight: ArrayLike,
     shape_is_valid: Flag = True,
 ) -> AccumulatorState:
     if local_step is None:
         raise TypeError("local_step must be an integer, but is None")
-    submission = admission.submit(terms, local_step, weight)._replace(shape_is_valid=shape_is_valid)
+    submission = admission.submit(leaves, local_step, weight, shape_is_valid)
     max_staleness = state.settings.value.max_staleness
     if max_staleness is None:
         warnings.warn(
@@ -215,7 +216,7 @@ def _take(state: AccumulatorState, num_required: jax.Array, is_valid: jax.Array)
     return TakeResult(*admission.take(state, ready))
 
 
-def _check_gradient_shape(given: Leaf, declared: PartialShape, ids: Array) -> Flag:
+def _check_gradient_shape(given: Leaf, declared: PartialShape, ids: jax.Array) -> Flag:
     """Whether the shape is the accumulator's and holds the ids. Raises where that is known."""
     if given is None:
         raise ValueError("has_known_shape is True, but gradient_shape is missing")

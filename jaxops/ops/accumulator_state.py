@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +20,14 @@ from jaxops._tree import (
     pick_tables,
     table_names,
 )
-from jaxops._types import Aval, Leaf, PartialShape, PyTree, RowAxesSpec, Tables
+from jaxops._types import Leaf, PartialShape, PyTree, RowAxesSpec, Shape, Tables
 from jaxops.sharding import mesh
 from jaxops.sparse import held_rows
 from jaxops.sparse.row_sparse import is_sparse
 from jaxops.sparse.shapes import table_shape
 
 _REDUCTIONS = ("mean", "batch_mean", "sum")
+_Like = jax.Array | jax.ShapeDtypeStruct
 
 
 class AccumulatorStatus(enum.IntEnum):
@@ -185,11 +186,11 @@ def accumulator_for(
         for path, leaf in zip(flat.paths, flat.leaves, strict=True)
     ]
 
-    def room(path: str, x: Aval, capacity: int | None, row_axes: int) -> _Room | None:
+    def room(path: str, x: _Like, capacity: int | None, row_axes: int) -> _Room | None:
         if capacity is None:
             return None
-        shape = table_shape(f"the table like{path}", x.shape, row_axes)
-        return _Room(capacity, shape[row_axes:], None if keeps_order else x)
+        table_shape(f"the table like{path}", x.shape, row_axes)
+        return _Room(capacity, x.shape[row_axes:], None if keeps_order else x)
 
     capacities = _capacities(flat, tables, capacity)
     ranks = pick_row_axes(check_row_axes(row_axes), flat)
@@ -226,7 +227,10 @@ def sparse_conditional_accumulator(
     like = jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(dtype))
     row_axes = _checks.static_int("row_axes", row_axes, 1)
     shape = table_shape("shape", shape, row_axes)
-    flat, room = FlatTree("like", like), _Room(_check_capacity(capacity), shape[row_axes:])
+    flat, room = (
+        FlatTree("like", like),
+        _Room(_check_capacity(capacity), cast(Shape, shape[row_axes:])),
+    )
     return _new(flat, [like], [shape], [room], reduction, max_staleness, skip_nonfinite)
 
 
@@ -237,14 +241,17 @@ def check_reduction(reduction: str) -> str:
 
 
 class _Room(NamedTuple):
+    """The space that an accumulator sets aside for a table's rows."""
+
     capacity: int
-    row_shape: Leaf
+    row_shape: Shape
     beside: Leaf = None
+    """The table, if the rows are to be split over devices as its own are."""
 
 
 def _new(
     flat: FlatTree,
-    leaves: Sequence[Aval],
+    leaves: Sequence[_Like],
     shapes: Sequence[PartialShape],
     rooms: Sequence[_Room | None],
     reduction: str,
@@ -261,7 +268,7 @@ def _new(
     is_double = any(jnp.finfo(dtype).bits == 64 for dtype in settings.dtypes)
     weight_dtype = jnp.float64 if is_double else jnp.float32
 
-    def no_sum(leaf: Aval, room: _Room | None) -> jax.Array | held_rows.HeldRows:
+    def no_sum(leaf: _Like, room: _Room | None) -> jax.Array | held_rows.HeldRows:
         if room is None:
             return mesh.full_like(leaf, 0, _dtypes.wide(leaf.dtype))
         return held_rows.empty(

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,42 +12,43 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
 from jaxops._tree import FlatTree, is_absent
-from jaxops._types import Array, Flag, Leaf, PartialShape, PyTree, Scalar
+from jaxops._types import Flag, Leaf, PartialShape, PyTree, Scalar
 from jaxops.ops.accumulator_state import AccumulatorState, AccumulatorStatus, Refusals
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD, is_row
 from jaxops.sparse import held_rows
 from jaxops.sparse.held_rows import HeldRows, Location
 from jaxops.sparse.hints import jit_keeping_hints
-from jaxops.sparse.row_sparse import batch_of, check_gradient, from_padded, is_sparse
+from jaxops.sparse.row_sparse import (
+    Gradient,
+    RowSparse,
+    batch_of,
+    check_gradient,
+    from_padded,
+    is_sparse,
+)
 
 _OVERFLOW = "the gradient's rows do not fit in the accumulator; raise capacity, or take more often"
 
 _Sum = jax.Array | HeldRows
-_Weighted: TypeAlias = Array | Batch | None
+Term: TypeAlias = jax.Array | Batch
+"""One leaf of a gradient."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class SparseTerm:
-    batch: Batch
-    dtype: np.dtype = dataclasses.field(metadata={"static": True})
-
-
-Term: TypeAlias = Array | SparseTerm
-"""One leaf of a gradient."""
-
-
-class Submission(NamedTuple):
+class Submission:
     """A gradient whose shapes have been checked. A traced value may still be invalid."""
 
     terms: list[Term | None]
+    dtypes: tuple[np.dtype | None, ...] = dataclasses.field(metadata={"static": True})
+    """Those that the terms were given in. A batch's own values may be wider."""
     local_step: Scalar | None
     """None is never stale."""
     weight: Scalar
     step_is_valid: Flag
     weight_is_valid: Flag
-    shape_is_valid: Flag = True
+    shape_is_valid: Flag
 
 
 def flat_sums(state: AccumulatorState) -> FlatTree:
@@ -56,12 +57,12 @@ def flat_sums(state: AccumulatorState) -> FlatTree:
     return FlatTree("the accumulator", state.sums, is_leaf=lambda x: isinstance(x, HeldRows))
 
 
-def check_terms(state: AccumulatorState, name: str, gradient: PyTree) -> list[Term | None]:
+def check_leaves(state: AccumulatorState, name: str, gradient: PyTree) -> list[Gradient | None]:
     flat, settings = flat_sums(state), state.settings.value
 
     def check(
         path: str, held: _Sum, shape: PartialShape, dtype: np.dtype, grad: Leaf
-    ) -> Term | None:
+    ) -> Gradient | None:
         if is_absent(grad):
             return None
         if is_sparse(grad) and not isinstance(held, HeldRows):
@@ -78,7 +79,7 @@ def check_terms(state: AccumulatorState, name: str, gradient: PyTree) -> list[Te
                 f"{name}{path} has row_axes={grad.row_axes}, but the accumulator was made with "
                 f"{held_rows.row_axes(held, shape)}; give both the same row_axes"
             )
-        return SparseTerm(batch_of(grad), grad.dtype) if is_sparse(grad) else grad
+        return grad
 
     grads = flat.flatten(name, gradient)
     return list(map(check, flat.paths, flat.leaves, settings.shapes, settings.dtypes, grads))
@@ -89,13 +90,21 @@ def check_dtype(name: str, dtype: np.dtype, declared: np.dtype) -> None:
         raise TypeError(f"{name} has dtype {dtype}, but the accumulator has {declared}")
 
 
-def submit(terms: list[Term | None], local_step: ArrayLike | None, weight: ArrayLike) -> Submission:
+def submit(
+    leaves: Sequence[Gradient | Batch | None],
+    local_step: ArrayLike | None,
+    weight: ArrayLike,
+    shape_is_valid: Flag = True,
+) -> Submission:
     step = None
     step_ok: Flag = True
     if local_step is not None:
         step, step_ok = _checks.int32_scalar("local_step", local_step)
     weight, weight_ok = _checks.real_scalar("weight", weight, 0)
-    return Submission(terms, step, weight, step_ok, True if weight_ok is None else weight_ok)
+    weight_is_valid = True if weight_ok is None else weight_ok
+    terms = [batch_of(x) if isinstance(x, RowSparse) else x for x in leaves]
+    dtypes = tuple(None if x is None else x.dtype for x in leaves)
+    return Submission(terms, dtypes, step, weight, step_ok, weight_is_valid, shape_is_valid)
 
 
 @jax.jit(static_argnames="may_wait")
@@ -119,43 +128,38 @@ def admit(
     if submission.local_step is not None:
         # Written so that the subtraction cannot wrap for a very negative step.
         oldest = jnp.maximum(state.global_step, _dtypes.INT32_MIN + max_staleness) - max_staleness
-        needs[AccumulatorStatus.STALE].append(submission.local_step >= oldest)
+        needs[AccumulatorStatus.STALE].append(oldest <= submission.local_step)
 
     fits_alone: list[Flag] = [may_wait]
 
-    def times_weight(values: Array) -> jax.Array:
+    def times_weight(values: jax.Array) -> jax.Array:
         values = _dtypes.widen(values)
         # The mean over an empty micro-batch is NaN, and its weight of 0 must cancel that.
         return jnp.where(weight == 0, 0, weight.astype(values.dtype) * values)
 
     def arrange(held: HeldRows, shape: PartialShape, term: Term | None) -> Term | None:
-        if not isinstance(term, SparseTerm):
+        if not isinstance(term, Batch):
             return term
-        ids, num_rows = term.batch.ids, held_rows.num_rows(held, shape)
+        ids, num_rows = term.ids, held_rows.num_rows(held, shape)
         needs[AccumulatorStatus.BAD_INDEX].append(jnp.all(is_row(ids, num_rows) | (ids == PAD)))
-        return SparseTerm(held_rows.arranged(held, term.batch, num_rows), term.dtype)
+        return held_rows.arranged(held, term, num_rows)
 
-    def weigh(term: Term | None) -> _Weighted:
+    def weigh(term: Term | None) -> Term | None:
         if term is None:
             return None
-        weighted: _Weighted
-        if not isinstance(term, SparseTerm):
-            weighted = times_weight(term)
+        if isinstance(term, Batch):
+            term = term.replace(values=times_weight(term.values))
         else:
-            weighted = term.batch.replace(values=times_weight(term.batch.values))
+            term = times_weight(term)
         if settings.skip_nonfinite:
-            is_finite = (
-                weighted.is_finite()
-                if isinstance(weighted, Batch)
-                else jnp.isfinite(weighted).all()
-            )
+            is_finite = term.is_finite() if isinstance(term, Batch) else jnp.isfinite(term).all()
             needs[AccumulatorStatus.NON_FINITE].append(is_finite | (weight == 0))
-        return weighted
+        return term
 
     def locate(held: HeldRows, shape: PartialShape, term: Term | None) -> Location | None:
-        if not isinstance(term, SparseTerm):
+        if not isinstance(term, Batch):
             return None
-        listed = term.batch.replace(ids=jnp.where(weight == 0, PAD, term.batch.ids))
+        listed = term.replace(ids=jnp.where(weight == 0, PAD, term.ids))
         location = held_rows.locate(held, listed, held_rows.num_rows(held, shape))
         needs[AccumulatorStatus.OVERFLOW].append(location.size <= len(held.indices))
         fits_alone.append(location.groups.size <= len(held.indices))
@@ -170,13 +174,11 @@ def admit(
     if needs[AccumulatorStatus.OVERFLOW]:
         _checks.report((status != AccumulatorStatus.OVERFLOW.value) | waits, _OVERFLOW)
 
-    def add(held: _Sum, values: Array, location: Location | None) -> _Sum:
-        if values is None:
-            return held
-        if isinstance(held, HeldRows):
+    def add(held: Leaf, term: Term | None, location: Location | None) -> _Sum:
+        if isinstance(term, Batch):
             assert location is not None
-            return held_rows.add(held, location, values, weight, accept)
-        return jnp.where(accept, held + values, held)
+            return held_rows.add(held, location, term, weight, accept)
+        return held if term is None else jnp.where(accept, held + term, held)
 
     refused = {
         name: _dtypes.increment(count, (status == AccumulatorStatus[name.upper()].value) & ~waits)

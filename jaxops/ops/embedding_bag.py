@@ -1,7 +1,5 @@
 """Pooled lookups."""
 
-import operator
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +7,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
-from jaxops._types import Array, Ids, Leaf, Rows, Table
+from jaxops._types import Ids, Leaf, Rows, Table
 from jaxops.backends.running import running_max, running_sum
 from jaxops.rows.indexing import PAD, gather, is_row, per_row, scatter
 from jaxops.rows.pool import pool, rows_or_zeros
@@ -84,7 +82,7 @@ def embedding_bag(
     if ids.ndim == 0:
         raise ValueError("ids must have an axis to pool over, but has shape ()")
     if num_bags is not None:
-        num_bags = _check_num_bags(num_bags)
+        num_bags = _checks.static_int("num_bags", num_bags, 0)
     if offsets is not None:
         if segment_ids is not None:
             raise ValueError("give either offsets or segment_ids, and not both")
@@ -105,14 +103,7 @@ def embedding_bag(
     return _embedding_bag(rows, ids, weights, segment_ids, combiner, num_bags)
 
 
-def _check_num_bags(num_bags: Leaf) -> int:
-    if _checks.is_traced(num_bags):
-        raise TypeError("num_bags must be a static integer, but is traced; mark it as static")
-    _checks.int32_scalar("num_bags", num_bags, 0)
-    return operator.index(num_bags)
-
-
-def _check_offsets(offsets: Leaf, ids: Ids, num_bags: int | None) -> Array:
+def _check_offsets(offsets: Leaf, ids: Ids, num_bags: int | None) -> jax.Array:
     offsets = _checks.integer_vector("offsets", offsets)
     if ids.ndim != 1:
         raise ValueError(f"with offsets, ids must be a vector, but has shape {ids.shape}")
@@ -136,7 +127,7 @@ def _check_offsets(offsets: Leaf, ids: Ids, num_bags: int | None) -> Array:
             f"offsets must never fall, but entry {bad[0]} is {host[bad[0]]}, after "
             f"{host[bad[0] - 1]}; if these are the bags' lengths, pass 0 and then their running sum"
         )
-    return host.astype(np.int32)
+    return _checks.on_host(host.astype(np.int32))
 
 
 @jax.jit(static_argnums=1)
@@ -152,7 +143,7 @@ def _bags_at(offsets: jax.Array, length: int) -> Ids:
 def _embedding_bag(
     table: Table,
     ids: Ids,
-    weights: Array | None,
+    weights: jax.Array | None,
     bags: Ids | None,
     combiner: str,
     num_bags: int | None,

@@ -8,9 +8,10 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
 from jaxops._tree import FlatTree, is_absent
-from jaxops._types import Array, Leaf, PyTree, Rows
+from jaxops._types import Leaf, PyTree, Rows
 from jaxops.engine.update import Change, Job, update_table, update_whole
-from jaxops.ops.rms_prop_rule import Hyperparameters, Slots, check_hyperparameters, rms_prop_step
+from jaxops.ops.hyperparameters import Hyperparameters
+from jaxops.ops.rms_prop_rule import Slots, check_hyperparameters, rms_prop_step
 from jaxops.rows.batch import Batch
 from jaxops.rows.stacks import row_axes_of
 from jaxops.sparse.row_sparse import batch_of, check_gradient, is_sparse
@@ -194,7 +195,7 @@ def sparse_apply_centered_rms_prop(
 
 class _Leaf(NamedTuple):
     arrays: Slots
-    grad: Array | Batch | None
+    grad: jax.Array | Batch | None
 
 
 _NO_INDICES = object()
@@ -235,7 +236,7 @@ def _check_leaf(path: str, var: Leaf, slots: dict[str, Leaf], grad: Leaf, ids: L
     var = _checks.as_array(owner, var, like=jnp.result_type(float) if type(var) is int else None)
     _checks.inexact(owner, var.dtype)
 
-    def check_dtype(name: str, x: Array) -> None:
+    def check_dtype(name: str, x: jax.Array) -> None:
         allowed = {var.dtype, _dtypes.wide(var.dtype)}
         if x.dtype not in allowed and not (name == "ms" and x.dtype == _dtypes.real(var.dtype)):
             raise TypeError(f"{name}{path} has dtype {x.dtype}, but {owner} has {var.dtype}")

@@ -1,30 +1,16 @@
 """The RMSProp rule for one array, shared by the ops and the optax transform."""
 
-import functools
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops import _checks, _dtypes
-from jaxops._types import Leaf, Scalar
+from jaxops import _dtypes
+from jaxops._types import Leaf
+from jaxops.ops.hyperparameters import Hyperparameters
 
 Slots = dict[str, jax.Array]
 
-
-class Hyperparameters(NamedTuple):
-    lr: Scalar
-    rho: Scalar
-    momentum: Scalar
-    epsilon: Scalar
-    valid: jax.Array | None
-    """Whether the traced ones are in range; None when all were checked as concrete values."""
-
-    def commit(self, new: jax.Array, old: jax.Array) -> jax.Array:
-        """`new` in the dtype of `old`, or `old` if a hyperparameter is out of range."""
-        new = new.astype(old.dtype)
-        return new if self.valid is None else jnp.where(self.valid, new, old)
+_KEYS = ("lr", "rho", "momentum", "epsilon")
 
 
 def check_hyperparameters(
@@ -32,18 +18,15 @@ def check_hyperparameters(
     rho: Leaf,
     momentum: Leaf,
     epsilon: Leaf,
-    names: tuple[str, ...] = ("lr", "rho", "momentum", "epsilon"),
+    names: tuple[str, ...] = _KEYS,
 ) -> Hyperparameters:
-    values, flags = zip(
-        _checks.real_scalar(names[0], lr),
-        _checks.real_scalar(names[1], rho, 0, 1),
-        _checks.real_scalar(names[2], momentum, 0),
-        _checks.real_scalar(names[3], epsilon, 0),
-        strict=True,
+    return (
+        Hyperparameters({})
+        .adding("lr", lr, name=names[0])
+        .adding("rho", rho, 0, 1, name=names[1])
+        .adding("momentum", momentum, 0, name=names[2])
+        .adding("epsilon", epsilon, 0, name=names[3])
     )
-    traced = [ok for ok in flags if ok is not None]
-    valid = functools.reduce(jnp.logical_and, traced) if traced else None
-    return Hyperparameters._make((*values, valid))
 
 
 def rms_prop_step(
@@ -57,9 +40,7 @@ def rms_prop_step(
     if jnp.finfo(slots["ms"].dtype).bits > jnp.finfo(dtype).bits:
         dtype = jnp.dtype(jnp.complex128 if _dtypes.is_complex(dtype) else jnp.float64)
     real = _dtypes.real(dtype)
-    lr, rho, momentum, epsilon = (
-        jnp.asarray(x, real) for x in (hyper.lr, hyper.rho, hyper.momentum, hyper.epsilon)
-    )
+    lr, rho, momentum, epsilon = (hyper.get(key, real) for key in _KEYS)
     grad = grad.astype(dtype)
     kept = rho if idle_steps is None else rho ** (idle_steps.astype(real) + 1)
 
@@ -81,4 +62,4 @@ def rms_prop_step(
     step = lr.astype(dtype) * grad * lax.rsqrt(variance + epsilon).astype(dtype)
     if "mom" in slots:
         step = store("mom", momentum.astype(dtype) * slots["mom"].astype(dtype) + step)
-    return step if hyper.valid is None else jnp.where(hyper.valid, step, 0), new
+    return hyper.commit_step(step), new

@@ -3,11 +3,11 @@
 import jax
 
 from jaxops import _dtypes
-from jaxops._types import Array, Ids, Table
+from jaxops._types import Ids, Table
 from jaxops.backends.kernel import Kernel, holds_floats
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import scatter
-from jaxops.rows.merge import merge
+from jaxops.rows.merge import coalesce, merge
 from jaxops.rows.read import read_rows
 from jaxops.rows.routing import Round, Shards, routed
 from jaxops.rows.stacks import count_rows, row_axes_of
@@ -19,7 +19,7 @@ from jaxops.sharding.split import shared_split
 def add_rows(table: Table, batch: Batch) -> Table:
     """Adds to rows. Ids may repeat; a half-precision row is rounded once."""
     row_axes = row_axes_of(table, batch.values)
-    if split := shared_split(table, batch.ids, row_axes):
+    if split := shared_split(batch.ids, [table], row_axes):
         return _routed(Shards.of(split, table, row_axes), table, batch.spread(split))
     return _KERNEL(table, *batch.operands(), is_merged=batch.is_merged)[0]
 
@@ -27,25 +27,25 @@ def add_rows(table: Table, batch: Batch) -> Table:
 @routed(lambda shards, table, batch: _reference(table, *batch.operands(), is_merged=False)[0])
 def _routed(shards: Shards, table: Table, batch: Batch) -> Table:
     def on_each_device(shard: Table, batch: Batch) -> Table:
-        ids, rows = (batch.ids, batch.values) if batch.is_merged else merge(batch, shards.num_rows)
+        merged = merge(batch, shards.num_rows)
 
         def serve(round: Round, own: Ids, shard: Table) -> Table:
-            return add_rows(shard, Batch(own, round.send(rows)))
+            return add_rows(shard, Batch(own, round.send(merged.values)))
 
-        return shards.visit(ids, serve, shard)
+        return shards.visit(merged.ids, serve, shard)
 
     return shards.split.map(on_each_device, jax.typeof(table).sharding.spec)(table, batch)
 
 
-def _reference(table: Table, *operands: Array, is_merged: bool) -> list[Table]:
+def _reference(table: Table, *operands: jax.Array, is_merged: bool) -> list[Table]:
     batch = Batch.of(*operands).replace(is_merged=is_merged)
     if _dtypes.wide(table.dtype) == table.dtype:
         rows = mesh.replicate(batch.rows().astype(table.dtype))
         return [scatter(table, mesh.replicate(batch.ids), "add", rows, is_merged)]
     row_axes = row_axes_of(table, batch.values)
-    ids, rows = merge(batch, count_rows(table.shape, row_axes))
-    sums = read_rows(table, ids, row_axes).astype(rows.dtype) + rows
-    return [write_rows(table, ids, sums)]
+    merged = coalesce(batch, count_rows(table.shape, row_axes))
+    old = read_rows(table, merged.ids, row_axes).astype(merged.values.dtype)
+    return [write_rows(table, merged.ids, old + merged.values)]
 
 
 _KERNEL = Kernel(

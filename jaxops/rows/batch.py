@@ -3,14 +3,15 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops import _dtypes
-from jaxops._types import Array, Ids, Rows
+from jaxops import _checks, _dtypes
+from jaxops._types import Ids, Rows, Shaped
 from jaxops.rows.indexing import PAD, gather, is_row, per_row, zero_padding
 from jaxops.sharding import mesh
 from jaxops.sharding.split import Split, split_axis, split_of
@@ -33,10 +34,14 @@ class Batch:
     devices, `PAD` may be anywhere."""
 
     @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
+    @property
     def is_plain(self) -> bool:
         return self.bags is None and self.weights is None
 
-    def replace(self, **changes: Array) -> "Batch":
+    def replace(self, **changes: Any) -> "Batch":
         return dataclasses.replace(self, **changes)
 
     def rows(self) -> Rows:
@@ -78,7 +83,7 @@ class Batch:
         rows = self.values if self.is_plain else jax.tree.map(mesh.replicate, self).rows()
         return Batch(split.spread(self.ids, PAD), split.spread(rows, 0), is_merged=self.is_merged)
 
-    def operands(self) -> tuple[Array, ...]:
+    def operands(self) -> tuple[jax.Array, ...]:
         """As csrc/batch.h takes it."""
         return self.ids, as_operand(self.bags), as_operand(self.weights), self.values
 
@@ -88,13 +93,17 @@ class Batch:
         return Batch(ids, values, from_operand(bags), from_operand(weights))
 
 
-def as_operand(x: Array | None) -> Array:
+def as_operand(x: jax.Array | None) -> jax.Array:
     """An optional argument of a kernel. No array with an entry for each id has this dtype."""
-    return np.zeros((0, 0), bool) if x is None else x
+    return _checks.on_host(np.zeros((0, 0), bool)) if x is None else x
 
 
-def from_operand(x: Array) -> Array | None:
-    return None if x.dtype == bool else x
+def is_given(operand: Shaped) -> bool:
+    return operand.dtype != bool
+
+
+def from_operand(x: jax.Array) -> jax.Array | None:
+    return x if is_given(x) else None
 
 
 @jax.jit(static_argnums=1)
@@ -106,7 +115,7 @@ def expand(batch: Batch, dtype: np.dtype) -> Rows:
 def join(batches: Sequence[Batch]) -> Batch:
     """All the rows of the batches."""
 
-    def joined(arrays: Sequence[Array]) -> jax.Array:
+    def joined(arrays: Sequence[jax.Array]) -> jax.Array:
         return jnp.concatenate(list(map(mesh.replicate, arrays)))
 
     def bags_of(batch: Batch, offset: int) -> Ids:

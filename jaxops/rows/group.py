@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._types import Array, Ids
+from jaxops._types import Ids
 from jaxops.backends.kernel import Kernel
 from jaxops.backends.running import running_max, running_sum
 from jaxops.rows.indexing import PAD, gather, is_row, scatter
@@ -57,7 +57,7 @@ def first_by_hashing(ids: Ids) -> Ids:
     bits = min((4 * length).bit_length(), 30)
     positions = jnp.arange(length, dtype=jnp.int32)
 
-    def settle(carry: tuple[Array, Ids]) -> tuple[Array, Ids]:
+    def settle(carry: tuple[jax.Array, Ids]) -> tuple[jax.Array, Ids]:
         multiplier, first = carry
         is_open = first == length
         bucket = ((ids.astype(jnp.uint32) * multiplier) >> (32 - bits)).astype(jnp.int32)
@@ -66,7 +66,7 @@ def first_by_hashing(ids: Ids) -> Ids:
         first = jnp.where(is_open & (gather(ids, winner) == ids), winner, first)
         return multiplier * np.uint32(0x2C9277B5), first
 
-    start = np.uint32(0x9E3779B1), jnp.full_like(ids, length)
+    start = jnp.uint32(0x9E3779B1), jnp.full_like(ids, length)
     return lax.while_loop(lambda carry: jnp.any(carry[1] == length), settle, start)[1]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxops import _dtypes
-from jaxops._types import Array, Ids, Rows, Table
+from jaxops._types import Ids, Rows, Table
 from jaxops.rows.stacks import count_rows, row_axes_of, unravel
 from jaxops.sharding import mesh
 
@@ -20,7 +20,7 @@ PAD: int = _dtypes.INT32_MAX
 """The id that names no row, for filling a batch up to a fixed length. It is the largest int32."""
 
 
-def is_row(ids: Array, num_rows: int | None) -> Array:
+def is_row(ids: jax.Array, num_rows: int | None) -> jax.Array:
     return (ids >= 0) & (ids < (PAD if num_rows is None else num_rows))
 
 

@@ -1,14 +1,13 @@
 """Summing the rows of equal ids."""
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxops import _dtypes
-from jaxops._types import Array, Aval, Ids, Rows
+from jaxops._types import Aval, Ids, Rows
 from jaxops.backends.kernel import Kernel, holds_floats
 from jaxops.backends.running import running_max
 from jaxops.rows.batch import Batch
@@ -19,72 +18,78 @@ from jaxops.sharding import mesh
 from jaxops.sharding.split import Split, split_of
 
 
-class Merged(NamedTuple):
-    """Distinct ids and `PAD`, and their sums, which are at least float32, and 0 for `PAD`."""
+def merge(batch: Batch, num_rows: int | None, split: Split | None = None) -> Batch:
+    """The same sum, with one row for each distinct id that is in range. The length stays.
 
-    ids: Ids
-    values: Rows
-
-
-def merge(batch: Batch, num_rows: int | None) -> Merged:
-    """Sums the rows of equal ids, and drops those out of range. The length stays.
-
-    Ids come in order of first appearance, and then `PAD`.
+    Args:
+        batch: If it is merged already, it is only moved to where `split` wants it.
+        num_rows: The table's number of rows, if that is known.
+        split: With None, every device gets all the ids, in order of first appearance, and then
+            `PAD`. Otherwise each id is left on the first device that lists it.
     """
+    if split:
+        batch = batch.spread(split)
+        if batch.is_merged:
+            return batch
+        ids, sums = _routed((split, num_rows), batch.ids, batch.values)
+        return Batch(ids, sums, is_merged=True)
     if batch.is_merged and not split_of(batch.ids):
-        ids, rows = mesh.replicate(batch.ids), _dtypes.widen(mesh.replicate(batch.rows()))
-        return Merged(ids, zero_padding(ids, rows))
+        return Batch(mesh.replicate(batch.ids), mesh.replicate(batch.rows()), is_merged=True)
     groups = group(batch.ids, num_rows)
     (sums,) = _KERNEL(*batch.replace(ids=groups.target).operands())
-    return Merged(groups.ids, sums)
+    return Batch(groups.ids, sums, is_merged=True)
 
 
-def merge_apart(batch: Batch, num_rows: int | None, split: Split) -> Merged:
-    """`merge`, for a batch that stays split. Each id is left on the first device that lists it."""
-    batch = batch.spread(split)
-    if batch.is_merged:
-        return Merged(batch.ids, zero_padding(batch.ids, _dtypes.widen(batch.values)))
-    return _routed((split, num_rows), batch.ids, batch.values)
+def coalesce(batch: Batch, num_rows: int | None, split: Split | None = None) -> Batch:
+    """`merge`, for a caller that also reads the padding: its rows are 0, in float32 or wider."""
+    merged = merge(batch, num_rows, split)
+    if not batch.is_merged:  # New sums are so already.
+        return merged
+    return merged.replace(values=zero_padding(merged.ids, _dtypes.widen(merged.values)))
+
+
+# In the routed form, a pair is distinct ids and their sums.
+_Pair = tuple[Ids, Rows]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 @jax.jit(static_argnums=0)
-def _routed(static: tuple[Split, int | None], ids: Ids, values: Rows) -> Merged:
+def _routed(static: tuple[Split, int | None], ids: Ids, values: Rows) -> _Pair:
     split, num_rows = static
 
-    def on_each_device(ids: Ids, values: Rows) -> Merged:
+    def on_each_device(ids: Ids, values: Rows) -> _Pair:
         own = merge(Batch(ids, values), num_rows)
 
-        def serve(round: Round, result: Merged) -> Merged:
+        def serve(round: Round, result: _Pair) -> _Pair:
             asked = round.send(own.ids, PAD)
             target = group(asked, None).target
             (sums,) = _KERNEL(*Batch(target, round.send(own.values)).operands())
             seen = running_max(jnp.where(target == PAD, -1, target))
             is_first = seen > jnp.pad(seen[:-1], (1, 0), constant_values=-1)
-            answers = Merged(jnp.where(is_first, asked, PAD), gather(sums, target))
+            answers = jnp.where(is_first, asked, PAD), gather(sums, target)
             return jax.tree.map(round.reply, answers, result)
 
         # Any device will do for the sum. A hash spreads the work whatever the ids are.
         owners = (mix(own.ids.astype(jnp.uint32)) % split.size).astype(jnp.int32)
-        ids, sums = send_in_rounds(split, own.ids, owners, serve, own)
-        return Merged(ids, zero_padding(ids, sums))
+        ids, sums = send_in_rounds(split, own.ids, owners, serve, (own.ids, own.values))
+        return ids, zero_padding(ids, sums)
 
     return split.map(on_each_device)(ids, values)
 
 
 @_routed.defjvp
-def _(static: tuple[Split, int | None], primals: Array, tangents: Array) -> tuple[Merged, Merged]:
+def _(static: tuple[Split, int | None], primals: _Pair, tangents: _Pair) -> tuple[_Pair, _Pair]:
     """A loop of rounds has no reverse derivative."""
     result, length = _routed(static, *primals), len(primals[0])
     target = group(
-        jnp.concatenate([*map(mesh.replicate, (result.ids, primals[0]))]), static[1]
+        jnp.concatenate([*map(mesh.replicate, (result[0], primals[0]))]), static[1]
     ).target
     slope = _dtypes.widen(mesh.replicate(tangents[1]))
     sums = gather(scatter(jnp.zeros_like(slope), target[length:], "add", slope), target[:length])
-    return result, Merged(tangents[0], zero_padding(result.ids, static[0].spread(sums, 0)))
+    return result, (tangents[0], zero_padding(result[0], static[0].spread(sums, 0)))
 
 
-def _reference(*operands: Array) -> list[Rows]:
+def _reference(*operands: jax.Array) -> list[Rows]:
     batch = Batch.of(*operands)
     rows = _dtypes.widen(mesh.replicate(batch.rows()))
     return [scatter(jnp.zeros_like(rows), batch.ids, "add", rows)]

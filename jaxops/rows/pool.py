@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from jaxops import _dtypes
-from jaxops._types import Array, Aval, Ids, Rows, Shape, Table
+from jaxops import _compat, _dtypes
+from jaxops._types import Aval, Ids, Rows, Shape, Table
 from jaxops.backends.kernel import Kernel, holds_floats
-from jaxops.rows.batch import as_operand, from_operand
+from jaxops.rows.batch import as_operand, is_given
 from jaxops.rows.indexing import is_row, per_row
 from jaxops.sharding import mesh
 
@@ -31,7 +31,7 @@ def pool(
     if weights is not None:
         weights = weights.astype(_dtypes.real(_dtypes.wide(table.dtype)))
     given = (jax.typeof(x) for x in (table, ids, bags, weights) if x is not None)
-    axes = frozenset().union(*map(mesh.varying_axes, given))
+    axes = frozenset().union(*map(_compat.varying_axes, given))
     weights = None if weights is None else mesh.vary(weights, axes)
     return KERNEL(table, ids, as_operand(bags), as_operand(weights), num_bags=num_bags)[0]
 
@@ -51,7 +51,7 @@ def _pool(
     if num_bags is not None:
         is_real &= is_row(bags, num_bags)
     rows = _dtypes.widen(rows_or_zeros(table, jnp.where(is_real, ids, -1)))
-    if from_operand(weights) is not None:
+    if is_given(weights):
         rows = rows * per_row(jnp.where(is_real, weights, 0), rows).astype(rows.dtype)
     if num_bags is None:
         if ids.shape[-1] == 1:
@@ -61,10 +61,12 @@ def _pool(
     return [jax.ops.segment_sum(mesh.retype(rows), mesh.retype(bags), num_bags)]
 
 
-def _dots(table: Table, ids: Ids, bags: Ids, rows: Rows, *, num_bags: int | None) -> list[Array]:
+def _dots(
+    table: Table, ids: Ids, bags: Ids, rows: Rows, *, num_bags: int | None
+) -> list[jax.Array]:
     """The transpose of `_pool` in its weights."""
     ones = mesh.vary(
-        jnp.ones_like(ids, _dtypes.real(rows.dtype)), mesh.varying_axes(jax.typeof(rows))
+        jnp.ones_like(ids, _dtypes.real(rows.dtype)), _compat.varying_axes(jax.typeof(rows))
     )
     _, pull_back = jax.vjp(lambda w: _pool(table, ids, bags, w, num_bags=num_bags)[0], ones)
     return list(pull_back(rows))
@@ -82,7 +84,9 @@ def _accepts(table: Aval, ids: Aval, *_: Aval, num_bags: int | None) -> bool:
     return holds_floats(table) and ids.size > 0 and num_bags != 0
 
 
-def _transpose_weights(cotangents: Sequence[Rows], *args: Array, num_bags: int | None) -> Array:
+def _transpose_weights(
+    cotangents: Sequence[Rows], *args: jax.Array, num_bags: int | None
+) -> jax.Array:
     return DOTS(*args[:3], ad.instantiate_zeros(cotangents[0]), num_bags=num_bags)[0]
 
 

@@ -15,7 +15,7 @@ from jaxops.sharding.split import shared_split
 
 def read_rows(table: Table, ids: Ids, row_axes: int = 1) -> Rows:
     """`table[ids]`. An id out of range reads some row."""
-    if split := shared_split(table, ids, row_axes):
+    if split := shared_split(ids, [table], row_axes):
         return _routed(Shards.of(split, table, row_axes), table, ids)
     if row_axes > 1 and mesh.is_sharded(table):
         return gather(table, ids, row_axes)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._types import Array, Ids, PyTree, Shape, Table
+from jaxops._types import Ids, PyTree, Shape, Table
 from jaxops.backends.running import running_max, running_sum
 from jaxops.rows.indexing import PAD, gather, scatter
 from jaxops.rows.stacks import ravel, unravel
@@ -31,14 +31,14 @@ class Round(NamedTuple):
     origins: Ids
     """For each place in the buffers, the position of the id that it takes, or `PAD`."""
 
-    def send(self, x: Array, fill: int | None = None) -> jax.Array:
+    def send(self, x: jax.Array, fill: int | None = None) -> jax.Array:
         """The entries of `x`, which has one for each id, that all devices send to this one."""
         buffers = gather(x, self.origins)
         return self._swap(
             buffers if fill is None else jnp.where(self.origins == PAD, fill, buffers)
         )
 
-    def reply(self, answers: Array, into: Array) -> jax.Array:
+    def reply(self, answers: jax.Array, into: jax.Array) -> jax.Array:
         """`into`, with the answers to the ids that this device sent in their places."""
         return scatter(into, self.origins, "set", self._swap(answers))
 
@@ -91,7 +91,7 @@ class Shards(NamedTuple):
     def visit(
         self, ids: Ids, serve: Callable[[Round, Ids, PyTree], PyTree], state: PyTree
     ) -> PyTree:
-        """`send_in_rounds` to the owners of rows. `serve` is also given the ids within its own shard."""
+        """Sends ids to the owners of their rows. `serve` also gets the ids within its own shard."""
         positions, sizes = list(unravel(ids, self.id_shape)), list(self.id_shape)
         sizes[self.axis] //= self.split.size
         owners, positions[self.axis] = divmod(positions[self.axis], sizes[self.axis])

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 from jax import lax
 
-from jaxops._types import Array, Ids, PartialShape, Rows, Shape, Table
+from jaxops._types import Ids, PartialShape, Rows, Shape, Table
 from jaxops.sharding import mesh
 
 
 def count_rows(shape: PartialShape, row_axes: int) -> int | None:
-    sizes: Array = shape[:row_axes]
-    return None if sizes[0] is None else math.prod(sizes)
+    """None if it is unknown. Only the first size of a shape can be."""
+    return None if shape[0] is None else math.prod(cast(Shape, shape[:row_axes]))
 
 
 def row_axes_of(table: Table, rows: Rows) -> int:
@@ -34,7 +35,7 @@ def unravel(ids: Ids, sizes: Shape) -> tuple[jax.Array, ...]:
     return ids, *reversed(positions)
 
 
-def ravel(positions: Sequence[Array], sizes: Shape) -> Ids:
+def ravel(positions: Sequence[jax.Array], sizes: Shape) -> Ids:
     ids = positions[0]
     for position, size in zip(positions[1:], sizes[1:], strict=True):
         ids = ids * size + position

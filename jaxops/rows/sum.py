@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops import _dtypes
-from jaxops._types import Array, Aval, Leaf
+from jaxops import _checks, _dtypes
+from jaxops._types import Leaf, Shaped
 from jaxops.backends.kernel import Kernel, holds_floats
 from jaxops.backends.native import has_kernels
 
@@ -16,17 +16,17 @@ from jaxops.backends.native import has_kernels
 _MIN_VALUES = 2**15
 
 
-def sum_terms(terms: list[Array], dtype: np.dtype) -> jax.Array:
+def sum_terms(terms: list[jax.Array], dtype: np.dtype) -> jax.Array:
     """The sum from left to right, in float32 or wider until it is rounded to `dtype`."""
     return _KERNEL(*terms, dtype=dtype)[0]
 
 
 def is_native(term: Leaf) -> bool:
     """Whether a sum of terms like this one can run on the kernel."""
-    return isinstance(term, jax.Array | np.ndarray) and _accepts(term) and has_kernels()
+    return _checks.is_array(term) and _accepts(term) and has_kernels()
 
 
-def _accepts(*terms: Aval, **_: object) -> bool:
+def _accepts(*terms: Shaped, **_: object) -> bool:
     return holds_floats(*terms) and math.prod(terms[0].shape) >= _MIN_VALUES
 
 

@@ -15,7 +15,7 @@ from jaxops.sharding.split import shared_split
 def write_rows(table: Table, ids: Ids, rows: Rows) -> Table:
     """Overwrites the rows of distinct ids."""
     rows, row_axes = rows.astype(table.dtype), row_axes_of(table, rows)
-    if split := shared_split(table, ids, row_axes):
+    if split := shared_split(ids, [table], row_axes):
         return _routed(Shards.of(split, table, row_axes), table, ids, split.spread(rows, 0))
     return _KERNEL(table, ids, rows)[0]
 

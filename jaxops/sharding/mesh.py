@@ -1,6 +1,7 @@
 """What arrays on a device mesh need: placing small arrays, and types inside `shard_map`."""
 
 import contextlib
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -8,19 +9,20 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jaxops._types import Array, Aval, Axes, Scalar, Table
+from jaxops import _compat
+from jaxops._types import Aval, Axes, Scalar, Table
 
 
-def _mesh_of(x: Array) -> AbstractMesh:
+def _mesh_of(x: jax.Array | Aval) -> AbstractMesh:
     aval = x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)
     return aval.sharding.mesh
 
 
-def is_on_mesh(x: Array) -> bool:
+def is_on_mesh(x: jax.Array) -> bool:
     return not (_mesh_of(x).empty and jax.sharding.get_abstract_mesh().empty)
 
 
-def is_sharded(x: Array) -> bool:
+def is_sharded(x: jax.Array | Aval) -> bool:
     """Whether the compiler may have split `x` over devices."""
     return any(
         mesh.shape[axis] > 1
@@ -29,7 +31,7 @@ def is_sharded(x: Array) -> bool:
     )
 
 
-def context_of(x: Array) -> contextlib.AbstractContextManager[object]:
+def context_of(x: jax.Array) -> contextlib.AbstractContextManager[object]:
     """The mesh context that `x` was typed in."""
     mesh = _mesh_of(x)
     return jax.sharding.use_abstract_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext()
@@ -52,7 +54,7 @@ def rows_sharding(table: Table, row_axes: int) -> NamedSharding | None:
     return sharding and sharding.update(spec=PartitionSpec(None, *sharding.spec[row_axes:]))
 
 
-def lookup_sharding(table: Table, ids: Array) -> NamedSharding | None:
+def lookup_sharding(table: Table, ids: jax.Array) -> NamedSharding | None:
     """As `table_sharding`, for `table[ids]`: split as the ids are, and else as the columns are."""
     sharding = table_sharding(ids) or table_sharding(table)
     if sharding is None:
@@ -62,7 +64,7 @@ def lookup_sharding(table: Table, ids: Array) -> NamedSharding | None:
     return sharding.update(spec=PartitionSpec(*batch, *columns))
 
 
-def replicate(x: Array) -> Array:
+def replicate(x: jax.Array) -> jax.Array:
     """A whole copy of the batch-sized `x` on every device."""
     mesh = _mesh_of(x)
     if mesh.explicit_axes:
@@ -72,13 +74,13 @@ def replicate(x: Array) -> Array:
     return x
 
 
-def retype(x: Array, aval: Aval = None) -> Array:
+def retype(x: jax.Array, aval: Aval | None = None) -> jax.Array:
     """`x` with the sharding and varying axes of `aval`, or else replicated on the current mesh.
 
     This changes only what a type shows. On an Auto mesh, the compiler stays free to place `x`.
     """
     if aval is not None:
-        x = vary(x, varying_axes(aval))
+        x = vary(x, _compat.varying_axes(aval))
         return jax.sharding.reshard(x, aval.sharding) if aval.sharding.mesh.explicit_axes else x
     own, current = _mesh_of(x), jax.sharding.get_abstract_mesh()
     if not (own.explicit_axes or current.explicit_axes):
@@ -87,28 +89,25 @@ def retype(x: Array, aval: Aval = None) -> Array:
     return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec()))
 
 
-def varying_axes(aval: Aval) -> Axes:
-    """The `shard_map` axes along which a value of this type differs between devices."""
-    return aval.manual_axis_type.varying
-
-
-def vary(x: Array, axes: Axes) -> Array:
+def vary(x: jax.Array, axes: Axes) -> jax.Array:
     """`x`, typed as varying along `axes` too."""
-    missing = axes - varying_axes(jax.typeof(x))
+    missing = axes - _compat.varying_axes(jax.typeof(x))
     return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
 
 
-def full_like(x: Array | jax.ShapeDtypeStruct, fill: Scalar, dtype: DTypeLike) -> jax.Array:
+def full_like(x: jax.Array | jax.ShapeDtypeStruct, fill: Scalar, dtype: DTypeLike) -> jax.Array:
     """A new buffer with the shape and sharding of `x`."""
     if isinstance(x, jax.ShapeDtypeStruct):
         return jnp.full(x.shape, fill, dtype, device=x.sharding)
     return jnp.full_like(x, fill, dtype)
 
 
-def full_per_row(x: Array, fill: Scalar, dtype: DTypeLike, rank: int = 1) -> jax.Array:
+def full_per_row(
+    x: jax.Array | jax.ShapeDtypeStruct, fill: Scalar, dtype: DTypeLike, rank: int = 1
+) -> jax.Array:
     """A new buffer with the shape and sharding of the first axes of `x`."""
     is_traced = isinstance(x, jax.core.Tracer)
-    sharding = table_sharding(x) if is_traced else getattr(x, "sharding", None)
+    sharding = table_sharding(cast(Table, x)) if is_traced else getattr(x, "sharding", None)
     if not isinstance(sharding, NamedSharding):
         return jnp.full(x.shape[:rank], fill, dtype)
     rows = sharding.update(spec=PartitionSpec(*sharding.spec[:rank]))

@@ -1,14 +1,15 @@
 """Lists of rows that stay split over the devices of an Explicit mesh, as their table's rows are."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
-from jaxops._types import Array, Ids, PyTree, Scalar, Table
+from jaxops._types import Ids, PyTree, Scalar, Table
 from jaxops.sharding import mesh
 
 
@@ -31,19 +32,19 @@ class Split(NamedTuple):
     def rounded_up(self, length: int) -> int:
         return -(-length // self.size) * self.size
 
-    def padded(self, x: Array, fill: Scalar) -> jax.Array:
+    def padded(self, x: jax.Array, fill: Scalar) -> jax.Array:
         """`x`, which is not split by its type, with a length that the devices can share."""
         missing = self.rounded_up(len(x)) - len(x)
         widths = [(0, missing)] + [(0, 0)] * (x.ndim - 1)
         return jnp.pad(x, widths, constant_values=fill) if missing else x
 
-    def spread(self, x: Array, fill: Scalar) -> jax.Array:
+    def spread(self, x: jax.Array, fill: Scalar) -> jax.Array:
         """`x`, split along its first axis, after any padding that this needs."""
         if len(x) % self.size:
             x = self.padded(mesh.replicate(x), fill)
         return self.placed(x)
 
-    def placed(self, x: Array) -> jax.Array:
+    def placed(self, x: jax.Array) -> jax.Array:
         return jax.sharding.reshard(x, self.sharding())
 
     def map(self, fun: Callable[..., PyTree], out_specs: PyTree = None) -> Callable[..., PyTree]:
@@ -61,7 +62,7 @@ class Split(NamedTuple):
         return mapped
 
 
-def split_axis(x: Array) -> int | None:
+def split_axis(x: jax.Array | jax.ShapeDtypeStruct) -> int | None:
     """The one axis of `x` that its type splits; None if there are more, or none."""
     sharding = _sharding(x)
     if sharding is None:
@@ -71,7 +72,7 @@ def split_axis(x: Array) -> int | None:
     return axes[0] if len(axes) == 1 else None
 
 
-def split_of(x: Array, row_axes: int = 1) -> Split | None:
+def split_of(x: jax.Array | jax.ShapeDtypeStruct, row_axes: int = 1) -> Split | None:
     """How `x` is split, if that is along one of its first `row_axes` axes and no other.
 
     An array that is empty, or has a symbolic size, counts as not split.
@@ -84,28 +85,31 @@ def split_of(x: Array, row_axes: int = 1) -> Split | None:
     return Split(sharding.mesh.abstract_mesh, _names(sharding.spec[axis]))
 
 
-def shared_split(table: Table, ids: Ids, row_axes: int) -> Split | None:
-    """How the ids and the table's rows are split, if that is alike."""
+def shared_split(ids: Ids, tables: Iterable[Table], row_axes: int = 1) -> Split | None:
+    """How the ids are split, if the rows of every table are split in the same way.
+
+    Only then do rows stay split. In any other case, every device works on the whole batch.
+    """
     split = split_of(ids)
-    return split if split and split == split_of(table, row_axes) else None
+    return split if split and all(split_of(x, row_axes) == split for x in tables) else None
 
 
 def full_beside(
-    x: Array, shape: tuple[int, ...], fill: Scalar, dtype: Array, split: Split
+    x: jax.Array, shape: tuple[int, ...], fill: Scalar, dtype: DTypeLike, split: Split
 ) -> jax.Array:
     """A new split list, on the devices of `x`."""
     sharding = None if isinstance(x, jax.core.Tracer) else x.sharding
-    if sharding and not isinstance(sharding.mesh, AbstractMesh):
+    if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, AbstractMesh):
         return jnp.full(shape, fill, dtype, device=sharding.update(spec=split.spec()))
     return jnp.broadcast_to(jnp.asarray(fill, dtype), shape, out_sharding=split.sharding())
 
 
-def _sharding(x: Array) -> NamedSharding | None:
+def _sharding(x: jax.Array | jax.ShapeDtypeStruct) -> NamedSharding | None:
     sharding = x.sharding if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x).sharding
     if not isinstance(sharding, NamedSharding) or sharding.mesh.empty:
         return None
     return sharding if sharding.mesh.explicit_axes == sharding.mesh.axis_names else None
 
 
-def _names(entry: Array) -> tuple[Hashable, ...]:
+def _names(entry: Hashable) -> tuple[Hashable, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)

@@ -8,10 +8,10 @@ from jax import lax
 
 from jaxops import _checks, _dtypes
 from jaxops._tree import FlatTree
-from jaxops._types import Gradient, Leaf, PyTree
+from jaxops._types import Leaf, PyTree
 from jaxops.rows.batch import Batch, collapse
 from jaxops.sharding import mesh
-from jaxops.sparse.row_sparse import batch_of, from_batch, is_sparse, unbatched
+from jaxops.sparse.row_sparse import Gradient, batch_of, from_batch, is_sparse, unbatched
 
 
 def psum(grads: PyTree, axis_name: Hashable) -> PyTree:

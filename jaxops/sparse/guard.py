@@ -11,14 +11,15 @@ whose methods raise first.
 id whose seal is gone counts as `PAD`.
 """
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import define_prng_impl
 
-from jaxops._types import Array, Leaf, Shape
+from jaxops import _checks
+from jaxops._types import Leaf, Shape
 from jaxops.rows.indexing import PAD
 
 _WRAP = "RowSparse gradient: put stock optax transforms inside jaxops.lazy(...)"
@@ -49,7 +50,7 @@ class _Tripwire(np.ndarray):
     real = imag = property(refuse)
     conj = conjugate = sum = mean = max = min = clip = refuse
 
-    def astype(self, dtype: Leaf, *args: object, **kwargs: object) -> Array:
+    def astype(self, dtype: Leaf, *args: object, **kwargs: object) -> Any:
         # JAX itself casts a NumPy argument to the dtype that it already has.
         return self if np.dtype(dtype) == self.dtype else refuse()
 
@@ -75,7 +76,7 @@ def new_guards(shape: Shape) -> tuple[Leaf, Leaf]:
     if any(map(jax.export.is_symbolic_dim, shape)):
         tripwire, seals = jnp.zeros((*shape, 0), np.uint8), jnp.full((*shape, 1), _SEAL)
         return tripwire, jax.random.wrap_key_data(seals, impl=_KEY_TYPE)
-    same: Array = np.broadcast_to(_SEAL, (*shape, 1))
+    same = _checks.on_host(np.broadcast_to(_SEAL, (*shape, 1)))
     return rearm(_tripwire((*shape, 0)), jax.random.wrap_key_data(same, impl=_KEY_TYPE))
 
 

@@ -19,7 +19,7 @@ from jaxops.rows.hash.drain import drain
 from jaxops.rows.hash.find import find
 from jaxops.rows.hash.insert import insert
 from jaxops.rows.indexing import PAD
-from jaxops.rows.merge import merge_apart
+from jaxops.rows.merge import coalesce
 from jaxops.rows.read import read_rows
 from jaxops.rows.stacks import count_rows
 from jaxops.sharding import mesh
@@ -78,7 +78,7 @@ def empty(
 def arranged(held: HeldRows, batch: Batch, num_rows: int | None) -> Batch:
     """The same sum, in the form that `locate` and `add` take."""
     if (split := split_of(held.indices)) and batch.ids.size:
-        return Batch(*merge_apart(batch, num_rows, split), is_merged=True)
+        return coalesce(batch, num_rows, split)
     return jax.tree.map(mesh.replicate, batch)
 
 

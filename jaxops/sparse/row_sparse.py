@@ -4,7 +4,7 @@ import dataclasses
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias, TypeGuard, overload
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,10 @@ from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks, _dtypes
-from jaxops._types import Array, Gradient, Ids, Leaf, PartialShape, Rows, Shape
+from jaxops._types import Leaf, PartialShape, Rows, Shape
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch, expand, join
-from jaxops.rows.merge import merge
+from jaxops.rows.merge import coalesce
 from jaxops.rows.stacks import count_rows
 from jaxops.sparse import guard
 from jaxops.sparse.ids import check_ids
@@ -149,10 +149,14 @@ class RowSparse(metaclass=guard.Hinted):
         Rows come in order of first appearance, followed by `PAD` with zero values.
         """
         num_rows = count_rows(self.shape, self.row_axes)
-        ids, values = _coalesce(batch_of(unbatched("rows", self)), num_rows, self.dtype)
-        return from_padded(Batch(ids, values, is_merged=True), self.shape)
+        merged = _coalesce(batch_of(unbatched("rows", self)), num_rows, self.dtype)
+        return from_padded(merged, self.shape)
 
-    def __add__(self, other: "ArrayLike | RowSparse") -> Gradient:
+    @overload
+    def __add__(self, other: "RowSparse") -> "RowSparse": ...
+    @overload
+    def __add__(self, other: ArrayLike) -> jax.Array: ...
+    def __add__(self, other: "ArrayLike | RowSparse") -> "jax.Array | RowSparse":
         unbatched("rows", self)
         if isinstance(other, RowSparse):
             _checks.same_shape("the right operand", other.shape, "the left", self.shape)
@@ -170,7 +174,7 @@ class RowSparse(metaclass=guard.Hinted):
 
     __radd__ = __add__
 
-    def __sub__(self, other: "ArrayLike | RowSparse") -> Gradient:
+    def __sub__(self, other: "ArrayLike | RowSparse") -> Any:
         return self + -(other if isinstance(other, RowSparse) else _checks.as_array("table", other))
 
     def __rsub__(self, other: ArrayLike) -> jax.Array:
@@ -233,7 +237,11 @@ class RowSparse(metaclass=guard.Hinted):
         return rows
 
 
-def is_sparse(x: object) -> bool:
+Gradient: TypeAlias = jax.Array | RowSparse
+"""One checked leaf of a gradient or an update."""
+
+
+def is_sparse(x: object) -> TypeGuard[RowSparse]:
     """Whether `x` is a `RowSparse`. As `is_leaf`, it has a tree map take each one whole.
 
     Examples:
@@ -245,7 +253,7 @@ def is_sparse(x: object) -> bool:
     return isinstance(x, RowSparse)
 
 
-def unchecked(indices: Array, values: Array, shape: PartialShape) -> RowSparse:
+def unchecked(indices: jax.Array, values: jax.Array, shape: PartialShape) -> RowSparse:
     """A `RowSparse` from parts that are known to fit together."""
     rows = RowSparse.tree_unflatten(shape, (*guard.new_guards(indices.shape), indices, values))
     rows._known_ids = indices
@@ -326,6 +334,6 @@ def _to_dense(batch: Batch, shape: Shape, dtype: np.dtype) -> jax.Array:
 
 
 @jax.jit(static_argnums=(1, 2))
-def _coalesce(batch: Batch, num_rows: int | None, dtype: np.dtype) -> tuple[Ids, Rows]:
-    ids, values = merge(batch, num_rows)
-    return ids, values.astype(dtype)
+def _coalesce(batch: Batch, num_rows: int | None, dtype: np.dtype) -> Batch:
+    merged = coalesce(batch, num_rows)
+    return merged.replace(values=merged.values.astype(dtype))

@@ -1,9 +1,10 @@
 """Checking a table's shape, and rows against it."""
 
+import jax
 from jax.typing import DTypeLike
 
 from jaxops import _checks
-from jaxops._types import Array, Leaf, PartialShape
+from jaxops._types import Leaf, PartialShape
 from jaxops.rows.indexing import PAD
 from jaxops.rows.stacks import count_rows
 from jaxops.sparse.ids import check_ids
@@ -36,7 +37,7 @@ def check_rows(
     shape: PartialShape,
     like: DTypeLike | None = None,
     row_axes: int = 1,
-) -> tuple[Array, Array]:
+) -> tuple[jax.Array, jax.Array]:
     """Ids and values as arrays, checked against each other and the shape of the table `owner`."""
     ids = check_ids(ids_name, ids, count_rows(shape, row_axes))
     rows = _checks.as_array(name, values, like)

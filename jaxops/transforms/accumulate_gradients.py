@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
@@ -15,12 +16,12 @@ from jaxops._tree import check_row_axes
 from jaxops._types import (
     Aval,
     Flag,
-    Gradient,
     Leaf,
     Params,
     PyTree,
     RowAxesSpec,
     ScalarOrSchedule,
+    Shaped,
     Tables,
 )
 from jaxops.backends.loops import run_if
@@ -32,11 +33,12 @@ from jaxops.ops.accumulator_state import (
     check_reduction,
     without_staleness,
 )
+from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD
 from jaxops.sharding import mesh
 from jaxops.sparse import held_rows
-from jaxops.sparse.hints import is_packed, pack, unpack
-from jaxops.sparse.row_sparse import batch_of, from_batch, is_sparse, unchecked
+from jaxops.sparse.hints import Packed, is_packed, pack, unpack
+from jaxops.sparse.row_sparse import Gradient, RowSparse, batch_of, from_batch, is_sparse, unchecked
 from jaxops.transforms.stochastic_rounding import rounds_stochastically
 from jaxops.transforms.wrapping import check_state, check_transformation, jit_with_extra_args
 
@@ -182,7 +184,7 @@ def accumulate_gradients(
         updates, state = _update_if(ready | waits, close, state)
         if may_wait:
             # It was fresh when it came, and the update that it caused does not make it stale.
-            again = submission._replace(local_step=None)
+            again = dataclasses.replace(submission, local_step=None)
             held = run_if(waits, lambda x: admission.admit(x, again, 0)[0], state.accumulator)
             state = state._replace(accumulator=held)
         return updates, state
@@ -198,13 +200,13 @@ def accumulate_gradients(
         **extra_args: Any,
     ) -> tuple[PyTree, AccumulateGradientsState]:
         check_state(state, AccumulateGradientsState, "jaxops.accumulate_gradients")
-        terms = admission.check_terms(state.accumulator, "updates", updates)
-        submission = admission.submit(terms, local_step, weight)
+        leaves = admission.check_leaves(state.accumulator, "updates", updates)
+        submission = admission.submit(leaves, local_step, weight)
         flush = _checks.bool_scalar("flush", flush)
         updates, state = step(submission, state, params, flush, **extra_args)
         admission.raise_on_overflow(state.accumulator)
         if on_overflow is None:
-            _warn_of_overflow(state.accumulator, terms, num_required)
+            _warn_of_overflow(state.accumulator, submission.terms, num_required)
         return updates, state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -230,7 +232,7 @@ def _warn_of_overflow(
     flat, shapes = admission.flat_sums(accumulator), accumulator.settings.value.shapes
     is_known = not (callable(num_required) or _checks.is_traced(num_required))
     for path, held, shape, term in zip(flat.paths, flat.leaves, shapes, terms, strict=True):
-        if not isinstance(term, admission.SparseTerm) or (length := term.batch.ids.size) == 0:
+        if not isinstance(term, Batch) or (length := term.ids.size) == 0:
             continue
         most = held_rows.num_rows(held, shape) or PAD
         if is_known and not jax.export.is_symbolic_dim(length):
@@ -247,25 +249,29 @@ def _warn_of_overflow(
 def _in_gradient_dtypes(
     updates: PyTree, submission: admission.Submission, accumulator: AccumulatorState
 ) -> PyTree:
-    def cast(update: Gradient | None, term: admission.Term | None) -> Gradient | None:
-        if update is None or term is None:
+    def cast(update: Gradient | None, dtype: np.dtype | None) -> Gradient | None:
+        if update is None or dtype is None:
             return update
         if not is_sparse(update):
-            return update.astype(term.dtype)
+            return update.astype(dtype)
         batch = batch_of(update)
-        batch = batch.replace(values=batch.rows().astype(term.dtype), bags=None, weights=None)
-        return from_batch(batch, update.shape, term.dtype)
+        batch = batch.replace(values=batch.rows().astype(dtype), bags=None, weights=None)
+        return from_batch(batch, update.shape, dtype)
 
     flat = admission.flat_sums(accumulator)
-    return flat.unflatten(map(cast, flat.flatten("inner's updates", updates), submission.terms))
+    return flat.unflatten(map(cast, flat.flatten("inner's updates", updates), submission.dtypes))
 
 
-def _no_update(aval: Aval) -> Gradient:
-    if is_packed(aval):
-        zeros = jax.tree.map(_no_update, aval)
-        return dataclasses.replace(zeros, batch=zeros.batch.replace(ids=zeros.batch.ids + PAD))
-    if is_sparse(aval):
-        return unchecked(
-            jnp.full(aval.indices.shape, PAD, jnp.int32), _no_update(aval.values), aval.shape
-        )
-    return jnp.zeros(aval.shape, aval.dtype)
+def _no_update(like: Aval | RowSparse | Packed) -> Gradient | Packed:
+    """An update that changes nothing, given one whose leaves are types."""
+    if isinstance(like, Packed):
+        zeros = jax.tree.map(_zeros, like.batch)
+        return dataclasses.replace(like, batch=zeros.replace(ids=zeros.ids + PAD))
+    if isinstance(like, RowSparse):
+        ids = jnp.full(like.indices.shape, PAD, jnp.int32)
+        return unchecked(ids, _zeros(like.values), like.shape)
+    return _zeros(like)
+
+
+def _zeros(like: Shaped) -> jax.Array:
+    return jnp.zeros(like.shape, like.dtype)

@@ -1,6 +1,5 @@
 """RMSProp as an optax transformation, for any mix of dense and row-sparse gradients."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,13 +9,13 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
 from jaxops._tree import FlatTree, check_row_axes, is_absent, pick_row_axes
-from jaxops._types import Aval, Gradient, Leaf, Params, PyTree, RowAxesSpec, Rows, ScalarOrSchedule
-from jaxops.engine.update import Change, Job, update_table
-from jaxops.ops.rms_prop_rule import Hyperparameters, Slots, check_hyperparameters, rms_prop_step
+from jaxops._types import Leaf, Params, PyTree, RowAxesSpec, Rows, ScalarOrSchedule
+from jaxops.engine.update import Change
+from jaxops.ops.rms_prop_rule import Slots, check_hyperparameters, rms_prop_step
 from jaxops.rows.indexing import per_row
 from jaxops.sharding import mesh
-from jaxops.sparse.hints import jit_keeping_hints
-from jaxops.sparse.row_sparse import batch_of, check_gradient, from_batch, is_sparse
+from jaxops.sparse.row_sparse import Gradient, check_gradient, is_sparse
+from jaxops.transforms import leafwise
 from jaxops.transforms.wrapping import check_state
 
 _NAMES = ("learning_rate", "decay", "momentum", "eps")
@@ -82,49 +81,35 @@ def rmsprop(
         1.000 0.776 1.000
     """
     centered, catch_up = _checks.flag("centered", centered), _checks.flag("catch_up", catch_up)
-    has_momentum = not (momentum is None or (isinstance(momentum, int | float) and momentum == 0))
+    has_momentum = not (momentum is None or leafwise.is_zero(momentum))
     if catch_up and has_momentum:
         raise ValueError(
             "catch_up cannot be combined with momentum, which moves unlisted rows in the dense "
             "optimizer; pass momentum=None"
         )
-    schedule = learning_rate if callable(learning_rate) else None
-    hyper = check_hyperparameters(
-        learning_rate if schedule is None else 0,
-        decay,
-        momentum if has_momentum else 0,
-        eps,
-        _NAMES,
-    )
-    initial_scale, _ = _checks.real_scalar("initial_scale", initial_scale, 0)
+    rate, momentum = leafwise.fixed_rate(learning_rate), momentum if has_momentum else 0
+    hyper = check_hyperparameters(rate, decay, momentum, eps, _NAMES)
+    first, _ = _checks.real_scalar("initial_scale", initial_scale, 0)
     row_axes = check_row_axes(row_axes)
     wanted = {"mom": has_momentum, "mg": centered, "last_step": catch_up}
 
     def init(params: Params) -> RMSPropState:
-        flat = FlatTree("params", params)
-        leaves = [
-            _checks.param_like(f"params{path}", leaf)
-            for path, leaf in zip(flat.paths, flat.leaves, strict=True)
-        ]
+        flat = leafwise.check_params(params)
+        ranks = pick_row_axes(row_axes, flat)
 
-        def slot(make: Callable[..., jax.Array], is_wanted: bool = True, *others: list) -> PyTree:
-            return flat.unflatten(map(make, leaves, *others)) if is_wanted else None
+        def zeros() -> PyTree:
+            return flat.unflatten(mesh.full_like(x, 0, _dtypes.wide(x.dtype)) for x in flat.leaves)
 
-        def zeros(x: Aval) -> jax.Array:
-            return mesh.full_like(x, 0, _dtypes.wide(x.dtype))
-
+        ms = (mesh.full_like(x, first, _dtypes.real(_dtypes.wide(x.dtype))) for x in flat.leaves)
+        steps = (
+            mesh.full_per_row(x, 0, jnp.int32, k) for x, k in zip(flat.leaves, ranks, strict=True)
+        )
         return RMSPropState(
             count=jnp.zeros((), jnp.int32),
-            ms=slot(
-                lambda x: mesh.full_like(x, initial_scale, _dtypes.real(_dtypes.wide(x.dtype)))
-            ),
-            mom=slot(zeros, has_momentum),
-            mg=slot(zeros, centered),
-            last_step=slot(
-                lambda x, rank: mesh.full_per_row(x, 0, jnp.int32, rank),
-                catch_up,
-                pick_row_axes(row_axes, flat),
-            ),
+            ms=flat.unflatten(ms),
+            mom=zeros() if has_momentum else None,
+            mg=zeros() if centered else None,
+            last_step=flat.unflatten(steps) if catch_up else None,
         )
 
     def update(
@@ -146,11 +131,11 @@ def rmsprop(
             dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
         ]
         grads = list(map(_check_leaf, flat.paths, flat.flatten("updates", updates), slots))
-        # Called here, a schedule is neither traced once for good nor kept alive by a cache.
-        rate = None if schedule is None else schedule(state.count)
-        count, results = _update(hyper, rate, state.count, grads, slots)
-        trees = {name: flat.unflatten(new[name] for _, new in results) for name in columns}
-        return flat.unflatten(step for step, _ in results), state._replace(count=count, **trees)
+        count, steps, slots = leafwise.update_leaves(
+            _rule, hyper, learning_rate, state.count, grads, slots
+        )
+        trees = {name: flat.unflatten(new[name] for new in slots) for name in columns}
+        return flat.unflatten(steps), state._replace(count=count, **trees)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -165,44 +150,20 @@ def _check_leaf(path: str, grad: Leaf, slots: Slots) -> Gradient:
         raise ValueError(
             f"{name} has row_axes={grad.row_axes}; with catch_up, give rmsprop the same row_axes"
         )
+    if (last := slots.get("last_step")) is not None:
+        _checks.same_shape(
+            f"state.last_step{path}", last.shape, f"state.ms{path}", ms.shape[: last.ndim]
+        )
     for key in slots.keys() & {"mom", "mg"}:
         _checks.same_shape(f"state.{key}{path}", slots[key].shape, f"state.ms{path}", ms.shape)
         _checks.same_kind(name, grad.dtype, f"params{path}", slots[key].dtype)
     return grad
 
 
-@jit_keeping_hints
-def _update(
-    hyper: Hyperparameters,
-    rate: Leaf,
-    count: jax.Array,
-    grads: list[Gradient],
-    slots: list[Slots],
-) -> tuple[jax.Array, list[tuple[Gradient, Slots]]]:
-    """The new count, and each leaf's update and new slots."""
-    if rate is not None:
-        lr, ok = _checks.real_scalar("learning_rate(count)", rate)
-        if ok is not None:
-            hyper = hyper._replace(valid=ok if hyper.valid is None else ok & hyper.valid)
-        hyper = hyper._replace(lr=lr)
-    new_count = optax.safe_increment(count)
-
-    def update(grad: Gradient, slots: Slots) -> tuple[Gradient, Slots]:
-        def rule(values: Rows, old: Slots) -> Change:
-            if "last_step" not in old:
-                step, new = rms_prop_step(hyper, old, values)
-            else:
-                last = old["last_step"]
-                step, new = rms_prop_step(hyper, old, values, per_row(count - last, values))
-                new["last_step"] = hyper.commit(jnp.full_like(last, new_count), last)
-            return Change(new, -step.astype(grad.dtype))
-
-        if is_absent(grad):
-            return grad, slots
-        if not is_sparse(grad):
-            change = rule(grad, slots)
-            return change.update, change.rows
-        updated = update_table(rule, Job(batch_of(grad), slots["ms"].shape[: grad.row_axes], slots))
-        return from_batch(updated.update, grad.shape, grad.dtype), updated.tables
-
-    return new_count, list(map(update, grads, slots))
+def _rule(settings: leafwise.Settings, grad: Rows, old: Slots) -> Change:
+    hyper, count, last = settings.hyper, settings.num_steps, old.get("last_step")
+    idle_steps = None if last is None else per_row(count - last, grad)
+    step, new = rms_prop_step(hyper, old, grad, idle_steps)
+    if last is not None:
+        new["last_step"] = hyper.commit(jnp.full_like(last, optax.safe_increment(count)), last)
+    return Change(new, -step.astype(settings.dtype))

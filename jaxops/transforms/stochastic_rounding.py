@@ -9,14 +9,19 @@ from jax.typing import ArrayLike
 
 from jaxops import _boxes, _checks, _dtypes
 from jaxops._tree import FlatTree, is_absent
-from jaxops._types import Gradient, Leaf, Params, PyTree
-from jaxops.rows.batch import Batch
-from jaxops.rows.merge import merge, merge_apart
+from jaxops._types import Leaf, Params, PyTree
+from jaxops.rows.merge import merge
 from jaxops.rows.round import make_key, round_rows, round_whole
 from jaxops.rows.stacks import count_rows
-from jaxops.sharding import mesh
 from jaxops.sharding.split import shared_split
-from jaxops.sparse.row_sparse import batch_of, check_gradient, from_batch, is_sparse
+from jaxops.sparse.row_sparse import (
+    Gradient,
+    RowSparse,
+    batch_of,
+    check_gradient,
+    from_batch,
+    is_sparse,
+)
 from jaxops.transforms.widened import Widened
 from jaxops.transforms.wrapping import check_state, check_transformation, jit_with_extra_args
 
@@ -140,14 +145,9 @@ def _wide(x: Leaf) -> Leaf:
 
 
 def _round(param: jax.Array, update: Gradient, key: jax.Array) -> Gradient:
-    if not is_sparse(update):
+    if not isinstance(update, RowSparse):
         return round_whole(param, update.astype(jnp.float32), key)
     batch, num_rows = batch_of(update), count_rows(param.shape, update.row_axes)
-    if split := shared_split(param, batch.ids, update.row_axes):
-        ids, rows = merge_apart(batch, num_rows, split)
-    elif batch.is_merged:
-        ids, rows = mesh.replicate(batch.ids), mesh.replicate(batch.rows())
-    else:
-        ids, rows = merge(batch, num_rows)
-    rounded = round_rows(param, ids, rows.astype(jnp.float32), key)
-    return from_batch(Batch(ids, rounded, is_merged=True), param.shape, jnp.float32)
+    merged = merge(batch, num_rows, shared_split(batch.ids, [param], update.row_axes))
+    rounded = round_rows(param, merged.ids, merged.values.astype(jnp.float32), key)
+    return from_batch(merged.replace(values=rounded), param.shape, jnp.float32)

@@ -1,6 +1,7 @@
 """Whatever is wrong with the native library, jaxops and JAX both go on working."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -51,12 +52,12 @@ assert loaded(np.ones(3, "f")).tolist() == [1, 3, 1]
 """
 
 
-def run(sabotage="", switch="1"):
+def run(sabotage="", switch="1", folder=ROOT):
     """Whether the program had the kernels, and how often it said that it had not."""
     result = subprocess.run(
         [sys.executable, "-c", PROGRAM.format(sabotage=sabotage)],
         env=os.environ | {"JAXOPS_KERNELS": switch},
-        cwd=ROOT,
+        cwd=folder,
         capture_output=True,
         text=True,
         timeout=120,
@@ -84,6 +85,24 @@ def test_a_library_that_does_not_load_is_reported_once(content, tmp_path):
     if content:
         path.write_bytes(content)
     assert run(OTHER_PATH.format(path=str(path))) == ("False", 1)
+
+
+@needs_kernels
+@pytest.mark.parametrize("edited", sweep([None, "add.cc", "call.h", "new.cc"], always=["call.h"]))
+def test_a_library_built_from_other_sources_is_not_loaded(edited, tmp_path):
+    for folder in ("jaxops", "csrc"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    if edited:
+        with (tmp_path / "csrc" / edited).open("a") as file:
+            file.write("int changed;\n")
+    assert run(folder=tmp_path) == (("False", 1) if edited else ("True", 0))
+
+
+@needs_kernels
+@pytest.mark.sweep
+def test_a_copy_of_the_package_alone_does_not_borrow_the_installed_library(tmp_path):
+    shutil.copytree(ROOT / "jaxops", tmp_path / "jaxops")
+    assert run(folder=tmp_path) == ("False", 1)
 
 
 @needs_kernels

@@ -91,7 +91,7 @@ def all_entries():
     ) as spy:
         ours = BackEnds(functools.partial(through_lazy, ENTRIES))(X, Y, Z)
     plain = jax.jit(lambda *args: {name: as_floats(f, *args) for name, f in ENTRIES.items()})
-    fused = {call.args[1].eqn.primitive.name for call in spy.call_args_list}
+    fused = {call.args[1].primitive.name for call in spy.call_args_list}
     return fused, jax.device_get(plain(X, Y, Z)), ours
 
 
@@ -123,6 +123,10 @@ SPECIAL_FORMS = {
     "third power": (lambda x, y, z: lax.integer_pow(x, 3), np.float32([[2, -1], [0.5, 3]])),
     "product with bools": (lambda x, y, z: x * jnp.isfinite(x), X),
     "product with bools by row": (lambda x, y, z: x * (row_total(x) > 0)[:, None], X),
+    "product with stopped bools": (
+        lambda x, y, z: x * lax.stop_gradient(jnp.isfinite(x).astype(x.dtype)),
+        X,
+    ),
     "product with a cast to bool": (lambda x, y, z: x.astype(bool) * -2.0, X),
     "sum of one value": (lambda x, y, z: x.sum(1, keepdims=True), X[:, :1]),
     "sum over no axis": (lambda x, y, z: lax.reduce_sum(x, ()), X[:, 0]),

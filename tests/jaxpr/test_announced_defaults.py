@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from jaxops.jaxpr import jaxprs
+from jaxops import _compat
 from tests.helpers import assert_close, listed, normal, run, sweep
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -77,10 +77,10 @@ def test_lazy():
 
 
 def equations(closed, name):
-    for eqn in jaxprs.open_jaxpr(closed)[0].eqns:
-        if jaxprs.name_of(eqn).lower().startswith(name):
+    for eqn in _compat.open_jaxpr(closed)[0].eqns:
+        if _compat.name_of(eqn).lower().startswith(name):
             yield eqn
-        for body in jaxprs.bodies(eqn):
+        for body in _compat.bodies(eqn):
             yield from equations(body, name)
 
 
@@ -121,7 +121,7 @@ def test_rebuilt_control_flow_keeps_its_parameters():
     )
     for name, keys in [("scan", ("reverse", "unroll")), ("remat", ("policy", "prevent_cse"))]:
         found = [
-            {tuple(jaxprs.params_of(eqn).get(key) for key in keys) for eqn in equations(x, name)}
+            {tuple(_compat.params_of(eqn).get(key) for key in keys) for eqn in equations(x, name)}
             for x in (ours, theirs)
         ]
         assert found[0] == found[1]
@@ -146,4 +146,4 @@ def test_control_flow_has_no_parameter_that_is_not_known():
     fun = jax.jit(jax.checkpoint(lambda x: lax.scan(lambda c, x: (c + x, x), 0.0, x)))
     closed = jax.make_jaxpr(fun)(jnp.ones(2))
     for name, params in known.items():
-        assert set(jaxprs.params_of(next(equations(closed, name)))) <= set(params.split())
+        assert set(_compat.params_of(next(equations(closed, name)))) <= set(params.split())

@@ -7,8 +7,8 @@ from jax import lax
 from jax.experimental import sparse
 
 import jaxops
-from jaxops.jaxpr import parameters
-from jaxops.jaxpr.flat import flatten
+from jaxops.jaxpr import primitives
+from jaxops.jaxpr.graph import graph_of, open_jit
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -26,10 +26,10 @@ def everyday_work(x):
 
 def test_the_installed_jax_sets_no_parameter_that_is_not_known():
     closed = jax.make_jaxpr(everyday_work)(jnp.ones((3, 3)))
-    eqns = flatten(closed, lambda eqn: True, lambda eqn: None).eqns
-    eqns = [eqn for eqn in eqns if eqn.primitive.name in parameters._KNOWN]
-    assert {eqn.primitive.name for eqn in eqns} == set(parameters._KNOWN)
-    assert [eqn for eqn in eqns if not parameters.is_understood(eqn)] == []
+    eqns = graph_of(closed).expanded(open_jit).eqns
+    eqns = [eqn for eqn in eqns if eqn.primitive.name in primitives.PARAMETERS]
+    assert {eqn.primitive.name for eqn in eqns} == set(primitives.PARAMETERS)
+    assert [eqn for eqn in eqns if not primitives.is_understood(eqn)] == []
 
 
 @pytest.mark.parametrize(
@@ -42,10 +42,10 @@ def test_the_installed_jax_sets_no_parameter_that_is_not_known():
     ids=["dimensions", "accuracy", "out_dtype"],
 )
 def test_a_parameter_that_changes_the_result_is_not_understood(fun):
-    assert not parameters.is_understood(jax.make_jaxpr(fun)(jnp.ones((3, 3))).eqns[-1])
+    assert not primitives.is_understood(jax.make_jaxpr(fun)(jnp.ones((3, 3))).eqns[-1])
 
 
 def test_a_lookup_with_an_unknown_parameter_is_refused_and_not_guessed_at(monkeypatch):
-    monkeypatch.setitem(parameters._KNOWN, "gather", parameters._KNOWN["gather"] - {"mode"})
+    monkeypatch.setitem(primitives.PARAMETERS, "gather", primitives.PARAMETERS["gather"] - {"mode"})
     with pytest.raises(ValueError, match="used densely by gather"):
         jaxops.sparse_grad(lambda t: t[jnp.arange(2)].sum(), True)(jnp.ones((9, 2)))

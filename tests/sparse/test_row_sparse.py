@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jax.experimental import checkify, multihost_utils
 
 from jaxops import PAD, RowSparse, rowwise_adagrad
-from jaxops.sparse.merge import first_by_hashing, first_by_sorting
+from jaxops.rows.group import first_by_hashing, first_by_sorting
 from tests import reference, strategies
 from tests.helpers import (
     BFLOAT16_IN_PLACE,

@@ -39,7 +39,7 @@ def _reference(buckets: jax.Array, held: Ids, ids: Ids, positions: Ids) -> tuple
 
 def _lower(buckets: jax.Array, at: Ids, positions: Ids) -> jax.Array:
     """Each bucket, or the lowest of the positions that claim it."""
-    if not (split := shared_split(buckets, at, 1)):
+    if not (split := shared_split(at, [buckets])):
         return scatter(buckets, at, "min", positions)
     shards = Shards.of(split, buckets, 1)
 

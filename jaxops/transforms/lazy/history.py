@@ -1,5 +1,15 @@
-"""What a rule does from one step to the next that fails when each step has other rows."""
+"""What an optimizer does from one step to the next that fails when each step has other rows.
 
+Gradient accumulation empties its sums in every eighth step, say. Under `lazy`, only the rows that
+the eighth batch lists would be emptied, and the others would carry stale sums into the next window.
+
+Such an optimizer has a *switch*: a scalar that takes the same value again and again, as
+`count % 8 == 0` does. We find the switches, and trace the state's flow with each set to 0 and then
+to 1. If a slot is built upon in one case and dropped in the other, the optimizer is refused.
+`count > 100` is no switch, since it changes only once, as at the end of a warm-up.
+"""
+
+import collections
 import enum
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -8,131 +18,126 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import primitives as p
 
-from jaxops._types import Jaxpr
-from jaxops.jaxpr.dataflow import COPIES, Dataflow, Number, Value, chosen, flatten, fold
-from jaxops.jaxpr.row_axes import MixesRows
+from jaxops._types import Eqn, Jaxpr, Shape, Var
+from jaxops.jaxpr.dataflow import Dataflow, chosen, dataflow_of, fold
+from jaxops.jaxpr.primitives import Trait, has, is_copy
+from jaxops.jaxpr.variables import is_of, is_scalar, shape_of
+from jaxops.transforms.lazy.row_axes import MixesRows
 
 Carried = Mapping[int, int]
 """For each argument that is state, the result that takes its place in the next step."""
 
 
-class ResetsRows(MixesRows):
-    """The rule empties or refills the state at `position` on some steps, and uses it on others."""
-
-    def __init__(self, position: int):
-        self.position = position
-
-
-def check_history(closed: Jaxpr, longer: Jaxpr, carried: Carried) -> None:
+def check_randomness(flow: Dataflow, longer: Jaxpr, carried: Carried) -> None:
     """Takes two traces that differ only in the number of rows.
 
     Raises:
-        ResetsRows: If a shared scalar decides, again and again, whether a row's state is dropped.
-            Accumulating gradients and SAM do that, and a row that is not listed then misses it.
         MixesRows: If the same random numbers go to the same positions in every step.
     """
-    flow = flatten(closed)
-    if fixed := _fixed_draws(flow, carried):
-        other = flatten(longer).values
-        if any(flow.values[i].aval.shape != other[i].aval.shape for i in fixed):
-            raise MixesRows("depends on a row's position in the table, through a fixed random key")
-    slots = {i: j for i, j in carried.items() if closed.in_avals[i] != longer.in_avals[i]}
+    shapes = _fixed_draws(flow, carried)
+    if shapes and shapes != _fixed_draws(dataflow_of(longer), carried):
+        raise MixesRows("depends on a row's position in the table, through a fixed random key")
+
+
+def find_reset(flow: Dataflow, carried: Carried, slots: Carried) -> int | None:
+    """The position of a slot that some switch keeps in some steps and drops in others."""
     for switch in _switches(flow, carried) if slots else ():
         off, on = (_follow(flow, switch, number) for number in (0, 1))
         for i, j in slots.items():
             for dropping, keeping in ((off, on), (on, off)):
                 if keeping.builds_on(i, j) and not dropping.keeps(i, j):
-                    raise ResetsRows(i)
+                    return i
+    return None
 
 
-def _fixed_draws(flow: Dataflow, carried: Carried) -> list[int]:
-    """The positions of the random values whose key never changes."""
-    constant = {flow.inputs[i] for i, j in carried.items() if flow.outputs[j] is flow.inputs[i]}
-    changing: set[Value] = set()
-    for value in flow.values:
-        is_new = (value.is_given and value not in constant) or value.primitive is p.rng_uniform_p
-        if is_new or not changing.isdisjoint(value.operands):
-            changing.add(value)
-    return [i for i, value in enumerate(flow.values) if value.is_random and value not in changing]
+def _fixed_draws(flow: Dataflow, carried: Carried) -> list[Shape]:
+    """The shapes of the random values whose key never changes."""
+    graph = flow.graph
+    unchanged = {graph.inputs[i] for i, j in carried.items() if graph.outputs[j] is graph.inputs[i]}
+    changing, shapes = set(flow.given) - unchanged, list[Shape]()
+    for eqn in graph.eqns:
+        if eqn.primitive is p.rng_uniform_p or not changing.isdisjoint(eqn.invars):
+            changing.update(eqn.outvars)
+        elif has(eqn, Trait.RANDOM):
+            shapes += map(shape_of, eqn.outvars)
+    return shapes
 
 
 class _Trend(enum.IntEnum):
-    """How a scalar follows the steps."""
+    """How a scalar changes from step to step."""
 
     NONE = 0
-    ONE_WAY = 1
-    """As a step count does, so that a condition on it holds for one stretch of the run."""
+    """It does not follow the step count."""
+    MONOTONE = 1
+    """It goes one way, as a count does, so a condition on it holds for one stretch of the run."""
     RECURRING = 2
+    """It may come back to a value that it had before."""
 
 
-_KEEP_ONE_WAY = {
-    *COPIES,
-    *(p.add_p, p.sub_p, p.mul_p, p.neg_p, p.max_p, p.min_p, p.clamp_p, p.select_n_p),
-    *(p.exp_p, p.log_p, p.pow_p, p.integer_pow_p, p.square_p, p.sqrt_p, p.rsqrt_p),
-    *(p.eq_p, p.ne_p, p.lt_p, p.le_p, p.gt_p, p.ge_p, p.is_finite_p),
-}
-
-
-def _switches(flow: Dataflow, carried: Carried) -> list[Value]:
+def _switches(flow: Dataflow, carried: Carried) -> list[Var]:
     """The bools and integers that may come back to a value that they had before."""
-    trends = {
-        flow.inputs[i]: _trend_of(flow.inputs[i], flow.outputs[j]) for i, j in carried.items()
-    }
-    for value in flow.values:
-        if not value.is_scalar or value.number is not None:
-            trends[value] = _Trend.NONE
-        elif value.is_given and value not in trends:
-            trend = _Trend.ONE_WAY if value.is_of(jnp.integer) else _Trend.NONE
-            trends[value] = _Trend.RECURRING if value.is_of(np.bool_) else trend
-        elif value not in trends:
-            trend = max((trends[x] for x in value.operands), default=_Trend.NONE)
-            trends[value] = _Trend.RECURRING if trend and not _keeps_one_way(value) else trend
-    return [
-        value
-        for value, trend in trends.items()
-        if trend is _Trend.RECURRING and (value.is_of(np.bool_) or value.is_of(jnp.integer))
-    ]
+    graph, trends = flow.graph, collections.defaultdict[Var, _Trend](lambda: _Trend.NONE)
+    for i, j in carried.items():
+        if is_scalar(graph.inputs[i]):
+            trends[graph.inputs[i]] = _trend_of_state(flow, graph.inputs[i], graph.outputs[j])
+    for var in filter(is_scalar, flow.given):
+        # An integer that the caller passes in is taken for a count, and a bool for a flag.
+        if is_of(var, np.bool_, jnp.integer):
+            trends.setdefault(var, _Trend.RECURRING if is_of(var, np.bool_) else _Trend.MONOTONE)
+    for eqn in graph.eqns:
+        if trend := max((trends[x] for x in eqn.invars), default=_Trend.NONE):
+            for var in eqn.outvars:
+                if is_scalar(var) and flow.numbers[var] is None:
+                    trends[var] = trend if _is_aperiodic(eqn, var) else _Trend.RECURRING
+    recurring = (var for var, trend in trends.items() if trend is _Trend.RECURRING)
+    return [var for var in recurring if is_of(var, np.bool_, jnp.integer)]
 
 
-def _keeps_one_way(value: Value) -> bool:
-    if value.primitive in (p.and_p, p.or_p, p.not_p):
-        return value.is_of(np.bool_)
-    if value.is_of(jnp.integer) and any(x.is_of(jnp.floating) for x in value.operands):
+def _is_aperiodic(eqn: Eqn, result: Var) -> bool:
+    """Rounding to an integer is not, since `count - 8 * (count // 8)` makes a remainder of it."""
+    if eqn.primitive in (p.and_p, p.or_p, p.not_p):
+        return is_of(result, np.bool_)
+    if is_of(result, jnp.integer) and any(is_of(x, jnp.floating) for x in eqn.invars):
         return False
-    return value.primitive in _KEEP_ONE_WAY or (
-        value.primitive is p.div_p and value.is_of(jnp.floating)
-    )
+    if eqn.primitive is p.div_p:
+        return is_of(result, jnp.floating)
+    return is_copy(eqn) or has(eqn, Trait.APERIODIC)
 
 
-def _trend_of(old: Value, new: Value) -> _Trend:
-    """One way if the state only counts up, or is only ever set to one constant."""
+def _trend_of_state(flow: Dataflow, old: Var, new: Var) -> _Trend:
+    """Monotone if the state only counts up, or is only ever set to one constant."""
 
-    def moves(value: Value) -> set[float | str]:
-        if value is old or value.number is not None:
-            return {"stay" if value.number is None else value.number}
-        if value.primitive in COPIES:
-            return moves(value.operands[0])
-        if value.primitive is p.select_n_p:
-            return set().union(*map(moves, value.operands[1:]))
-        if value.primitive is p.add_p:
-            for start, step in (value.operands, value.operands[::-1]):
-                if (step.number or 0) > 0 and moves(start) <= {"stay", "up"}:
+    def moves(var: Var) -> set[float | str]:
+        """What may happen to the state: it stays, goes up, is set to a number, or anything else."""
+        if var is old:
+            return {"stay"}
+        if (number := flow.numbers.get(var)) is not None:
+            return {number}
+        if (eqn := flow.graph.makers.get(var)) is None:
+            return {"other"}
+        if is_copy(eqn):
+            return moves(eqn.invars[0])
+        if eqn.primitive is p.select_n_p:
+            return set().union(*map(moves, eqn.invars[1:]))
+        if eqn.primitive is p.add_p:
+            for start, step in (eqn.invars, eqn.invars[::-1]):
+                if (flow.numbers.get(step) or 0) > 0 and moves(start) <= {"stay", "up"}:
                     return {"up"}
         return {"other"}
 
     found = moves(new) - {"stay"}
-    if "up" in found and old.is_of(jnp.integer):
-        found.discard(jnp.iinfo(old.aval.dtype).max)
+    if "up" in found and is_of(old, jnp.integer):
+        found.discard(jnp.iinfo(old.aval.dtype).max)  # That is where optax's counts stop.
     if "other" in found or len(found) > 1:
         return _Trend.RECURRING
-    return _Trend.ONE_WAY if found else _Trend.NONE
+    return _Trend.MONOTONE if found else _Trend.NONE
 
 
-class _Flows(NamedTuple):
+class _Reach(NamedTuple):
     """For each result, a bit for each array argument that reaches it."""
 
     always: list[int]
-    """Whatever the other scalars choose."""
+    """Those that reach it whatever the other scalars choose."""
     ever: list[int]
     several: int
     """The arguments that reach more than one result."""
@@ -146,25 +151,27 @@ class _Flows(NamedTuple):
         return self.keeps(argument, result) and bool(is_used)
 
 
-def _follow(flow: Dataflow, switch: Value, number: int) -> _Flows:
-    numbers: dict[Value, Number] = {}
-    always = {x: 0 if x.is_scalar else 1 << i for i, x in enumerate(flow.inputs)}
-    ever = dict(always)
-    for value in flow.values:
-        known = [numbers[x] for x in value.operands]
-        numbers[value] = number if value is switch else fold(value, known)
-        sources = value.operands if numbers[value] is None else ()
-        is_choice = value.primitive is p.select_n_p and bool(sources)
+def _follow(flow: Dataflow, switch: Var, number: int) -> _Reach:
+    """Which arguments reach which results in a step in which the switch is `number`."""
+    graph, numbers = flow.graph, flow.numbers | {switch: number}
+    bits = {var: 1 << i for i, var in enumerate(graph.inputs) if not is_scalar(var)}
+    always, ever = (collections.defaultdict(int, bits) for _ in range(2))
+    for eqn in graph.eqns:
+        known = [numbers.get(x) for x in eqn.invars]
+        sources, is_choice = eqn.invars, eqn.primitive is p.select_n_p
         if is_choice and known[0] is not None:
-            sources, is_choice = [sources[chosen(value, known[0])]], False
-        for bits in (always, ever):
-            bits.setdefault(value, 0)
+            sources, is_choice = [sources[chosen(eqn, known[0])]], False
+        for var in eqn.outvars:
+            numbers[var] = number if var is switch else fold(eqn, known)
+            if numbers[var] is not None:
+                continue
             for source in sources:
-                bits[value] |= bits[source]
-        if is_choice and sources[0].is_scalar:
-            for source in sources[1:]:
-                always[value] &= always[source]
+                always[var] |= always[source]
+                ever[var] |= ever[source]
+            if is_choice and is_scalar(sources[0]):
+                for source in sources[1:]:
+                    always[var] &= always[source]
     once = several = 0
-    for output in flow.outputs:
+    for output in graph.outputs:
         once, several = once | ever[output], several | once & ever[output]
-    return _Flows([always[x] for x in flow.outputs], [ever[x] for x in flow.outputs], several)
+    return _Reach([always[x] for x in graph.outputs], [ever[x] for x in graph.outputs], several)

@@ -12,13 +12,22 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn
 from jax.extend.core import primitives as p
 
-from jaxops._types import Array, Jaxpr, Scalar
-from jaxops.jaxpr import jaxprs
+from jaxops import _compat
+from jaxops._types import Eqn, Jaxpr, Var
+from jaxops.jaxpr import equations
+from jaxops.jaxpr.branches import switch_like
+from jaxops.jaxpr.graph import graph_of
 from jaxops.jaxpr.primitives import IDENTITIES, Trait, has
-from jaxops.jaxpr.row_axes import MixesRows, RowAxes, is_row_wise, row_axes, shape_of
+from jaxops.jaxpr.variables import shape_of
+from jaxops.transforms.lazy.row_axes import (
+    MixesRows,
+    RowAxes,
+    is_row_wise,
+    paired_equations,
+    row_axes,
+)
 
 
 class Padded(NamedTuple):
@@ -30,7 +39,7 @@ class Padded(NamedTuple):
 
 _Tables = Mapping[int, Padded]
 """By the factor by which the table is longer in the second trace."""
-_Function = Callable[[Sequence[Array]], Sequence[Array]]
+_Function = Callable[[Sequence[jax.Array]], Sequence[jax.Array]]
 
 
 def ignoring_padding(closed: Jaxpr, longer: Jaxpr, tables: _Tables) -> _Function:
@@ -44,34 +53,27 @@ def ignoring_padding(closed: Jaxpr, longer: Jaxpr, tables: _Tables) -> _Function
     Raises:
         MixesRows: If masks cannot keep the padding out.
     """
-    return _rewrite(closed, longer, tables) or _evaluator(closed)
-
-
-def _evaluator(closed: Jaxpr) -> _Function:
-    jaxpr, consts = jaxprs.open_jaxpr(closed)
-    return lambda args: jax.core.eval_jaxpr(jaxpr, consts, *args)
+    return _rewrite(closed, longer, tables) or graph_of(closed).evaluate
 
 
 def _rewrite(closed: Jaxpr, closed_longer: Jaxpr, tables: _Tables) -> _Function | None:
     """The jaxpr with masks; None if it needs none."""
-    (jaxpr, _), (longer, _) = map(jaxprs.open_jaxpr, (closed, closed_longer))
-    if jaxpr is longer:
+    graph, longer = graph_of(closed), graph_of(closed_longer)
+    if graph is longer:
         return None
-    if list(map(jaxprs.name_of, jaxpr.eqns)) != list(map(jaxprs.name_of, longer.eqns)):
-        raise MixesRows("chooses its operations by the number of rows")
-    steps = [_rewrite_equation(a, b, tables) for a, b in zip(jaxpr.eqns, longer.eqns, strict=True)]
-    if not any(steps):
+    masked = {a: _rewrite_equation(a, b, tables) for a, b in paired_equations(graph, longer)}
+    if not any(masked.values()):
         return None
 
-    def apply(position: int, operands: list[Array]) -> Sequence[Array]:
-        step = steps[position]
-        return step(operands) if step else jaxprs.bind(jaxpr.eqns[position], operands)
+    def apply(eqn: Eqn, operands: list[jax.Array]) -> Sequence[jax.Array]:
+        run = masked[eqn]
+        return run(operands) if run else equations.bind(eqn, operands)
 
-    return lambda args: jaxprs.evaluate(closed, args, apply)
+    return lambda args: graph.evaluate(args, apply)
 
 
-def _rewrite_equation(eqn: JaxprEqn, longer: JaxprEqn, tables: _Tables) -> _Function | None:
-    primitive, name = eqn.primitive, jaxprs.name_of(eqn)
+def _rewrite_equation(eqn: Eqn, longer: Eqn, tables: _Tables) -> _Function | None:
+    primitive, name = eqn.primitive, _compat.name_of(eqn)
     if primitive is p.cond_p or has(eqn, Trait.CALL | Trait.CUSTOM_CALL | Trait.WRAPS_BODY):
         return _rewrite_bodies(eqn, longer, tables)
     inputs = list(map(row_axes, eqn.invars, longer.invars))
@@ -85,50 +87,53 @@ def _rewrite_equation(eqn: JaxprEqn, longer: JaxprEqn, tables: _Tables) -> _Func
     verdict = is_row_wise(eqn, inputs, outputs)
     if verdict is None and all(axes in inputs and axes for axes in outputs):
         warnings.warn(
-            f"lazy cannot see what {name} does at {jaxprs.user_line(eqn) or 'an unknown line'}. It "
-            "is given the touched rows in no set order, and then padding, so the result is right "
-            "only if it treats each row on its own",
+            f"lazy cannot see what {name} does at {equations.user_line([eqn])}. It is given the "
+            "touched rows in no set order, and then padding, so the result is right only if it "
+            "treats each row on its own",
             stacklevel=1,
         )
     elif primitive is p.iota_p and not verdict:
         raise MixesRows("depends on a row's position in the table")
-    elif not (verdict and all(map(_has_whole_rows, eqn.outvars, outputs, [tables] * len(outputs)))):
-        is_shaped = has(eqn, Trait.MOVES_AXES) or primitive is p.reshape_p
+    elif not (verdict and _have_whole_rows(eqn.outvars, outputs, tables)):
+        is_shaped = has(eqn, Trait.MOVES_AXES | Trait.RESHAPES)
         other = ", or chooses that shape by the number of rows" if is_shaped else ""
         raise MixesRows(f"combines rows with {name}{other}")
     return None
 
 
-def _has_whole_rows(atom: object, axes: RowAxes, tables: _Tables) -> bool:
+def _have_whole_rows(variables: Sequence[Var], axes: Sequence[RowAxes], tables: _Tables) -> bool:
     """Whether each row has entries of its own. A block that spans two rows may hold padding."""
-    shape = shape_of(atom)
-    return all(key in tables and shape[i] % tables[key].length == 0 for i, key in axes.items())
+    return all(
+        factor in tables and shape_of(var)[axis] % tables[factor].length == 0
+        for var, own in zip(variables, axes, strict=True)
+        for axis, factor in own.items()
+    )
 
 
-def _rewrite_bodies(eqn: JaxprEqn, longer: JaxprEqn, tables: _Tables) -> _Function | None:
-    bodies = jaxprs.bodies(eqn)
+def _rewrite_bodies(eqn: Eqn, longer: Eqn, tables: _Tables) -> _Function | None:
+    bodies = _compat.bodies(eqn)
     if eqn.params.get("length") != longer.params.get("length"):
-        raise MixesRows(f"combines rows inside {jaxprs.name_of(eqn)}")
-    steps = [_rewrite(a, b, tables) for a, b in zip(bodies, jaxprs.bodies(longer), strict=False)]
+        raise MixesRows(f"combines rows inside {_compat.name_of(eqn)}")
+    steps = [_rewrite(a, b, tables) for a, b in zip(bodies, _compat.bodies(longer), strict=False)]
     if not any(steps):
         return None
     if has(eqn, Trait.CALL):
         return steps[0]
     if eqn.primitive is not p.cond_p:
-        raise MixesRows(f"combines rows inside {jaxprs.name_of(eqn)}")
-    calls = [step or _evaluator(branch) for step, branch in zip(steps, bodies, strict=True)]
-    return lambda args: jaxprs.switch_like(eqn, args[0], calls, args[1:])
+        raise MixesRows(f"combines rows inside {_compat.name_of(eqn)}")
+    calls = [step or graph_of(branch).evaluate for step, branch in zip(steps, bodies, strict=True)]
+    return lambda args: switch_like(eqn, args[0], calls, args[1:])
 
 
 def _masked(
-    eqn: JaxprEqn, inputs: Sequence[RowAxes], reduced: Sequence[Sequence[int]], tables: _Tables
+    eqn: Eqn, inputs: Sequence[RowAxes], reduced: Sequence[Sequence[int]], tables: _Tables
 ) -> _Function | None:
     """A reduction that sees its identity in place of the padding."""
     masks = [
         {axis: factor for axis, factor in rows.items() if axis in axes}
         for rows, axes in zip(inputs, reduced, strict=True)
     ]
-    if not all(map(_has_whole_rows, eqn.invars, masks, [tables] * len(masks))):
+    if not _have_whole_rows(eqn.invars, masks, tables):
         raise MixesRows(f"combines rows with {eqn.primitive}")
 
     def mask(x: jax.Array, axes: RowAxes) -> jax.Array:
@@ -139,11 +144,11 @@ def _masked(
             x = jnp.where(entries, x, _identity(eqn, x, is_real))
         return x
 
-    return (lambda args: jaxprs.bind(eqn, list(map(mask, args, masks)))) if any(masks) else None
+    return (lambda args: equations.bind(eqn, list(map(mask, args, masks)))) if any(masks) else None
 
 
-def _identity(eqn: JaxprEqn, x: jax.Array, is_real: jax.Array) -> jax.Array:
-    fill: Scalar = IDENTITIES.get(eqn.primitive, 0)
+def _identity(eqn: Eqn, x: jax.Array, is_real: jax.Array) -> jax.Array:
+    fill: float = IDENTITIES.get(eqn.primitive, 0)
     if not math.isinf(fill):
         return jnp.asarray(fill).astype(x.dtype)
     if x.dtype == bool:
@@ -151,6 +156,6 @@ def _identity(eqn: JaxprEqn, x: jax.Array, is_real: jax.Array) -> jax.Array:
     elif jnp.issubdtype(x.dtype, jnp.integer):
         fill = jnp.iinfo(x.dtype).max if fill > 0 else jnp.iinfo(x.dtype).min
     elif x.dtype.itemsize == 1:  # Most of these have no infinity.
-        fill = jnp.finfo(x.dtype).max if fill > 0 else jnp.finfo(x.dtype).min
+        fill = float(jnp.finfo(x.dtype).max if fill > 0 else jnp.finfo(x.dtype).min)
     # With no real row, the extreme value would get into the state.
     return jnp.where(is_real.any(), jnp.asarray(fill, x.dtype), jnp.zeros((), x.dtype))

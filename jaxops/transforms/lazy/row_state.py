@@ -9,8 +9,8 @@ import optax
 from jaxops._tree import FlatTree
 from jaxops._types import Leaf, Shape
 from jaxops.engine.update import padded_length
-from jaxops.jaxpr.row_axes import MixesRows
 from jaxops.sparse.row_sparse import RowSparse
+from jaxops.transforms.lazy.row_axes import MixesRows
 
 
 class SparseLeaf(NamedTuple):

@@ -9,10 +9,11 @@ import jax
 from jax.tree_util import keystr
 
 from jaxops._types import Jaxpr, PyTree, Shape
-from jaxops.jaxpr.row_axes import MixesRows
+from jaxops.jaxpr.dataflow import dataflow_of
 from jaxops.transforms.lazy.averages import find_averages
-from jaxops.transforms.lazy.history import ResetsRows, check_history
+from jaxops.transforms.lazy.history import check_randomness, find_reset
 from jaxops.transforms.lazy.padding import Padded, ignoring_padding
+from jaxops.transforms.lazy.row_axes import MixesRows
 from jaxops.transforms.lazy.sizes import compute_alike
 from jaxops.transforms.lazy.stacks import check_stacks
 
@@ -76,18 +77,18 @@ def _check_state(closed: Jaxpr, longer: Jaxpr, args: PyTree, result: PyTree) -> 
             raise MixesRows(f"puts rows into state{path}, which had none")
     carried = {old[path]: j for path, j in new.items() if path in old}
     paths = {i: path for path, i in old.items()}
-    try:
-        check_history(closed, longer, carried)
-    except ResetsRows as reset:
+    slots = {i: j for i, j in carried.items() if closed.in_avals[i] != longer.in_avals[i]}
+    flow = dataflow_of(closed)
+    check_randomness(flow, longer, carried)
+    if (reset := find_reset(flow, carried, slots)) is not None:
         raise MixesRows(
-            f"resets state{paths[reset.position]} every few steps, which rows that are not listed "
+            f"resets state{paths[reset]} every few steps, which rows that are not listed "
             "would miss (to accumulate gradients, use jaxops.accumulate_gradients around lazy)"
-        ) from None
+        )
 
     num_grads, num_updates = (len(jax.tree.leaves(x[0])) for x in (args, result))
-    slots = {i: j for i, j in carried.items() if closed.in_avals[i] != longer.in_avals[i]}
     params = range(num_grads + len(old), len(closed.in_avals))
-    if averages := find_averages(closed, slots, range(num_grads), params, range(num_updates)):
+    if averages := find_averages(flow, slots, range(num_grads), params, range(num_updates)):
         warnings.warn(
             f"state{paths[averages[0]]} is an average of the weights, but lazy moves it only in "
             "steps that list its row, so it will lag behind for rows that rest; compute the "

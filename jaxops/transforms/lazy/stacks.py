@@ -9,9 +9,16 @@ from collections.abc import Callable, Mapping
 
 from jax.extend.core import primitives as p
 
+from jaxops import _compat
 from jaxops._types import Jaxpr, Shape
-from jaxops.jaxpr import jaxprs
-from jaxops.jaxpr.row_axes import MixesRows, RowAxes, is_row_wise, row_axes
+from jaxops.jaxpr.graph import graph_of
+from jaxops.transforms.lazy.row_axes import (
+    MixesRows,
+    RowAxes,
+    is_row_wise,
+    paired_equations,
+    row_axes,
+)
 
 
 def check_stacks(
@@ -35,16 +42,15 @@ def _check(closed: Jaxpr, grown: Jaxpr, factors: list[int]) -> None:
         is_in_order = list(axes.values()) in (factors, [math.prod(factors)])
         return not axes or (is_in_order and max(axes) - min(axes) < len(axes))
 
-    eqns, others = (jaxprs.open_jaxpr(x)[0].eqns for x in (closed, grown))
-    if list(map(jaxprs.name_of, eqns)) != list(map(jaxprs.name_of, others)):
-        raise MixesRows("chooses its operations by the number of rows")
-    for eqn, other in zip(eqns, others, strict=True):
+    for eqn, other in paired_equations(graph_of(closed), graph_of(grown)):
         inputs = list(map(row_axes, eqn.invars, other.invars))
         outputs = list(map(row_axes, eqn.outvars, other.outvars))
         if not any(inputs + outputs):
             continue
         is_apart = eqn.primitive is p.reshape_p or is_row_wise(eqn, inputs, outputs) is not False
         if not (is_apart and all(map(is_whole, outputs))):
-            raise MixesRows(f"tells the row axes of a stacked table apart in {jaxprs.name_of(eqn)}")
-        for pair in zip(jaxprs.bodies(eqn), jaxprs.bodies(other), strict=True):
+            raise MixesRows(
+                f"tells the row axes of a stacked table apart in {_compat.name_of(eqn)}"
+            )
+        for pair in zip(_compat.bodies(eqn), _compat.bodies(other), strict=True):
             _check(*pair, factors)

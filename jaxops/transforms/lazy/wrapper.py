@@ -12,11 +12,11 @@ from jaxops import _boxes, _checks
 from jaxops._tree import FlatTree
 from jaxops._types import Aval, Leaf, Params, PyTree, Rows, Shape, Table
 from jaxops.engine.update import Change, Job, Touched, update_rows
-from jaxops.jaxpr.row_axes import MixesRows
 from jaxops.sparse.row_sparse import batch_of, check_gradient, from_batch, is_sparse
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState
 from jaxops.transforms.lazy.integers import ignoring_integers
 from jaxops.transforms.lazy.padding import Padded
+from jaxops.transforms.lazy.row_axes import MixesRows
 from jaxops.transforms.lazy.row_state import SparseLeaf, find_owners
 from jaxops.transforms.lazy.some_rows import Arguments, update_some_rows
 from jaxops.transforms.stochastic_rounding import rounds_stochastically
@@ -187,6 +187,7 @@ def _step_on_rows(
     results, (updates, new_state) = update_rows(rule, jobs)
     written: dict[str, Table] = {}
     for (i, table), updated in zip(tables.items(), results, strict=True):
+        assert updated.update is not None
         updates[i] = from_batch(updated.update, table.grad.shape, updated.update.values.dtype)
         written |= updated.tables
     new_state = jax.tree.map_with_path(lambda keys, x: written.get(keystr(keys), x), new_state)

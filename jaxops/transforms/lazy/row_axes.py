@@ -7,38 +7,38 @@ factor by which it differs says whose.
 import math
 from collections.abc import Sequence
 
-import numpy as np
-from jax.extend.core import JaxprEqn
 from jax.extend.core import primitives as p
 
-from jaxops._types import Atom, Shape
-from jaxops.jaxpr.primitives import Trait, has
+from jaxops import _compat
+from jaxops._types import Eqn, Var
+from jaxops.jaxpr.graph import Graph
+from jaxops.jaxpr.primitives import Trait, has, named_axes
+from jaxops.jaxpr.variables import shape_of
 
 RowAxes = dict[int, int]
 """The axes of an array that count rows, each with its table's factor, or 0 if it has none."""
 
-_AXIS_PARAMS = ("axis", "axes", "dimension", "dimensions", "reduction_dimension")
 
-
-class MixesRows(Exception):
+class MixesRows(ValueError):
     """A function would treat some of a table's rows otherwise than it treats the table."""
 
 
-def shape_of(atom: Atom) -> Shape:
-    return getattr(atom.aval, "shape", ())
+def paired_equations(graph: Graph, longer: Graph) -> list[tuple[Eqn, Eqn]]:
+    """Each equation of one trace, with the same equation in a trace for more rows."""
+    if list(map(_compat.name_of, graph.eqns)) != list(map(_compat.name_of, longer.eqns)):
+        raise MixesRows("chooses its operations by the number of rows")
+    return list(zip(graph.eqns, longer.eqns, strict=True))
 
 
-def row_axes(atom: Atom, longer: Atom) -> RowAxes:
-    shapes = shape_of(atom), shape_of(longer)
+def row_axes(var: Var, longer: Var) -> RowAxes:
+    shapes = shape_of(var), shape_of(longer)
     if len(shapes[0]) != len(shapes[1]):
         raise MixesRows("chooses its shapes by the number of rows")
     sizes = enumerate(zip(*shapes, strict=True))
     return {axis: b // a if a != 0 and b % a == 0 else 0 for axis, (a, b) in sizes if a != b}
 
 
-def is_row_wise(
-    eqn: JaxprEqn, inputs: Sequence[RowAxes], outputs: Sequence[RowAxes]
-) -> bool | None:
+def is_row_wise(eqn: Eqn, inputs: Sequence[RowAxes], outputs: Sequence[RowAxes]) -> bool | None:
     """Whether each row of the results comes from just that row of the operands; None if unknown.
 
     A row may take up several entries of its axis, as long as the rows stay in order.
@@ -69,10 +69,3 @@ def is_row_wise(
     if has(eqn, Trait.MATRICES):
         return all(axis < max(map(len, shapes)) - 2 for axis in rows)
     return None
-
-
-def named_axes(eqn: JaxprEqn, rank: int) -> list[int]:
-    if eqn.primitive is p.fft_p:
-        return list(range(rank - len(eqn.params["fft_lengths"]), rank))
-    named = [np.ravel(eqn.params[key]) for key in _AXIS_PARAMS if key in eqn.params]
-    return [int(axis) % rank for axis in np.concatenate(named)] if named else list(range(rank))

@@ -1,0 +1,121 @@
+"""Everything that is private to JAX, or that differs between its versions.
+
+The rest of the package uses only public names that mean the same on every supported version. So
+when a new JAX breaks jaxops, the mend belongs here or in the table of `jaxpr/primitives.py`.
+
+JAX is moving some primitives to a new mechanism, hijax, behind flags such as `jax_remat3`. Every
+such equation has one and the same primitive, and keeps its real identity in a parameter. The
+functions here make it look like the classic equation that it replaces.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.extend.core import primitives as p
+from jaxlib import xla_client
+
+from jaxops._types import Aval, Axes, Eqn, Jaxpr, Leaf, Var
+
+_CLASSIC_PRIMITIVES = {
+    "CheckpointName": p.name_p,
+    "CustomJVPTraced": p.custom_jvp_call_p,
+    "CustomVJPTraced": p.custom_vjp_call_p,
+    "RematTraced": p.remat_p,
+}
+
+
+def open_jaxpr(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[jax.Array]]:
+    """A jaxpr and its constants. JAX 0.10 keeps them in a wrapper, and later versions do not."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+@functools.lru_cache(maxsize=1024)
+def without_effects(closed: Jaxpr) -> Jaxpr:
+    """The same jaxpr, declared to have no effects."""
+    jaxpr = closed.jaxpr.replace(effects=frozenset())
+    return jaxpr if closed.jaxpr is closed else closed.replace(jaxpr=jaxpr)
+
+
+def primitive_of(eqn: Eqn) -> Primitive:
+    """The equation's primitive, or for a hijax equation, the classic one if there is one."""
+    if not _is_hijax(eqn):
+        return eqn.primitive
+    return _CLASSIC_PRIMITIVES.get(type(eqn.params["_prim"]).__name__, eqn.primitive)
+
+
+def name_of(eqn: Eqn) -> str:
+    """The primitive's name, or for a hijax primitive with no classic form, that of its class."""
+    primitive = primitive_of(eqn)
+    is_new = _is_hijax(eqn) and primitive is eqn.primitive
+    return type(eqn.params["_prim"]).__name__ if is_new else primitive.name
+
+
+def params_of(eqn: Eqn) -> dict[str, Any]:
+    return eqn.params["_prim"].params if _is_hijax(eqn) else eqn.params
+
+
+def bodies(eqn: Eqn) -> list[Jaxpr]:
+    """The jaxprs that the equation runs, with their constants."""
+    params = params_of(eqn)
+    for key in ("jaxpr", "call_jaxpr", "call"):
+        if hasattr(params.get(key), "eqns"):
+            return [params[key]]
+    if _is_hijax(eqn):
+        expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
+        return [jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars))]
+    groups = (x if isinstance(x, tuple | list) else [x] for x in params.values())
+    return [x for group in groups for x in group if hasattr(x, "eqns")]
+
+
+def _is_hijax(eqn: Eqn) -> bool:
+    return eqn.primitive.name == "call_hi_primitive"
+
+
+def scan_split(eqn: Eqn) -> tuple[int, int]:
+    """How many operands of a scan are constants, and how many are carried.
+
+    JAX 0.12 has no parameters for these, but only scanned values gain an axis outside the body.
+    """
+    body, _ = open_jaxpr(eqn.params["jaxpr"])
+
+    def unstacked(outer: Sequence[Var], inner: Sequence[Var]) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    num_carry = unstacked(eqn.outvars, body.outvars)
+    return unstacked(eqn.invars, body.invars) - num_carry, num_carry
+
+
+def held_types(aval: Leaf) -> list[Aval] | None:
+    """The types of the arrays inside a value of a hijax type; None for any other type."""
+    return aval.lo_ty() if aval.is_high else None
+
+
+def varying_axes(aval: Aval) -> Axes:
+    """The `shard_map` axes along which a value of this type differs between devices."""
+    return aval.manual_axis_type.varying
+
+
+def trace_of(x: object) -> object:
+    """The trace that a tracer belongs to; None for anything else."""
+    return x._trace if isinstance(x, jax.core.Tracer) else None
+
+
+def is_typing_error(error: Exception) -> bool:
+    """Whether it is a way in which JAX refuses to give an operation's result a type.
+
+    JAX exports neither of the classes for shardings, and they derive from plain `Exception`.
+    """
+    is_about_sharding = type(error).__name__ in ("ShardingTypeError", "DuplicateSpecError")
+    return is_about_sharding or isinstance(error, TypeError | ValueError | NotImplementedError)
+
+
+def xla_registration() -> Callable[..., None]:
+    """The function beneath `jax.ffi.register_ffi_target`, which registers with XLA at once.
+
+    Raises:
+        AttributeError: If jaxlib has moved it.
+    """
+    return xla_client._xla.register_custom_call_target

@@ -1,0 +1,48 @@
+"""Applying an equation to new operands, and finding the line of the user's that made it."""
+
+import contextlib
+import pathlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+
+from jaxops._types import Eqn
+
+_LIBRARIES = {"jax", "jaxops", "optax", "flax", "equinox", "haiku", "jaxtyping"}
+
+
+@contextlib.contextmanager
+def context_of(eqn: Eqn) -> Iterator[None]:
+    """Gives new operations the source line, name scope and mesh of `eqn`."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
+        yield
+
+
+def bind(eqn: Eqn, args: Sequence[jax.Array], **changes: object) -> list[jax.Array]:
+    """Applies the equation's primitive, with its own parameters except for `changes`."""
+    params: Any = eqn.primitive.get_bind_params(eqn.params | changes)
+    result = eqn.primitive.bind(*args, **params)
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def user_line(nested: Sequence[Eqn]) -> str:
+    """The innermost line of the user's code that led to the last of these nested equations."""
+    standard_library = pathlib.Path(contextlib.__file__).parent
+    for eqn in reversed(nested):
+        traceback = eqn.source_info.traceback
+        for frame in traceback.frames if traceback else ():
+            path = pathlib.Path(frame.file_name)
+            if path.parent != standard_library and _top_package(path) not in _LIBRARIES:
+                return f"{path.name}:{frame.line_num}"
+    return "an unknown line"
+
+
+def _top_package(path: pathlib.Path) -> str | None:
+    packages = [folder.name for folder in path.parents if (folder / "__init__.py").is_file()]
+    return packages[-1] if packages else None

@@ -1,0 +1,106 @@
+"""What every optimizer that treats each leaf, and each row, on its own has in common.
+
+Such an optimizer is a `RowRule`: a function from some rows of a gradient, and the same rows of its
+slots, to an update and new slots. A dense gradient goes through the rule whole, and a `RowSparse`
+goes through the engine. `rowwise_adagrad.py` is the shortest example.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from jaxops import _checks
+from jaxops._tree import FlatTree, is_absent
+from jaxops._types import Leaf, Params, Rows, ScalarOrSchedule
+from jaxops.engine.update import Change, Job, update_table
+from jaxops.ops.hyperparameters import Hyperparameters
+from jaxops.sparse.hints import jit_keeping_hints
+from jaxops.sparse.row_sparse import Gradient, RowSparse, batch_of, from_batch
+
+Arrays = dict[str, jax.Array]
+PARAM = "param"
+"""The key of the param among a leaf's arrays, for a rule that reads it. The others are slots."""
+
+
+class Settings(NamedTuple):
+    """What a rule is given besides the rows."""
+
+    hyper: Hyperparameters
+    """Its "lr" is the learning rate of this step."""
+    num_steps: jax.Array
+    """The number of steps before this one."""
+    dtype: np.dtype
+    """That of the gradient and the update. The rows of a sparse one come in float32 or wider."""
+
+
+RowRule = Callable[[Settings, Rows, Arrays], Change]
+
+
+def is_zero(setting: object) -> bool:
+    """Whether it is a plain 0, which may switch a term off. An array may be traced, so cannot."""
+    return isinstance(setting, int | float) and setting == 0
+
+
+def fixed_rate(learning_rate: ScalarOrSchedule) -> Leaf:
+    """The learning rate, or for a schedule, a number that `update_leaves` will replace."""
+    return 0 if callable(learning_rate) else learning_rate
+
+
+def check_params(params: Params) -> FlatTree:
+    """The params, each of which must be a floating or complex array, or the type of one."""
+    flat = FlatTree("params", params)
+    flat.leaves = list(map(_checks.param_like, (f"params{x}" for x in flat.paths), flat.leaves))
+    return flat
+
+
+def update_leaves(
+    rule: RowRule,
+    hyper: Hyperparameters,
+    learning_rate: ScalarOrSchedule,
+    count: jax.Array,
+    grads: Sequence[Gradient | None],
+    arrays: Sequence[Arrays],
+) -> tuple[jax.Array, list[Gradient | None], list[Arrays]]:
+    """The new count, and each leaf's update and new slots. A leaf with no gradient is unchanged.
+
+    `rule` must be a module's own function, since each new one is compiled anew.
+    """
+    # Called outside the jit, a schedule is neither traced once for good nor kept alive by a cache.
+    rate = learning_rate(count) if callable(learning_rate) else None
+    return _update_leaves(hyper, rate, count, grads, arrays, rule=rule)
+
+
+@functools.partial(jit_keeping_hints, jit=functools.partial(jax.jit, static_argnames="rule"))
+def _update_leaves(
+    hyper: Hyperparameters,
+    rate: Leaf,
+    count: jax.Array,
+    grads: Sequence[Gradient | None],
+    arrays: Sequence[Arrays],
+    *,
+    rule: RowRule,
+) -> tuple[jax.Array, list[Gradient | None], list[Arrays]]:
+    if rate is not None:
+        hyper = hyper.adding("lr", rate, name="learning_rate(count)")
+
+    def update(grad: Gradient | None, old: Arrays) -> tuple[Gradient | None, Arrays]:
+        if grad is None or is_absent(grad):
+            return grad, old
+        on_rows = functools.partial(rule, Settings(hyper, count, grad.dtype))
+        if not isinstance(grad, RowSparse):
+            change = on_rows(grad, old)
+            return change.update, change.rows
+        # The arrays agree in their row axes, whereas the gradient may not know its row count.
+        id_shape = next(iter(old.values())).shape[: grad.row_axes]
+        new, batch = update_table(on_rows, Job(batch_of(grad), id_shape, old))
+        assert batch is not None
+        return from_batch(batch, grad.shape, grad.dtype), new
+
+    results = list(map(update, grads, arrays))
+    # Returning the param from a jit would copy it.
+    slots = [{key: x for key, x in new.items() if key != PARAM} for _, new in results]
+    return optax.safe_increment(count), [step for step, _ in results], slots
