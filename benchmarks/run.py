@@ -18,6 +18,7 @@ def main() -> None:
     parts = {
         "peers": against_peers,
         "stacks": stacks.run,
+        "grids": stacks.grids,
         "sizes": lambda: sweeps.table_sizes(args.plot),
         "variations": sweeps.variations,
         "scan": sweeps.inside_scan,

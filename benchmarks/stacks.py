@@ -1,10 +1,12 @@
-"""Stacked tables with `row_axes`, against the same table flattened by hand."""
+"""Stacked tables with `row_axes`, against the same table flattened by hand, and against optax."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import with_jax
 from harness import (
@@ -72,3 +74,32 @@ def run() -> None:
             ours, flat = race(contenders, calls=30).values()
             verdict = against_target(flat[1] / ours[1], 1 / 1.25)
             row(list(shape), name, show(ours), show(flat), *verdict)
+
+
+def grid(rows: int, sparse: bool) -> Contender:
+    """A neural field's hash grid: 12 levels, and 4,096 points with 4 weighted corners in each."""
+    shape, levels = (4096, 12, 4), jnp.arange(12)[:, None]
+    weights, layer = on_device((abs(normal(*shape, 1, seed=1)), normal(24, 16, seed=2)))
+
+    def loss(table: jax.Array, ids: jax.Array) -> jax.Array:
+        features = (table[levels, ids] * weights).sum(2).reshape(len(ids), -1)
+        return jnp.mean(jnp.tanh(features @ layer) ** 2)
+
+    adam = optax.adam(with_jax.LR)
+    tx = jaxops.lazy(adam) if sparse else adam
+    grad_fn = jaxops.sparse_grad(loss, True, row_axes=2) if sparse else jax.grad(loss)
+
+    def step(state: Any, ids: jax.Array) -> Any:
+        updates, opt_state = tx.update(grad_fn(state[0], ids), state[1], state[0])
+        return optax.apply_updates(state[0], updates), opt_state
+
+    table, rng = on_device(0.1 * normal(12, rows, 2)), np.random.default_rng(0)
+    batches = (rng.integers(rows, size=shape, dtype=np.int32) for _ in itertools.count())
+    return donating(step, (table, tx.init(table)), batches)
+
+
+def grids() -> None:
+    header("Hash grids", "Rows in a level", "jaxops, ms", "optax, ms", "Speed-up")
+    for rows in (2**14, 2**19):
+        ours, dense = race({"jaxops": grid(rows, True), "optax": grid(rows, False)}).values()
+        row(f"{rows:,}", show(ours), show(dense), f"{dense[1] / ours[1]:.3g}x")

@@ -1,4 +1,8 @@
-"""Row-sparse gradients for flax nnx models. Importing this module needs flax."""
+"""Row-sparse gradients for flax nnx models. Importing this module needs flax.
+
+nnx objects are mutable. They are split into pure state, and merged again inside the loss. Whatever
+the loss changed comes back as `aux`, and is written into the caller's objects.
+"""
 
 import functools
 import inspect

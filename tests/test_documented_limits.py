@@ -57,3 +57,35 @@ def test_index_checks_blame_padding_on_a_mesh():
             jnp.array([1, jaxops.PAD])
         )
     assert "out-of-bounds" in error.get()
+
+
+def test_only_our_own_functions_skip_pad():
+    table, ids = jnp.array([1.0, 2.0, 3.0]), jnp.array([jaxops.PAD])
+
+    def read(lookup):
+        return jaxops.value_and_sparse_grad(lambda t: lookup(t, ids).sum(), True)(table)[0]
+
+    assert read(lambda t, ids: t[ids]) == 3
+    assert jnp.isnan(read(jnp.take))
+    assert read(jaxops.embedding_bag) == 0
+
+
+def test_a_jit_between_gradient_and_update_rounds_a_16_bit_gradient_once_more():
+    def loss(table):
+        return (
+            (table[jnp.zeros((1, 2), int)].astype(float) * jnp.full((1, 2, 1), 1 + 2**-9))
+            .sum(1)
+            .sum()
+        )
+
+    def gradient(boundary):
+        rows = boundary(jaxops.sparse_grad(loss, True)(jnp.ones((2, 1), jnp.bfloat16)))
+        return rows.astype(jnp.float32).to_dense()[0, 0]
+
+    assert jax.jit(lambda: gradient(lambda x: x))() == 2 + 2**-8
+    assert jax.jit(lambda: gradient(jax.jit(lambda x: x)))() == 2
+
+
+def test_rows_that_tie_for_a_bags_max_share_its_gradient():
+    grad_fn = jaxops.sparse_grad(lambda t: jaxops.embedding_bag(t, [0, 1, 2], combiner="max"), True)
+    assert grad_fn(jnp.array([5.0, 5.0, 1.0])).to_dense().tolist() == [0.5, 0.5, 0]

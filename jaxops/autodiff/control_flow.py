@@ -1,4 +1,10 @@
-"""Rules that rebuild calls, loops and branches around their rewritten bodies."""
+"""Rules that rebuild calls, loops and branches around their rewritten bodies.
+
+A table cannot be an operand of the rebuilt operation, or JAX would differentiate it, so the body
+closes over it. What does pass through is each site's zeros, going in, and its ids, coming out. A
+`scan` gives both one more axis, of its length. A `cond` has the sites of all its branches, and
+those of a branch that is not taken list only `PAD`.
+"""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -39,7 +39,9 @@ def recipe_for(eqn: Eqn, output: int, k: int, is_nested: bool = False) -> Recipe
     def slope() -> Callable[..., Rows] | None:
         try:
             closed = _trace_tangent(eqn, output, moving)
-        except Exception:  # Whatever the rule does wrong, differentiating it whole will say so.
+        except Exception:
+            # The rule is the user's, and may raise anything. The call then does not wait, and is
+            # refused if a gradient reaches it.
             return None
         return _on_rows(closed, 0, k, [*has_rows, *(has_rows[i] for i in moving)])
 

@@ -1,4 +1,9 @@
-"""Making views of an equation's results, if it can wait for a lookup."""
+"""Making views of an equation's results, if it can wait for a lookup.
+
+In `(table * mask)[ids]`, the product need not be computed for the whole table. It is deferred: its
+result is a view, and the lookup later multiplies just the rows that it reads. The other operand,
+`mask`, is read by row too, so it becomes a view as well, which is said to be *beside* the table.
+"""
 
 import functools
 import math
@@ -13,8 +18,9 @@ from jaxops.jaxpr.variables import holds_array, shape_of
 from jaxops.rows.indexing import PAD
 
 MAX_DEPTH = 100
-"""Views are read by recursion."""
-# Enough for a mask or a cast. More would compute again what the model needs whole anyway.
+"""The longest chain of deferred work. Views are read by recursion, which Python limits."""
+# Work on an array beside a table is deferred this far back, which is enough for a mask or a cast.
+# Going further would compute again what the model needs whole anyway.
 _DEPTH_BESIDE = 8
 
 

@@ -1,4 +1,9 @@
-"""Telling the user why a table's gradient cannot be sparse, or is not worth it as it is."""
+"""Telling the user why a table's gradient cannot be sparse, or is not worth it as it is.
+
+The rewrite stops at the first operation that needs a whole table. The line to blame is often an
+earlier one, whose work was deferred, so the message names both. To suggest another `row_axes`, we
+simply try the rewrite with each.
+"""
 
 import math
 import warnings
@@ -26,18 +31,18 @@ _TIED_SOFTMAX = (
 
 
 def rewrite_loss(closed: Jaxpr, tables: Sequence[View], names: Sequence[str]) -> Rewritten:
-    """The program for a jaxpr from the tables and other arrays, to a loss and other arrays.
+    """Rewrites a jaxpr from the tables and other arrays, to a loss and other arrays.
 
     Raises:
         ValueError: If the loss uses a table densely.
     """
     try:
-        program = _rewrite(closed, tables)
+        rewritten = _rewrite(closed, tables)
     except DenseUse as use:
         raise ValueError(_refusal(closed, use, names)) from None
     for name, table in zip(names, tables, strict=True):
-        _warn_of_stack(closed, program, table, name)
-    return program
+        _warn_of_stack(closed, rewritten, table, name)
+    return rewritten
 
 
 def _rewrite(closed: Jaxpr, tables: Sequence[View]) -> Rewritten:
@@ -74,12 +79,12 @@ def _refusal(closed: Jaxpr, use: DenseUse, names: Sequence[str]) -> str:
     return "; ".join(parts)
 
 
-def _warn_of_stack(closed: Jaxpr, program: Rewritten, table: View, name: str) -> None:
+def _warn_of_stack(closed: Jaxpr, rewritten: Rewritten, table: View, name: str) -> None:
     row = table.row_shape
     # Rows that are short beside their table are ordinary ones, even if only parts are read.
     if not (len(row) > 1 or (row and row[0] > table.num_rows)):
         return
-    size, whole = _gradient_size(program, table), math.prod(table.shape)
+    size, whole = _gradient_size(rewritten, table), math.prod(table.shape)
     if size is None or 2 * size < whole:
         return
     better = _best_row_axes(closed, table)
@@ -92,9 +97,9 @@ def _warn_of_stack(closed: Jaxpr, program: Rewritten, table: View, name: str) ->
         )
 
 
-def _gradient_size(program: Rewritten, table: View) -> int | None:
+def _gradient_size(rewritten: Rewritten, table: View) -> int | None:
     """None if it is symbolic."""
-    counts = (x.num_ids * math.prod(x.lengths) for x in program.sites if x.table is table)
+    counts = (x.num_ids * math.prod(x.lengths) for x in rewritten.sites if x.table is table)
     size = sum(counts) * math.prod(table.row_shape)
     return size if isinstance(size, int) else None
 

@@ -1,4 +1,8 @@
-"""Differentiating the rewritten loss, and gathering its sites into a gradient for each table."""
+"""Differentiating the rewritten loss, and gathering its sites into a gradient for each table.
+
+One call of `jax.value_and_grad` gives the gradients of the dense params and of every site's zeros.
+Each site's gradient and ids make a batch, and the batches of one table are joined end to end.
+"""
 
 import functools
 from typing import NamedTuple
@@ -53,15 +57,15 @@ def differentiate(
     dense = [flat.leaves[i] for i in dense_at]
     traced = trace_loss(fun, flat, list(views), dense_at)
     names = [f"params{flat.paths[i]}" for i in views]
-    program = rewrite_loss(traced.jaxpr, list(tables), names)
+    rewritten = rewrite_loss(traced.jaxpr, list(tables), names)
 
     def run(dense: list[jax.Array], zeros: list[jax.Array]) -> tuple[jax.Array, tuple[list, list]]:
         arrays = dict(tables)
-        results, ids = program.run(arrays, [*tables, *dense], zeros)
+        results, ids = rewritten.run(arrays, [*tables, *dense], zeros)
         loss, *aux = materialize(arrays, results)
         return loss, (aux, ids)
 
-    zeros = [site.zeros(tables[site.table]) for site in program.sites]
+    zeros = [site.zeros(tables[site.table]) for site in rewritten.sites]
     # allow_int admits the dtypes that are backed by integers, but have a tangent type of their own.
     grad_fn = jax.value_and_grad(run, (0, 1), has_aux=True, allow_int=True)
     check_closures(traced, grad_fn, dense, zeros)
@@ -69,7 +73,7 @@ def differentiate(
 
     grads = replace([None] * len(flat.leaves), dense_at, dense_grads)
     parts: dict[View, list[Batch]] = {view: [] for view in tables}
-    for site, listed, values in zip(program.sites, ids, row_grads, strict=True):
+    for site, listed, values in zip(rewritten.sites, ids, row_grads, strict=True):
         parts[site.table].append(
             _site_gradient(site, listed.replace(values=values), tables[site.table])
         )

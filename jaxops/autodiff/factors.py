@@ -1,4 +1,9 @@
-"""What can be known, while tracing, of an operand that weighs or masks looked-up rows."""
+"""What can be known, while tracing, of an operand that weighs or masks looked-up rows.
+
+In `rows * weights[..., None]`, the operand has one number for each id, though it may have been
+broadcast along the rows by then. We go back through such copies to find those numbers, and to learn
+whether they are certain to be finite, which `chains.py` needs to know.
+"""
 
 import math
 from collections.abc import Container

@@ -1,4 +1,9 @@
-"""Which rows a `gather` reads, and which of them get its gradient."""
+"""Which rows a `gather` reads, and which of them get its gradient.
+
+The two differ for an id out of range. `table[ids]` reads the nearest row, but JAX drops its
+gradient. `mode="clip"` reads that row and trains it. `mode="fill"`, the default of `jnp.take`,
+reads a fill value and trains nothing.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -47,7 +52,7 @@ def starts(
     shape, (indices, _) = eqn.invars[0].aval.shape, _dtypes.to_int32(indices)
     zeros = jnp.zeros_like(indices, shape=indices.shape[:-1])
     found, is_inside = [zeros] * len(shape), zeros == 0
-    # Column by column, so that XLA can undo the stacking of the model's own ids.
+    # Taking the indices column by column lets XLA undo the stacking of the model's own ids.
     for i, axis in enumerate(numbers.start_index_map):
         found[axis] = jnp.clip(indices[..., i], 0, shape[axis] - sizes[axis])
         is_inside &= found[axis] == indices[..., i]

@@ -51,7 +51,7 @@ def rule(primitive: Primitive) -> Callable[[_Rule], _Rule]:
 
 
 def lookup(eqn: Eqn, view: View, is_live: bool) -> Rewritten | None:
-    """The program for `eqn`, whose first operand is a table; None if it is no lookup."""
+    """Rewrites `eqn`, whose first operand is a table; None if it is no lookup."""
     if not (
         found := _RULES[eqn.primitive](eqn, view.row_axes) if eqn.primitive in _RULES else None
     ):
@@ -64,7 +64,8 @@ def lookup(eqn: Eqn, view: View, is_live: bool) -> Rewritten | None:
         with reader.context():
             read = found.plan(*map(mesh.retype, operands))
             rows, listed = reader.read(arrays, read.ids, read.is_listed, zeros)
-            if not view.is_plain:  # Params in the work that waited lose that gradient too.
+            if not view.is_plain:
+                # Where the gradient is dropped, other params in the deferred work must lose it too.
                 rows = jnp.where(per_row(read.is_listed, rows), rows, lax.stop_gradient(rows))
             value = read.finish(rows)
         return [mesh.retype(value, result)], listed

@@ -75,9 +75,10 @@ def trace_loss(fun: Loss, flat: FlatTree, table_at: list[int], dense_at: list[in
 
 
 def check_closures(traced: Traced, grad_fn: Callable[..., PyTree], *args: PyTree) -> None:
-    """`grad_fn` runs the loss's custom rules after the trace of the loss has ended.
+    """Refuses a custom derivative rule that closes over a value computed in the loss.
 
-    What those close over is gone by then. JAX finds that only when the caller's `jit` is done.
+    `grad_fn` runs such rules after the trace of the loss has ended, when the value is gone. JAX
+    would report a leaked tracer, but only once the caller's `jit` is done.
     """
     if not any(has(eqn, Trait.CUSTOM_CALL) for x in _within(traced.jaxpr) for eqn in x.eqns):
         return
@@ -100,7 +101,7 @@ def _within(closed: Jaxpr) -> Iterator[Graph]:
 
 
 def _warn_of_changes(params: PyTree, kept: list[Leaf]) -> None:
-    """`kept` has the leaves that were given, and those that are returned."""
+    """Warns of a leaf of the params that is not in `kept`, those that were given or returned."""
     now, known = FlatTree("params", params), set(map(id, kept))
     lost = [path for path, x in zip(now.paths, now.leaves, strict=True) if id(x) not in known]
     if lost:

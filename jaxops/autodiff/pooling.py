@@ -1,4 +1,8 @@
-"""The program for a pooled lookup, whose gradient has a row for each bag and not for each id."""
+"""Rewriting a pooled lookup, whose gradient has a row for each bag and not for each id.
+
+Every id of a bag gets the bag's gradient times its own weight. So the site's zeros are added to the
+bags' sums, and it lists each id's bag and weight. The kernels take the gradient in that form.
+"""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,8 @@
-"""Reading a view: some of its rows, with a site for each table behind them, or all of it."""
+"""Reading a view: some of its rows, with a site for each table behind them, or all of it.
+
+A view may draw on several tables, or on one table by several routes, as `table[1:] - table[:-1]`
+does. Each route to a table that gets a gradient is a site of its own.
+"""
 
 import contextlib
 from collections.abc import Sequence
@@ -83,7 +87,7 @@ def materialize(arrays: Arrays, values: Sequence[Operand]) -> list[jax.Array]:
                 result = eqn.outvars[view.output].aval
                 reader = Reader(view, view.num_rows, _compat.varying_axes(result), is_live=False)
                 known[view] = mesh.retype(reader.read_all(arrays, [])[0], result)
-            elif eqn.primitive is wide_tangent_p:  # That changes no value.
+            elif eqn.primitive is wide_tangent_p:  # It is there only for a derivative.
                 known[view] = whole(view.operands[0])
             else:
                 known[view] = equations.bind(eqn, list(map(whole, view.operands)))[view.output]

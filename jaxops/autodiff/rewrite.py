@@ -1,4 +1,16 @@
-"""Rewriting a jaxpr, equation by equation, so that its tables are only ever read by row."""
+"""Rewriting a jaxpr, equation by equation, so that its tables are only ever read by row.
+
+An equation that has a view among its operands is offered to each of these in turn:
+
+    control_flow   a call, loop or branch is rebuilt around its rewritten body
+    pooling        a bag, which `bags.py` has found beforehand, becomes a pooled lookup
+    expansions     a primitive that hides a lookup is written out, and rewritten
+    lookups        a lookup reads its rows, and becomes a site
+    deferral       work that treats each row on its own waits, as a new view
+
+If none takes it, the equation gets the whole array. That is right only where no gradient flows, as
+for a metric, and otherwise raises `DenseUse`.
+"""
 
 import contextlib
 import dataclasses
@@ -35,7 +47,7 @@ from jaxops.sharding import mesh
 
 
 def rewrite(closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Rewritten:
-    """The program for a jaxpr whose inputs include the tables `views`.
+    """Rewrites a jaxpr whose inputs include the tables `views`.
 
     Raises:
         DenseUse: If a gradient from a live output reaches a table other than through a lookup.
@@ -43,9 +55,9 @@ def rewrite(closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Rewrit
     used_whole: frozenset[Hashable] = frozenset()
     while True:
         rewriter = _Rewriter(used_whole)
-        program = rewriter(closed, views, live_outputs)
+        rewritten = rewriter(closed, views, live_outputs)
         if rewriter.found_whole <= used_whole:
-            return program
+            return rewritten
         used_whole |= rewriter.found_whole
 
 
@@ -67,7 +79,10 @@ class _Rewriter:
 
     @property
     def _may_weigh(self) -> bool:
-        """The gradient of a bag's weights reads the table again, for which a cond copies it."""
+        """Whether a weighted bag may be pooled here.
+
+        The gradient of its weights reads the table again, and inside a cond that makes a copy.
+        """
         return not any(eqn.primitive is p.cond_p for eqn in self._callers)
 
     def refuse(self, views: Views, live: Sequence[bool], operation: str) -> None:
@@ -117,21 +132,20 @@ class _Rewriter:
     def _equation(
         self, eqn: Eqn, views: Views, live: Sequence[bool], makers: Mapping[Var, Eqn]
     ) -> tuple[Rewritten, list[Var]]:
-        """Its program, and the arguments that this takes."""
+        """The rewritten equation, and the variables that it takes in place of its operands."""
         if rule := control_flow.rule_for(eqn):
             return rule(self, eqn, views, live), eqn.invars
-        if views[0] and (program := self._pooled(eqn, views[0], views, live)):
-            return program, eqn.invars
+        if views[0] and (rewritten := self._pooled(eqn, views[0], views, live)):
+            return rewritten, eqn.invars
         if expanded := expand(eqn, views):
             return self(expanded, views, live), eqn.invars
-        if views[0] and (program := lookup(eqn, views[0], any(live))):
-            return program, eqn.invars
+        if views[0] and (rewritten := lookup(eqn, views[0], any(live))):
+            return rewritten, eqn.invars
         capture = Capture(custom_jvp.recipe_for, makers)
         results = defer(eqn, views, capture, self._callers[:-1])
         if results and self._can_be_read(results, live):
-            if (
-                not capture.variables
-            ):  # The branches of a cond may then return one and the same view.
+            if not capture.variables:
+                # Equal work gives one view, so that the branches of a cond can agree on a result.
                 results = self._made.setdefault((eqn, *views), results)
             return self._waiting(eqn, results, list(capture.variables), live), [
                 *capture.variables.values()
@@ -174,7 +188,7 @@ class _Rewriter:
     def _waiting(
         self, eqn: Eqn, results: list[View], beside: list[View], live: Sequence[bool]
     ) -> Rewritten:
-        """The program that keeps the arrays `beside` for the views, and reads the cuts that ask."""
+        """Deferred work, which only keeps the arrays `beside`, and reads any cut used whole."""
         types = [var.aval for var in eqn.outvars]
         readers = {
             i: Reader(view, view.num_rows, _compat.varying_axes(types[i]), live[i])

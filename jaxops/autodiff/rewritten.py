@@ -1,4 +1,9 @@
-"""What a jaxpr is rewritten into: a program that reads rows, and never holds a table."""
+"""What a jaxpr is rewritten into: a function that reads rows, and never holds a table.
+
+Rewriting has two phases. The first looks only at types, and finds the sites, so that the caller can
+make their zeros. The second, `Rewritten.run`, is traced by JAX under `grad`. Equations and whole
+jaxprs are rewritten into the same form, so they nest.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias, cast
@@ -23,10 +28,10 @@ def listing(ids: Ids, bags: Ids | None = None, weights: jax.Array | None = None)
 
 Views: TypeAlias = Sequence[View | None]
 Arrays: TypeAlias = dict[View, jax.Array]
-"""The value of each view that has no recipe. A program adds those that its own views read."""
+"""The value of each view that has no recipe. Deferred work adds those that it will read."""
 Operand: TypeAlias = jax.Array | View
 Outcome: TypeAlias = tuple[Sequence[Operand], list[Batch]]
-"""A program's results, and what each of its sites lists."""
+"""The results of a `Rewritten`, and what each of its sites lists."""
 
 
 class Site(NamedTuple):
@@ -39,13 +44,13 @@ class Site(NamedTuple):
     num_ids: int
     varying_axes: Axes
     lengths: tuple[int, ...] = ()
-    """Those of the enclosing scans."""
+    """The lengths of the scans around the lookup, outermost first."""
     num_bags: int | None = None
-    """For a pooled lookup. Its zeros are added to the sum of each bag."""
+    """Given for a pooled lookup, whose zeros are added to the sum of each bag."""
     has_weights: bool = False
 
     def zeros(self, table: Table) -> Rows:
-        """They are negative, since adding -0 changes nothing, and adding +0 turns -0 into +0."""
+        """The zeros are -0, since adding that changes nothing, whereas +0 turns -0 into +0."""
         is_pooled = self.num_bags is not None
         length = self.num_ids if self.num_bags is None else self.num_bags
         dtype = _dtypes.wide(table.dtype) if is_pooled else table.dtype
@@ -89,7 +94,7 @@ class TooManyRoutes(DenseUse):
     """Work before a lookup makes each of its rows from too many of the table's."""
 
 
-def split_by_site(programs: Iterable[Rewritten], zeros: Sequence[Rows]) -> list[list[Rows]]:
-    """Deals one value a site out to the programs that own the sites."""
+def split_by_site(parts: Iterable[Rewritten], zeros: Sequence[Rows]) -> list[list[Rows]]:
+    """Deals out the zeros, which are in the order of the sites, to the parts that own those."""
     remaining = iter(zeros)
-    return [[next(remaining) for _ in program.sites] for program in programs]
+    return [[next(remaining) for _ in part.sites] for part in parts]

@@ -1,4 +1,14 @@
-"""Views: tables after work that waits for their lookup, and is then done on those rows alone."""
+"""Views: tables after work that waits for their lookup, and is then done on those rows alone.
+
+A view is a small graph. Its leaves are tables and the arrays that they meet, and each other node
+has a `Recipe`, which says which rows of its operands make a row of its own, and how. A lookup takes
+its ids down that graph, and brings the rows back up:
+
+    jnp.tanh(table[1:])[ids]    is read as    jnp.tanh(table[ids + 1])
+
+A view is *frozen* if no gradient reaches a table through it, and *plain* if its rows are a table's
+own. A *cut* is a slice of rows, such as `table[:n]`, which counts as a lookup if it is used whole.
+"""
 
 import collections
 import dataclasses
@@ -33,7 +43,7 @@ class Recipe(NamedTuple):
     """How to get some rows of an operation's result."""
 
     sources: Sequence[Source]
-    """For its first operands. Any others do not matter."""
+    """One for each of the operation's first operands. The result needs none of the others."""
     combine: Callable[..., Rows]
     """Takes the result's ids, and the rows or the whole of each operand."""
     keeps_rows: bool = False
@@ -49,7 +59,8 @@ Shifts that follow each other stand as their sum, so all ways to one neighbour a
 """
 _Leaves: TypeAlias = tuple[tuple["View", Route], ...]
 
-# An array is read once for each route. Only a view with more steps than this may have more.
+# An array is read once for each route. A view may have more routes than this only if it has as many
+# operations, so that its cost stays linear in the size of the model.
 _MAX_ROUTES = 256
 
 

@@ -1,4 +1,10 @@
-"""Ordering a write to a table after the reads of it."""
+"""Ordering a write to a table after the reads of it.
+
+XLA updates a table in place only if every read of the old table is certain to come before the
+write. Otherwise it copies the table. Nothing in a program's data flow need force that order, so we
+add a false dependence: the ids of the write are computed from the results of the reads. An
+`optimization_barrier` does not have that effect in JAX 0.10.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +16,7 @@ from jaxops.backends.kernel import Kernel
 
 
 def after(ids: Ids, earlier: PyTree) -> Ids:
-    """`ids` unchanged, but computed from every array in `earlier`.
-
-    XLA updates a table in place only if every read of the old table is certain to come before the
-    write; otherwise it copies the table. A write at these ids has to wait for `earlier`. An
-    `optimization_barrier` does not have that effect in JAX 0.10.
-    """
+    """`ids` unchanged, but such that a write at them has to wait for every array in `earlier`."""
     axes = _compat.varying_axes(jax.typeof(ids))
     arrays = [
         lax.stop_gradient(x)
@@ -31,6 +32,7 @@ def after(ids: Ids, earlier: PyTree) -> Ids:
 def _reference(ids: Ids, *earlier: jax.Array) -> list[Ids]:
     for x in earlier:
         total = jnp.sum(x.real.astype(jnp.float32))
+        # This adds 0, but XLA cannot prove that.
         ids = ids + ((total < 0) & (total > 0)).astype(ids.dtype)
     return [ids]
 

@@ -1,4 +1,10 @@
-"""Making a JAX primitive of a plain-JAX reference and a native kernel."""
+"""Making a JAX primitive of a plain-JAX reference and a native kernel.
+
+Which code should run is known only when a program is lowered: the same trace may go to one CPU, to
+a mesh, to a GPU or into an export. So each row operation is a primitive, whose lowering rule picks
+the native kernel where that can run, and else the reference. Derivatives and batching come from the
+reference, so a new operation works under every transformation at once.
+"""
 
 import dataclasses
 import functools
@@ -60,7 +66,7 @@ class Kernel:
     """For arguments that the results are linear in, a cheaper transpose than the reference's. It
     takes the cotangents first."""
     version: int = 1
-    """As in csrc/handlers.cc."""
+    """The number in the native kernel's name in csrc/handlers.cc."""
 
     def __post_init__(self) -> None:
         primitive = self.primitive = Primitive(f"jaxops_{self.name}")
@@ -156,7 +162,10 @@ class Kernel:
 
 
 def _has_whole_arrays(context: mlir.AxisContext) -> bool:
-    """Whether the compiler will split nothing. It would gather a table for a call it cannot see."""
+    """Whether no array is split over devices.
+
+    XLA cannot see into a native call, so it would gather a split table on one device for it.
+    """
     if isinstance(context, mlir.SPMDAxisContext):
         return set(context.manual_axes) == set(context.mesh.axis_names)
     return isinstance(context, mlir.ShardingContext) and context.num_devices == 1

@@ -1,4 +1,9 @@
-"""Loading the native library. Whatever goes wrong, jaxops runs on the reference."""
+"""Loading the native library. Whatever goes wrong, jaxops runs on the reference, and says so once.
+
+Two things could go wrong in silence. A jaxlib may refuse the library's handlers, and that must not
+stop JAX. And a clone borrows the installed library, which may have been built from older C++, so
+the library carries a digest of its sources.
+"""
 
 import contextlib
 import ctypes

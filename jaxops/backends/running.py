@@ -21,6 +21,6 @@ def _running(
 ) -> jax.Array:
     if jax.export.is_symbolic_dim(x.shape[0]):
         return builtin(x)
-    # JAX 0.12 exports the built-in for a GPU as a scalar loop.
+    # When JAX 0.12 exports the built-in for a GPU, it becomes a loop over the entries.
     in_halves = functools.partial(lax.associative_scan, combine)
     return lax.platform_dependent(x, cuda=in_halves, rocm=in_halves, default=builtin)

@@ -1,4 +1,8 @@
-"""Writing a vector program as the integers that csrc/program.h reads."""
+"""Writing a vector program as the integers that csrc/program.h reads.
+
+This is the back end of a tiny compiler. It first decides which values have one number a row, so
+that those are computed once a row, and then gives the values registers.
+"""
 
 import enum
 import itertools
@@ -36,6 +40,7 @@ def encode(program: VectorProgram, inputs: Sequence[Aval]) -> list[int]:
     """
     first = program.num_inputs
     steps, outputs = _lay_out(program, inputs)
+    # An instruction whose first source is the previous result takes it straight from the machine.
     for at, (before, step) in enumerate(itertools.pairwise(steps)):
         sources = step.sources
         if step.op in (Op.ADD, Op.MUL) and sources[1] == first + at:

@@ -1,4 +1,8 @@
-"""Merging ids, reading their rows, running a vector program and writing the rows, as one step."""
+"""Merging ids, reading their rows, running a vector program and writing the rows, as one step.
+
+The native kernel takes a block of rows through all four while it is in the cache. The reference
+does the same in plain JAX, in an order that lets XLA update each table in place.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -44,6 +48,8 @@ def run_on_rows(
 
 
 def _after_merging(update: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
+    """The kernel's operation, given a function that does the rest of it on merged rows."""
+
     def run(
         *args: jax.Array,
         program: VectorProgram,
@@ -61,6 +67,7 @@ def _at_once(
     program: VectorProgram, row_axes: int, ids: Ids, values: Rows, *arrays: jax.Array
 ) -> list[jax.Array]:
     tables, operands = arrays[: program.num_tables], arrays[program.num_tables :]
+    # A slot that the rest of the program sees only by its new value can be written at once.
     early = {
         source: table
         for table, source in program.stores

@@ -201,7 +201,8 @@ def _write(
     ids = after(merged.ids, [values[x] for x in jax.tree.leaves(plan.seen.rows) if x in values])
     tables, update = {}, None
     if fusion := plan.fusion:
-        # If XLA needs none of it, the merge above is dead code.
+        # The kernel can merge the ids itself. So unless XLA's part of the rule reads the merged
+        # rows, the kernel gets the raw gradient, and XLA deletes the earlier merge.
         is_needed = any(var in values for var in jax.tree.leaves(plan.seen))
         row = job.with_rank(merged.values).shape[1:]
         ids, stored, update = run_on_rows(

@@ -1,4 +1,13 @@
-"""Vector programs: an optimizer's row-wise arithmetic, as a list of float32 instructions."""
+"""Vector programs: an optimizer's row-wise arithmetic, as a list of float32 instructions.
+
+No optimizer is written in C++. Its arithmetic is handed to the kernel as data, and a small machine
+there runs it on a few rows at a time. With the gradient as value 0, a table as 1 and a rate as 2:
+
+    3 = MUL 0 2
+    4 = SUB 1 3    and table 0 stores value 4
+
+`run` below defines what a program means.
+"""
 
 import enum
 from collections.abc import Callable, Sequence

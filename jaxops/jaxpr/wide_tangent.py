@@ -1,4 +1,9 @@
-"""A marker that has a loop sum the gradient of a half-precision array in float32."""
+"""A marker that has a loop sum the gradient of a half-precision array in float32.
+
+The gradient of an array that a `scan` closes over is summed in that array's dtype, and a 16-bit sum
+of many terms stalls. So the loop closes over a float32 copy too. The marker takes its value from
+the array and its derivative from the copy, and the sum then runs in float32.
+"""
 
 import jax
 from jax.extend.core import Primitive

@@ -1,4 +1,9 @@
-"""A sum of computed terms whose memory does not grow with their number."""
+"""A sum of computed terms whose memory does not grow with their number.
+
+It is a `scan` whose body is rematerialized, so the backward pass stores no term. The function is
+traced at every call, because what it closes over may have changed, and the compiled loop is reused
+if the trace is identical to a recent one.
+"""
 
 import contextlib
 import functools

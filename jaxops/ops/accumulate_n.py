@@ -69,7 +69,7 @@ def accumulate_n(
     is_stream = not isinstance(inputs, list | tuple)
     at_a_time = _terms_at_a_time(inputs) if isinstance(inputs, list | tuple) else 1
     total = None
-    # No enumerate(): it would keep the last item alive while the next is being made.
+    # `enumerate` would keep the last item alive while the next is being made.
     for term in inputs:
         if total is None:
             total = _Sum(term, shape, name, in_loops=at_a_time == _TERMS_PER_LOOP)
@@ -102,7 +102,7 @@ class _Sum:
             _term_type(f"inputs[0]{path}", leaf)
             for path, leaf in zip(self.flat.paths, self.flat.leaves, strict=True)
         ]
-        self.flat.leaves.clear()  # Or the first term would stay in memory.
+        self.flat.leaves.clear()  # These would keep the first term in memory.
         for path, (leaf_shape, _) in zip(self.flat.paths, self.types, strict=True):
             if shape is not None and not _checks.shapes_agree(leaf_shape, shape):
                 raise ValueError(f"inputs[0]{path} has shape {leaf_shape}, but shape is {shape}")
@@ -147,7 +147,7 @@ class _Sum:
         return self.flat.unflatten(r if d is None else d for d, r in zip(dense, rows, strict=True))
 
     def _owns_totals(self) -> bool:
-        """Under `grad`, JAX hands back a sum of one term as the caller's own buffer."""
+        """Whether they may be donated. Under `grad`, a sum of one term is the caller's buffer."""
         return not any(isinstance(x, jax.core.Tracer) for x in self.totals)
 
     def _scope(self) -> contextlib.AbstractContextManager[object]:

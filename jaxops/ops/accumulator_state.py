@@ -1,4 +1,9 @@
-"""The accumulator record, and the functions that make one."""
+"""The accumulator record, and the functions that make one.
+
+Its settings must be static under `jit`, and must not end up in a checkpoint as leaves. They are
+held in the type of an empty named tuple, `Static`. Pickles name this module and `_static`, so
+neither can move.
+"""
 
 import dataclasses
 import enum
@@ -179,7 +184,11 @@ def accumulator_for(
     *,
     keeps_order: bool,
 ) -> AccumulatorState:
-    """Unless it keeps rows in order of arrival, it splits them over devices as their table is."""
+    """An empty accumulator.
+
+    Without `keeps_order`, held rows need not be in order of arrival, and so they are split over
+    devices as their table is.
+    """
     flat = FlatTree("like", like, is_leaf=is_sparse)
     leaves = [
         _checks.param_like(f"like{path}", leaf)
@@ -276,7 +285,8 @@ def _new(
         )
 
     def zero() -> jax.Array:
-        return jnp.zeros((), jnp.int32)  # A buffer each, or the state could not be donated.
+        # Each counter needs a buffer of its own, or the state could not be donated.
+        return jnp.zeros((), jnp.int32)
 
     return AccumulatorState(
         global_step=zero(),

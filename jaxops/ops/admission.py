@@ -1,4 +1,9 @@
-"""The accumulator's two rules: which gradients it admits, and how it reduces them."""
+"""The accumulator's two rules: which gradients it admits, and how it reduces them.
+
+Under `jit` nothing can raise, and a branch around the sums would copy them. So `admit` first works
+out a status from every check, and then makes each write depend on it. A refused gradient writes to
+no row, and leaves every sum bit-identical.
+"""
 
 import dataclasses
 import functools
@@ -118,7 +123,7 @@ def admit(
     """
     flat, settings = flat_sums(state), state.settings.value
     weight = jnp.asarray(submission.weight, state.weight.dtype)
-    # What must hold for the gradient not to be refused with each status.
+    # For each refusal, these are the conditions that must all hold to avoid it.
     needs: dict[AccumulatorStatus, list[Flag]] = {
         AccumulatorStatus.STALE: [submission.step_is_valid],
         AccumulatorStatus.BAD_INDEX: [submission.shape_is_valid],
@@ -126,7 +131,7 @@ def admit(
         AccumulatorStatus.OVERFLOW: [],
     }
     if submission.local_step is not None:
-        # Written so that the subtraction cannot wrap for a very negative step.
+        # The maximum keeps the subtraction from wrapping round for a very negative step.
         oldest = jnp.maximum(state.global_step, _dtypes.INT32_MIN + max_staleness) - max_staleness
         needs[AccumulatorStatus.STALE].append(oldest <= submission.local_step)
 
@@ -207,7 +212,10 @@ def _first_unmet(needs: dict[AccumulatorStatus, list[Flag]]) -> jax.Array:
 
 
 def raise_on_overflow(state: AccumulatorState) -> None:
-    """Reading the status waits for the computation, so only accumulators with tables do it."""
+    """Raises if an eager call overflowed.
+
+    Reading the status waits for the computation, so only accumulators with tables do it.
+    """
     flat = flat_sums(state)
     fill = [
         (path, held)

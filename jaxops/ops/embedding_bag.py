@@ -28,7 +28,7 @@ def embedding_bag(
     num_bags: int | None = None,
     offsets: Leaf = None,
 ) -> jax.Array:
-    """Looks ids up and pools each bag of them: PyTorch's `EmbeddingBag`.
+    """Looks ids up and pools each bag of them, much as PyTorch's `EmbeddingBag` does.
 
     ```text
     sum    Σ w x
@@ -40,6 +40,14 @@ def embedding_bag(
     An empty bag gives 0 and a finite gradient, as does one whose divisor is 0. Sums run in float32
     or wider. Under `value_and_sparse_grad` the table's gradient is a `RowSparse`; `jax.grad` works
     too. On a CPU, only `"max"` makes a row for each id.
+
+    It departs from `EmbeddingBag` in these ways:
+
+    - `"mean"` takes weights, and divides by their sum. PyTorch allows weights only with `"sum"`.
+    - Rows that tie for a `"max"` share its gradient equally. PyTorch gives it all to the first.
+    - There is no `padding_idx`. Replace that id with `PAD`, which is not counted in a mean either.
+    - `offsets` always ends with the end of the last bag, as with `include_last_offset=True`, and
+      need not start at 0.
 
     Args:
         table: A floating array with a row for each id.

@@ -1,4 +1,11 @@
-"""The rows of a gradient or an update, in the form that costs the kernels least."""
+"""The rows of a gradient or an update, in the form that costs the kernels least.
+
+A `Batch` is how ids and their rows go about inside the package. `RowSparse` is its public face,
+with a shape, checks and guards. In the plain form there is a row of values for each id. The
+gradient of pooled bags has only a row for each bag, which its ids share:
+
+    row i = weights[i] * values[bags[i]]
+"""
 
 import dataclasses
 import itertools
@@ -55,7 +62,7 @@ class Batch:
         return rows
 
     def is_finite(self) -> jax.Array:
-        """Whether every factor of every row is."""
+        """Whether the values and the weight of every listed row are finite."""
         is_ok = jnp.isfinite(self.values).all(range(1, self.values.ndim))
         if self.bags is not None:
             is_ok = gather(is_ok, self.bags)
@@ -84,7 +91,7 @@ class Batch:
         return Batch(split.spread(self.ids, PAD), split.spread(rows, 0), is_merged=self.is_merged)
 
     def operands(self) -> tuple[jax.Array, ...]:
-        """As csrc/batch.h takes it."""
+        """The four arrays that a kernel takes for a batch, in the order of csrc/batch.h."""
         return self.ids, as_operand(self.bags), as_operand(self.weights), self.values
 
     @staticmethod
@@ -94,7 +101,7 @@ class Batch:
 
 
 def as_operand(x: jax.Array | None) -> jax.Array:
-    """An optional argument of a kernel. No array with an entry for each id has this dtype."""
+    """An optional argument of a kernel. A primitive cannot take None, so empty bools mean that."""
     return _checks.on_host(np.zeros((0, 0), bool)) if x is None else x
 
 

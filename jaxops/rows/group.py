@@ -1,4 +1,9 @@
-"""Finding the distinct ids of a batch."""
+"""Finding the distinct ids of a batch.
+
+Shapes are fixed under `jit`, so the result keeps the batch's length, and is filled up with `PAD`:
+
+    [7, 3, 7, PAD]    gives ids [7, 3, PAD, PAD], target [0, 1, 0, PAD] and size 2
+"""
 
 from typing import NamedTuple
 

@@ -81,5 +81,8 @@ def scatter(
 
 
 def _with_spare(x: jax.Array, fill: int) -> jax.Array:
-    """XLA turns access to one row into a slice, and may move copies of that past `after`."""
+    """`x` with a second entry, which names no row.
+
+    XLA turns access to one row into a slice. It may move that past `after`, and so copy the table.
+    """
     return jnp.concatenate([x, jnp.full_like(x, fill)])

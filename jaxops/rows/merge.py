@@ -1,4 +1,9 @@
-"""Summing the rows of equal ids."""
+"""Summing the rows of equal ids.
+
+An optimizer must see each row once, with its whole gradient. This module alone decides how a batch
+gets there: not at all if it is merged already, on every device if it is not to stay split, and
+otherwise by sending equal ids to one device, which returns their sum to the first that sent one.
+"""
 
 import functools
 
@@ -69,7 +74,7 @@ def _routed(static: tuple[Split, int | None], ids: Ids, values: Rows) -> _Pair:
             answers = jnp.where(is_first, asked, PAD), gather(sums, target)
             return jax.tree.map(round.reply, answers, result)
 
-        # Any device will do for the sum. A hash spreads the work whatever the ids are.
+        # Any device can sum an id's rows, so a hash picks one, which spreads any ids evenly.
         owners = (mix(own.ids.astype(jnp.uint32)) % split.size).astype(jnp.int32)
         ids, sums = send_in_rounds(split, own.ids, owners, serve, (own.ids, own.values))
         return ids, zero_padding(ids, sums)
@@ -79,7 +84,7 @@ def _routed(static: tuple[Split, int | None], ids: Ids, values: Rows) -> _Pair:
 
 @_routed.defjvp
 def _(static: tuple[Split, int | None], primals: _Pair, tangents: _Pair) -> tuple[_Pair, _Pair]:
-    """A loop of rounds has no reverse derivative."""
+    """The same sums of the tangents, without the loop of rounds, which JAX cannot transpose."""
     result, length = _routed(static, *primals), len(primals[0])
     target = group(
         jnp.concatenate([*map(mesh.replicate, (result[0], primals[0]))]), static[1]

@@ -63,7 +63,7 @@ def _rounded(narrow: jax.Array, update: jax.Array, uniform: jax.Array) -> jax.Ar
     total = old + update
     # What float32 loses of a tiny update still has to count towards the odds.
     lost = update - (total - old)
-    # The exponent of the exact sum, which is one less if that is just under a power of two.
+    # Take the exponent of the exact sum. It is one less if `total` rounded up to a power of two.
     is_less = (lost != 0) & ((lost < 0) != (total < 0))
     bits = lax.bitcast_convert_type(jnp.abs(total), jnp.int32) - is_less.astype(jnp.int32)
     field = jnp.clip(bits >> 23, info.minexp + 127, 254)
@@ -77,7 +77,7 @@ def _rounded(narrow: jax.Array, update: jax.Array, uniform: jax.Array) -> jax.Ar
     return jnp.where(jnp.abs(total) <= largest, jnp.clip(target, -largest, largest) - old, update)
 
 
-# The mean of the result is the update itself.
+# On average the result is the update itself, so it has the update's derivative.
 _rounded.defjvp(lambda primals, tangents: (_rounded(*primals), tangents[1]))
 
 _KERNEL = Kernel(

@@ -22,7 +22,8 @@ from jaxops.rows.stacks import ravel, unravel
 from jaxops.sharding import mesh
 from jaxops.sharding.split import Split, split_axis
 
-_MIN_ROOM = 8  # With less, chance alone would take many rounds.
+# With less room for each owner, an uneven batch would take many rounds by chance alone.
+_MIN_ROOM = 8
 _NO_KEY = np.uint32(2**31)
 
 
@@ -55,7 +56,8 @@ def send_in_rounds(
     """
     length = len(ids)
     room = min(length, max(-(-2 * length // split.size), _MIN_ROOM))
-    keys = ids.astype(jnp.uint32) * np.uint32(0x9E3779B1) % _NO_KEY  # No two ids share one.
+    # The factor is odd, so distinct ids get distinct keys.
+    keys = ids.astype(jnp.uint32) * np.uint32(0x9E3779B1) % _NO_KEY
     owners = jnp.where(ids == PAD, split.size, owners)
     owners, keys, positions = lax.sort((owners, keys, lax.iota(jnp.int32, length)), num_keys=2)
     is_start = owners != jnp.roll(owners, 1)
@@ -104,7 +106,7 @@ class Shards(NamedTuple):
 def routed(reference: Callable[..., PyTree]) -> Callable[..., Callable[..., PyTree]]:
     """Compiles a function whose first argument is static, with the derivative of `reference`.
 
-    A loop of rounds has no reverse derivative.
+    The function's own loop of rounds is a `while`, which JAX cannot differentiate in reverse.
     """
 
     def decorate(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:

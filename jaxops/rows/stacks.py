@@ -1,4 +1,8 @@
-"""Tables whose first few axes together make up a row's id, which counts rows in C order."""
+"""Tables whose first few axes together make up a row's id, which counts rows in C order.
+
+A stack of shape `[26, 1000, 16]` with `row_axes=2` has 26,000 rows of 16 values, and `table[2, 5]`
+is row 2005. It is not simply reshaped, because XLA would copy it, or move it between devices.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,10 @@
-"""What arrays on a device mesh need: placing small arrays, and types inside `shard_map`."""
+"""What arrays on a device mesh need: placing small arrays, and types inside `shard_map`.
+
+JAX has three kinds of mesh axis. On an Auto axis the compiler places arrays, and types show
+nothing. On an Explicit axis, an array's type says how it is split, and an operation whose result
+has no clear split is an error. Inside `shard_map` an axis is Manual, and a type says whether the
+value varies along it. Off a mesh, every function here leaves its argument as it is.
+"""
 
 import contextlib
 from typing import cast

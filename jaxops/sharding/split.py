@@ -1,4 +1,9 @@
-"""Lists of rows that stay split over the devices of an Explicit mesh, as their table's rows are."""
+"""Lists of rows that stay split over the devices of an Explicit mesh, as their table's rows are.
+
+By default every device gets a whole batch, which costs more as the mesh grows. With `keep_sharded`,
+each keeps its own part, and `rows/routing.py` takes ids to the devices that own their rows. No flag
+records that choice. Each operation sees it in the types of its ids and its table.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterable

@@ -93,7 +93,7 @@ def sealed(ids: Leaf, key: Leaf) -> Leaf:
 
 @jax.jit(inline=True)
 def _sealed(ids: jax.Array, key: jax.Array) -> jax.Array:
-    # Unlike a select, these take operands that are sharded differently.
+    # This is arithmetic because a select refuses operands that are sharded differently.
     is_broken = (jax.random.key_data(key)[..., 0] != _SEAL).astype(ids.dtype)
     return ids * (1 - is_broken) + PAD * is_broken
 
@@ -104,7 +104,7 @@ def _is_key(x: Leaf) -> bool:
 
 def rearm(tripwire: Leaf, key: Leaf) -> tuple[Leaf, Leaf]:
     """The guards after a JAX transformation, which returns the tripwire as a plain array."""
-    if _is_key(tripwire):  # A random key for each leaf, as for adding noise.
+    if _is_key(tripwire):  # A tree map has made a random key for each leaf, to add noise.
         refuse()
     if isinstance(tripwire, jax.Array) and not isinstance(tripwire, jax.core.Tracer):
         tripwire = _tripwire(tripwire.shape)

@@ -53,7 +53,7 @@ class Location(NamedTuple):
 def empty(
     capacity: int, row_shape: Shape, dtype: DTypeLike, weight_dtype: DTypeLike, beside: Leaf = None
 ) -> HeldRows:
-    """With `beside`, a table, they are split over devices as its rows are, if their sizes allow."""
+    """No rows. With a table as `beside`, they are split over devices as it is, if sizes allow."""
     num_buckets = 1 << (4 * capacity - 1).bit_length()
     split = None if beside is None else split_of(beside, beside.ndim - len(row_shape))
     if split and (capacity % split.size or num_buckets % split.size):
@@ -83,7 +83,7 @@ def arranged(held: HeldRows, batch: Batch, num_rows: int | None) -> Batch:
 
 
 def row_axes(held: HeldRows, shape: PartialShape) -> int:
-    """Those of the table of this shape whose rows it holds."""
+    """How many axes make up a row's id, in the table of this shape whose rows are held."""
     return len(shape) - held.values.ndim + 1
 
 

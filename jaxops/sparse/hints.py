@@ -1,4 +1,9 @@
-"""Taking the batch behind each `RowSparse` through `jit` and loops, which would drop it."""
+"""Taking the batch behind each `RowSparse` through `jit` and loops, which would drop it.
+
+A `RowSparse` must show a row for each id, so it carries its cheaper `Batch` as a hint, outside its
+pytree. A `jit` passes only leaves. So at our own boundaries, each hinted one is swapped for a
+`Packed`, whose leaves are the batch's, and is swapped back on the other side.
+"""
 
 import dataclasses
 from collections.abc import Callable

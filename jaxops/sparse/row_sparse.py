@@ -29,7 +29,8 @@ _LEAF_KEYS = tuple(map(GetAttrKey, ("_tripwire", "_guard", "indices", "values"))
 class _Hint:
     """A cheaper form of a traced `RowSparse`. Where that is used, XLA deletes `values`.
 
-    It is no part of the pytree, so losing it costs time and changes no result.
+    It is no part of the pytree, so it can be lost. That costs time, and changes a result only by
+    rounding: a 16-bit gradient is rounded in `values`, and may be float32 here.
     """
 
     leaves: tuple[Leaf, ...]
@@ -38,7 +39,8 @@ class _Hint:
     batch: Batch
 
 
-# By the id of the values, for a tree that is flattened and rebuilt from the very same leaves.
+# A tree map flattens and rebuilds a RowSparse. If its leaves are the very same, it finds its hint
+# again here, by the identity of its values.
 _HINTS: weakref.WeakValueDictionary[int, _Hint] = weakref.WeakValueDictionary()
 
 
@@ -76,7 +78,7 @@ class RowSparse(metaclass=guard.Hinted):
     """
 
     __slots__ = ("_guards", "_hint", "_indices", "_known_ids", "_shape", "_values")
-    __array_ufunc__ = None  # Makes `numpy_table + rows` call __radd__.
+    __array_ufunc__ = None  # This makes `numpy_table + rows` call __radd__.
 
     def __init__(
         self, indices: Leaf, values: Leaf, shape: Sequence[int | None], *, row_axes: int = 1

@@ -1,4 +1,9 @@
-"""Gradient accumulation with a staleness gate, around any optimizer."""
+"""Gradient accumulation with a staleness gate, around any optimizer.
+
+Each call submits its gradient to an accumulator. When the window is full, the call also takes the
+reduced gradient and runs the optimizer. Otherwise it returns an update of the same type that
+changes nothing. The choice is made by `run_if`, since a `cond` would copy the tables.
+"""
 
 import dataclasses
 import warnings
@@ -171,7 +176,7 @@ def accumulate_gradients(
             def optimize(old: optax.OptState) -> tuple[PyTree, optax.OptState]:
                 updates, new = inner.update(grads, old, params, **extra_args)
                 new = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, old)
-                if rounds_stochastically(new):  # Its updates are exact only in float32.
+                if rounds_stochastically(new):  # A cast would undo its choice of neighbour.
                     return updates, new
                 return _in_gradient_dtypes(updates, submission, accumulator), new
 
@@ -183,7 +188,8 @@ def accumulate_gradients(
         state = AccumulateGradientsState(accumulator, state.inner_state, jnp.bool_(False))
         updates, state = _update_if(ready | waits, close, state)
         if may_wait:
-            # It was fresh when it came, and the update that it caused does not make it stale.
+            # The gradient that overflowed opens the next window. The update that it caused must
+            # not make it stale, so it is submitted with no step.
             again = dataclasses.replace(submission, local_step=None)
             held = run_if(waits, lambda x: admission.admit(x, again, 0)[0], state.accumulator)
             state = state._replace(accumulator=held)

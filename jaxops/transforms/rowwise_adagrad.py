@@ -58,7 +58,8 @@ def rowwise_adagrad(
         learning_rate: A number or a schedule.
         initial_accumulator_value: The first value of `s`.
         eps: Added outside the root.
-        weight_decay: Decoupled from the gradient. Unless it is 0, `update` needs the params.
+        weight_decay: Decoupled from the gradient, as in FBGEMM's `WeightDecayMode.DECOUPLE`. Unless
+            it is 0, `update` needs the params.
         max_norm: The largest norm that a step leaves a row with. `update` then needs the params.
             None is no limit, and so is 0, as in FBGEMM.
 

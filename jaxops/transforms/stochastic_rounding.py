@@ -1,4 +1,8 @@
-"""Training 16-bit params with steps that are smaller than their rounding."""
+"""Training 16-bit params with steps that are smaller than their rounding.
+
+optax leaves the final addition to `apply_updates`, which rounds to nearest. So we round the update
+instead: it is changed so that the sum lands exactly on a 16-bit value, chosen at random.
+"""
 
 from typing import Any, NamedTuple
 

@@ -46,7 +46,8 @@ def _ranks(is_new: jax.Array) -> jax.Array:
     if not (split := split_of(is_new)):
         return running_sum(is_new) - 1
 
-    # Devices take turns. A run of numbers would send all of one device's rows to one owner.
+    # The devices take numbers in turn. If each took a run of them, all of its new rows would be
+    # held by one device, and routing them there would take many rounds.
     def on_each_device(is_new: jax.Array) -> jax.Array:
         turns = running_sum(is_new) - 1
         counts = lax.all_gather(turns[-1] + 1, split.axes)

@@ -38,7 +38,7 @@ class Padded(NamedTuple):
 
 
 _Tables = Mapping[int, Padded]
-"""By the factor by which the table is longer in the second trace."""
+"""Each table is known by the factor by which it is longer in the second trace."""
 _Function = Callable[[Sequence[jax.Array]], Sequence[jax.Array]]
 
 
@@ -155,7 +155,7 @@ def _identity(eqn: Eqn, x: jax.Array, is_real: jax.Array) -> jax.Array:
         fill = fill > 0
     elif jnp.issubdtype(x.dtype, jnp.integer):
         fill = jnp.iinfo(x.dtype).max if fill > 0 else jnp.iinfo(x.dtype).min
-    elif x.dtype.itemsize == 1:  # Most of these have no infinity.
+    elif x.dtype.itemsize == 1:  # Most 8-bit floats have no infinity.
         fill = float(jnp.finfo(x.dtype).max if fill > 0 else jnp.finfo(x.dtype).min)
-    # With no real row, the extreme value would get into the state.
+    # In a step with no real row, this would be the result, and would put infinity into the state.
     return jnp.where(is_real.any(), jnp.asarray(fill, x.dtype), jnp.zeros((), x.dtype))

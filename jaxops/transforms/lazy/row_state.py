@@ -1,4 +1,9 @@
-"""Finding the parts of an optimizer's state that have a row for each row of a table."""
+"""Finding the parts of an optimizer's state that have a row for each row of a table.
+
+Equal shapes would not tell two tables apart. So `init` is run on types twice, and the second time
+the first table has twice the rows, the next three times, and so on. The factor by which a leaf of
+the state grows says whose slot it is.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -35,8 +40,6 @@ def find_owners(
     tables: Mapping[int, SparseLeaf],
 ) -> dict[str, SparseLeaf]:
     """For each state leaf that has a table's rows, by its path, that table.
-
-    Equal shapes would not tell two tables apart, so this sees how the state grows with each.
 
     Raises:
         MixesRows: If the state depends on a table's size in any other way.

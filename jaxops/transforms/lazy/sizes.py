@@ -1,4 +1,9 @@
-"""Whether two traces of a function, for different numbers of rows, compute the same thing."""
+"""Whether two traces of a function, for different numbers of rows, compute the same thing.
+
+A mean over a table divides by its size, and a mask may pick tables by theirs. Given only a batch's
+rows, either would be wrong in silence. Both show as a constant or an operation that differs between
+the traces.
+"""
 
 import enum
 import functools
@@ -16,7 +21,7 @@ from jaxops.jaxpr.variables import shape_of
 Lengths = Collection[tuple[int, int]]
 """For each table, its number of rows in the one trace and in the other."""
 
-# These show in the shapes of the results.
+# These parameters may differ, since the sizes in them are compared in the shapes of the results.
 _SIZE_PARAMS = {"shape", "limit_indices", "slice_sizes", "sizes", "length"}
 _PLAIN = (int, float, str, np.dtype, np.generic, enum.Enum)
 

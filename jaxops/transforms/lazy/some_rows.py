@@ -1,4 +1,9 @@
-"""Running an optimizer's update on some of a table's rows, or finding why it cannot be."""
+"""Running an optimizer's update on some of a table's rows, or finding why it cannot be.
+
+The update is traced three times: on the batch's rows, on a multiple of them, and on the whole
+table's type. The first trace is the one that runs. The second shows which axes count rows, and the
+third whether the optimizer would do anything else for the real table.
+"""
 
 import math
 import warnings
@@ -32,7 +37,9 @@ def update_some_rows(
     tables: Mapping[int, Padded],
     id_shapes: Mapping[int, Shape],
 ) -> PyTree:
-    """`update(*args.padded)`, as if the real rows were all that there is. Keys are factors.
+    """`update(*args.padded)`, as if the real rows were all that there is.
+
+    Each table is keyed by its factor, a number from 2 up by which the second trace lengthens it.
 
     Raises:
         MixesRows: If that would not be what `update` does to those rows of the whole tables.

@@ -31,7 +31,7 @@ def check_stacks(
     """
     for rank in {len(shape) for shape in id_shapes.values()} - {1}:
         factors = list(range(2, 2 + rank))
-        # The first axis keeps a size that its sharding allows.
+        # The first axis may be split over devices, so it keeps its size, which they can share.
         small = {k: (x[0], *[2] * (rank - 1)) for k, x in id_shapes.items() if len(x) == rank}
         large = {k: tuple(a * b for a, b in zip(x, factors, strict=True)) for k, x in small.items()}
         _check(trace({**id_shapes, **small}), trace({**id_shapes, **large}), factors)

@@ -1,4 +1,9 @@
-"""Any optax optimizer on just the rows that a gradient lists."""
+"""Any optax optimizer on just the rows that a gradient lists.
+
+The optimizer's whole `update` becomes one rule for the engine. Its arguments are the user's own
+trees, with each table, its gradient and its slots replaced by their touched rows. Its results are
+taken apart again, into rows for the engine to write, and everything else.
+"""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -23,7 +28,7 @@ from jaxops.transforms.stochastic_rounding import rounds_stochastically
 from jaxops.transforms.widened import stored
 from jaxops.transforms.wrapping import check_transformation, jit_with_extra_args
 
-_PARAM = "param"  # No path of a slot looks like this.
+_PARAM = "param"  # Slots are keyed by their paths, which start with a dot or a bracket.
 _ROUND_OUTSIDE = (
     "stochastic_rounding needs the ids of the rows; use "
     "jaxops.stochastic_rounding(jaxops.lazy(...)) instead"
@@ -159,7 +164,7 @@ def _step_on_rows(
         def types(sizes: Mapping[int, Shape]) -> tuple[PyTree, ...]:
             return arguments(lambda x, table: _type(x, sizes[table.factor]))
 
-        # A table of unknown size has only the rows that it is given.
+        # If the table's size is unknown, the batch's rows stand in for the whole table.
         whole = {
             t.factor: id_shapes[i] if all(id_shapes[i]) else t.with_rows(t.length)
             for i, t in tables.items()
@@ -177,7 +182,7 @@ def _step_on_rows(
             if (path := keystr(keys)) not in owners:
                 return x
             changes[owners[path].position].rows[path] = x
-            return 0  # Keeps the slot's place.
+            return 0  # This holds the slot's place in the tree, until the engine has written it.
 
         new_state = jax.tree.map_with_path(set_aside, new_state)
         dense_updates = [None if i in tables else x for i, x in enumerate(updates)]
