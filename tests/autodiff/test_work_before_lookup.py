@@ -229,3 +229,16 @@ def test_it_works_on_a_mesh(name, kind):
         if kind == "manual":
             grad_fn = jax.shard_map(grad_fn, out_specs=P())
         assert_close(jax.jit(grad_fn)(*args), expected, atol=1e-5)
+
+
+def test_branches_that_do_the_same_work_may_return_it():
+    squash = jax.jit(lambda table: jnp.tanh(table))
+
+    def loss(table, ids):
+        whole, scale = lax.cond(
+            ids[0] > 0, lambda: (squash(table), 1.0), lambda: (squash(table), 2.0)
+        )
+        return scale * whole[ids].sum()
+
+    args = normal(0, 9, 2), jnp.array([0, 4])
+    assert_close(jaxops.sparse_grad(loss, True)(*args), jax.grad(loss)(*args))

@@ -141,3 +141,11 @@ def test_lazy_runs_an_optimizer_that_is_written_with_the_dense_op(args):
     tx = jaxops.lazy(optax.GradientTransformation(lambda x: (x**2, x), update))
     updates, _ = tx.update(jaxops.RowSparse(IDS, grad, var.shape), tx.init(var), var)
     assert_close(var + updates, expected(var, grad))
+
+
+def test_a_slot_that_no_mapped_argument_reaches_is_not_broadcast():
+    def new_ms(var):
+        ones = jnp.ones(9)
+        return jaxops.sparse_apply_rms_prop(var, ones, ones, *HYPER, ones[:2], [1, 4]).ms
+
+    assert_close(jax.vmap(new_ms, out_axes=None)(jnp.ones((3, 9))), new_ms(jnp.ones(9)))

@@ -239,3 +239,9 @@ def test_a_map_over_sparse_gradients_never_holds_a_table(map_is_inside, dtype):
 def test_a_dtype_in_the_place_of_the_name_is_explained():
     with pytest.raises(TypeError, match="there is no tensor_dtype argument"):
         accumulate_n([1.0, 2.0], None, jnp.float32)
+
+
+def test_a_long_list_is_no_long_chain_for_xla_to_compile():
+    text = jax.jit(accumulate_n).lower([np.ones(2, np.float32)] * 1024).as_text()
+    assert "stablehlo.while" in text
+    assert text.count("call @") < 32

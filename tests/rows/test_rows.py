@@ -74,7 +74,7 @@ def test_a_merge_lists_each_row_once_in_order_of_appearance(dtype, data):
     length = len(batch.ids)
     expected = padded(ids, length, PAD), padded(sums.astype(np.float32), length, 0)
     for result in MERGE(batch.ids, batch.rows, len(batch.table)):
-        assert_same(tuple(result), expected)
+        assert_same((result.ids, result.values), expected)
 
 
 def test_sums_that_depend_on_their_order_follow_the_batch():
