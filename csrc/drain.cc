@@ -25,7 +25,7 @@ void Drain(const Call& call) {
       Store(isa, means.type, means.row(i), row, width);
     }
     sums.Zero(begin, taken);
-    ZeroPadding(means, taken, end);
+    means.Zero(taken, end);
   });
 }
 

@@ -1,12 +1,11 @@
 """Reading rows of a table."""
 
 import jax.numpy as jnp
-from jax import lax
 
 from jaxops._types import Ids, Rows, Table
 from jaxops.backends.kernel import Kernel, can_move
 from jaxops.rows.group import group
-from jaxops.rows.indexing import gather, per_row
+from jaxops.rows.indexing import gather
 from jaxops.rows.routing import Round, Shards, routed
 from jaxops.rows.stacks import with_one_row_axis
 from jaxops.sharding import mesh
@@ -42,23 +41,9 @@ def by_indexing(table: Table, ids: Ids) -> Rows:
     return table.at[ids].get(mode="clip", wrap_negative_indices=False)
 
 
-def _on_cpu(table: Table, ids: Ids) -> list[Rows]:
-    rows = gather(table, ids)
-    if table.ndim == 1 or table.dtype not in (jnp.float32, jnp.float64) or mesh.is_on_mesh(table):
-        return [rows]
-    # A bare gather copies rows one cache miss after another. With arithmetic fused in, the misses
-    # overlap. So divide by ones that XLA cannot see through. It would move anything cheaper, even a
-    # division by one number a row, into the consumers and leave the gather bare.
-    ones = (
-        per_row(jnp.maximum(ids, 0), rows) | lax.broadcasted_iota(jnp.int32, rows.shape, 1)
-    ) >= 0
-    return [rows / ones.astype(rows.dtype)]
-
-
 KERNEL = Kernel(
     "read",
     reference=lambda table, ids: [gather(table, ids)],
     result_types=lambda table, ids: [table.update(shape=(*ids.shape, *table.shape[1:]))],
     accepts=lambda table, ids: can_move(table),
-    on_cpu=_on_cpu,
 )
