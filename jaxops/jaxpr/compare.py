@@ -14,6 +14,7 @@ import numpy as np
 from jaxops import _checks
 from jaxops._types import Eqn, Jaxpr, Var
 from jaxops.jaxpr.graph import Graph, graph_of
+from jaxops.jaxpr.variables import is_scalar
 
 
 def graphs_match(a: Graph, b: Graph, are_alike: Callable[[Eqn, Eqn], bool]) -> bool:
@@ -43,7 +44,14 @@ def are_identical(a: Jaxpr, b: Jaxpr) -> bool:
     first, second = graph_of(a), graph_of(b)
     if _types(first.inputs + first.outputs) != _types(second.inputs + second.outputs):
         return False
+    # Equal bits prove nothing of an array, which may have been changed in place since its trace.
+    if _arrays(first) != _arrays(second):
+        return False
     return graphs_match(first, second, lambda x, y: _are_same(_parts(x), _parts(y)))
+
+
+def _arrays(graph: Graph) -> list[int]:
+    return [id(x) for var, x in graph.constants.items() if not is_scalar(var)]
 
 
 def _types(variables: Sequence[Var]) -> list[object]:

@@ -7,8 +7,8 @@ analysis can go backwards as well as forwards.
 A pattern often spans calls, as `jnp.where` and `jnp.take` are jitted functions of their own.
 `expanded` copies a graph under a rule, which may put the body of a call in its place:
 
-    graph = graph_of(jax.make_jaxpr(lambda x: jnp.where(x > 0, x, 0))(1.0))  # gt, jit
-    graph.expanded(open_jit)                                    # gt, convert_element_type, select_n
+    graph = graph_of(jax.make_jaxpr(lambda x: jnp.where(x > 0, x, 0))(1.0))  # A gt and a jit.
+    opened = graph.expanded(open_jit)  # The jit has become a select_n.
 """
 
 import dataclasses

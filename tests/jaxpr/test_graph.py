@@ -5,7 +5,6 @@ import weakref
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax import lax
 
@@ -14,7 +13,7 @@ from jaxops.jaxpr.dataflow import dataflow_of
 from jaxops.jaxpr.graph import graph_of, open_jit
 from tests.helpers import assert_close
 
-X, SCALES = jnp.array([1.0, -2.0]), np.float32([2, 3])
+X, SCALES = jnp.array([1.0, -2.0]), jnp.array([2.0, 3.0])
 scaled = jax.jit(lambda x: jnp.where(x > 0, x * SCALES, 0.5))
 
 
@@ -60,7 +59,7 @@ VARIANTS = {
     "operation": lambda x: scaled(x) + lax.cumsum(x) * 0.0,
     "wiring": lambda x: lax.cumsum(scaled(x)) * 0.0 - x,
     "body": lambda x: (
-        jax.jit(lambda x: jnp.where(x > 0, x * -SCALES, 0.5))(x) - lax.cumsum(x) * 0.0
+        jax.jit(lambda x: jnp.where(x > 0, x * SCALES, 0.25))(x) - lax.cumsum(x) * 0.0
     ),
 }
 
@@ -72,10 +71,15 @@ def test_a_trace_is_identical_only_to_another_of_the_same_function(name):
 
 
 def test_a_constant_that_was_deleted_equals_no_other():
-    arrays = [jnp.ones(2), jnp.ones(2)]
+    arrays = [jnp.ones(()), jnp.ones(())]
     first, second = (trace(lambda x, other=other: x + other) for other in arrays)
     assert are_identical(first, second)
     arrays[0].delete()
+    assert not are_identical(first, second)
+
+
+def test_an_array_is_identical_only_to_itself():
+    first, second = (trace(lambda x, other=other: x + other) for other in (X, jnp.copy(X)))
     assert not are_identical(first, second)
 
 

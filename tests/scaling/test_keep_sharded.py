@@ -1,5 +1,7 @@
 """With keep_sharded, a step on four devices equals one device, however its ids fall."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from jaxops import PAD, RowSparse
+from jaxops.engine.update import Job, update_table
+from jaxops.rows.batch import Batch
 from tests import reference
 from tests.helpers import assert_close, listed, normal, run, sweep, train_step
 
@@ -187,6 +191,15 @@ def test_an_optimizer_that_cannot_take_split_rows_gets_them_all_with_a_warning()
         table, *parts = jax.device_put((PARAMS["table"], ids, values), P("x"))
         with pytest.warns(UserWarning, match="cannot run on sharded rows"):
             assert_close(run(tx, table, [RowSparse(*parts, table.shape)])[0], expected)
+
+
+def test_any_other_error_of_a_rule_is_not_taken_for_one_of_sharding():
+    rule = mock.Mock(side_effect=KeyError("a bug"))
+    with jax.set_mesh(jax.make_mesh((4,), ("x",))):
+        table, ids = jax.device_put((PARAMS["table"], jnp.arange(ROWS)), P("x"))
+        with pytest.raises(KeyError, match="a bug"):
+            update_table(rule, Job(Batch(ids, table), (ROWS,), {"table": table}))
+    assert rule.call_count == 1
 
 
 def test_an_empty_batch_changes_nothing():

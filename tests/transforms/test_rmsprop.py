@@ -128,3 +128,10 @@ def test_catch_up_equals_the_dense_optimizer_over_200_steps(centered, wrap):
 def test_catch_up_refuses_momentum():
     with pytest.raises(ValueError, match="catch_up cannot be combined with momentum"):
         jaxops.rmsprop(0.1, momentum=0.9, catch_up=True)
+
+
+def test_a_last_step_of_another_length_than_its_table_is_refused():
+    tx = jaxops.rmsprop(0.1, catch_up=True)
+    state = tx.init(jnp.ones((5, 2)))._replace(last_step=jnp.zeros(3, jnp.int32))
+    with pytest.raises(ValueError, match=r"state.last_step has shape \(3,\), but state.ms has"):
+        tx.update(RowSparse([4], jnp.ones((1, 2)), (5, 2)), state)
