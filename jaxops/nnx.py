@@ -133,7 +133,7 @@ def _mask(tables: Tables, model: Any, params: nnx.State) -> nnx.State:
         if isinstance(spec, list | tuple):
             return nnx.Any(*map(predicate, spec))
         if isinstance(spec, type) and issubclass(spec, nnx.Module):
-            # By identity, since a shared variable has the path of only one of its modules.
+            # Match by identity, since a shared variable has the path of only one of its modules.
             modules = (x for x in nodes.values() if isinstance(x, spec))
             owned = {id(x) for module in modules for _, x in nnx.iter_graph(module)}
             return lambda _, variable: id(variable) in owned

@@ -167,7 +167,8 @@ def _dot(origins: Origins, chain: Chain, eqn: Eqn, at: int) -> Eqn | None:
         other.aval.shape[i] != 1 for i in spare
     ):
         return None
-    # A precision is only a least one. An algorithm prescribes how the operands are rounded.
+    # A `Precision` only sets a minimum, which a float32 sum meets. A `DotAlgorithm` prescribes how
+    # the operands are rounded, so that product is left to JAX.
     has_algorithm = not isinstance(eqn.params["precision"], tuple | None)
     if has_algorithm or not {other.aval.dtype, eqn.outvars[0].aval.dtype} <= FLOATS:
         return None

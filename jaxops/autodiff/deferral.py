@@ -94,7 +94,8 @@ def _kept(eqn: Eqn, recipe: Recipe, views: Sequence[View | None]) -> list[View |
     """The views whose rows are what the recipe reads. A frozen one may be made whole instead."""
 
     def fits(view: View, source: Source) -> bool:
-        # vmap repeats a table to select between the branches of a cond, which would list both.
+        # Under vmap, a cond repeats the table for each example and runs both branches. Deferring
+        # that would list the rows of the branch that is not taken.
         if source.move and eqn.primitive is p.broadcast_in_dim_p:
             return False
         return source.row_axes > 0 and math.prod(view.shape[: source.row_axes]) == view.num_rows

@@ -81,7 +81,7 @@ def _refusal(closed: Jaxpr, use: DenseUse, names: Sequence[str]) -> str:
 
 def _warn_of_stack(closed: Jaxpr, rewritten: Rewritten, table: View, name: str) -> None:
     row = table.row_shape
-    # Rows that are short beside their table are ordinary ones, even if only parts are read.
+    # A row that is a vector, and no longer than the table is tall, is hardly a table of its own.
     if not (len(row) > 1 or (row and row[0] > table.num_rows)):
         return
     size, whole = _gradient_size(rewritten, table), math.prod(table.shape)

@@ -106,7 +106,7 @@ def _reference(function: _Function) -> Callable[[Eqn], _Function]:
     return lambda eqn: functools.partial(function, **eqn.params)
 
 
-# By the primitive's name: the rule, and which of its operands is the table.
+# Each primitive's name maps to its rule, and to the position of the table among its operands.
 _RULES: dict[str, tuple[Callable[[Eqn], _Function | None], int]] = {
     "bcoo_dot_general": (_bcoo_product, 2),
     "bcsr_dot_general": (_bcsr_product, 3),

@@ -30,7 +30,7 @@ def live_variables(graph: Graph, live_outputs: Sequence[bool]) -> set[Var]:
 
 def live_operands(eqn: Eqn, live_outputs: Sequence[bool]) -> list[bool]:
     primitive, params = eqn.primitive, eqn.params
-    # What is written to a mutable reference can come back anywhere.
+    # A value written to a mutable reference may be read anywhere later, so it counts as live.
     if not all(map(holds_array, eqn.invars + eqn.outvars)):
         return [True] * len(eqn.invars)
     if not any(live_outputs) or stops_gradient(eqn):

@@ -97,7 +97,7 @@ class _Rewriter:
     def _graph(self, graph: Graph, views: Views, live_outputs: Sequence[bool]) -> Rewritten:
         live = liveness.live_variables(graph, live_outputs)
         known = dict(zip(graph.inputs, views, strict=True))
-        # These are the equations that no table reaches, which a view may take in as well.
+        # These are the equations that no table reaches. A view may defer some, such as a mask's.
         makers: dict[Var, Eqn] = {}
         parts: dict[Eqn, Rewritten] = {}
         for eqn in graph.eqns:

@@ -168,7 +168,8 @@ def _is_expressible(graph: Graph, eqn: Eqn, fits: Callable[[Var], bool], shape: 
         return len(eqn.invars) == 3
     if primitive is p.convert_element_type_p:
         return result.dtype != bool
-    # XLA turns some products with a mask into selects, for which 0 times NaN is 0, and others not.
+    # XLA turns some products with a mask into selects, for which 0 times NaN is 0. We cannot tell
+    # which, so all of them are left to XLA.
     return primitive is not p.mul_p or not any(_is_mask(graph, x) for x in eqn.invars)
 
 

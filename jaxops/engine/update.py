@@ -28,7 +28,8 @@ from jaxops.rows.write import write_rows
 from jaxops.sharding import mesh
 from jaxops.sharding.split import Split, shared_split
 
-# With fewer rows, broadcasting would change the operations that a rule is traced to.
+# A shorter batch is padded to this. JAX broadcasts an axis of size 1 without an operation, so a
+# rule would trace differently for one row than for many.
 _MIN_LENGTH = 2
 
 

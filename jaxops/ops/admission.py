@@ -254,8 +254,9 @@ def take(state: AccumulatorState, ready: Flag) -> tuple[PyTree, AccumulatorState
     results = list(map(reduce, flat.leaves, settings.shapes, settings.dtypes))
     grads, has_gradient = [grad for grad, _ in results], jnp.asarray(ready)
     if settings.skip_nonfinite:
-        # Finite gradients can overflow in the sum or the cast. Refusing the one that does it would
-        # leave the sum where the next does it too, so the whole window goes.
+        # Finite gradients can overflow in the sum or the cast. If only the last were refused, the
+        # sum would stay so large that every later one overflowed too. So the whole window is
+        # dropped.
         arrays = (x.values if isinstance(x, Batch) else x for x in grads)
         is_finite = _all(jnp.isfinite(x).all() for x in arrays)
         grads, has_gradient = [_or_empty(is_finite, x) for x in grads], has_gradient & is_finite

@@ -79,7 +79,7 @@ class Batch:
         if self.bags is not None:
             is_kept, is_finite = gather(is_kept, self.bags), gather(is_finite, self.bags)
         if self.weights is not None:
-            # Zero times NaN or infinity is not zero.
+            # Zero times NaN or infinity is NaN, so such a row is kept even if one factor is zero.
             is_kept = (is_kept & (self.weights != 0)) | ~(is_finite & jnp.isfinite(self.weights))
         if self.bags is not None:
             is_kept &= is_row(self.bags, self.values.shape[0])

@@ -46,7 +46,8 @@ def gather(table: Table, ids: Ids, row_axes: int = 1) -> Rows:
     if ids.shape == (1,):
         return gather(table, _with_spare(ids, PAD), row_axes)[:1]
     if table.dtype == jnp.bfloat16:
-        # JAX 0.10 on CPU gathers from a float32 conversion, which it would hoist out of a loop.
+        # On a CPU, JAX 0.10 gathers from a float32 conversion of the table. In a loop it would
+        # hoist that out, and so convert every row, unless the table is tied to the loop's ids.
         table, ids = lax.optimization_barrier((table, ids))
     return table.at[unravel(ids, table.shape[:row_axes])].get(
         mode="clip", wrap_negative_indices=False, out_sharding=mesh.rows_sharding(table, row_axes)
@@ -65,8 +66,8 @@ def scatter(
     if ids.shape == (1,):
         ids, rows = _with_spare(ids, PAD), _with_spare(rows, 0)
     if are_distinct := are_distinct or method == "set":
-        # Without this promise, XLA's deterministic mode scatters one row at a time. It has to hold
-        # for the ids that are dropped too.
+        # Unless promised `unique_indices`, XLA's deterministic mode scatters one row at a time. The
+        # promise covers the ids that are dropped too, so each gets a negative number of its own.
         dropped = -1 - jnp.arange(ids.shape[0], dtype=jnp.int32)
         ids = jnp.where(is_row(ids, count_rows(table.shape, row_axes)), ids, dropped)
     if sharding := mesh.rows_sharding(table, row_axes):

@@ -55,7 +55,8 @@ def _pool(
         rows = rows * per_row(jnp.where(is_real, weights, 0), rows).astype(rows.dtype)
     if num_bags is None:
         if ids.shape[-1] == 1:
-            # The kernel sums from 0, which turns -0 into 0. XLA would drop a sum of one term.
+            # The kernel sums from 0, which turns -0 into 0. XLA would skip a sum of one term, so we
+            # add a 0 that it cannot see through.
             rows = rows + lax.optimization_barrier(jnp.zeros((), rows.dtype))
         return [rows.sum(ids.ndim - 1)]
     return [jax.ops.segment_sum(mesh.retype(rows), mesh.retype(bags), num_bags)]

@@ -274,7 +274,8 @@ def from_padded(batch: Batch, shape: PartialShape) -> RowSparse:
 def _hinted(rows: RowSparse, batch: Batch) -> RowSparse:
     # Concrete arrays can be donated, and a hint would hold memory beside them.
     if isinstance(rows.values, jax.core.Tracer):
-        if rows.shape[0] is None:  # It may yet be added to a table that lacks some of its rows.
+        if rows.shape[0] is None:
+            # It may yet be added to a table that lacks some of its rows, which a merge must drop.
             batch = batch.replace(is_merged=False)
         rows._hint = _HINTS[id(rows.values)] = _Hint(*rows.tree_flatten(), batch)
     return rows

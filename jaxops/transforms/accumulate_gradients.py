@@ -147,8 +147,8 @@ def accumulate_gradients(
             params, tables, capacity, row_axes, reduction, 0, skip_nonfinite, keeps_order=False
         )
         if type(params).__name__ == "_ParamsPlaceholder":
-            # optax.tree_map_params is asking which parts of the state mirror the params. A leaf
-            # marks a part that does not, and held rows do not.
+            # optax.tree_map_params calls init with this, to find the parts of the state that mirror
+            # the params. Held rows and settings do not, and an opaque leaf tells it so.
             accumulator = accumulator._replace(
                 settings=_OPAQUE, sums=params if tables is None else _OPAQUE
             )

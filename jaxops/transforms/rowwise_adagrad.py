@@ -9,14 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxops import _boxes, _checks, _dtypes
 from jaxops._tree import FlatTree, is_absent
-from jaxops._types import (
-    Leaf,
-    Params,
-    PyTree,
-    Rows,
-    ScalarOrSchedule,
-    Shape,
-)
+from jaxops._types import Leaf, Params, PyTree, Rows, ScalarOrSchedule, Shape
 from jaxops.engine.update import Change
 from jaxops.ops.hyperparameters import Hyperparameters
 from jaxops.rows.indexing import per_row

@@ -157,5 +157,5 @@ def _identity(eqn: Eqn, x: jax.Array, is_real: jax.Array) -> jax.Array:
         fill = jnp.iinfo(x.dtype).max if fill > 0 else jnp.iinfo(x.dtype).min
     elif x.dtype.itemsize == 1:  # Most 8-bit floats have no infinity.
         fill = float(jnp.finfo(x.dtype).max if fill > 0 else jnp.finfo(x.dtype).min)
-    # In a step with no real row, this would be the result, and would put infinity into the state.
+    # In a step with no real row, the extreme value would be the result, and get into the state.
     return jnp.where(is_real.any(), jnp.asarray(fill, x.dtype), jnp.zeros((), x.dtype))
