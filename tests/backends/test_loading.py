@@ -36,6 +36,13 @@ from unittest import mock
 with mock.patch("jaxlib.xla_client._xla", None):
     import jaxops
 """
+# An editable install has an import hook, which would find the original and not the copy.
+FROM_THE_WORKING_DIRECTORY = """
+import importlib.machinery, os, sys
+sys.meta_path.insert(0, importlib.machinery.PathFinder)
+import jaxops
+assert os.path.samefile(jaxops.__file__, "jaxops/__init__.py")
+"""
 SAVE = """
 import jaxops, pathlib, pickle
 from jax.experimental.serialize_executable import serialize
@@ -95,14 +102,16 @@ def test_a_library_built_from_other_sources_is_not_loaded(edited, tmp_path):
     if edited:
         with (tmp_path / "csrc" / edited).open("a") as file:
             file.write("int changed;\n")
-    assert run(folder=tmp_path) == (("False", 1) if edited else ("True", 0))
+    assert run(FROM_THE_WORKING_DIRECTORY, folder=tmp_path) == (
+        ("False", 1) if edited else ("True", 0)
+    )
 
 
 @needs_kernels
 @pytest.mark.sweep
 def test_a_copy_of_the_package_alone_does_not_borrow_the_installed_library(tmp_path):
     shutil.copytree(ROOT / "jaxops", tmp_path / "jaxops")
-    assert run(folder=tmp_path) == ("False", 1)
+    assert run(FROM_THE_WORKING_DIRECTORY, folder=tmp_path) == ("False", 1)
 
 
 @needs_kernels
