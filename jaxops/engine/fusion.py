@@ -207,6 +207,6 @@ class _Writer:
         self.numbers[result] = number
 
     def stored(self, var: Var) -> int:
-        """The var as the result of an instruction, which is all that a program can store."""
+        """The variable as the result of an instruction, which is all that a program can store."""
         number = self.numbers[var]
         return self.emit(Op.COPY, number) if number < self.num_inputs else number

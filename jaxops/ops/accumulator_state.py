@@ -236,10 +236,8 @@ def sparse_conditional_accumulator(
     like = jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(dtype))
     row_axes = _checks.static_int("row_axes", row_axes, 1)
     shape = table_shape("shape", shape, row_axes)
-    flat, room = (
-        FlatTree("like", like),
-        _Room(_check_capacity(capacity), cast(Shape, shape[row_axes:])),
-    )
+    room = _Room(_check_capacity(capacity), cast(Shape, shape[row_axes:]))
+    flat = FlatTree("like", like)
     return _new(flat, [like], [shape], [room], reduction, max_staleness, skip_nonfinite)
 
 

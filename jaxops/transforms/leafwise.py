@@ -21,7 +21,8 @@ from jaxops.ops.hyperparameters import Hyperparameters
 from jaxops.sparse.hints import jit_keeping_hints
 from jaxops.sparse.row_sparse import Gradient, RowSparse, batch_of, from_batch
 
-Arrays = dict[str, jax.Array]
+LeafArrays = dict[str, jax.Array]
+"""One leaf's slots by name, and perhaps its param."""
 PARAM = "param"
 """The key of the param among a leaf's arrays, for a rule that reads it. The others are slots."""
 
@@ -37,7 +38,7 @@ class Settings(NamedTuple):
     """That of the gradient and the update. The rows of a sparse one come in float32 or wider."""
 
 
-RowRule = Callable[[Settings, Rows, Arrays], Change]
+RowRule = Callable[[Settings, Rows, LeafArrays], Change]
 
 
 def is_zero(setting: object) -> bool:
@@ -63,8 +64,8 @@ def update_leaves(
     learning_rate: ScalarOrSchedule,
     count: jax.Array,
     grads: Sequence[Gradient | None],
-    arrays: Sequence[Arrays],
-) -> tuple[jax.Array, list[Gradient | None], list[Arrays]]:
+    arrays: Sequence[LeafArrays],
+) -> tuple[jax.Array, list[Gradient | None], list[LeafArrays]]:
     """The new count, and each leaf's update and new slots. A leaf with no gradient is unchanged.
 
     `rule` must be a module's own function, since each new one is compiled anew.
@@ -80,14 +81,14 @@ def _update_leaves(
     rate: Leaf,
     count: jax.Array,
     grads: Sequence[Gradient | None],
-    arrays: Sequence[Arrays],
+    arrays: Sequence[LeafArrays],
     *,
     rule: RowRule,
-) -> tuple[jax.Array, list[Gradient | None], list[Arrays]]:
+) -> tuple[jax.Array, list[Gradient | None], list[LeafArrays]]:
     if rate is not None:
         hyper = hyper.adding("lr", rate, name="learning_rate(count)")
 
-    def update(grad: Gradient | None, old: Arrays) -> tuple[Gradient | None, Arrays]:
+    def update(grad: Gradient | None, old: LeafArrays) -> tuple[Gradient | None, LeafArrays]:
         if grad is None or is_absent(grad):
             return grad, old
         on_rows = functools.partial(rule, Settings(hyper, count, grad.dtype))

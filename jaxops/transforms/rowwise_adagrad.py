@@ -16,7 +16,7 @@ from jaxops.rows.indexing import per_row
 from jaxops.sharding import mesh
 from jaxops.sparse.row_sparse import Gradient, check_gradient, is_sparse
 from jaxops.transforms import leafwise
-from jaxops.transforms.leafwise import PARAM, Arrays
+from jaxops.transforms.leafwise import PARAM, LeafArrays
 from jaxops.transforms.widened import stored
 from jaxops.transforms.wrapping import check_state
 
@@ -113,7 +113,7 @@ def _slot_shape(shape: Shape) -> Shape:
     return shape[:-1] if len(shape) > 1 else shape
 
 
-def _check_leaf(path: str, grad: Leaf, arrays: Arrays) -> Gradient:
+def _check_leaf(path: str, grad: Leaf, arrays: LeafArrays) -> Gradient:
     if is_absent(grad):
         return grad
     name, s = f"updates{path}", arrays["s"]
@@ -132,7 +132,7 @@ def _check_leaf(path: str, grad: Leaf, arrays: Arrays) -> Gradient:
     return check_gradient(name, grad, f"params{path}", shape)
 
 
-def _rule(settings: leafwise.Settings, grad: Rows, old: Arrays) -> Change:
+def _rule(settings: leafwise.Settings, grad: Rows, old: LeafArrays) -> Change:
     hyper, grad, real = settings.hyper, _dtypes.widen(grad), old["s"].dtype
     axes = range(old["s"].ndim, grad.ndim)
 
