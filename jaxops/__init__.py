@@ -30,6 +30,7 @@ from jaxops.sparse.collectives import psum
 from jaxops.sparse.norm import global_norm
 from jaxops.sparse.row_sparse import RowSparse, is_sparse
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState, accumulate_gradients
+from jaxops.transforms.exact import catch_up, exact
 from jaxops.transforms.lazy import lazy
 from jaxops.transforms.rmsprop import RMSPropState, rmsprop
 from jaxops.transforms.rowwise_adagrad import rowwise_adagrad
@@ -52,8 +53,10 @@ __all__ = [
     "accumulator_take_gradient",
     "apply_centered_rms_prop",
     "apply_rms_prop",
+    "catch_up",
     "conditional_accumulator",
     "embedding_bag",
+    "exact",
     "global_norm",
     "has_kernels",
     "is_sparse",

@@ -75,7 +75,7 @@ def differentiate(
     parts: dict[View, list[Batch]] = {view: [] for view in tables}
     for site, listed, values in zip(rewritten.sites, ids, row_grads, strict=True):
         parts[site.table].append(
-            _site_gradient(site, listed.replace(values=values), tables[site.table])
+            site_gradient(site, listed.replace(values=values), tables[site.table])
         )
     batches = [join(x) if x else _no_rows(view, tables[view]) for view, x in parts.items()]
     if options.skip_zeros:
@@ -94,7 +94,9 @@ def differentiate(
 
     for i, table, batch in zip(views, tables.values(), batches, strict=True):
         late_ids = batch.ids + late_zero(_compat.varying_axes(jax.typeof(batch.ids)))
-        grads[i] = from_batch(batch.replace(ids=late_ids), table.shape, table.dtype)
+        grads[i] = from_batch(
+            batch.replace(ids=late_ids, is_from_loss=True), table.shape, table.dtype
+        )
     return (loss, traced.rebuild_aux(aux)), flat.unflatten(grads)
 
 
@@ -118,7 +120,7 @@ def _sort_leaves(flat: FlatTree, options: Options) -> tuple[dict[int, View], lis
     return views, dense_at
 
 
-def _site_gradient(site: Site, batch: Batch, table: Table) -> Batch:
+def site_gradient(site: Site, batch: Batch, table: Table) -> Batch:
     for _ in site.lengths:
         batch = collapse(batch)
     # Inside shard_map, jax.grad sums over the axes along which the param is the same everywhere.

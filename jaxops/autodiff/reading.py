@@ -27,7 +27,8 @@ class Reader:
 
     def __init__(self, view: View, num_ids: int, axes: Axes, is_live: bool):
         self.view, self.axes = view, axes
-        self._routes = view.leaves(only_trained=True) if is_live and not view.is_frozen else []
+        has_sites = is_live and not view.is_frozen
+        self._routes = view.leaves(only_trained=True) if has_sites else []
         self.sites = [Site(table, num_ids, axes) for table, _ in self._routes]
 
     def read(
@@ -44,7 +45,7 @@ class Reader:
             for eqn in place.transfers:
                 with equations.context_of(eqn):
                     (table,) = equations.bind(eqn, [table])
-            ids = place.ids, jnp.where(place.is_listed, place.ids, PAD)
+            ids = place.ids, jnp.where(place.is_listed | leaf.lists_every_read, place.ids, PAD)
             place_ids = leaf.split.placed if leaf.split else mesh.retype
             if leaf.split:
                 ids = leaf.split.padded(ids[0], PAD), leaf.split.padded(ids[1], PAD)

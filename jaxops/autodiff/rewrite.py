@@ -71,7 +71,9 @@ class _Rewriter:
 
     def __call__(self, closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Rewritten:
         graph = graph_of(closed)
-        if pooled := with_bags(graph, views, self._plain_results, self._may_weigh):
+        # A bag lists only the rows that pass its masks, and a mask may itself come from rows.
+        may_pool = not _is_watched(views)
+        if may_pool and (pooled := with_bags(graph, views, self._plain_results, self._may_weigh)):
             # If this fails, the graph as it was traced shows better which line is to blame.
             with contextlib.suppress(DenseUse):
                 return self._graph(pooled, views, live_outputs)
@@ -87,7 +89,9 @@ class _Rewriter:
 
     def refuse(self, views: Views, live: Sequence[bool], operation: str) -> None:
         """Sees to it that no gradient reaches these views, which are about to be made whole."""
-        trained = [x for x, is_live in zip(views, live, strict=True) if x and is_live]
+        trained = [
+            x for x, is_live in zip(views, live, strict=True) if x and (is_live or x.is_watched)
+        ]
         trained = [x for x in trained if not x.is_frozen]
         if cuts := frozenset().union(*(x.cuts for x in trained)) - self.used_whole:
             self.found_whole |= cuts
@@ -105,7 +109,7 @@ class _Rewriter:
             if any(own_views := [known.get(var) for var in eqn.invars]):
                 self._callers.append(eqn)
                 try:
-                    flags = [var in live for var in eqn.outvars]
+                    flags = [var in live or _is_watched(own_views) for var in eqn.outvars]
                     part, operands = self._equation(eqn, own_views, flags, makers)
                 finally:
                     self._callers.pop()
@@ -140,6 +144,7 @@ class _Rewriter:
         if expanded := expand(eqn, views):
             return self(expanded, views, live), eqn.invars
         if views[0] and (rewritten := lookup(eqn, views[0], any(live))):
+            self.refuse(views[1:], [False] * len(views[1:]), _compat.name_of(eqn))
             return rewritten, eqn.invars
         capture = Capture(custom_jvp.recipe_for, makers)
         results = defer(eqn, views, capture, self._callers[:-1])
@@ -208,6 +213,10 @@ class _Rewriter:
 
         views = [None if i in readers else view for i, view in enumerate(results)]
         return Rewritten(run, views, [site for reader in readers.values() for site in reader.sites])
+
+
+def _is_watched(views: Views) -> bool:
+    return any(view.is_watched for view in views if view)
 
 
 def _as_it_is(eqn: Eqn) -> Rewritten:

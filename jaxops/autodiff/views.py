@@ -78,6 +78,8 @@ class View:
     output: int = 0
     split: Split | None = None
     """For a table, how the rows that are read of it are to stay split over devices."""
+    lists_every_read: bool = False
+    """For a table, whether every use of it counts as live, and every row that is read is listed."""
 
     @property
     def num_rows(self) -> int:
@@ -92,8 +94,15 @@ class View:
         return 1 + max((x.depth for x in self.operands), default=0)
 
     @functools.cached_property
+    def is_watched(self) -> bool:
+        """Whether it draws on a table that lists every read."""
+        return self.lists_every_read or any(x.is_watched for x in self.operands)
+
+    @functools.cached_property
     def trained(self) -> dict[int, "View"]:
         """The operands, by position, through which a gradient reaches a table."""
+        if self.is_watched:
+            return {i: x for i, x in enumerate(self.operands) if x.is_watched}
         if not self.recipe or not has_tangent(self.eqns[-1].outvars[self.output].aval):
             return {}
         outputs = [i == self.output for i in range(len(self.eqns[-1].outvars))]

@@ -199,16 +199,17 @@ def _plan(traced: _Traced, seen: PyTree, change: PyTree) -> _Plan:
 def _write(
     job: Job, merged: Batch, plan: _Plan, values: dict[Var, jax.Array]
 ) -> tuple[Ids, dict[str, Table], Rows | None]:
-    ids = after(merged.ids, [values[x] for x in jax.tree.leaves(plan.seen.rows) if x in values])
+    reads = [values[x] for x in jax.tree.leaves(plan.seen.rows) if x in values]
+    ids = after(merged.ids, reads)
     tables, update = {}, None
     if fusion := plan.fusion:
-        # The kernel can merge the ids itself. So unless XLA's part of the rule reads the merged
-        # rows, the kernel gets the raw gradient, and XLA deletes the earlier merge.
-        is_needed = any(var in values for var in jax.tree.leaves(plan.seen))
+        # The kernel can merge the ids itself. So unless XLA's part of the rule reads the sums, the
+        # kernel gets the raw gradient, and XLA deletes the earlier merge.
+        grad = merged if plan.seen.grad in values else job.grad
         row = job.with_rank(merged.values).shape[1:]
         ids, stored, update = run_on_rows(
             fusion.program,
-            merged.replace(ids=ids) if is_needed else job.grad,
+            grad.replace(ids=ids if grad is merged else after(grad.ids, reads)),
             [job.tables[name] for name in fusion.tables],
             [job.without_rank(x) if x.shape[1:] == row else x for x in _operands(fusion, values)],
             job.num_rows,

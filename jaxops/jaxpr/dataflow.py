@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.extend.core import primitives as p
@@ -18,7 +19,7 @@ from jaxops import _checks, _compat
 from jaxops._types import Eqn, Jaxpr, Var
 from jaxops.jaxpr.graph import Graph, graph_of
 from jaxops.jaxpr.primitives import Trait, has, is_copy
-from jaxops.jaxpr.variables import is_of, is_scalar
+from jaxops.jaxpr.variables import is_of, is_scalar, shape_of
 
 Number = float | None
 """What every entry of an array is, with 0 and 1 for bools; None if that is not known."""
@@ -28,6 +29,8 @@ class Dataflow(NamedTuple):
     graph: Graph
     numbers: dict[Var, Number]
     """For each variable but the inputs."""
+    callers: dict[Eqn, tuple[Eqn, ...]]
+    """For each equation, the calls that it was in, outermost first."""
 
     @property
     def given(self) -> list[Var]:
@@ -43,7 +46,10 @@ _ARITHMETIC: dict[Primitive, Callable[..., float]] = {
     p.neg_p: operator.neg,
     p.max_p: max,
     p.min_p: min,
+    p.abs_p: abs,
     p.sign_p: np.sign,
+    p.clamp_p: lambda low, x, high: min(max(x, low), high),
+    p.is_finite_p: np.isfinite,
     p.eq_p: operator.eq,
     p.ne_p: operator.ne,
     p.lt_p: operator.lt,
@@ -61,11 +67,24 @@ def chosen(select: Eqn, which: float) -> int:
 
 def fold(eqn: Eqn, operands: Sequence[Number]) -> Number:
     """The number of the equation's result, given those of its operands."""
-    if len(eqn.outvars) != 1:
+    if len(eqn.outvars) != 1 or not is_of(eqn.outvars[0], np.bool_, np.integer, jnp.floating):
         return None
+    if (number := _fold(eqn, operands)) is None:
+        return None
+    with np.errstate(all="ignore"):
+        return float(np.float64(number).astype(eqn.outvars[0].aval.dtype))
+
+
+def _fold(eqn: Eqn, operands: Sequence[Number]) -> Number:
     primitive, is_bool = eqn.primitive, is_of(eqn.outvars[0], np.bool_)
-    if is_copy(eqn):
-        return operands[0] != 0 if is_bool and operands[0] is not None else operands[0]
+    if is_copy(eqn) or (has(eqn, Trait.PICKS) and 0 not in shape_of(eqn.invars[0])):
+        return operands[0]
+    if has(eqn, Trait.KEEPS_ZERO) and all(x == 0 for x in operands):
+        return 0
+    if primitive is p.integer_pow_p and operands[0] == 0 and eqn.params["y"] > 0:
+        return 0
+    if primitive is p.pow_p and operands[0] == 0 and (operands[1] or 0) > 0:
+        return 0
     if primitive is p.select_n_p:
         return None if operands[0] is None else operands[chosen(eqn, operands[0])]
     if primitive in (p.mul_p, p.and_p) and 0 in operands:
@@ -81,7 +100,7 @@ def fold(eqn: Eqn, operands: Sequence[Number]) -> Number:
 def dataflow_of(closed: Jaxpr) -> Dataflow:
     opener = _Opener()
     graph = graph_of(closed).expanded(opener)
-    return Dataflow(graph, {var: graph.number(var) for var in graph.constants} | opener.numbers)
+    return Dataflow(graph, {var: graph.number(var) for var in graph.constants} | opener.numbers, opener.callers)
 
 
 class _Opener:
@@ -89,6 +108,8 @@ class _Opener:
 
     def __init__(self) -> None:
         self.numbers: dict[Var, Number] = {}
+        self.callers: dict[Eqn, tuple[Eqn, ...]] = {}
+        self._open: list[Eqn] = []
         self._scalars: dict[Hashable, Eqn] = {}
 
     def __call__(self, graph: Graph, eqn: Eqn) -> Sequence[Var] | None:
@@ -97,7 +118,11 @@ class _Opener:
         if has(eqn, Trait.CALL | Trait.CUSTOM_CALL):
             body = graph_of(_compat.bodies(eqn)[0])
             if (len(body.inputs), len(body.outputs)) == (len(eqn.invars), len(eqn.outvars)):
-                return graph.inline(body, eqn.invars, self)
+                self._open.append(eqn)
+                results = graph.inline(body, eqn.invars, self)
+                self._open.pop()
+                return results
+        self.callers[eqn] = tuple(self._open)
         number = fold(eqn, [self.numbers.get(var, graph.number(var)) for var in eqn.invars])
         self.numbers.update(dict.fromkeys(eqn.outvars, number))
         first = self._first_of_its_kind(graph, eqn)

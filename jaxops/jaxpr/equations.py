@@ -31,13 +31,18 @@ def bind(eqn: Eqn, args: Sequence[jax.Array], **changes: object) -> list[jax.Arr
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
-def user_line(nested: Sequence[Eqn]) -> str:
-    """The innermost line of the user's code that led to the last of these nested equations."""
+def user_line(nested: Sequence[Eqn], *, or_in: str = "") -> str:
+    """The innermost line of the user's code that led to the last of these nested equations.
+
+    So does a line of a transformation's `update` in the library `or_in`, which is then named.
+    """
     standard_library = pathlib.Path(contextlib.__file__).parent
     for eqn in reversed(nested):
         traceback = eqn.source_info.traceback
         for frame in traceback.frames if traceback else ():
             path = pathlib.Path(frame.file_name)
+            if _top_package(path) == or_in and frame.function_name.endswith((".update", ".update_fn")):
+                return f"{path.name}:{frame.line_num}, in {frame.function_name.split('.')[0]}"
             if path.parent != standard_library and _top_package(path) not in _LIBRARIES:
                 return f"{path.name}:{frame.line_num}"
     return "an unknown line"

@@ -14,7 +14,7 @@ A pattern often spans calls, as `jnp.where` and `jnp.take` are jitted functions 
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, TypeAlias, cast
 
 import jax
@@ -58,6 +58,16 @@ class Graph:
         if value is None or not is_scalar(var) or _checks.is_traced(value):
             return None
         return float(value) if is_of(var, jnp.bool_, jnp.integer, jnp.floating) else None
+
+    def ancestors(self, wanted: Iterable[Var], known: Container[Var] = ()) -> list[Eqn]:
+        """The equations that lead to these variables from the `known` ones, in their order."""
+        found, pending = set[Eqn](), list(wanted)
+        while pending:
+            eqn = None if (var := pending.pop()) in known else self.makers.get(var)
+            if eqn and eqn not in found:
+                found.add(eqn)
+                pending += eqn.invars
+        return sorted(found, key=self.positions.__getitem__)
 
     def expanded(self, rule: Expansion) -> "Graph":
         """A copy with the same inputs, in which `rule` has replaced some equations."""

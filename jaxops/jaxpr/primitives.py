@@ -49,6 +49,10 @@ class Trait(enum.Flag):
     """Leaves each value of its first operand in place. Its derivative is the identity or zero."""
     FLAT = enum.auto()
     """Its derivative is zero, at least for some dtypes and versions of JAX."""
+    KEEPS_ZERO = enum.auto()
+    """Gives zeros if all its operands are zeros."""
+    PICKS = enum.auto()
+    """Each value of its result is one of the values of its first operand."""
     APERIODIC = enum.auto()
     """Makes nothing of a growing count that comes round again and again, as `rem` and `sin` do."""
 
@@ -96,6 +100,12 @@ _NAMES = {
         custom_vmap_call remat_opt
     """,
     Trait.WRAPS_BODY: "custom_lin linear_solve scan shard_map while",
+    Trait.KEEPS_ZERO: """
+        abs asin asinh atan atanh cbrt ceil conj erf expm1 floor imag log1p neg real
+        reduce_precision round sign sin sinh sqrt square tan tanh
+        concatenate cumsum reduce_sum sort split stack unstack
+    """,
+    Trait.PICKS: "reduce_and reduce_max reduce_min reduce_or rev slice transpose",
     Trait.APERIODIC: """
         add clamp eq exp ge gt integer_pow is_finite le log lt max min mul ne neg pow rsqrt select_n
         sqrt square sub

@@ -1,15 +1,12 @@
 """The accumulator record, and the functions that make one.
 
-Its settings must be static under `jit`, and must not end up in a checkpoint as leaves. They are
-held in the type of an empty named tuple, `Static`. Pickles name this module and `_static`, so
-neither can move.
+Pickles name this module, its classes and `_static`, so none of them can move.
 """
 
 import dataclasses
 import enum
-import functools
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops import _checks, _dtypes
+from jaxops._static import Static, static
 from jaxops._tree import (
     FlatTree,
     check_row_axes,
@@ -73,34 +71,11 @@ class Settings:
     skip_nonfinite: bool
 
 
-class _NoFields(NamedTuple):
-    pass
-
-
-class Static(_NoFields):
-    """Settings held in the type of an empty named tuple.
-
-    JAX then treats them as structure, and orbax and flax, which both know named tuples, save
-    nothing for them and take them from the target when restoring.
-    """
-
-    value: ClassVar[Settings]
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _static, (self.value,)
-
-    def __repr__(self) -> str:
-        return repr(self.value)
-
-
-@functools.cache
-def _static(settings: Settings) -> Static:
-    name = f"Static[{settings}]"  # JAX quotes it when two structures differ.
-    return type(name, (Static,), {"value": settings})()
+_static = static  # The name in pickles of the first two releases.
 
 
 def without_staleness(settings: Static) -> Static:
-    return _static(dataclasses.replace(settings.value, max_staleness=None))
+    return static(dataclasses.replace(settings.value, max_staleness=None))
 
 
 class AccumulatorState(NamedTuple):
@@ -293,7 +268,7 @@ def _new(
         status=zero(),
         refused=Refusals._make(zero() for _ in Refusals._fields),
         sums=flat.unflatten(map(no_sum, leaves, rooms)),
-        settings=_static(settings),
+        settings=static(settings),
     )
 
 

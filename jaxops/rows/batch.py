@@ -39,6 +39,8 @@ class Batch:
     is_merged: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether the ids are distinct rows of the table, and then `PAD`. In a batch that is split over
     devices, `PAD` may be anywhere."""
+    is_from_loss: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether `sparse_grad` made it, and so read these rows of the table."""
 
     @property
     def dtype(self) -> np.dtype:
@@ -85,6 +87,20 @@ class Batch:
             is_kept &= is_row(self.bags, self.values.shape[0])
         return self.replace(ids=jnp.where(is_kept, self.ids, PAD), is_merged=False)
 
+    def with_zero_rows(self, ids: Ids) -> "Batch":
+        """The same sum, which also lists these ids. Unless it is split, no row is copied."""
+        if split := split_of(self.ids):
+            zeros = jnp.zeros((len(ids), *self.values.shape[1:]), self.dtype)
+            return join([self, Batch(mesh.retype(ids), zeros).spread(split)])
+        batch, widths = jax.tree.map(mesh.replicate, self), (0, len(ids))
+        bags = lax.iota(jnp.int32, self.ids.shape[0]) if batch.bags is None else batch.bags
+        return Batch(
+            jnp.concatenate([batch.ids, ids]),
+            batch.values,
+            jnp.pad(bags, widths, constant_values=PAD),
+            None if batch.weights is None else jnp.pad(batch.weights, widths),
+        )
+
     def spread(self, split: Split) -> "Batch":
         """The same sum, with a row for each id, and a part on each device."""
         rows = self.values if self.is_plain else jax.tree.map(mesh.replicate, self).rows()
@@ -93,6 +109,11 @@ class Batch:
     def operands(self) -> tuple[jax.Array, ...]:
         """The four arrays that a kernel takes for a batch, in the order of csrc/batch.h."""
         return self.ids, as_operand(self.bags), as_operand(self.weights), self.values
+
+    @staticmethod
+    def of_ids(ids: Ids) -> "Batch":
+        """For an operation that is wanted only for what it does to the ids."""
+        return Batch(ids, jnp.zeros_like(ids, jnp.float32))
 
     @staticmethod
     def of(ids: Ids, bags: Ids, weights: jax.Array, values: Rows) -> "Batch":

@@ -108,6 +108,16 @@ def full_like(x: jax.Array | jax.ShapeDtypeStruct, fill: Scalar, dtype: DTypeLik
     return jnp.full_like(x, fill, dtype)
 
 
+def beside(x: jax.Array | jax.ShapeDtypeStruct, value: jax.Array) -> jax.Array:
+    """A whole copy of the small `value` on every device of the mesh that `x` is on."""
+    is_traced = isinstance(x, jax.core.Tracer)
+    sharding = table_sharding(cast(Table, x)) if is_traced else getattr(x, "sharding", None)
+    if not isinstance(sharding, NamedSharding):
+        return value
+    whole = sharding.update(spec=PartitionSpec())
+    return jax.sharding.reshard(value, whole) if is_traced else jax.device_put(value, whole)
+
+
 def full_per_row(
     x: jax.Array | jax.ShapeDtypeStruct, fill: Scalar, dtype: DTypeLike, rank: int = 1
 ) -> jax.Array:

@@ -22,12 +22,18 @@ from jaxops import _checks
 from jaxops._types import Leaf, Shape
 from jaxops.rows.indexing import PAD
 
-_WRAP = "RowSparse gradient: put stock optax transforms inside jaxops.lazy(...)"
+_WRAP = (
+    "RowSparse gradient: put stock optax transforms inside jaxops.lazy(...) or jaxops.exact(...)"
+)
 _ARITHMETIC = (
     "to scale, negate or cast it, map with is_leaf=jaxops.is_sparse; for its norm, use "
     "jaxops.global_norm"
 )
 REMEDY = f"{_WRAP}; {_ARITHMETIC}"
+FINAL = (
+    "an update from jaxops.exact, which also carries the steps that rows missed, and so must be "
+    "applied unchanged; put scaling, weight decay and apply_if_finite inside exact"
+)
 _SEAL = np.uint32(0x5EA1ED)
 
 
@@ -63,6 +69,8 @@ class Hinted(type):
     """
 
     def __repr__(cls) -> str:
+        if cls.__name__ == "FinalUpdate":
+            return f"<class RowSparse: {FINAL}>"
         labels = "so too partition or masked, if a function makes the labels"
         return f"<class {_WRAP}; {labels}; {_ARITHMETIC}>"
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxops._types import Leaf, PartialShape, PyTree
 from jaxops.rows.batch import Batch
-from jaxops.sparse.row_sparse import batch_of, from_batch, has_hint, is_sparse
+from jaxops.sparse.row_sparse import RowSparse, as_kind, batch_of, from_batch, has_hint, is_sparse
 
 
 @jax.tree_util.register_dataclass
@@ -24,6 +24,7 @@ class Packed:
     batch: Batch
     shape: PartialShape = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
+    kind: type[RowSparse] = dataclasses.field(metadata={"static": True})
 
 
 def is_packed(x: Leaf) -> bool:
@@ -32,14 +33,14 @@ def is_packed(x: Leaf) -> bool:
 
 def pack(tree: PyTree) -> PyTree:
     def packed(x: Leaf) -> Leaf:
-        return Packed(batch_of(x), x.shape, x.dtype) if has_hint(x) else x
+        return Packed(batch_of(x), x.shape, x.dtype, type(x)) if has_hint(x) else x
 
     return jax.tree.map(packed, tree, is_leaf=is_sparse)
 
 
 def unpack(tree: PyTree) -> PyTree:
     def restore(x: Leaf) -> Leaf:
-        return from_batch(x.batch, x.shape, x.dtype) if is_packed(x) else x
+        return as_kind(x.kind, from_batch(x.batch, x.shape, x.dtype)) if is_packed(x) else x
 
     return jax.tree.map(restore, tree, is_leaf=lambda x: is_packed(x) or is_sparse(x))
 

@@ -4,7 +4,7 @@ import dataclasses
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeGuard, overload
+from typing import Any, NoReturn, TypeAlias, TypeGuard, overload
 
 import jax
 import jax.numpy as jnp
@@ -135,9 +135,9 @@ class RowSparse(metaclass=guard.Hinted):
         if dtype == self.dtype:
             return self
         if dtype == _dtypes.wide(self.dtype) and self._hint:
-            return from_batch(self._hint.batch, self.shape, dtype)
+            return as_kind(type(self), from_batch(self._hint.batch, self.shape, dtype))
         rows = self if _dtypes.is_inexact(dtype) else self.coalesce()
-        return unchecked(rows.indices, rows.values.astype(dtype), self.shape)
+        return as_kind(type(self), unchecked(rows.indices, rows.values.astype(dtype), self.shape))
 
     def to_dense(self) -> jax.Array:
         """The dense array, which costs the whole table. Repeats are summed in float32 or wider."""
@@ -152,7 +152,7 @@ class RowSparse(metaclass=guard.Hinted):
         """
         num_rows = count_rows(self.shape, self.row_axes)
         merged = _coalesce(batch_of(unbatched("rows", self)), num_rows, self.dtype)
-        return from_padded(merged, self.shape)
+        return as_kind(type(self), from_padded(merged, self.shape))
 
     @overload
     def __add__(self, other: "RowSparse") -> "RowSparse": ...
@@ -166,7 +166,7 @@ class RowSparse(metaclass=guard.Hinted):
                 raise TypeError(f"cannot add rows of dtypes {self.dtype} and {other.dtype}")
             return concatenate([self, unbatched("rows", other)])
         table = _checks.as_array("table", other)
-        check_gradient("rows", self, "table", table.shape)
+        _check_shape("rows", self, "table", table.shape)
         _checks.on_device("table", table)
         if _dtypes.is_inexact(table.dtype):
             _checks.same_kind("rows", self.dtype, "table", table.dtype)
@@ -239,6 +239,26 @@ class RowSparse(metaclass=guard.Hinted):
         return rows
 
 
+@jax.tree_util.register_pytree_with_keys_class
+class FinalUpdate(RowSparse):
+    """An update from `exact`. It also carries steps that rows missed, so it may only be applied."""
+
+    __slots__ = ()
+
+    def _scaled(self, op: Callable[..., Rows], *by: Leaf) -> NoReturn:
+        raise ValueError(f"this is {guard.FINAL}")
+
+
+def as_kind(kind: type[RowSparse], rows: RowSparse) -> RowSparse:
+    """The same rows, and any hint, as a `RowSparse` or as a `FinalUpdate`."""
+    if type(rows) is kind:
+        return rows
+    leaves, shape = rows.tree_flatten()
+    result = kind.tree_unflatten(shape, leaves)
+    result._known_ids = rows._known_ids
+    return result
+
+
 Gradient: TypeAlias = jax.Array | RowSparse
 """One checked leaf of a gradient or an update."""
 
@@ -306,10 +326,18 @@ def check_gradient(
     name: str, grad: Leaf, owner: str, shape: PartialShape, like: DTypeLike | None = None
 ) -> Gradient:
     """A dense or row-sparse gradient, checked against the shape of `owner`."""
-    if not is_sparse(grad):
-        grad = _checks.as_array(name, grad, like)
-    elif shape and (own := grad.shape[grad.row_axes :]) != (row := shape[grad.row_axes :]):
-        raise ValueError(f"{name} has rows of shape {own}, but {owner} has {row}")
+    if isinstance(grad, FinalUpdate):
+        raise ValueError(f"{name} is {guard.FINAL}")
+    return _check_shape(
+        name, grad if is_sparse(grad) else _checks.as_array(name, grad, like), owner, shape
+    )
+
+
+def _check_shape(name: str, grad: Gradient, owner: str, shape: PartialShape) -> Gradient:
+    if is_sparse(grad) and shape:
+        own, row = grad.shape[grad.row_axes :], shape[grad.row_axes :]
+        if own != row:
+            raise ValueError(f"{name} has rows of shape {own}, but {owner} has {row}")
     _checks.same_shape(name, grad.shape, owner, shape)
     if is_sparse(grad):
         unbatched(name, grad)

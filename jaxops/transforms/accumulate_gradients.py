@@ -17,6 +17,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxops import _checks
+from jaxops._static import Static
 from jaxops._tree import check_row_axes
 from jaxops._types import (
     Aval,
@@ -33,7 +34,6 @@ from jaxops.backends.loops import run_if
 from jaxops.ops import admission
 from jaxops.ops.accumulator_state import (
     AccumulatorState,
-    Static,
     accumulator_for,
     check_reduction,
     without_staleness,
@@ -43,11 +43,24 @@ from jaxops.rows.indexing import PAD
 from jaxops.sharding import mesh
 from jaxops.sparse import held_rows
 from jaxops.sparse.hints import Packed, is_packed, pack, unpack
-from jaxops.sparse.row_sparse import Gradient, RowSparse, batch_of, from_batch, is_sparse, unchecked
+from jaxops.sparse.row_sparse import (
+    FinalUpdate,
+    Gradient,
+    RowSparse,
+    as_kind,
+    batch_of,
+    from_batch,
+    is_sparse,
+    unchecked,
+)
 from jaxops.transforms.stochastic_rounding import rounds_stochastically
-from jaxops.transforms.wrapping import check_state, check_transformation, jit_with_extra_args
-
-_OPAQUE: Leaf = object()
+from jaxops.transforms.wrapping import (
+    OPAQUE,
+    check_state,
+    check_transformation,
+    is_placeholder,
+    jit_with_extra_args,
+)
 
 
 class _Fields(NamedTuple):
@@ -102,7 +115,7 @@ def accumulate_gradients(
     - `flush`: whether to update now with whatever is held, as at the end of an epoch.
 
     Args:
-        inner: The optimizer. With `tables` it must take `RowSparse` leaves, as `rmsprop` and `lazy`
+        inner: The optimizer. With `tables` it must take `RowSparse` leaves, as `exact` and `lazy`
             do. It is given gradients in the params' dtypes.
         num_required: The number of gradients in an update, or a schedule over the global step.
         tables: As in `conditional_accumulator`.
@@ -146,11 +159,9 @@ def accumulate_gradients(
         accumulator = accumulator_for(
             params, tables, capacity, row_axes, reduction, 0, skip_nonfinite, keeps_order=False
         )
-        if type(params).__name__ == "_ParamsPlaceholder":
-            # optax.tree_map_params calls init with this, to find the parts of the state that mirror
-            # the params. Held rows and settings do not, and an opaque leaf tells it so.
+        if is_placeholder(params):
             accumulator = accumulator._replace(
-                settings=_OPAQUE, sums=params if tables is None else _OPAQUE
+                settings=OPAQUE, sums=params if tables is None else OPAQUE
             )
         return AccumulateGradientsState(accumulator, inner.init(params), jnp.zeros((), bool))
 
@@ -256,7 +267,7 @@ def _in_gradient_dtypes(
     updates: PyTree, submission: admission.Submission, accumulator: AccumulatorState
 ) -> PyTree:
     def cast(update: Gradient | None, dtype: np.dtype | None) -> Gradient | None:
-        if update is None or dtype is None:
+        if update is None or dtype is None or isinstance(update, FinalUpdate):
             return update
         if not is_sparse(update):
             return update.astype(dtype)
@@ -275,7 +286,7 @@ def _no_update(like: Aval | RowSparse | Packed) -> Gradient | Packed:
         return dataclasses.replace(like, batch=zeros.replace(ids=zeros.ids + PAD))
     if isinstance(like, RowSparse):
         ids = jnp.full(like.indices.shape, PAD, jnp.int32)
-        return unchecked(ids, _zeros(like.values), like.shape)
+        return as_kind(type(like), unchecked(ids, _zeros(like.values), like.shape))
     return _zeros(like)
 
 

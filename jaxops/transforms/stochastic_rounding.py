@@ -21,13 +21,19 @@ from jaxops.sharding.split import shared_split
 from jaxops.sparse.row_sparse import (
     Gradient,
     RowSparse,
+    as_kind,
     batch_of,
     check_gradient,
     from_batch,
     is_sparse,
 )
 from jaxops.transforms.widened import Widened
-from jaxops.transforms.wrapping import check_state, check_transformation, jit_with_extra_args
+from jaxops.transforms.wrapping import (
+    check_state,
+    check_transformation,
+    find_states,
+    jit_with_extra_args,
+)
 
 
 class StochasticRoundingState(NamedTuple):
@@ -45,7 +51,7 @@ def stochastic_rounding(
     is then changed so that `optax.apply_updates` lands on one of the two 16-bit neighbours of the
     exact result, with odds that make the mean exact. Other leaves pass through.
 
-    Put it outside `lazy`, `rmsprop` or `rowwise_adagrad`, with nothing after it that changes the
+    Put it outside `exact`, `lazy`, `rmsprop` or `rowwise_adagrad`, with nothing after it that changes the
     update. `update` needs the params. A result past the largest finite value is rounded to nearest.
     XLA flushes float32's subnormals to zero, so a bfloat16 value under 2^-119 may not move.
 
@@ -127,11 +133,7 @@ def stochastic_rounding(
 
 def rounds_stochastically(state: optax.OptState) -> bool:
     """Whether the optimizer that has this state is, or holds, a `stochastic_rounding`."""
-
-    def is_ours(x: Leaf) -> bool:
-        return isinstance(x, StochasticRoundingState)
-
-    return any(map(is_ours, jax.tree.leaves(state, is_ours)))
+    return bool(find_states(state, StochasticRoundingState))
 
 
 def _is_narrow(x: Leaf) -> bool:
@@ -154,4 +156,6 @@ def _round(param: jax.Array, update: Gradient, key: jax.Array) -> Gradient:
     batch, num_rows = batch_of(update), count_rows(param.shape, update.row_axes)
     merged = merge(batch, num_rows, shared_split(batch.ids, [param], update.row_axes))
     rounded = round_rows(param, merged.ids, merged.values.astype(jnp.float32), key)
-    return from_batch(merged.replace(values=rounded), param.shape, jnp.float32)
+    return as_kind(
+        type(update), from_batch(merged.replace(values=rounded), param.shape, jnp.float32)
+    )

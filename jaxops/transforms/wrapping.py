@@ -1,14 +1,23 @@
 """What the transformations that wrap another one have in common."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import optax
 
 from jaxops import _checks
+from jaxops._tree import FlatTree
 from jaxops._types import Leaf, PyTree, TreeDef
 from jaxops.sparse.hints import jit_keeping_hints
+
+OPAQUE: Leaf = object()
+"""Tells `optax.tree_map_params` that a part of a state does not mirror the params."""
+
+
+def is_placeholder(params: PyTree) -> bool:
+    """Whether `optax.tree_map_params` is calling `init`, to find what mirrors the params."""
+    return type(params).__name__ == "_ParamsPlaceholder"
 
 
 def check_transformation(
@@ -27,6 +36,13 @@ def check_state(state: object, expected: type[NamedTuple], maker: str) -> None:
             f"state is a {type(state).__name__}, but {maker} needs an {expected.__name__}; it was "
             "made by another optimizer, so call this one's init"
         )
+
+
+def find_states(state: optax.OptState, kinds: type | tuple[type, ...]) -> dict[str, Any]:
+    """The outermost records of these classes in an optimizer's state, by their paths."""
+    nodes = FlatTree("state", state, is_leaf=lambda x: isinstance(x, kinds))
+    items = zip(nodes.paths, nodes.leaves, strict=True)
+    return {path: node for path, node in items if isinstance(node, kinds)}
 
 
 class _ByIdentity:

@@ -61,7 +61,7 @@ def _rewrite(closed: Jaxpr, closed_longer: Jaxpr, tables: _Tables) -> _Function 
     graph, longer = graph_of(closed), graph_of(closed_longer)
     if graph is longer:
         return None
-    masked = {a: _rewrite_equation(a, b, tables) for a, b in paired_equations(graph, longer)}
+    masked = {a: masked_equation(a, b, tables) for a, b in paired_equations(graph, longer)}
     if not any(masked.values()):
         return None
 
@@ -72,7 +72,8 @@ def _rewrite(closed: Jaxpr, closed_longer: Jaxpr, tables: _Tables) -> _Function 
     return lambda args: graph.evaluate(args, apply)
 
 
-def _rewrite_equation(eqn: Eqn, longer: Eqn, tables: _Tables) -> _Function | None:
+def masked_equation(eqn: Eqn, longer: Eqn, tables: _Tables) -> _Function | None:
+    """The equation with masks, given its twin in the longer trace; None if it needs none."""
     primitive, name = eqn.primitive, _compat.name_of(eqn)
     if primitive is p.cond_p or has(eqn, Trait.CALL | Trait.CUSTOM_CALL | Trait.WRAPS_BODY):
         return _rewrite_bodies(eqn, longer, tables)

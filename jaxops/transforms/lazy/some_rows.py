@@ -29,42 +29,67 @@ class Arguments(NamedTuple):
     padded: PyTree
     types: Callable[[Mapping[int, Shape]], PyTree]
     """Their types, given the sizes of each table's row axes."""
+    tables: Mapping[int, Padded]
+    """Each is keyed by its factor, a number from 2 up by which the second trace lengthens it."""
+    id_shapes: Mapping[int, Shape]
+    """The sizes of each whole table's row axes."""
+
+    @property
+    def short(self) -> dict[int, Shape]:
+        return {
+            key: (self.tables[key].length, *[1] * len(x[1:])) for key, x in self.id_shapes.items()
+        }
+
+    @property
+    def long(self) -> dict[int, Shape]:
+        return {key: (key * shape[0], *shape[1:]) for key, shape in self.short.items()}
 
 
-def update_some_rows(
-    update: Callable[..., PyTree],
-    args: Arguments,
-    tables: Mapping[int, Padded],
-    id_shapes: Mapping[int, Shape],
-) -> PyTree:
-    """`update(*args.padded)`, as if the real rows were all that there is.
+class Traces(NamedTuple):
+    update: Callable[..., PyTree]
+    args: Arguments
+    closed: Jaxpr
+    longer: Jaxpr
+    whole: Jaxpr
+    result: PyTree
+    """The types of the first trace's results."""
 
-    Each table is keyed by its factor, a number from 2 up by which the second trace lengthens it.
+
+def trace_update(update: Callable[..., PyTree], args: Arguments) -> Traces:
+    # The whole table comes first, so that a fault of the optimizer's own is raised as it is.
+    whole = jax.make_jaxpr(update)(*args.types(args.id_shapes))
+    closed, result = _trace(update, args.padded)
+    return Traces(update, args, closed, _trace(update, args.types(args.long))[0], whole, result)
+
+
+def _trace(update: Callable[..., PyTree], args: PyTree) -> tuple[Jaxpr, PyTree]:
+    try:
+        return jax.make_jaxpr(update, return_shape=True)(*args)
+    except Exception as error:
+        raise MixesRows("fails with another number of rows") from error
+
+
+def update_some_rows(traces: Traces) -> PyTree:
+    """The update of the padded arguments, as if the real rows were all that there is.
 
     Raises:
-        MixesRows: If that would not be what `update` does to those rows of the whole tables.
+        MixesRows: If that would not be what the update does to those rows of the whole tables.
     """
-    short = {key: (tables[key].length, *[1] * len(x[1:])) for key, x in id_shapes.items()}
-    long = {key: (key * shape[0], *shape[1:]) for key, shape in short.items()}
-
-    def trace(args: PyTree) -> tuple[Jaxpr, PyTree]:
-        try:
-            return jax.make_jaxpr(update, return_shape=True)(*args)
-        except Exception as error:
-            raise MixesRows("fails with another number of rows") from error
-
-    whole = jax.make_jaxpr(update)(*args.types(id_shapes))
-    (closed, result), (longer, _) = trace(args.padded), trace(args.types(long))
-    step = ignoring_padding(closed, longer, tables)
-    check_stacks(lambda sizes: trace(args.types(sizes))[0], short)
-    for other, sizes in ((longer, long), (whole, id_shapes)):
-        lengths = {pair for key in short for pair in _size_pairs(short[key], sizes[key])}
+    update, args, closed, longer, whole, result = traces
+    step = ignoring_padding(closed, longer, args.tables)
+    check_stacks(lambda sizes: _trace(update, args.types(sizes))[0], args.short)
+    for other, sizes in ((longer, args.long), (whole, args.id_shapes)):
+        lengths = {pair for key, x in args.short.items() for pair in _size_pairs(x, sizes[key])}
         if not compute_alike(closed, other, lengths):
             raise MixesRows(
                 "uses the number of rows, as a mean over the table does, or a mask or label that "
                 "is chosen by size (compute that from the params, and pass it as a tree)"
             )
-    _check_state(closed, longer, args.padded, result)
+    old, new = _state_positions(traces)
+    for path, j in new.items():
+        had_rows = path in old and closed.in_avals[old[path]] != longer.in_avals[old[path]]
+        if closed.out_avals[j] != longer.out_avals[j] and not had_rows:
+            raise MixesRows(f"puts rows into state{path}, which had none")
     return jax.tree.unflatten(jax.tree.structure(result), step(jax.tree.leaves(args.padded)))
 
 
@@ -72,16 +97,23 @@ def _size_pairs(a: Shape, b: Shape) -> list[tuple[int, int]]:
     return [*zip(a, b, strict=True), (math.prod(a), math.prod(b))]
 
 
-def _check_state(closed: Jaxpr, longer: Jaxpr, args: PyTree, result: PyTree) -> None:
+def _state_positions(traces: Traces) -> tuple[dict[str, int], dict[str, int]]:
+    """By its path, where each leaf of the state is among the arguments, and among the results."""
+
     def positions(first: PyTree, state: PyTree) -> dict[str, int]:
         items = enumerate(jax.tree.leaves_with_path(state), len(jax.tree.leaves(first)))
         return {keystr(keys): i for i, (keys, _) in items}
 
-    old, new = positions(*args[:2]), positions(*result)
-    for path, j in new.items():
-        had_rows = path in old and closed.in_avals[old[path]] != longer.in_avals[old[path]]
-        if closed.out_avals[j] != longer.out_avals[j] and not had_rows:
-            raise MixesRows(f"puts rows into state{path}, which had none")
+    return positions(*traces.args.padded[:2]), positions(*traces.result)
+
+
+def check_history(traces: Traces) -> None:
+    """Looks for what goes wrong over several steps, when a row sits some of them out.
+
+    Raises:
+        MixesRows: If the optimizer resets its slots, or always draws the same random numbers.
+    """
+    closed, longer, (old, new) = traces.closed, traces.longer, _state_positions(traces)
     carried = {old[path]: j for path, j in new.items() if path in old}
     paths = {i: path for path, i in old.items()}
     slots = {i: j for i, j in carried.items() if closed.in_avals[i] != longer.in_avals[i]}
@@ -93,12 +125,14 @@ def _check_state(closed: Jaxpr, longer: Jaxpr, args: PyTree, result: PyTree) -> 
             "would miss (to accumulate gradients, use jaxops.accumulate_gradients around lazy)"
         )
 
-    num_grads, num_updates = (len(jax.tree.leaves(x[0])) for x in (args, result))
+    num_grads, num_updates = (
+        len(jax.tree.leaves(x[0])) for x in (traces.args.padded, traces.result)
+    )
     params = range(num_grads + len(old), len(closed.in_avals))
     if averages := find_averages(flow, slots, range(num_grads), params, range(num_updates)):
         warnings.warn(
             f"state{paths[averages[0]]} is an average of the weights, but lazy moves it only in "
-            "steps that list its row, so it will lag behind for rows that rest; compute the "
-            "average outside lazy, from the whole params, as optax.incremental_update does",
+            "steps that list its row, so it will lag behind for rows that rest; use "
+            "jaxops.exact in place of lazy, which keeps the average as dense optax does",
             stacklevel=1,
         )

@@ -1,0 +1,83 @@
+"""Finding the rows that a function reads, without running it.
+
+The function is rewritten as for a gradient, but with every lookup as a site, whether a gradient
+reaches it or not. Only the ids that the sites list are kept, so all that is computed is the work
+that leads up to a lookup.
+"""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jaxops import _checks
+from jaxops._types import Ids, PyTree, Table
+from jaxops.autodiff.differentiate import site_gradient
+from jaxops.autodiff.rewrite import rewrite
+from jaxops.autodiff.rewritten import DenseUse
+from jaxops.autodiff.views import View
+from jaxops.jaxpr.equations import user_line
+from jaxops.jaxpr.pruning import prune
+from jaxops.rows.batch import Batch, join
+from jaxops.sharding.split import split_of
+
+
+class Reads:
+    """How `fun(*tables)` reads each table. One whose entry in `row_axes` is 0 is not followed."""
+
+    def __init__(
+        self, fun: Callable[..., PyTree], tables: Sequence[Table], row_axes: Sequence[int]
+    ):
+        def using_results(*tables: Table) -> list[jax.Array]:
+            # A result that is a table, or work on a whole one, must show as a dense use.
+            results = [x for x in jax.tree.leaves(fun(*tables)) if _checks.is_traced(x)]
+            return [jnp.any(x) for x in results if not jnp.issubdtype(x.dtype, jax.dtypes.extended)]
+
+        closed = jax.make_jaxpr(using_results)(*tables)
+        self._views = [
+            View(x.shape, k, i, split=split_of(x, k), lists_every_read=True) if k else None
+            for i, (x, k) in enumerate(zip(tables, row_axes, strict=True))
+        ]
+        self.dense: dict[int, str] = {}
+        """For each table that is read whole, the operation that does so, and its line."""
+        while True:
+            try:
+                self._rewritten = rewrite(closed, self._views, [False] * len(closed.out_avals))
+                return
+            except DenseUse as use:
+                position = use.view.history()[0].table
+                assert position is not None
+                self.dense[position] = f"{use.operation} at {user_line(use.eqns)}"
+                self._views[position] = None
+
+    def ids(self, tables: Sequence[Table]) -> dict[int, Ids]:
+        """For each table that has a lookup, by its position, the ids that are read, with repeats.
+
+        Raises:
+            DependentIds: If an id comes from rows that are looked up.
+        """
+        run, is_used = prune(self._listed, *tables)
+        for position, view in enumerate(self._views):
+            if view and is_used[position]:
+                raise DependentIds(position)
+        return run()
+
+    def _listed(self, *tables: Table) -> dict[int, Ids]:
+        arrays = {view: x for view, x in zip(self._views, tables, strict=True) if view}
+        operands = [view or x for view, x in zip(self._views, tables, strict=True)]
+        sites = self._rewritten.sites
+        zeros = [site.zeros(arrays[site.table]) for site in sites]
+        _, listings = self._rewritten.run(dict(arrays), operands, zeros)
+        parts: dict[int, list[Batch]] = {}
+        for site, listed in zip(sites, listings, strict=True):
+            assert site.table.table is not None
+            batch = site_gradient(site, Batch.of_ids(listed.ids), arrays[site.table])
+            parts.setdefault(site.table.table, []).append(batch)
+        return {position: join(batches).ids for position, batches in parts.items()}
+
+
+class DependentIds(Exception):
+    """Which rows are read depends on the values in rows of the table at `position`."""
+
+    def __init__(self, position: int):
+        self.position = position

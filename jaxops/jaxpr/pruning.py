@@ -1,0 +1,48 @@
+"""Computing just what some results of a function need."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.interpreters import partial_eval
+
+from jaxops._types import Jaxpr, PyTree
+from jaxops.jaxpr.closures import trace_open
+from jaxops.jaxpr.variables import holds_array
+
+
+def prune(fun: Callable[..., PyTree], *args: jax.Array) -> tuple[Callable[[], PyTree], list[bool]]:
+    """`fun(*args)` with no dead code, prints or checks, and whether that still needs each argument."""
+    jaxpr, consts, treedef = trace_open(fun, *args)
+    pruned, is_used = partial_eval.dce_jaxpr(_silenced(jaxpr), True)
+    used = [x for x, keep in zip([*consts, *args], is_used, strict=True) if keep]
+
+    def run() -> PyTree:
+        return jax.tree.unflatten(treedef, jax.core.eval_jaxpr(pruned, (), *used))
+
+    return run, is_used[len(consts) :]
+
+
+def _silenced(jaxpr: Jaxpr) -> Jaxpr:
+    """Without the equations that take only arrays and give nothing, which can only report."""
+    dropped: set[object] = set()
+
+    def clean(x: Any) -> Any:
+        if type(x) is tuple:
+            return tuple(map(clean, x))
+        if not (hasattr(x, "eqns") and x.effects):
+            return x
+        if getattr(x, "jaxpr", x) is not x:
+            return x.replace(jaxpr=clean(x.jaxpr))
+        eqns = []
+        for eqn in x.eqns:
+            if not eqn.outvars and all(map(holds_array, eqn.invars)):
+                dropped.update(eqn.effects)
+            elif eqn.effects:
+                params = {key: clean(value) for key, value in eqn.params.items()}
+                eqns.append(eqn.replace(params=params, effects=eqn.effects - dropped))
+            else:
+                eqns.append(eqn)
+        return x.replace(eqns=eqns, effects=x.effects - dropped)
+
+    return clean(jaxpr)

@@ -1,0 +1,226 @@
+"""`catch_up`: bringing the rows of `exact`'s tables up to date."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxops import _boxes, _checks, _dtypes
+from jaxops._tree import FlatTree
+from jaxops._types import Ids, Params, PyTree, Rows, Table
+from jaxops.autodiff.loss import replace
+from jaxops.autodiff.rows_read import DependentIds, Reads
+from jaxops.engine.update import Change, Job, update_table
+from jaxops.rows.add import add_rows
+from jaxops.rows.batch import Batch
+from jaxops.rows.indexing import PAD
+from jaxops.rows.round import make_key, round_rows, round_whole
+from jaxops.transforms.exact import reminder, ring
+from jaxops.transforms.exact.links import check_links, locate
+from jaxops.transforms.exact.step import STAMPS
+from jaxops.transforms.exact_state import ExactState, Form, Ring
+
+
+def catch_up(
+    params: Params, opt_state: optax.OptState, fun: Callable[..., Any] | None = None, *args: Any
+) -> tuple[Params, optax.OptState]:
+    """Gives rows of `exact`'s tables the steps that they have missed.
+
+    Begin each training step with it, so that the gradient is taken where a dense run would take it.
+    Call it with no `fun` before you evaluate or export the params, save them without the state, edit
+    them or grow a table. Keep both of its results, or neither. Calling it more often than needed
+    changes the run only by rounding, which for a 16-bit table is stochastic.
+
+    Args:
+        params: Those that the optimizer is given.
+        opt_state: A state that holds one or more `exact`, inside any chains, partitions and
+            wrappers.
+        fun: Usually the loss. The rows that `fun(params, *args)` reads are brought up to date,
+            whether or not they get a gradient. It is traced, and only its ids are computed. With
+            None, all rows are, at the cost of a pass over each table.
+        *args: The other arguments of `fun`.
+
+    Returns:
+        `(params, opt_state)`.
+
+    Raises:
+        ValueError: If the state holds no `exact`, another link of its chain acts on the tables, or
+            an id depends on rows that `fun` looks up.
+        TypeError: If there are `args` but no `fun`.
+
+    Warns:
+        UserWarning: If `fun` reads a table densely, so that all of it has to be caught up.
+
+    Examples:
+        >>> tx = jaxops.exact(optax.add_decayed_weights(-0.5), tables=True)
+        >>> params = jnp.ones(1000)
+        >>> updates, state = tx.update(jaxops.RowSparse([7], [0.0], (1000,)), tx.init(params), params)
+        >>> params = optax.apply_updates(params, updates)
+        >>> params, state = jaxops.catch_up(params, state, lambda table, i: table[i], 500)
+        >>> print(params[500], params[501])
+        0.5 1.0
+    """
+    if not (callable(fun) or (fun is None and not args)):
+        raise TypeError(
+            f"fun must be callable, but is a {type(fun).__name__}; call catch_up(params, opt_state, "
+            "loss_fn, *args) for the rows that the loss reads, or catch_up(params, opt_state) for all"
+        )
+    nodes = FlatTree("opt_state", opt_state, is_leaf=lambda x: isinstance(x, ExactState))
+    states = {i: x for i, x in enumerate(nodes.leaves) if isinstance(x, ExactState)}
+    if not states:
+        raise ValueError(
+            "opt_state holds no state of jaxops.exact, so it has no rows to catch up; call "
+            "catch_up(params, opt_state), with an optimizer from jaxops.exact(inner, tables)"
+        )
+    check_links(opt_state)
+    flat = FlatTree("params", params)
+    tables = [table for i, state in states.items() for table in _tables(i, state, flat)]
+    tables = (
+        [_catch_up_whole(x) for x in tables]
+        if fun is None
+        else _catch_up_read(tables, flat, lambda p: fun(p, *args))
+    )
+    for table in tables:
+        flat.leaves[table.position] = _boxes.boxer(flat.leaves[table.position])(table.arrays[0])
+        nodes.leaves[table.node] = _written(nodes.leaves[table.node], table)
+    if fun is not None or any(_checks.is_traced(x.ring.stamps) for x in tables):
+        for state in states.values():
+            reminder.note_catch_up(state.forms)
+    return flat.unflatten(flat.leaves), nodes.unflatten(nodes.leaves)
+
+
+class _Table(NamedTuple):
+    """A table that changes while its rows are idle, and where its parts came from."""
+
+    position: int
+    node: int
+    index: int
+    form: Form
+    ring: Ring
+    arrays: list[Table]
+    count: jax.Array
+
+
+def _tables(node: int, state: ExactState, flat: FlatTree) -> list[_Table]:
+    slots, tables = jax.tree.leaves(state.inner_state), []
+    for index, position in enumerate(locate(state, flat)):
+        form, own = state.forms.value[index], state.rings[index]
+        name = f"params{flat.paths[position]}"
+        table = _checks.as_array(name, flat.leaves[position])
+        _checks.same_shape(
+            f"the rows of {name}", table.shape[: form.row_axes], "the state", own.stamps.shape
+        )
+        if any(form.terms):
+            arrays = [table, *(_boxes.unboxed(slots[i]) for i in form.slots)]
+            tables.append(_Table(position, node, index, form, own, arrays, state.count))
+    return tables
+
+
+def _written(state: ExactState, table: _Table) -> ExactState:
+    slots, treedef = jax.tree.flatten(state.inner_state)
+    new = [
+        _boxes.boxer(slots[i])(x) for i, x in zip(table.form.slots, table.arrays[1:], strict=True)
+    ]
+    return state._replace(
+        inner_state=treedef.unflatten(replace(slots, table.form.slots, new)),
+        rings=tuple(replace(state.rings, [table.index], [table.ring])),
+    )
+
+
+def _catch_up_read(
+    tables: list[_Table], flat: FlatTree, fun: Callable[[Params], PyTree]
+) -> list[_Table]:
+    positions = [table.position for table in tables]
+
+    def on_tables(*arrays: Table) -> PyTree:
+        boxed = [_boxes.boxer(flat.leaves[i])(x) for i, x in zip(positions, arrays, strict=True)]
+        return fun(flat.unflatten(replace(flat.leaves, positions, boxed)))
+
+    if not tables:
+        return []
+    reads = Reads(
+        on_tables, [jnp.asarray(x.arrays[0]) for x in tables], [x.form.row_axes for x in tables]
+    )
+    for i, use in reads.dense.items():
+        warnings.warn(
+            f"fun reads all of params{tables[i].form.path}, in {use}, so catch_up has to make a "
+            "pass over that table; look up only the rows that it needs, or call catch_up with no fun",
+            stacklevel=3,
+        )
+    tables = [_catch_up_whole(x) if i in reads.dense else x for i, x in enumerate(tables)]
+    try:
+        ids = reads.ids([jnp.asarray(x.arrays[0]) for x in tables])
+    except DependentIds as error:
+        raise ValueError(
+            f"the ids that fun looks up depend on rows of params{tables[error.position].form.path}, "
+            "which may be out of date, so catch_up cannot know them. Catch up the rows that choose "
+            "the ids first, with a function that reads just those; then compute the ids outside "
+            "the loss, and pass them to it"
+        ) from None
+    return [_with(x, _on_rows, ids[i]) if i in ids else x for i, x in enumerate(tables)]
+
+
+def _catch_up_whole(table: _Table) -> _Table:
+    return _with(table, _on_whole)
+
+
+def _with(table: _Table, method: Callable[..., PyTree], *args: jax.Array) -> _Table:
+    stamps, new = method(table.form, table.ring, table.arrays, table.count, table.position, *args)
+    arrays = replace(table.arrays, list(new), list(new.values()))
+    return table._replace(ring=table.ring._replace(stamps=stamps), arrays=arrays)
+
+
+_Caught = tuple[jax.Array, dict[int, Table]]
+"""The new stamps, and the arrays that have changed. Returning any other from a jit would copy it."""
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _on_rows(
+    form: Form, own: Ring, arrays: Sequence[Table], count: jax.Array, salt: jax.Array, ids: Ids
+) -> _Caught:
+    table, ids = arrays[0], ring.stale_rows(own, ids)
+    is_narrow = _dtypes.wide(table.dtype) != table.dtype
+
+    def rule(_: Rows, rows: dict[str, Rows]) -> Change:
+        new = ring.missed(own, form, rows[STAMPS], [rows[str(k)] for k in range(len(arrays))])
+        change = new.pop(0, None)
+        if change is not None and not is_narrow:
+            new[0], change = rows["0"] + change, None
+        stamps = jnp.full_like(rows[STAMPS], own.position)
+        return Change({str(k): x for k, x in new.items()} | {STAMPS: stamps}, change)
+
+    no_gradient = Batch(
+        ids,
+        jnp.zeros((1, *table.shape[form.row_axes :]), own.probes.dtype),
+        jnp.full_like(ids, PAD),
+        is_merged=True,
+    )
+    named = {str(k): x for k, x in enumerate(arrays)} | {STAMPS: own.stamps}
+    written, update = update_table(rule, Job(no_gradient, own.stamps.shape, named))
+    new = {k: written[str(k)] for k, terms in enumerate(form.terms) if terms}
+    if update is not None:
+        rounded = round_rows(table, update.ids, update.values, _key(count, salt))
+        new[0] = add_rows(table, update.replace(values=rounded))
+    return written[STAMPS], new
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _on_whole(
+    form: Form, own: Ring, arrays: Sequence[Table], count: jax.Array, salt: jax.Array
+) -> _Caught:
+    table, new = arrays[0], ring.missed(own, form, own.stamps, arrays)
+    if 0 in new:
+        is_narrow = _dtypes.wide(table.dtype) != table.dtype
+        change = round_whole(table, new[0], _key(count, salt)) if is_narrow else new[0]
+        new[0] = table.astype(change.dtype) + change
+    stamps = jnp.full_like(own.stamps, own.position)
+    return stamps, {k: x.astype(arrays[k].dtype) for k, x in new.items()}
+
+
+def _key(count: jax.Array, salt: jax.Array) -> jax.Array:
+    """It has one more part than the key of `stochastic_rounding`, and so other bits."""
+    return make_key(count, salt, 0)

@@ -1,0 +1,156 @@
+"""Reading an idle step from an optimizer's update, or finding why it has none that we can use.
+
+`idle_rows.py` says what each result of the update is for an idle row. Each must be a sum of the
+row's own arrays, a constant, and at most one quotient like Adam's, whose two arrays only decay.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import primitives as p
+
+from jaxops import _dtypes
+from jaxops._types import Shape, Var
+from jaxops.engine.update import Change, Job
+from jaxops.transforms.exact import algebra
+from jaxops.transforms.exact.algebra import Factor, Quotient, Sum
+from jaxops.transforms.exact.idle_rows import IdleRows, Nonlinear, RowType
+from jaxops.transforms.exact.quotient import AdamTerm
+from jaxops.transforms.exact_state import QUOTIENT
+from jaxops.transforms.lazy.row_axes import MixesRows
+from jaxops.transforms.lazy.row_step import RowStep
+from jaxops.transforms.lazy.some_rows import Traces
+from jaxops.transforms.leafwise import PARAM
+
+
+class IdleStep(NamedTuple):
+    """What one update does to a row of a table whose gradient is zero."""
+
+    factors: list[dict[int, Factor] | None]
+    """For each array, the factor of each term; None if it stays as it is. The param's terms make
+    its update, and a slot's make its new value."""
+    adam: AdamTerm | None
+
+    @property
+    def quotient(self) -> tuple[int, int] | None:
+        return self.adam and (self.adam.mu, self.adam.nu)
+
+    @property
+    def terms(self) -> tuple[tuple[int, ...], ...]:
+        """As in `Form`."""
+        reach = [set(x or ()) for x in self.factors]
+        for through, own in itertools.product(range(len(reach)), reach):
+            if through in own:
+                own |= reach[through]
+        # After no step at all, a slot is itself.
+        for k, factors in enumerate(self.factors[1:], 1):
+            reach[k] |= set() if factors is None else {k}
+        return tuple(tuple(sorted(x)) for x in reach)
+
+    def row_shape(self, rank: int) -> Shape:
+        """The shape that the factors broadcast to."""
+        return jnp.broadcast_shapes((1,) * rank, *map(jnp.shape, jax.tree.leaves(self)))
+
+
+def find_idle_steps(step: RowStep, traces: Traces) -> list[IdleStep]:
+    """One for each job.
+
+    Raises:
+        MixesRows: If idle rows do anything that cannot be made up for later.
+    """
+    tables = list(zip(step.tables.values(), step.jobs, strict=True))
+    rows = IdleRows(traces, {x.factor: _row_type(job, x.grad.dtype) for x, job in tables})
+    arguments = jax.tree.structure(traces.args.padded).unflatten(rows.graph.inputs)
+    grads, params = (step.grads.flatten("arguments", arguments[i]) for i in (0, 2))
+    slots = dict(zip(step.state.paths, jax.tree.leaves(arguments[1]), strict=True))
+    olds = [
+        {name: params[x.position] if name == PARAM else slots[name] for name in job.tables}
+        for x, job in tables
+    ]
+    inputs: dict[Var, Sum] = {var: {k: 1.0} for old in olds for k, var in enumerate(old.values())}
+    rows.follow(inputs | {grads[x.position]: {} for x, _ in tables})
+    changes, _ = step.changes(jax.tree.structure(traces.result).unflatten(rows.graph.outputs))
+    names = [f"the update of params{step.grads.paths[i]}" for i in step.tables]
+    return [_idle_step(rows, *x) for x in zip(olds, changes, names, strict=True)]
+
+
+def _row_type(job: Job, grad_dtype: jnp.dtype) -> RowType:
+    table = job.tables[PARAM]
+    is_narrow = min(table.dtype.itemsize, grad_dtype.itemsize) < 4
+    return RowType(len(job.id_shape), table.ndim, _dtypes.wide(table.dtype), is_narrow)
+
+
+def _idle_step(rows: IdleRows, old: dict[str, Var], change: Change, update_name: str) -> IdleStep:
+    names = [update_name, *(f"state{path}" for path in old if path != PARAM)]
+    olds = list(old.values())
+    news: list[Var] = jax.tree.leaves([change.update, *(change.rows[x] for x in old if x != PARAM)])
+    sums = [_linear(rows, var, name) for var, name in zip(news, names, strict=True)]
+    stays = [
+        not sums[0],
+        *(x is rows.forms[var] for x, var in zip(sums[1:], olds[1:], strict=True)),
+    ]
+    moving = {k: x for k, x in enumerate(sums) if not stays[k]}
+    used = {term for x in moving.values() for term in x if isinstance(term, int) and term >= 0}
+    quotients = {term for x in moving.values() for term in x if isinstance(term, Quotient)}
+    if len(quotients) > 1:
+        raise MixesRows(
+            f"divides more than one of an idle row's values by a root, in {update_name}, and only "
+            "one such quotient, like Adam's, can be followed"
+        )
+    adam = None
+    for mu, root in quotients:
+        used |= {mu, root.array}
+        rates = [_rate(rows, k, olds[k], news[k], names[k]) for k in (mu, root.array)]
+        adam = AdamTerm(mu, root.array, *rates, root.scale, root.inside, root.outside)
+    for k in sorted((used | moving.keys()) - {0}):
+        _check_slot(olds[k], olds[0], names[k])
+    factors = [
+        None if is_still else {t if isinstance(t, int) else QUOTIENT: f for t, f in x.items()}
+        for x, is_still in zip(sums, stays, strict=True)
+    ]
+    return IdleStep(factors, adam)
+
+
+def _linear(rows: IdleRows, var: Var, name: str) -> Sum:
+    form = rows.forms[var]
+    if isinstance(form, Nonlinear):
+        raise MixesRows(
+            f"takes an idle row's values through {rows.describe(form.cause)} on their way to {name}, "
+            "which is not linear"
+        )
+    for term in form:
+        if not (isinstance(term, int) or (isinstance(term, Quotient) and term.array >= 0)):
+            raise MixesRows(f"puts the sqrt of an idle row's slot into {name}, which is not linear")
+    return form
+
+
+def _rate(rows: IdleRows, k: int, old: Var, new: Var, name: str) -> Factor:
+    """The rate at which an array of a quotient decays, in a step that is not skipped."""
+    form = _linear(rows, new, name)
+    if k == 0 or not algebra.nonzero(form).keys() <= {k}:
+        raise MixesRows(
+            f"divides by a root in the way of Adam, but {'the param' if k == 0 else name} does "
+            "more than decay while its row is idle"
+        )
+    while (eqn := rows.graph.makers.get(new)) and eqn.primitive is p.select_n_p:
+        taken = [x for x in eqn.invars[1:] if rows.forms[x] is not rows.forms[old]]
+        if len(taken) != 1 or not isinstance(own := rows.forms[taken[0]], dict):
+            break
+        new, form = taken[0], own
+    return form.get(k, 0.0)
+
+
+def _check_slot(slot: Var, table: Var, name: str) -> None:
+    dtype, shape = slot.aval.dtype, slot.aval.shape
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise MixesRows(f"keeps {name} in {dtype}, and moves it while its row is idle")
+    if dtype.itemsize < 4:
+        raise MixesRows(
+            f"keeps {name} in {dtype}, which rounds every idle step (keep slots in float32: for a "
+            "16-bit table, jaxops.stochastic_rounding around exact sees to that)"
+        )
+    sizes = itertools.zip_longest(shape, table.aval.shape)
+    if not all(own in (None, size) or (own == 1 and size is not None) for own, size in sizes):
+        raise MixesRows(f"keeps {name} with rows of another shape than the table's")

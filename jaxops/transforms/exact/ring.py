@@ -1,0 +1,160 @@
+"""The ring, which holds what has become of an idle row since each of the last few steps.
+
+An entry of the ring is a set of *probes*: made-up rows that have been idle since the entry was
+begun. Probe `j` began with a 1 in array `j` and 0 in the others, so `probes[k, j]` is how much of a
+row's old array `j` is now in its array `k`. One more probe began with all zeros, and collects any
+constant. The last ones are those of `quotient.py`.
+
+The param's probes hold only its change. A decay of 1e-7 a step would be rounded with a bias in a
+number near 1, and is not in a number near 0.
+
+A row's stamp names the entry that takes it to the present. Each step reuses the oldest entry, so it
+also *sweeps* a share of the table, in such a way that every row is swept once in each turn.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops import _dtypes
+from jaxops._types import Ids, Rows, Shape, Table
+from jaxops.rows.batch import Batch
+from jaxops.rows.indexing import PAD, is_row, per_row
+from jaxops.rows.merge import merge
+from jaxops.rows.read import read_rows
+from jaxops.sharding import mesh
+from jaxops.sharding.split import shared_split
+from jaxops.transforms.exact import quotient
+from jaxops.transforms.exact.proof import IdleStep
+from jaxops.transforms.exact_state import CONSTANT, QUOTIENT, Form, Ring
+
+# The two numbers below are part of the format of saved state.
+# An entry costs a step about as much as sweeping this many of a table's values does.
+_ENTRY_COST = 32
+# The sweep takes runs of this many rows. They lie far apart, so a sharded table's owners share them.
+_RUN = 16
+
+
+def new_ring(table: Table | jax.ShapeDtypeStruct, form: Form, row_shape: Shape) -> Ring:
+    """A ring in which every row is up to date. Its length balances its cost with the sweep's."""
+    size, count = math.prod(table.shape) // max(math.prod(row_shape), 1), len(form.terms)
+    length = max(math.isqrt(size // _ENTRY_COST), 16) if any(form.terms) else 1
+    num_probes = count + 1 + (quotient.NUM_PROBES if form.quotient else 0)
+    dtype = _dtypes.real(_dtypes.wide(table.dtype))
+    probes = _new_entry((count, num_probes, length, *row_shape), dtype)
+    return Ring(
+        stamps=mesh.full_per_row(table, 0, jnp.int32, form.row_axes),
+        position=mesh.beside(table, jnp.zeros((), jnp.int32)),
+        probes=mesh.beside(table, probes),
+        scales=mesh.beside(table, jnp.ones((2, length, *row_shape), dtype)),
+    )
+
+
+def _new_entry(shape: Shape, dtype: jnp.dtype) -> jax.Array:
+    start = np.eye(*shape[:2], dtype=dtype)
+    start[:1] = 0
+    return jnp.broadcast_to(start.reshape(*shape[:2], *[1] * len(shape[2:])), shape)
+
+
+def following(ring: Ring) -> jax.Array:
+    """The position after this step."""
+    return (ring.position + 1) % ring.length
+
+
+def sweep(ring: Ring) -> Ids:
+    """The rows to sweep in this step. Some may be out of range."""
+    num_runs = -(-ring.stamps.size // (_RUN * ring.length))
+    runs = ring.position + ring.length * jnp.arange(num_runs, dtype=jnp.int32)
+    return (_RUN * runs[:, None] + jnp.arange(_RUN, dtype=jnp.int32)[None]).ravel()
+
+
+def stale_rows(ring: Ring, ids: Ids) -> Ids:
+    """Those of the ids whose rows are not up to date, merged."""
+    stamps = ring.stamps
+    split = shared_split(ids, [stamps], stamps.ndim)
+    ids = ids if split else mesh.replicate(ids)
+    is_stale = is_row(ids, stamps.size) & (read_rows(stamps, ids, stamps.ndim) != ring.position)
+    return merge(Batch.of_ids(jnp.where(is_stale, ids, PAD)), stamps.size, split).ids
+
+
+def advance(ring: Ring, step: IdleStep) -> Ring:
+    """The ring after its probes have taken one more idle step. The stamps are left as they are."""
+    probes, scales, count = ring.probes, ring.scales, len(step.factors)
+
+    def unit(probe: int) -> jax.Array:
+        return per_row(jnp.eye(1, probes.shape[1], probe, probes.dtype)[0], probes[0])
+
+    terms = dict(enumerate(probes)) | {0: probes[0] + unit(0), CONSTANT: unit(count)}
+    if adam := step.adam:
+        # An entry takes its scales from the first step in which the quotient moves anything.
+        chosen = quotient.choose_scales(adam, scales[0, 0])[:, None]
+        is_unused = jnp.all(probes[:, count + 1] == 0, 0, keepdims=True)
+        scales = jnp.where(is_unused & jnp.isfinite(chosen), chosen, scales)
+        own = quotient.probe(adam, scales, probes[adam.mu, adam.mu], probes[adam.nu, adam.nu])
+        terms[QUOTIENT] = jnp.pad(own, [(count + 1, 0)] + [(0, 0)] * (own.ndim - 1))
+
+    def stepped(k: int) -> jax.Array:
+        factors = step.factors[k]
+        total = probes[k] if k == 0 or factors is None else jnp.zeros_like(probes[k])
+        for term, factor in (factors or {}).items():
+            factor = jnp.broadcast_to(jnp.asarray(factor, probes.dtype), (1, 1, *probes.shape[3:]))
+            # A step that is skipped has a factor of 0, and its quotient may be anything.
+            total += factor * (
+                jnp.where(factor == 0, 0, terms[term]) if term == QUOTIENT else terms[term]
+            )
+        return total
+
+    position = following(ring)
+    is_reused = jnp.arange(ring.length, dtype=jnp.int32) == position
+    is_reused = per_row(is_reused[None, None], probes)
+    probes = jnp.stack([stepped(k) for k in range(count)])
+    probes = jnp.where(is_reused, _new_entry(probes.shape, probes.dtype), probes)
+    return Ring(ring.stamps, position, probes, scales)
+
+
+def fit_error(ring: Ring, form: Form) -> jax.Array:
+    driven = (k for k, terms in enumerate(form.terms) if QUOTIENT in terms)
+    errors = (
+        quotient.fit_error(ring.probes[k, len(form.terms) + 1 :], ring.scales) for k in driven
+    )
+    return functools.reduce(jnp.maximum, (x.astype(jnp.float32) for x in errors), jnp.float32(0))
+
+
+def missed(ring: Ring, form: Form, stamps: jax.Array, arrays: Sequence[Rows]) -> dict[int, Rows]:
+    """What the steps since `stamps` do to these rows: the param's change, and each slot's value.
+
+    An array that stays as it is has no entry.
+    """
+    count, dtype = len(form.terms), ring.probes.dtype
+
+    def entries(values: jax.Array) -> jax.Array:
+        return values.at[stamps].get(
+            mode="clip",
+            wrap_negative_indices=False,
+            out_sharding=mesh.lookup_sharding(values, stamps),
+        )
+
+    def old(k: int) -> Rows:
+        return per_row(arrays[k], arrays[0]).astype(dtype)
+
+    if form.quotient:
+        place = quotient.Place.of(*map(old, form.quotient), *map(entries, ring.scales))
+
+    def new(k: int) -> Rows:
+        # A slot with one value for each row has the same factors all along the row.
+        row = old(k).shape[stamps.ndim :]
+        probes = ring.probes[k, :, :, *(slice(size) for size in row)]
+
+        def term(j: int) -> Rows:
+            if j == QUOTIENT:
+                return place.effect([*map(entries, probes[count + 1 :][: quotient.NUM_NODES])])
+            return entries(probes[count]) if j == CONSTANT else entries(probes[j]) * old(j)
+
+        total = functools.reduce(jnp.add, map(term, form.terms[k]))
+        return jnp.broadcast_to(total, old(k).shape).reshape(arrays[k].shape)
+
+    return {k: new(k) for k, terms in enumerate(form.terms) if terms}

@@ -1,0 +1,158 @@
+"""One update of `exact`, as a rule for the engine.
+
+The rule catches its rows up, hands them to the optimizer as `lazy` would, and moves the ring on.
+The sweep's rows are simply listed, with a zero gradient. An update cannot write the table, so what
+the rows had missed is added to the update that it returns.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxops import _checks, _dtypes
+from jaxops._types import Params, PyTree
+from jaxops.backends.after import after
+from jaxops.engine.update import Change, Job, Touched, update_rows
+from jaxops.rows.indexing import PAD
+from jaxops.sparse.row_sparse import (
+    FinalUpdate,
+    RowSparse,
+    as_kind,
+    batch_of,
+    from_batch,
+    is_sparse,
+)
+from jaxops.transforms.exact import quotient, ring
+from jaxops.transforms.exact.proof import IdleStep, find_idle_steps
+from jaxops.transforms.exact_state import ExactState, Form, Ring
+from jaxops.transforms.lazy.row_step import RowStep, flatten_gradients
+from jaxops.transforms.lazy.some_rows import trace_update, update_some_rows
+from jaxops.transforms.leafwise import PARAM
+
+STAMPS = "stamps"
+"""Their key among a job's arrays. Slots are keyed by their paths, which start with `.` or `[`."""
+
+
+def exact_step(
+    inner: optax.GradientTransformationExtraArgs,
+    grads: PyTree,
+    state: ExactState,
+    params: Params,
+    extra_args: dict[str, Any],
+) -> tuple[PyTree, ExactState]:
+    """Each table, and no other leaf, has a `RowSparse` gradient."""
+    flat, forms = flatten_gradients(grads), state.forms.value
+    tables = dict(
+        zip(
+            (i for i, x in enumerate(flat.leaves) if is_sparse(x)),
+            zip(state.rings, forms, strict=True),
+            strict=True,
+        )
+    )
+    num_stale = state.num_stale
+    for i, (own, form) in tables.items():
+        flat.leaves[i], count = _with_sweep(flat.leaves[i], own, form)
+        num_stale += jnp.minimum(count, _dtypes.INT32_MAX - num_stale)
+    step = RowStep(inner, flat.unflatten(flat.leaves), state.inner_state, params)
+    dtypes = [flat.flatten("params", params)[i].dtype for i in tables]
+
+    def rule(touched: list[Touched]) -> tuple[list[Change], PyTree]:
+        seen, missed = zip(*map(_caught_up, touched, step.jobs, state.rings, forms), strict=True)
+        traces = trace_update(lambda *x: inner.update(*x, **extra_args), step.arguments(seen))
+        idle_steps = find_idle_steps(step, traces)
+        changes, rest = step.changes(update_some_rows(traces))
+        for job, idle, own, form in zip(step.jobs, idle_steps, state.rings, forms, strict=True):
+            _check_form(form_of(form.path, step, job, idle), idle, own, form)
+        changes = list(map(_completed, changes, touched, missed, state.rings, dtypes))
+        rings = [
+            ring.advance(x, idle)._replace(stamps=None)
+            for x, idle in zip(state.rings, idle_steps, strict=True)
+        ]
+        return changes, (rest, rings)
+
+    jobs = [
+        job._replace(tables=job.tables | {STAMPS: own.stamps}) if any(form.terms) else job
+        for job, own, form in zip(step.jobs, state.rings, forms, strict=True)
+    ]
+    updated, (rest, rings) = update_rows(rule, jobs)
+    updates, inner_state = step.results(updated, rest)
+    rings = [
+        new._replace(stamps=x.tables.get(STAMPS, old.stamps))
+        for new, x, old in zip(rings, updated, state.rings, strict=True)
+    ]
+    errors = jnp.stack([state.fit_error, *map(ring.fit_error, rings, forms)])
+    if any(form.quotient for form in forms):
+        _checks.report(
+            errors[1:] <= quotient.MAX_FIT_ERROR,
+            f"exact's fit of Adam's idle steps is off by over {quotient.MAX_FIT_ERROR}, as it is if "
+            "b1 is close to b2, or if eps changes; state.fit_error has the figure",
+        )
+    updates = jax.tree.map(
+        lambda x: as_kind(FinalUpdate, x) if is_sparse(x) else x, updates, is_leaf=is_sparse
+    )
+    return updates, ExactState(
+        inner_state, state.count + 1, num_stale, errors.max(), tuple(rings), state.forms
+    )
+
+
+def form_of(path: str, step: RowStep, job: Job, idle: IdleStep) -> Form:
+    slots = tuple(step.state.paths.index(name) for name in job.tables if name != PARAM)
+    return Form(path, len(job.id_shape), slots, idle.terms, idle.quotient)
+
+
+def _with_sweep(grad: RowSparse, own: Ring, form: Form) -> tuple[RowSparse, jax.Array | int]:
+    """The gradient with the sweep's rows, and how many of its own were taken at an old value."""
+    if not any(form.terms):
+        return grad, 0
+    batch, count = batch_of(grad), 0
+    if form.moves_param:
+        count = jnp.sum(ring.stale_rows(own, batch.ids) != PAD, dtype=jnp.int32)
+        batch = batch.replace(ids=after(batch.ids, count))
+    return from_batch(batch.with_zero_rows(ring.sweep(own)), grad.shape, grad.dtype), count
+
+
+def _caught_up(seen: Touched, job: Job, own: Ring, form: Form) -> tuple[Touched, jax.Array | None]:
+    """The rows as they are now, and the change that this makes to the param."""
+    if STAMPS not in seen.rows:
+        return seen, None
+    rows = {name: seen.rows[name] for name in job.tables}
+    names = list(rows)
+    new = ring.missed(own, form, seen.rows[STAMPS], list(rows.values()))
+    if (change := new.get(0)) is not None:
+        new[0] = rows[PARAM].astype(change.dtype) + change
+    return seen._replace(rows=rows | {names[k]: x for k, x in new.items()}), change
+
+
+def _completed(
+    change: Change, seen: Touched, missed: jax.Array | None, own: Ring, dtype: jnp.dtype
+) -> Change:
+    """The optimizer's change, with new stamps, and with what the param had missed."""
+    assert change.update is not None
+    update, rows = change.update, change.rows
+    if missed is not None:
+        update = missed + update.astype(missed.dtype)
+    if STAMPS in seen.rows:
+        rows = rows | {STAMPS: jnp.full_like(seen.rows[STAMPS], ring.following(own))}
+    return Change(rows, update.astype(dtype))
+
+
+def _check_form(found: Form, idle: IdleStep, own: Ring, form: Form) -> None:
+    """Sees to it that the ring, which `init` made from a trace of its own, has room for the step."""
+    row_shape = own.probes.shape[3:]
+    fits = (
+        (found.slots, len(found.terms)) == (form.slots, len(form.terms))
+        and all(set(a) <= set(b) for a, b in zip(found.terms, form.terms, strict=True))
+        and found.quotient in (None, form.quotient)
+        and all(a in (1, b) for a, b in zip(idle.row_shape(len(row_shape)), row_shape, strict=True))
+    )
+    if not fits:
+        raise ValueError(
+            f"this update does more to idle rows of params{form.path} than the state has room for. "
+            "Either the state was made by another optimizer, so call this one's init; or an extra "
+            "argument changes what the optimizer computes, so give it a default that has the same "
+            "effect and shape"
+        )
+    if idle.adam:
+        quotient.warn_of_rates(idle.adam)

@@ -1,0 +1,206 @@
+"""`exact`: its checks, its state, and the way in and out of a step."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxops import _checks, _dtypes
+from jaxops._static import static
+from jaxops._tree import FlatTree, check_row_axes, pick_row_axes, pick_tables
+from jaxops._types import Leaf, Params, PyTree, RowAxesSpec, Tables
+from jaxops.rows.batch import Batch
+from jaxops.sharding import mesh
+from jaxops.sparse.row_sparse import RowSparse, batch_of, from_batch, is_sparse
+from jaxops.sparse.shapes import table_shape
+from jaxops.transforms.accumulate_gradients import AccumulateGradientsState
+from jaxops.transforms.exact import reminder
+from jaxops.transforms.exact.links import locate, table_path
+from jaxops.transforms.exact.rehearsal import rehearse
+from jaxops.transforms.exact.ring import new_ring
+from jaxops.transforms.exact.step import exact_step
+from jaxops.transforms.exact_state import ExactState, Form
+from jaxops.transforms.lazy.integers import ignoring_integers
+from jaxops.transforms.lazy.row_axes import MixesRows
+from jaxops.transforms.lazy.row_step import check_arguments, flatten_gradients
+from jaxops.transforms.stochastic_rounding import StochasticRoundingState
+from jaxops.transforms.widened import stored
+from jaxops.transforms.wrapping import (
+    OPAQUE,
+    check_state,
+    check_transformation,
+    find_states,
+    is_placeholder,
+    jit_with_extra_args,
+)
+
+_GO_OUTSIDE = {
+    AccumulateGradientsState: "jaxops.accumulate_gradients(jaxops.exact(...), ...)",
+    StochasticRoundingState: "jaxops.stochastic_rounding(jaxops.exact(...))",
+    ExactState: "one exact for all the tables, or optax.partition around several",
+}
+
+
+def exact(
+    inner: optax.GradientTransformation, tables: Tables, *, row_axes: RowAxesSpec = 1
+) -> optax.GradientTransformationExtraArgs:
+    """Gives the training run of a stock optimizer on dense gradients, at the touched rows' cost.
+
+    A row that a step does not list still gets its weight decay, momentum and averaging, but later:
+    when it is next read or listed, all at once. So begin each step with `catch_up`, and call that
+    for all rows before you evaluate, export or edit the params.
+
+    The update also carries what rows had missed, so it must be applied unchanged. Put scaling,
+    clipping, weight decay and `optax.apply_if_finite` inside `exact`. Only `accumulate_gradients`
+    and `stochastic_rounding` go outside. `update` needs the params.
+
+    Args:
+        inner: An optimizer that is linear in a row's param and slots while the row's gradient is
+            zero, but for one quotient like Adam's. That is proved from its jaxpr.
+        tables: As in `value_and_sparse_grad`. Other leaves go through `inner` as they are. A table
+            may also be given a dense gradient, at a dense step's cost.
+        row_axes: As in `value_and_sparse_grad`.
+
+    Returns:
+        A transformation whose state has these fields, among others. `inner_state` is dense optax's
+            after a full `catch_up`. `num_stale` counts the distinct rows of each step whose gradient
+            was taken at an old value, and should stay 0. `fit_error` is the largest relative error
+            measured in following Adam's quotient, and `checkify` reports one over 1e-3.
+
+    Raises:
+        ValueError: From `update`, if `inner` is not of that form, as with Lion, AMSGrad, L2 that
+            feeds Adam, noise, trust ratios or 16-bit slots; or if a leaf outside `tables` has a
+            `RowSparse` gradient.
+
+    Warns:
+        UserWarning: If Adam has `b1 > 0.9` or `b2 < 0.95`, or a step is seen to lack `catch_up`.
+
+    Examples:
+        >>> tx = jaxops.exact(optax.adamw(0.1, weight_decay=1.0), tables=True)
+        >>> params = jnp.ones(1000)
+        >>> state = tx.init(params)
+        >>> for row in (7, 8):
+        ...     updates, state = tx.update(jaxops.RowSparse([row], [1.0], (1000,)), state, params)
+        ...     params = optax.apply_updates(params, updates)
+        >>> params, state = jaxops.catch_up(params, state)
+        >>> print(*(f"{x:.3f}" for x in params[jnp.array([7, 8, 500])]))
+        0.653 0.736 0.810
+    """
+    inner, row_axes = check_transformation(inner), check_row_axes(row_axes)
+
+    def init(params: Params) -> ExactState:
+        inner_state = inner.init(params)
+        counts = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32)
+        if is_placeholder(params):
+            return ExactState(inner_state, *counts, OPAQUE, OPAQUE)
+        flat = FlatTree("params", params)
+        blank = _pick(flat, tables, row_axes)
+        found = rehearse(inner, params, blank) if blank else []
+        leaves = [_table(flat, i) for i in blank]
+        rings = tuple(new_ring(x, *pair) for x, pair in zip(leaves, found, strict=True))
+        if leaves:
+            counts = tuple(mesh.beside(leaves[0], x) for x in counts)
+        reminder.start(forms := static(tuple(form for form, _ in found)))
+        return ExactState(inner_state, *counts, rings, forms)
+
+    @jit_with_extra_args
+    def step(
+        grads: PyTree, state: ExactState, params: Params, /, **extra_args: Any
+    ) -> tuple[PyTree, ExactState]:
+        flat, rest = flatten_gradients(grads), state
+        leaves = flat.flatten("params", params)
+        forms = dict(zip(locate(state, flat), state.forms.value, strict=True))
+        dense = [i for i in forms if not is_sparse(flat.leaves[i])]
+        for i in dense:
+            flat.leaves[i] = _all_rows(flat.leaves[i], stored(leaves[i]), forms[i].row_axes)
+
+        def update(grads: PyTree, inner_state: optax.OptState, params: Params) -> PyTree:
+            nonlocal rest
+            if not forms:
+                return inner.update(grads, inner_state, params, **extra_args)
+            own = state._replace(inner_state=inner_state)
+            updates, rest = exact_step(inner, grads, own, params, extra_args)
+            return updates, rest.inner_state
+
+        try:
+            updates, new = ignoring_integers(inner.init, update, flat, state.inner_state, params)
+        except MixesRows as reason:
+            raise ValueError(
+                f"exact cannot make up for this optimizer's idle steps, because it {reason}. "
+                "jaxops.lazy, which leaves idle rows as they are, remains; or use optax.partition "
+                "to give the tables another optimizer"
+            ) from reason.__cause__
+        updates = flat.flatten("inner's updates", updates)
+        for i in dense:
+            updates[i] = jnp.zeros_like(stored(leaves[i]), updates[i].dtype) + updates[i]
+        return flat.unflatten(updates), rest._replace(inner_state=new)
+
+    def update(
+        updates: PyTree, state: ExactState, params: Params = None, **extra_args: Any
+    ) -> tuple[PyTree, ExactState]:
+        check_state(state, ExactState, "jaxops.exact")
+        if params is None and state.rings:
+            raise ValueError("exact needs the params: call update(grads, state, params)")
+        for node in find_states(state.inner_state, tuple(_GO_OUTSIDE)).values():
+            if state.rings:
+                raise ValueError(
+                    f"{type(node).__name__} cannot be inside exact, whose update must be applied "
+                    f"as it is; use {_GO_OUTSIDE[type(node)]} instead"
+                )
+        updates, params = check_arguments(updates, params)
+        read = _check_gradients(flatten_gradients(updates), state, params)
+        result = step(updates, state, params, **extra_args)
+        reminder.note_update(state.forms, read)
+        return result
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _pick(flat: FlatTree, tables: Tables, row_axes: RowAxesSpec) -> dict[int, Form]:
+    """A form with no terms yet for each table, by its position."""
+    if not flat.leaves:
+        return {}
+    ranks, forms = pick_row_axes(row_axes, flat), {}
+    for i in np.flatnonzero(pick_tables(tables, flat)).tolist():
+        name, table = f"the table params{flat.paths[i]}", _table(flat, i)
+        table_shape(name, table.shape, ranks[i])
+        if _dtypes.is_complex(table.dtype):
+            raise TypeError(f"{name} is complex, which exact does not take; use jaxops.lazy")
+        forms[i] = Form(table_path(flat.paths[i]), ranks[i])
+    return forms
+
+
+def _table(flat: FlatTree, i: int) -> Leaf:
+    return _checks.param_like(f"the table params{flat.paths[i]}", flat.leaves[i])
+
+
+def _check_gradients(flat: FlatTree, state: ExactState, params: Params) -> list[str]:
+    """The paths of the tables that move while idle, and whose gradient comes from a loss."""
+    forms = dict(zip(locate(state, flat), state.forms.value, strict=True))
+    for i, (path, grad) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
+        if is_sparse(grad) and i not in forms:
+            raise ValueError(
+                f"updates{path} is a RowSparse, but is not among exact's tables; give exact the "
+                "same tables as value_and_sparse_grad"
+            )
+    read = []
+    for (i, form), ring in zip(forms.items(), state.rings, strict=True):
+        grad, name = flat.leaves[i], f"updates{flat.paths[i]}"
+        if grad is None:
+            raise ValueError(f"{name} is None, but is one of exact's tables; leave it out of those")
+        rows = flat.flatten("params", params)[i].shape[: form.row_axes]
+        _checks.same_shape(f"the rows of params{form.path}", rows, "the state", ring.stamps.shape)
+        if is_sparse(grad) and grad.row_axes != form.row_axes:
+            raise ValueError(f"{name} has row_axes={grad.row_axes}; give exact the same row_axes")
+        if is_sparse(grad) and form.moves_param and batch_of(grad).is_from_loss:
+            read.append(form.path)
+    return read
+
+
+def _all_rows(grad: jax.Array, table: jax.Array, row_axes: int) -> RowSparse:
+    """A dense gradient as the list of all its rows."""
+    rows = jax.lax.collapse(mesh.replicate(jnp.asarray(grad)), 0, row_axes)
+    batch = Batch(jnp.arange(len(rows), dtype=jnp.int32), rows)
+    return from_batch(batch, table.shape, rows.dtype)
