@@ -3,6 +3,7 @@
 import argparse
 import pathlib
 
+import idle_steps
 import overheads
 import stacks
 import sweeps
@@ -17,6 +18,7 @@ def main() -> None:
 
     parts = {
         "peers": against_peers,
+        "exact": idle_steps.run,
         "stacks": stacks.run,
         "grids": stacks.grids,
         "sizes": lambda: sweeps.table_sizes(args.plot),

@@ -148,7 +148,7 @@ JAXOPS_INLINE void Widen(Isa isa, float* __restrict to, Type type, const char* _
                          int64_t count) {
   const auto* halves = reinterpret_cast<const uint16_t*>(from);
   const auto set = [to](int64_t i, float x) { to[i] = kAdd ? to[i] + x : x; };
-  if (type == Type::kFloat32) {
+  if (type == Type::kFloat32 || type == Type::kInt32) {  // An int32 is only moved, as its bits.
     if (!kAdd) return Copy(to, from, 4 * count);
     for (int64_t i = 0; i < count; ++i) set(i, reinterpret_cast<const float*>(from)[i]);
   } else if (type == Type::kBfloat16) {
@@ -174,7 +174,7 @@ template <class Isa>
 JAXOPS_INLINE void Store(Isa isa, Type type, char* __restrict to, const float* __restrict from,
                          int64_t count) {
   auto* halves = reinterpret_cast<uint16_t*>(to);
-  if (type == Type::kFloat32) {
+  if (type == Type::kFloat32 || type == Type::kInt32) {
     Copy(to, from, 4 * count);
   } else if (type == Type::kBfloat16) {
     for (int64_t i = 0; i < count; ++i) halves[i] = ToBfloat16(from[i]);

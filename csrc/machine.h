@@ -24,8 +24,11 @@ class Machine {
   Machine(const Program& program, int64_t block_values)
       : program_(program),
         num_chunks_((block_values + kChunk - 1) / kChunk),
-        storage_(1, program.num_registers * num_chunks_ * kChunk),
-        places_(program.num_registers * num_chunks_) {
+        stride_((num_chunks_ | 1) * kChunk),
+        storage_(1, program.num_registers * stride_),
+        places_(program.num_registers * num_chunks_),
+        rows_(num_chunks_ * kChunk / kRowUnit) {
+    for (size_t i = 0; i < rows_.size(); ++i) rows_[i] = i * kRowUnit / std::max<int64_t>(program.inputs[0].width, 1);
     for (int64_t index = 0; index < program.num_registers; ++index) {
       const bool is_scalar = program.is_scalar(index);
       for (int64_t chunk = 0; chunk < num_chunks_; ++chunk) {
@@ -34,7 +37,7 @@ class Machine {
       if (is_scalar) {
         float value;
         Load(Portable{}, &value, program.inputs[index].type, program.inputs[index].data, 1);
-        std::fill_n(Register(index), kChunk, value);
+        std::fill_n(Register(index), stride_, value);
       }
     }
   }
@@ -42,7 +45,7 @@ class Machine {
   // It cannot be copied, since the copy would point into the original's storage.
   Machine(Machine&&) = default;
 
-  float* Register(int64_t index) { return storage_[0] + index * num_chunks_ * kChunk; }
+  float* Register(int64_t index) { return storage_[0] + index * stride_; }
 
   // Makes the program read a chunk of an input where it lies, which saves copying it to a register.
   void Point(int64_t index, int64_t chunk, void* values) {
@@ -57,9 +60,13 @@ class Machine {
     bool is_first_pass = true;
     for (const Instruction *first = start, *last; first != end; first = last) {
       last = first + 1;
-      if (first->changes_layout()) {
+      if (first->stands_alone()) {
         const float* from = Register(first->sources[0]);
         float* to = Register(first->result);
+        if (first->op == Op::kLookUp) {
+          LookUp(to, from, program_.inputs[first->sources[1]], first->is_per_row ? rows : rows * width);
+          continue;
+        }
         for (int64_t i = 0; i < rows; ++i) {
           if (first->op == Op::kRowSum) {
             to[i] = Total(from + i * width, width);
@@ -69,24 +76,29 @@ class Machine {
         }
         continue;
       }
-      while (last != end && !last->changes_layout() && last->is_per_row == first->is_per_row)
+      while (last != end && !last->stands_alone() && last->is_per_row == first->is_per_row)
         ++last;
       const int64_t count = first->is_per_row ? rows : rows * width;
       for (int64_t chunk = 0; chunk * kChunk < count; ++chunk) {
-        if (is_first_pass) meanwhile(chunk);
-        RunChunk(isa, first, last, &places_[chunk * program_.num_registers]);
+        if (is_first_pass && !first->is_per_row) meanwhile(chunk);
+        RunChunk(isa, first, last, chunk);
       }
-      is_first_pass = false;
+      is_first_pass &= first->is_per_row;
     }
   }
 
  private:
   template <class Isa>
-  JAXOPS_INLINE static void RunChunk(Isa isa, const Instruction* step, const Instruction* end,
-                                     float* const* places) {
+  JAXOPS_INLINE void RunChunk(Isa isa, const Instruction* step, const Instruction* end,
+                              int64_t chunk) {
     using Lanes = typename Isa::Lanes;
     constexpr int kLanes = sizeof(Lanes) / sizeof(float);
     Lanes held[kChunk / kLanes] = {};
+    float* const* places = &places_[chunk * program_.num_registers];
+    const float* const registers = Register(0);
+    const int64_t stride = stride_;
+    int64_t rows[kChunk / kRowUnit];
+    std::memcpy(rows, &rows_[chunk * kChunk / kRowUnit], sizeof(rows));
 
 // These are macros, as `held` stays in the CPU's registers only if the compiler sees every use.
 #define EACH _Pragma("GCC unroll 16") for (int k = 0; k < kChunk / kLanes; ++k)
@@ -95,6 +107,11 @@ class Machine {
     Lanes x;                                           \
     std::memcpy(&x, (values) + k * kLanes, sizeof(x)); \
     held[k] assignment x;                              \
+  }
+#define BY_ROW(assignment, index)                                              \
+  {                                                                            \
+    const float* values = registers + (index) * stride;                        \
+    EACH held[k] assignment values[rows[k * kLanes / kRowUnit]];               \
   }
 #define SAVE(values)                                   \
   EACH {                                               \
@@ -121,6 +138,12 @@ class Machine {
         case Op::kSub: COMBINE(-=, b); break;
         case Op::kMul: COMBINE(*=, b); break;
         case Op::kDiv: COMBINE(/=, b); break;
+        case Op::kAddByRow: BY_ROW(+=, step->sources[1]); break;
+        case Op::kMulByRow: BY_ROW(*=, step->sources[1]); break;
+        case Op::kMulThenAddByRow:
+          COMBINE(*=, b);
+          BY_ROW(+=, step->sources[2]);
+          break;
         case Op::kNeg: EACH held[k] = -held[k]; break;
         case Op::kNot: EACH held[k] = 1 - held[k]; break;
         case Op::kMax: MAP(Max(a[i], b[i])); break;
@@ -140,6 +163,7 @@ class Machine {
         case Op::kCopy:
         case Op::kRowSum:
         case Op::kSpread:
+        case Op::kLookUp:
         case Op::kEnd: break;
       }
       if (step->result != kNoRegister) {
@@ -150,8 +174,17 @@ class Machine {
 #undef MAP
 #undef WITH_VALUES
 #undef SAVE
+#undef BY_ROW
 #undef COMBINE
 #undef EACH
+  }
+
+  JAXOPS_INLINE static void LookUp(float* to, const float* keys, const Array& list, int64_t count) {
+    const auto* values = reinterpret_cast<const float*>(list.data);
+    const int64_t last = list.size() - 1;
+    for (int64_t i = 0; i < count; ++i) {
+      to[i] = values[std::clamp<int64_t>(BitCast<int32_t>(keys[i]), 0, last)];
+    }
   }
 
   // As in XLA, a NaN wins and -0 is less than +0. Equal values differ in their sign bit at most.
@@ -182,8 +215,11 @@ class Machine {
 
   const Program& program_;
   int64_t num_chunks_;
+  // An odd number of chunks, or the same chunk of every register would compete for a few cache sets.
+  int64_t stride_;
   Scratch storage_;
   std::vector<float*> places_;  // For each chunk, where each register's values are.
+  std::vector<int64_t> rows_;   // For each kRowUnit values of the block, their row.
 };
 
 inline std::vector<Machine> MakeMachines(int64_t count, const Program& program,

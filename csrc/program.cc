@@ -6,7 +6,10 @@ Program::Program(const Call& call, Skipped skipped) {
   Require(call.args.size() > skipped.args && call.results.size() >= skipped.results,
           "too few arrays");
   inputs.assign(call.args.begin() + skipped.args, call.args.end());
-  for (const Array& input : inputs) Require(input.is_float(), "a program takes only floats");
+  for (const Array& input : inputs) {
+    Require(input.type <= Type::kInt32, "a program takes only floats and int32");
+  }
+  is_list.resize(inputs.size());
 
   size_t at = skipped.settings;
   const auto next = [&](int64_t low, int64_t end) {
@@ -30,12 +33,18 @@ Program::Program(const Call& call, Skipped skipped) {
     for (int k = 0; k < 3; ++k) step.sources[k] = next(k == 0 ? kNoRegister : 0, num_registers);
     Require(step.result == kNoRegister || is_temporary(step.result),
             "a program cannot set an input");
-    if (step.changes_layout()) {
+    if (step.stands_alone()) {
       const bool has_source =
           step.op == Op::kRowSum ? is_temporary(step.sources[0]) : step.sources[0] != kNoRegister;
-      Require(is_temporary(step.result) && has_source, "a sum needs registers");
+      Require(is_temporary(step.result) && has_source, "this instruction needs registers");
     }
-    needs_rows |= step.changes_layout() || step.is_per_row;
+    if (step.op == Op::kLookUp) {
+      const int64_t list = step.sources[1];
+      Require(list > num_tables && list < num_inputs() && inputs[list].size() > 0 &&
+                  inputs[list].type == Type::kFloat32, "a list must be a float32 operand");
+      is_list[list] = true;
+    }
+    needs_rows |= step.op >= Op::kRowSum || step.is_per_row;
   }
   for (size_t result = skipped.results; result < call.results.size(); ++result) {
     const int64_t table = next(-1, num_tables), source = next(num_inputs(), num_registers);

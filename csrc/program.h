@@ -32,6 +32,12 @@ enum class Op : int64_t {
   kRoundFloat16 = 20,
   kRowSum = 21,
   kSpread = 22,
+  kLookUp = 23,
+  // In these, the last source has one value a row. Rows must have a multiple of kRowUnit values, so
+  // that no vector spans two.
+  kAddByRow = 24,
+  kMulByRow = 25,
+  kMulThenAddByRow = 26,
   kEnd,
 };
 
@@ -40,9 +46,11 @@ constexpr int64_t kNoRegister = -1;
 
 // Added to the number of an operation whose registers hold one value for each row.
 constexpr int64_t kPerRow = 32;
+constexpr int64_t kRowUnit = 16;
 
 struct Instruction {
-  bool changes_layout() const { return op == Op::kRowSum || op == Op::kSpread; }
+  // Such an instruction runs by itself on a whole block, and not a chunk at a time.
+  bool stands_alone() const { return op >= Op::kRowSum && op <= Op::kLookUp; }
 
   Op op;
   bool is_per_row;
@@ -73,6 +81,7 @@ struct Program {
   }
 
   std::vector<Array> inputs;
+  std::vector<bool> is_list;  // For each input, whether it is an operand to look values up in.
   int64_t num_tables;
   int64_t num_registers;
   std::vector<Instruction> instructions;

@@ -17,6 +17,7 @@ void CheckShapes(const Program& program, int64_t count, int64_t num_rows, int64_
   Require(width > 0, "the rows are empty");
   for (int64_t k = 1; k < program.num_inputs(); ++k) {
     const Array& input = program.inputs[k];
+    if (program.is_list[k]) continue;
     Require(input.width == width || input.width == 1, "an array has rows of another width");
     Require(program.is_table(k) ? input.rows == num_rows : input.rows == count || input.rows == 1,
             "an array has another number of rows");
@@ -36,9 +37,13 @@ JAXOPS_INLINE void LoadBlock(Isa isa, Machine& machine, const Program& program, 
     groups.members.Sum(isa, sums + (i - begin) * width, batch, i);
   }
   for (int64_t k = 1; k < program.num_inputs(); ++k) {
-    if (program.is_scalar(k)) continue;
+    if (program.is_scalar(k) || program.is_list[k]) continue;
     const Array input = program.inputs[k];
     const bool is_table = program.is_table(k);
+    if (!is_table && input.rows > 1 && input.width == 1) {
+      Load(isa, machine.Register(k), input.type, input.row(begin), end - begin);
+      continue;
+    }
     const bool is_direct = input.type == Type::kFloat32 && input.width % kChunk == 0;
     for (int64_t i = begin, at = 0; i < end; ++i, at += input.width) {
       char* row = input.row(is_table ? groups.ids[i] : input.rows > 1 ? i : 0);

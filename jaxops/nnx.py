@@ -1,4 +1,4 @@
-"""Row-sparse gradients for flax nnx models. Importing this module needs flax.
+"""Row-sparse gradients and `catch_up` for flax nnx models. Importing this module needs flax.
 
 nnx objects are mutable. They are split into pure state, and merged again inside the loss. Whatever
 the loss changed comes back as `aux`, and is written into the caller's objects.
@@ -15,8 +15,9 @@ from flax import nnx
 from jaxops._types import Leaf, PyTree, RowAxesSpec, Scalar, Tables
 from jaxops.autodiff import sparse_grad
 from jaxops.autodiff.loss import replace
+from jaxops.transforms import exact
 
-__all__ = ["value_and_sparse_grad"]
+__all__ = ["catch_up", "value_and_sparse_grad"]
 
 _CONTEXT = "jaxops"
 
@@ -97,6 +98,47 @@ def value_and_sparse_grad(
         return ((loss, aux) if has_aux else loss), grads
 
     return value_and_grad
+
+
+def catch_up(
+    model: Any, optimizer: nnx.Optimizer, fun: Callable[..., Any] | None = None, *args: Any
+) -> None:
+    """`jaxops.catch_up`, in place: it changes the model's tables and the optimizer's state.
+
+    `fun(model, *args)` is given copies of the nnx objects, so whatever it changes is discarded, and
+    the gradient that follows draws the same random numbers.
+
+    Examples:
+        >>> model = nnx.Embed(1000, 2, embedding_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+        >>> tx = jaxops.exact(optax.adamw(0.1, weight_decay=1.0), "embedding")
+        >>> optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        >>> loss_fn = lambda model, ids: model(ids).sum()
+        >>> for ids in jnp.array([[7], [8]]):
+        ...     jaxops.nnx.catch_up(model, optimizer, loss_fn, ids)
+        ...     _, grads = jaxops.nnx.value_and_sparse_grad(loss_fn, "embedding")(model, ids)
+        ...     _ = optimizer.update(model, grads)
+        >>> jaxops.nnx.catch_up(model, optimizer)
+        >>> print(f"{model.embedding[500, 0]:.2f}")
+        0.81
+    """
+    if not isinstance(optimizer, nnx.Optimizer):
+        raise TypeError(f"optimizer must be an nnx.Optimizer, but is a {type(optimizer).__name__}")
+
+    def pure(params: nnx.State, *args: Any) -> Any:
+        assert fun is not None
+        leaves, treedef = jax.tree.flatten(args, is_leaf=_is_stateful)
+        at = [i for i, leaf in enumerate(leaves) if _is_stateful(leaf)]
+        copy, objects = nnx.clone((model, [leaves[i] for i in at]))
+        nnx.update(copy, params)
+        return fun(copy, *jax.tree.unflatten(treedef, replace(leaves, at, objects)))
+
+    held = nnx.state(model, optimizer.wrt), optimizer.opt_state
+    variables, treedef = jax.tree.flatten(held, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    old = [variable.get_value() for variable in variables]
+    new = exact.catch_up(*treedef.unflatten(old), pure if callable(fun) else fun, *args)
+    for variable, before, after in zip(variables, old, treedef.flatten_up_to(new), strict=True):
+        if after is not before:
+            variable.set_value(after)
 
 
 class _Unchanged:

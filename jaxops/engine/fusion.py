@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Primitive
 from jax.extend.core import primitives as p
 
@@ -103,6 +104,8 @@ def fuse(
 
     def fits(var: Var) -> bool:
         own = var.aval.shape
+        if var.aval.dtype == jnp.int32 and has_rows:
+            return own[:1] in ((), shape[:1]) and set(own[1:]) <= {1}
         if not (var.aval.dtype in FLOATS or var.aval.dtype == bool):
             return False
         if own in ((), shape) or not has_rows:
@@ -110,14 +113,19 @@ def fuse(
         return own[0] in (1, shape[0]) and (own[1:] == shape[1:] or set(own[1:]) <= {1})
 
     def is_table(var: Var) -> bool:
-        return fits(var) and var.aval.dtype in FLOATS and var.aval.shape[:1] == shape[:1]
+        return fits(var) and var.aval.dtype != bool and var.aval.shape[:1] == shape[:1]
 
     stores = {
         name: var
         for name, var in new.items()
-        if is_table(old[name]) and is_table(var) and var.aval.shape == old[name].aval.shape
+        if is_table(old[name])
+        and is_table(var)
+        and var.aval.shape == old[name].aval.shape
+        and _is_int(var) == _is_int(old[name])
     }
-    if update is not None and not (is_table(update) and update.aval.shape == shape):
+    if update is not None and (
+        _is_int(update) or not (is_table(update) and update.aval.shape == shape)
+    ):
         update = None
     results = [*stores.values(), *([update] if update else [])]
     if not results:
@@ -125,6 +133,7 @@ def fuse(
 
     fused: set[Eqn] = set()
     leaves: dict[Var, None] = {}
+    lists: dict[Var, None] = {}
     while results:
         var = results.pop()
         eqn = graph.makers.get(var)
@@ -132,28 +141,36 @@ def fuse(
             leaves[var] = None
         elif eqn not in fused:
             fused.add(eqn)
-            results += eqn.invars
+            if eqn.primitive is p.gather_p:
+                lists[eqn.invars[0]] = None
+            results += eqn.invars[eqn.primitive is p.gather_p :]
     names = [name for name, x in old.items() if name in stores or (x in leaves and is_table(x))]
     inputs = [grad, *(old[name] for name in names)]
     operands = [var for var in leaves if var not in inputs]
-    writer = _Writer(inputs, operands)
+    writer = _Writer(inputs + operands, list(lists))
     for eqn in sorted(fused, key=graph.positions.__getitem__):
         writer.translate(eqn)
     stored = tuple(
         (i, writer.stored(stores[name])) for i, name in enumerate(names) if name in stores
     )
     returned = (writer.stored(update), update.aval.dtype) if update else None
-    program = VectorProgram(len(names), len(operands), tuple(writer.instructions), stored, returned)
+    operands += lists
+    code = tuple(writer.instructions)
+    program = VectorProgram(len(names), len(operands), code, stored, returned, len(lists))
     return Fusion(program, names, operands)
 
 
 def _is_expressible(graph: Graph, eqn: Eqn, fits: Callable[[Var], bool], shape: Shape) -> bool:
     primitive, params = eqn.primitive, eqn.params
+    if primitive is p.gather_p:
+        return _is_look_up(eqn, shape) and fits(eqn.invars[1]) and fits(eqn.outvars[0])
     if not ((primitive in _EXACT or primitive in _ROUNDED) and is_understood(eqn)):
         return False
     first, result = eqn.invars[0].aval, eqn.outvars[0].aval
     # What is the same for all rows, such as a bias correction, is computed once by XLA.
     if not all(map(fits, eqn.invars + eqn.outvars)) or result.shape[:1] != shape[:1]:
+        return False
+    if any(map(_is_int, eqn.invars + eqn.outvars)) and not has(eqn, Trait.RESHAPES):
         return False
     if primitive is p.broadcast_in_dim_p:
         axes = broadcast_axes(eqn)
@@ -173,6 +190,24 @@ def _is_expressible(graph: Graph, eqn: Eqn, fits: Callable[[Var], bool], shape: 
     return primitive is not p.mul_p or not any(_is_mask(graph, x) for x in eqn.invars)
 
 
+def _is_int(var: Var) -> bool:
+    return var.aval.dtype == jnp.int32
+
+
+def _is_look_up(gather: Eqn, shape: Shape) -> bool:
+    """Whether it gives each row one entry of a float32 list, at an index that is clipped."""
+    (entries, index), result = (var.aval for var in gather.invars), gather.outvars[0].aval
+    numbers, sizes = gather.params["dimension_numbers"], gather.params["slice_sizes"]
+    return (
+        is_understood(gather)
+        and gather.params["mode"] == lax.GatherScatterMode.CLIP
+        and (numbers.start_index_map, numbers.operand_batching_dims) == ((0,), ())
+        and (entries.dtype, index.dtype) == (jnp.float32, jnp.int32)
+        and {*sizes, *entries.shape[1:], *result.shape[1:]} == {1}
+        and index.shape[:1] == result.shape[:1] == shape[:1]
+    )
+
+
 def _is_mask(graph: Graph, var: Var) -> bool:
     """Whether it is an array of bools, after any casts and changes of shape."""
     if var.aval.dtype == bool:
@@ -182,9 +217,10 @@ def _is_mask(graph: Graph, var: Var) -> bool:
 
 
 class _Writer:
-    def __init__(self, inputs: list[Var], operands: list[Var]):
-        self.numbers = {var: i for i, var in enumerate(inputs + operands)}
-        self.num_inputs = len(self.numbers)
+    def __init__(self, inputs: list[Var], lists: list[Var]):
+        self.numbers = {var: i for i, var in enumerate(inputs)}
+        self.lists = {var: i for i, var in enumerate(lists, len(inputs))}
+        self.num_inputs = len(inputs) + len(lists)
         self.instructions: list[Instruction] = []
 
     def emit(self, op: Op, *sources: int) -> int:
@@ -193,6 +229,10 @@ class _Writer:
 
     def translate(self, eqn: Eqn) -> None:
         primitive, (result,) = eqn.primitive, eqn.outvars
+        if primitive is p.gather_p:
+            entries, index = eqn.invars
+            self.numbers[result] = self.emit(Op.LOOK_UP, self.numbers[index], self.lists[entries])
+            return
         sources = [self.numbers[var] for var in eqn.invars]
         # A sum of one value is that value, though a sum that starts from 0 would turn -0 into +0.
         is_lone_sum = primitive is p.reduce_sum_p and result.aval.size == eqn.invars[0].aval.size

@@ -102,7 +102,8 @@ def _in_chunks(
     length, chunk = ids.shape[0], max(_CHUNK_VALUES // max(math.prod(values.shape[1:]), 1), 2)
     if jax.export.is_symbolic_dim(length) or length <= 2 * chunk or mesh.is_on_mesh(values):
         return _at_once(program, row_axes, ids, values, *arrays)
-    tables, operands = list(arrays[: program.num_tables]), arrays[program.num_tables :]
+    tables, first_list = list(arrays[: program.num_tables]), len(arrays) - program.num_lists
+    operands, lists = arrays[program.num_tables : first_list], arrays[first_list:]
 
     def step(i: jax.Array, carry: PyTree) -> PyTree:
         changed, update = carry
@@ -116,7 +117,7 @@ def _in_chunks(
         current = [changed.get(table, x) for table, x in enumerate(tables)]
         own_ids = jnp.where(is_new, part(ids), PAD)
         _, *results = _at_once(
-            program, row_axes, own_ids, part(values), *current, *map(part, operands)
+            program, row_axes, own_ids, part(values), *current, *map(part, operands), *lists
         )
         if update is not None:
             rows = jnp.where(per_row(is_new, update), results.pop(), part(update))
@@ -158,7 +159,9 @@ _KERNEL = Kernel(
     "update_rows",
     reference=_after_merging(_at_once),
     result_types=_result_types,
-    accepts=lambda ids, bags, weights, *arrays, **_: holds_floats(*arrays) and ids.size > 0,
+    accepts=lambda ids, bags, weights, values, *arrays, **_: (
+        holds_floats(values, *(x for x in arrays if x.dtype != jnp.int32)) and ids.size > 0
+    ),
     in_place=lambda *_, program, **__: {
         _NUM_BATCH_ARGS + table: 1 + i for i, (table, _) in enumerate(program.stores)
     },

@@ -19,6 +19,7 @@ import numpy as np
 from jax import lax
 
 from jaxops._types import Rows, Shape
+from jaxops.rows.indexing import gather
 
 
 class Op(enum.IntEnum):
@@ -48,6 +49,8 @@ class Op(enum.IntEnum):
     ROUND_FLOAT16 = 20
     ROW_SUM = 21
     """Its source must be the result of an instruction."""
+    LOOK_UP = 23
+    """The entry of its second source, a list, at its first. An index out of range is clipped."""
 
 
 class Instruction(NamedTuple):
@@ -59,6 +62,7 @@ class VectorProgram(NamedTuple):
     """Values are numbered: the gradient, the tables, the operands, then each instruction's result.
 
     A table or an operand may have one value a row. An operand may be a scalar, or one row for all.
+    One that is int32 can only be copied, or used to look up.
     """
 
     num_tables: int
@@ -68,6 +72,8 @@ class VectorProgram(NamedTuple):
     """Each table that changes, and the result of an instruction that it gets."""
     update: tuple[int, np.dtype] | None
     """The result to return for each row, and its dtype."""
+    num_lists: int = 0
+    """How many of the last operands are float32 lists for `LOOK_UP`, and have no rows."""
 
     @property
     def num_inputs(self) -> int:
@@ -106,6 +112,7 @@ _MEANINGS: dict[Op, Callable[..., jax.Array]] = {
     Op.ROUND_BFLOAT16: lambda x: x.astype(jnp.bfloat16),
     Op.ROUND_FLOAT16: lambda x: x.astype(jnp.float16),
     Op.ROW_SUM: lambda x: jnp.sum(x, range(1, x.ndim), keepdims=True),
+    Op.LOOK_UP: lambda index, entries: gather(entries.ravel(), index.ravel()).reshape(index.shape),
 }
 
 
@@ -127,11 +134,14 @@ def run(
     def result(index: int, shape: Shape, dtype: np.dtype) -> Rows:
         return jnp.broadcast_to(with_rank(values[index], len(shape)), shape).astype(dtype)
 
-    values = [with_rank(x, grad.ndim).astype(jnp.float32) for x in (grad, *rows, *operands)]
+    def wide(x: jax.Array) -> jax.Array:
+        return x if x.dtype == jnp.int32 else x.astype(jnp.float32)
+
+    values = [wide(with_rank(x, grad.ndim)) for x in (grad, *rows, *operands)]
     for op, sources in program.instructions:
         args = [values[i] for i in sources]
         if op is Op.ROW_SUM:
             args = [jnp.broadcast_to(args[0], grad.shape)]
-        values.append(passing(len(values), _MEANINGS[op](*args).astype(jnp.float32)))
+        values.append(passing(len(values), wide(_MEANINGS[op](*args))))
     new = [result(index, rows[table].shape, rows[table].dtype) for table, index in program.stores]
     return new, program.update and result(program.update[0], grad.shape, program.update[1])

@@ -100,7 +100,9 @@ def _fold(eqn: Eqn, operands: Sequence[Number]) -> Number:
 def dataflow_of(closed: Jaxpr) -> Dataflow:
     opener = _Opener()
     graph = graph_of(closed).expanded(opener)
-    return Dataflow(graph, {var: graph.number(var) for var in graph.constants} | opener.numbers, opener.callers)
+    return Dataflow(
+        graph, {var: graph.number(var) for var in graph.constants} | opener.numbers, opener.callers
+    )
 
 
 class _Opener:

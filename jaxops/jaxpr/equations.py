@@ -41,7 +41,9 @@ def user_line(nested: Sequence[Eqn], *, or_in: str = "") -> str:
         traceback = eqn.source_info.traceback
         for frame in traceback.frames if traceback else ():
             path = pathlib.Path(frame.file_name)
-            if _top_package(path) == or_in and frame.function_name.endswith((".update", ".update_fn")):
+            if _top_package(path) == or_in and frame.function_name.endswith(
+                (".update", ".update_fn")
+            ):
                 return f"{path.name}:{frame.line_num}, in {frame.function_name.split('.')[0]}"
             if path.parent != standard_library and _top_package(path) not in _LIBRARIES:
                 return f"{path.name}:{frame.line_num}"

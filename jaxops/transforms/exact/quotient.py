@@ -15,7 +15,7 @@ nodes, measure how well it fits. An `eps` inside the root has a scale of its own
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -81,7 +81,11 @@ def probe(adam: AdamTerm, scales: jax.Array, mu: jax.Array, nu: jax.Array) -> ja
     """
     points = np.concatenate([_NODES, _CHECKS]).astype(mu.dtype)
     x, inner, outer, scale, inside, outside, mu, nu = jnp.broadcast_arrays(
-        points.reshape(-1, *[1] * mu.ndim), *scales, *(jnp.asarray(x, mu.dtype) for x in adam[-3:]), mu, nu
+        points.reshape(-1, *[1] * mu.ndim),
+        *scales,
+        *(jnp.asarray(x, mu.dtype) for x in adam[-3:]),
+        mu,
+        nu,
     )
     # The row at x has a first nu of `share / unit²`. Both sides of its quotient are multiplied by
     # `unit`, which keeps them finite as x goes to 0.
@@ -113,8 +117,12 @@ class Place(NamedTuple):
     centred: jax.Array
 
     @staticmethod
-    def of(mu: jax.Array, nu: jax.Array, inner: jax.Array, outer: jax.Array) -> "Place":
-        x = (inner + outer) / (jnp.sqrt(nu + inner * inner) + outer)
+    def of(
+        mu: jax.Array, nu: jax.Array, scales: jax.Array, entries: Callable[[jax.Array], jax.Array]
+    ) -> "Place":
+        """`entries` picks each row's own from a value for each entry of the ring."""
+        inner, outer = scales
+        x = 1 / (jnp.sqrt(nu + entries(inner * inner)) + entries(outer)) * entries(inner + outer)
         return Place(mu * x, x - 0.5)
 
     def effect(self, coefficients: Sequence[jax.Array]) -> jax.Array:

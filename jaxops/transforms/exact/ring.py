@@ -142,7 +142,7 @@ def missed(ring: Ring, form: Form, stamps: jax.Array, arrays: Sequence[Rows]) ->
         return per_row(arrays[k], arrays[0]).astype(dtype)
 
     if form.quotient:
-        place = quotient.Place.of(*map(old, form.quotient), *map(entries, ring.scales))
+        place = quotient.Place.of(*map(old, form.quotient), ring.scales, entries)
 
     def new(k: int) -> Rows:
         # A slot with one value for each row has the same factors all along the row.
