@@ -28,7 +28,8 @@ class Machine {
         storage_(1, program.num_registers * stride_),
         places_(program.num_registers * num_chunks_),
         rows_(num_chunks_ * kChunk / kRowUnit) {
-    for (size_t i = 0; i < rows_.size(); ++i) rows_[i] = i * kRowUnit / std::max<int64_t>(program.inputs[0].width, 1);
+    for (size_t i = 0; i < rows_.size(); ++i)
+      rows_[i] = i * kRowUnit / std::max<int64_t>(program.inputs[0].width, 1);
     for (int64_t index = 0; index < program.num_registers; ++index) {
       const bool is_scalar = program.is_scalar(index);
       for (int64_t chunk = 0; chunk < num_chunks_; ++chunk) {
@@ -64,7 +65,8 @@ class Machine {
         const float* from = Register(first->sources[0]);
         float* to = Register(first->result);
         if (first->op == Op::kLookUp) {
-          LookUp(to, from, program_.inputs[first->sources[1]], first->is_per_row ? rows : rows * width);
+          LookUp(to, from, program_.inputs[first->sources[1]],
+                 first->is_per_row ? rows : rows * width);
           continue;
         }
         for (int64_t i = 0; i < rows; ++i) {
@@ -76,8 +78,7 @@ class Machine {
         }
         continue;
       }
-      while (last != end && !last->stands_alone() && last->is_per_row == first->is_per_row)
-        ++last;
+      while (last != end && !last->stands_alone() && last->is_per_row == first->is_per_row) ++last;
       const int64_t count = first->is_per_row ? rows : rows * width;
       for (int64_t chunk = 0; chunk * kChunk < count; ++chunk) {
         if (is_first_pass && !first->is_per_row) meanwhile(chunk);
@@ -108,10 +109,10 @@ class Machine {
     std::memcpy(&x, (values) + k * kLanes, sizeof(x)); \
     held[k] assignment x;                              \
   }
-#define BY_ROW(assignment, index)                                              \
-  {                                                                            \
-    const float* values = registers + (index) * stride;                        \
-    EACH held[k] assignment values[rows[k * kLanes / kRowUnit]];               \
+#define BY_ROW(assignment, index)                                \
+  {                                                              \
+    const float* values = registers + (index) * stride;          \
+    EACH held[k] assignment values[rows[k * kLanes / kRowUnit]]; \
   }
 #define SAVE(values)                                   \
   EACH {                                               \
@@ -215,7 +216,8 @@ class Machine {
 
   const Program& program_;
   int64_t num_chunks_;
-  // An odd number of chunks, or the same chunk of every register would compete for a few cache sets.
+  // An odd number of chunks, or the same chunk of every register would compete for a few cache
+  // sets.
   int64_t stride_;
   Scratch storage_;
   std::vector<float*> places_;  // For each chunk, where each register's values are.

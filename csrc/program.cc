@@ -41,7 +41,8 @@ Program::Program(const Call& call, Skipped skipped) {
     if (step.op == Op::kLookUp) {
       const int64_t list = step.sources[1];
       Require(list > num_tables && list < num_inputs() && inputs[list].size() > 0 &&
-                  inputs[list].type == Type::kFloat32, "a list must be a float32 operand");
+                  inputs[list].type == Type::kFloat32,
+              "a list must be a float32 operand");
       is_list[list] = true;
     }
     needs_rows |= step.op >= Op::kRowSum || step.is_per_row;

@@ -133,12 +133,18 @@ def catch_up(
         return fun(copy, *jax.tree.unflatten(treedef, replace(leaves, at, objects)))
 
     held = nnx.state(model, optimizer.wrt), optimizer.opt_state
-    variables, treedef = jax.tree.flatten(held, is_leaf=lambda x: isinstance(x, nnx.Variable))
-    old = [variable.get_value() for variable in variables]
-    new = exact.catch_up(*treedef.unflatten(old), pure if callable(fun) else fun, *args)
-    for variable, before, after in zip(variables, old, treedef.flatten_up_to(new), strict=True):
+    params, opt_state = jax.tree.map(lambda x: x.get_value(), held, is_leaf=_is_variable)
+    new = exact.catch_up(params, opt_state, pure if callable(fun) else fun, *args)
+
+    def write(variable: nnx.Variable, before: Leaf, after: Leaf) -> None:
         if after is not before:
             variable.set_value(after)
+
+    jax.tree.map(write, held, (params, opt_state), new, is_leaf=_is_variable)
+
+
+def _is_variable(x: Leaf) -> bool:
+    return isinstance(x, nnx.Variable)
 
 
 class _Unchanged:

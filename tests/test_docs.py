@@ -53,11 +53,12 @@ def test_each_function_has_an_example_that_is_right(name):
     assert runner.failures == 0
 
 
-def test_the_example_for_nnx_is_right():
-    names = {"jax": jax, "jnp": jnp, "nnx": import_nnx(), "jaxops": jaxops}
-    function = importlib.import_module("jaxops.nnx").value_and_sparse_grad
+@pytest.mark.parametrize(("name", "count"), [("value_and_sparse_grad", 4), ("catch_up", 7)])
+def test_the_example_for_nnx_is_right(name, count):
+    names = {"jax": jax, "jnp": jnp, "optax": optax, "nnx": import_nnx(), "jaxops": jaxops}
+    function = getattr(importlib.import_module("jaxops.nnx"), name)
     (example,) = doctest.DocTestFinder().find(function, globs=names)
-    assert doctest.DocTestRunner().run(example) == (0, 4)
+    assert doctest.DocTestRunner().run(example) == (0, count)
 
 
 def test_the_lookup_rule_on_the_contributing_page_works(monkeypatch):

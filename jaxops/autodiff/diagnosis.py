@@ -15,7 +15,6 @@ from jaxops.autodiff.rewrite import rewrite
 from jaxops.autodiff.rewritten import DenseUse, Rewritten, TooManyRoutes
 from jaxops.autodiff.views import View
 from jaxops.jaxpr.equations import user_line
-from jaxops.jaxpr.primitives import Trait, has
 
 _OUTSIDE = "look rows up outside the {} function, or leave it out of tables"
 _REMEDIES = {
@@ -52,7 +51,7 @@ def _rewrite(closed: Jaxpr, tables: Sequence[View]) -> Rewritten:
 
 
 def _refusal(closed: Jaxpr, use: DenseUse, names: Sequence[str]) -> str:
-    table, *steps = use.view.history()
+    table = use.view.history()[0]
     assert table.table is not None
     if isinstance(use, TooManyRoutes):
         return (
@@ -60,8 +59,7 @@ def _refusal(closed: Jaxpr, use: DenseUse, names: Sequence[str]) -> str:
             "reaches its rows by hundreds of routes, each of which would be a lookup; look the "
             "rows up first and combine them afterwards, or leave it out of tables"
         )
-    work = [view.eqns for view in steps if not has(view.eqns[-1], Trait.KEEPS_VALUES)]
-    first, eqns = (_compat.name_of(work[0][-1]), work[0]) if work else (use.operation, use.eqns)
+    work, (first, eqns) = use.work, use.blamed
     remedy = _REMEDIES.get(use.operation) or _REMEDIES.get(first)
     parts = [
         f"{names[table.table]} is used densely by {first} at {user_line(eqns)}",

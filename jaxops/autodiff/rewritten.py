@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxops import _checks, _dtypes
+from jaxops import _checks, _compat, _dtypes
 from jaxops._types import Axes, Eqn, Ids, Rows, Scalar, Shape, Table
 from jaxops.autodiff.views import View
+from jaxops.jaxpr.primitives import Trait, has
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD
 from jaxops.sharding import mesh
@@ -88,6 +89,18 @@ class DenseUse(Exception):
 
     def __init__(self, view: View, operation: str, eqns: Sequence[Eqn]):
         self.view, self.operation, self.eqns = view, operation, tuple(eqns)
+
+    @property
+    def work(self) -> list[tuple[Eqn, ...]]:
+        """Each step that changed the table's values on the way, inside the calls around it."""
+        steps = self.view.history()[1:]
+        return [view.eqns for view in steps if not has(view.eqns[-1], Trait.KEEPS_VALUES)]
+
+    @property
+    def blamed(self) -> tuple[str, tuple[Eqn, ...]]:
+        """The operation that a user would call the dense use, which is the first of that work."""
+        work = self.work
+        return (_compat.name_of(work[0][-1]), work[0]) if work else (self.operation, self.eqns)
 
 
 class TooManyRoutes(DenseUse):

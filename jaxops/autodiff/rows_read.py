@@ -23,23 +23,26 @@ from jaxops.sharding.split import split_of
 
 
 class Reads:
-    """How `fun(*tables)` reads each table. One whose entry in `row_axes` is 0 is not followed."""
+    """How `fun(*tables)` reads each table."""
 
     def __init__(
         self, fun: Callable[..., PyTree], tables: Sequence[Table], row_axes: Sequence[int]
     ):
+        self.dense: dict[int, str] = {}
+        """For each table that is read whole, where that is."""
+
         def using_results(*tables: Table) -> list[jax.Array]:
-            # A result that is a table, or work on a whole one, must show as a dense use.
             results = [x for x in jax.tree.leaves(fun(*tables)) if _checks.is_traced(x)]
+            returned = (i for i, table in enumerate(tables) if any(x is table for x in results))
+            self.dense = dict.fromkeys(returned, "its result")
+            # A result that is work on a whole table must show as a dense use.
             return [jnp.any(x) for x in results if not jnp.issubdtype(x.dtype, jax.dtypes.extended)]
 
         closed = jax.make_jaxpr(using_results)(*tables)
-        self._views = [
-            View(x.shape, k, i, split=split_of(x, k), lists_every_read=True) if k else None
+        self._views: list[View | None] = [
+            View(x.shape, k, i, split=split_of(x, k), lists_every_read=True)
             for i, (x, k) in enumerate(zip(tables, row_axes, strict=True))
         ]
-        self.dense: dict[int, str] = {}
-        """For each table that is read whole, the operation that does so, and its line."""
         while True:
             try:
                 self._rewritten = rewrite(closed, self._views, [False] * len(closed.out_avals))
@@ -47,7 +50,8 @@ class Reads:
             except DenseUse as use:
                 position = use.view.history()[0].table
                 assert position is not None
-                self.dense[position] = f"{use.operation} at {user_line(use.eqns)}"
+                operation, eqns = use.blamed
+                self.dense.setdefault(position, f"{operation} at {user_line(eqns)}")
                 self._views[position] = None
 
     def ids(self, tables: Sequence[Table]) -> dict[int, Ids]:

@@ -50,6 +50,9 @@ def encode(program: VectorProgram, inputs: Sequence[Aval]) -> list[int]:
     steps = _chained(steps, [index for _, index in outputs])
     last_use = {i: at for at, step in enumerate(steps) for i in step.sources}
     last_use |= {index: len(steps) for _, index in outputs}
+    # Each chunk reads a value by row from the start of its register, so none may overwrite that.
+    by_row = {*_BY_ROW.values(), _MUL_THEN_ADD_BY_ROW}
+    last_use |= {step.sources[-1]: len(steps) for step in steps if step.op in by_row}
 
     registers = {i: i for i in (_NO_REGISTER, *range(first))}
     num_registers = first

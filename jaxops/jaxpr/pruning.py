@@ -12,7 +12,7 @@ from jaxops.jaxpr.variables import holds_array
 
 
 def prune(fun: Callable[..., PyTree], *args: jax.Array) -> tuple[Callable[[], PyTree], list[bool]]:
-    """`fun(*args)` with no dead code, prints or checks, and whether that still needs each argument."""
+    """`fun(*args)` with no dead code, prints or checks, and whether that needs each argument."""
     jaxpr, consts, treedef = trace_open(fun, *args)
     pruned, is_used = partial_eval.dce_jaxpr(_silenced(jaxpr), True)
     used = [x for x, keep in zip([*consts, *args], is_used, strict=True) if keep]

@@ -44,7 +44,7 @@ class Ring(NamedTuple):
     position: jax.Array
     """The entry that stands for the present."""
     probes: jax.Array
-    """`[array, probe, entry, *row]`. An axis of the row has size 1 unless a constant varies on it."""
+    """`[array, probe, entry, *row]`. A row's axis has size 1 unless a constant varies on it."""
     scales: jax.Array
     """`[2, entry, *row]`: the two constants with which an entry's quotient was fitted."""
 

@@ -51,9 +51,10 @@ def stochastic_rounding(
     is then changed so that `optax.apply_updates` lands on one of the two 16-bit neighbours of the
     exact result, with odds that make the mean exact. Other leaves pass through.
 
-    Put it outside `exact`, `lazy`, `rmsprop` or `rowwise_adagrad`, with nothing after it that changes the
-    update. `update` needs the params. A result past the largest finite value is rounded to nearest.
-    XLA flushes float32's subnormals to zero, so a bfloat16 value under 2^-119 may not move.
+    Put it outside `exact`, `lazy`, `rmsprop` or `rowwise_adagrad`, with nothing after it that
+    changes the update. `update` needs the params. A result past the largest finite value is rounded
+    to nearest. XLA flushes float32's subnormals to zero, so a bfloat16 value under 2^-119 may not
+    move.
 
     Args:
         inner: The optimizer.

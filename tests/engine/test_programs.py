@@ -107,10 +107,12 @@ def check_on_rows(program, batch, tables, operands):
 
 
 def test_every_operation_has_a_meaning_here():
-    assert set(MEANINGS) == set(Op)
+    assert set(MEANINGS) == set(Op) - {Op.LOOK_UP}  # That has a test of its own.
 
 
-@pytest.mark.parametrize("op", [op for op in Op if op is not Op.ROW_SUM], ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    "op", [op for op in MEANINGS if op is not Op.ROW_SUM], ids=lambda op: op.name
+)
 def test_each_operation_on_every_combination_of_special_values(op):
     special = [0, -0.0, 1, -1, 0.3, -2.5, 1.00390625, 65520, 1e-7, 1e15, np.inf, -np.inf, np.nan]
     inputs = [np.resize(x, 2**15 + 5).astype(np.float32) for x in np.meshgrid(*[special] * 3)]
@@ -161,7 +163,7 @@ def test_an_update_of_rows_with_every_kind_of_table_and_operand(dtype, data):
 def programs(draw, num_tables, has_rows):
     """Of operations that keep multiples of 1/8 exact, so that no rounding can flip a comparison."""
     inexact = {Op.MUL, Op.DIV, Op.SQRT, Op.RSQRT, Op.ROUND_BFLOAT16, Op.ROUND_FLOAT16}
-    ops = [op for op in Op if op not in inexact and (has_rows or op is not Op.ROW_SUM)]
+    ops = [op for op in MEANINGS if op not in inexact and (has_rows or op is not Op.ROW_SUM)]
     first, instructions = num_tables + 2, []
     for op in draw(st.lists(st.sampled_from(ops), min_size=1, max_size=14)):
         last = first + len(instructions) - 1
@@ -184,6 +186,42 @@ def test_random_programs_on_rows(program, dtype, data):
     batch = data.draw(batches(dtype, SIZES[2:]))
     tables = [batch.table, data.draw(values_for(batch.table.shape, np.float32))]
     check_on_rows(program, batch, tables, [np.array(0.5, np.float32)])
+
+
+@pytest.mark.parametrize("row", sweep([(), (5,), (16,), (48,), (4, 32)], [(5,), (48,)]), ids=str)
+@given(data=st.data())
+@settings(max_examples=settings().max_examples // 3)
+def test_random_sums_and_products_with_values_that_are_looked_up_by_row(row, data):
+    """Tables: 1 has rows, and 2 holds int32 keys. Operands: 3 is an int32; 4 and 5 are lists."""
+    rng = np.random.default_rng(data.draw(st.integers(0, 2**31)))
+    ids = rng.permutation(900)[:700].astype(np.int32)
+    grad, table = (rng.integers(-1, 2, (n, *row)).astype(np.float32) for n in (700, 900))
+    keys = rng.choice([-(2**31), -1, 0, 1, 2, 350, 699, 2**24 + 1, PAD], 900).astype(np.int32)
+    lists = [rng.integers(-2, 3, n).astype(np.float32) for n in (3, 700)]
+    values = {0: f64(grad), 1: f64(table[ids])}
+    instructions = [Instruction(Op.COPY, (3,))]
+    ops = st.lists(st.sampled_from([Op.LOOK_UP, Op.ADD, Op.MUL, Op.SUB]), max_size=14)
+    for op in [Op.LOOK_UP, Op.LOOK_UP, *data.draw(ops), Op.ADD]:
+        if op is Op.LOOK_UP:
+            sources = 2, 4 + len(instructions) % 2  # A program reads each of its lists.
+            found = np.take(lists[sources[1] - 4], keys[ids], mode="clip")
+            value = f64(found).reshape(-1, *[1] * len(row))
+        else:
+            some = st.sampled_from(sorted(values, reverse=True))
+            sources = data.draw(st.permutations([max(values), data.draw(some)]))
+            value = MEANINGS[op][1](*(values[i] for i in sources))
+        values[6 + len(instructions)] = value
+        instructions.append(Instruction(op, tuple(sources)))
+    stored, last = data.draw(st.sampled_from(sorted(values)[2:])), max(values)
+    program = VectorProgram(2, 3, tuple(instructions), ((0, stored), (1, 6)), (last, FLOAT32), 2)
+    new_table, new_keys = table.copy(), keys.copy()
+    new_table[ids], new_keys[ids] = values[stored], 2**24 + 3
+    for _, tables, update in ON_ROWS(
+        program, ids, grad, [table, keys], [np.int32(2**24 + 3), *lists]
+    ):
+        assert_agrees(tables[0], new_table)
+        assert_same(tables[1], new_keys)
+        assert_agrees(update, np.broadcast_to(values[last], grad.shape).astype(np.float32))
 
 
 @given(programs(2, has_rows=False), st.sampled_from([(2**15,), (3, 90_001)]), st.data())

@@ -97,6 +97,32 @@ def test_an_identity_changes_no_result(primitive):
     assert reduce(jnp.append(x, IDENTITIES[primitive]).astype(x.dtype), (0,)) == reduce(x, (0,))
 
 
+# These primitives need more than arrays.
+CALLS = {
+    "concatenate": lambda x: lax.concatenate([x, x], 1),
+    "cumsum": lambda x: lax.cumsum(x, 1),
+    "reduce_and": lambda x: lax.reduce_and(x > 0.5, (1,)),
+    "reduce_max": lambda x: lax.reduce_max(x, (1,)),
+    "reduce_min": lambda x: lax.reduce_min(x, (1,)),
+    "reduce_or": lambda x: lax.reduce_or(x > 0.5, (1,)),
+    "reduce_sum": lambda x: lax.reduce_sum(x, (1,)),
+    "rev": lambda x: lax.rev(x, (1,)),
+    "slice": lambda x: x[:, 1:],
+    "split": lambda x: lax.split(x, (1, 1), 1),
+    "stack": lambda x: jnp.stack([x, x], 1),
+    "transpose": lambda x: x.T,
+    "unstack": lambda x: jnp.unstack(x, axis=1),
+}
+
+
+@pytest.mark.parametrize(("trait", "value"), [(Trait.KEEPS_ZERO, 0), (Trait.PICKS, 1)], ids=str)
+def test_what_is_taken_to_keep_a_constant_does(trait, value):
+    for name in (getattr(key, "name", key) for key, traits in TRAITS.items() if trait in traits):
+        fun, x = (CALLS[name], REAL) if name in CALLS else next(functions_of(name))[:2]
+        results = jax.tree.leaves(fun(jnp.full_like(x, value)))
+        assert all((np.asarray(result) == value).all() for result in results), name
+
+
 def test_a_primitive_that_is_not_listed_has_no_traits():
     (eqn,) = jax.make_jaxpr(lambda x: jax.pure_callback(np.sin, x, x))(REAL).eqns
     assert not has(eqn, ~Trait(0))

@@ -10,6 +10,7 @@ import pytest
 import jaxops
 from jaxops.rows import indexing
 from tests.helpers import dense_op, sparse_op, spec, train_step
+from tests.transforms.exact import runs
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -50,8 +51,14 @@ def step_of(tx):
     return lambda table, ids: step(table, tx.init(table), ids)[0]
 
 
+def exact_step(table, ids):
+    tx = jaxops.stochastic_rounding(jaxops.exact(optax.adamw(0.1), True))
+    step = runs.exact_step(tx, lambda table, ids: jnp.sin(table[ids]).sum(), True)
+    return step((table, tx.init(table)), ids)[0]
+
+
 LAZY = jaxops.lazy(optax.adamw(0.1))
-PROGRAMS = {f.__name__: f for f in (ops, sums, accumulators, collectives)} | {
+PROGRAMS = {f.__name__: f for f in (ops, sums, accumulators, collectives, exact_step)} | {
     "rmsprop_step": step_of(jaxops.rmsprop(0.1, momentum=0.9)),
     "lazy_step": step_of(LAZY),
     "accumulate_step": step_of(jaxops.accumulate_gradients(LAZY, 2, tables=True, capacity=8192)),
@@ -66,11 +73,11 @@ def test_it_lowers(name, dtype, platform):
     text = export(spec(10_000, 64, dtype=dtype), IDS).mlir_module()
     assert "stablehlo.scatter" in text
     assert "callback" not in text
-    if name in ("ops", "rmsprop_step", "lazy_step"):
+    if name in ("ops", "rmsprop_step", "lazy_step", "exact_step"):
         assert "stablehlo.while" not in text, "a loop meant for CPUs reached an accelerator"
 
 
-@pytest.mark.parametrize("name", ["rmsprop_step", "lazy_step"])
+@pytest.mark.parametrize("name", ["rmsprop_step", "lazy_step", "exact_step"])
 def test_every_write_to_a_table_says_that_its_rows_are_distinct(name):
     export = jax.export.export(jax.jit(PROGRAMS[name]), platforms=["cuda"])
     text = export(spec(10_000, 64), IDS).mlir_module()

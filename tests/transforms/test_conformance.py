@@ -38,6 +38,10 @@ FACTORIES = {
     ),
     "catch_up": lambda lr, decay=0.9: jaxops.rmsprop(lr, decay, catch_up=True),
     "lazy": lambda lr: jaxops.lazy(optax.adamw(lr)),
+    "exact": lambda lr, momentum=0.5: jaxops.exact(jaxops.rmsprop(lr, momentum=momentum), "table"),
+    "exact adamw": lambda lr, b1=0.8: jaxops.stochastic_rounding(
+        jaxops.exact(optax.adamw(lr, b1), "table")
+    ),
     "accumulate": accumulate,
     "rowwise": lambda lr, first=0.1, eps=1e-8, decay=0.1: jaxops.rowwise_adagrad(
         lr, first, eps, weight_decay=decay
@@ -98,6 +102,8 @@ def test_tree_map_params(tx):
     marked = optax.tree_map_params(tx, lambda x: "param", state)
     assert jax.tree.structure(marked) == jax.tree.structure(state)
     optimizer_state = getattr(marked, "inner_state", marked)
+    if hasattr(optimizer_state, "rings"):
+        optimizer_state = optimizer_state.inner_state
     assert all(isinstance(x, str) or x.shape == () for x in jax.tree.leaves(optimizer_state))
 
 

@@ -1,27 +1,20 @@
 """`catch_up`: bringing the rows of `exact`'s tables up to date."""
 
-import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxops import _boxes, _checks, _dtypes
+from jaxops import _boxes, _checks
 from jaxops._tree import FlatTree
-from jaxops._types import Ids, Params, PyTree, Rows, Table
+from jaxops._types import Params, PyTree, Table
 from jaxops.autodiff.loss import replace
 from jaxops.autodiff.rows_read import DependentIds, Reads
-from jaxops.engine.update import Change, Job, update_table
-from jaxops.rows.add import add_rows
-from jaxops.rows.batch import Batch
-from jaxops.rows.indexing import PAD
-from jaxops.rows.round import make_key, round_rows, round_whole
-from jaxops.transforms.exact import reminder, ring
+from jaxops.transforms.exact import reminder, rows
 from jaxops.transforms.exact.links import check_links, locate
-from jaxops.transforms.exact.step import STAMPS
 from jaxops.transforms.exact_state import ExactState, Form, Ring
 
 
@@ -31,9 +24,9 @@ def catch_up(
     """Gives rows of `exact`'s tables the steps that they have missed.
 
     Begin each training step with it, so that the gradient is taken where a dense run would take it.
-    Call it with no `fun` before you evaluate or export the params, save them without the state, edit
-    them or grow a table. Keep both of its results, or neither. Calling it more often than needed
-    changes the run only by rounding, which for a 16-bit table is stochastic.
+    Call it with no `fun` before you evaluate or export the params, save them without the state,
+    edit them or grow a table. Keep both of its results, or neither. Calling it more often than
+    needed changes the run only by rounding, which for a 16-bit table is stochastic.
 
     Args:
         params: Those that the optimizer is given.
@@ -58,7 +51,8 @@ def catch_up(
     Examples:
         >>> tx = jaxops.exact(optax.add_decayed_weights(-0.5), tables=True)
         >>> params = jnp.ones(1000)
-        >>> updates, state = tx.update(jaxops.RowSparse([7], [0.0], (1000,)), tx.init(params), params)
+        >>> grads = jaxops.RowSparse([7], [0.0], (1000,))
+        >>> updates, state = tx.update(grads, tx.init(params), params)
         >>> params = optax.apply_updates(params, updates)
         >>> params, state = jaxops.catch_up(params, state, lambda table, i: table[i], 500)
         >>> print(params[500], params[501])
@@ -66,8 +60,9 @@ def catch_up(
     """
     if not (callable(fun) or (fun is None and not args)):
         raise TypeError(
-            f"fun must be callable, but is a {type(fun).__name__}; call catch_up(params, opt_state, "
-            "loss_fn, *args) for the rows that the loss reads, or catch_up(params, opt_state) for all"
+            f"fun must be callable, but is a {type(fun).__name__}; call catch_up(params, "
+            "opt_state, loss_fn, *args) for the rows that the loss reads, or catch_up(params, "
+            "opt_state) for all"
         )
     nodes = FlatTree("opt_state", opt_state, is_leaf=lambda x: isinstance(x, ExactState))
     states = {i: x for i, x in enumerate(nodes.leaves) if isinstance(x, ExactState)}
@@ -97,18 +92,21 @@ class _Table(NamedTuple):
     """A table that changes while its rows are idle, and where its parts came from."""
 
     position: int
+    """Among the params."""
     node: int
-    index: int
+    """That of its `exact` in the state."""
+    number: int
+    """Among the tables of that."""
     form: Form
     ring: Ring
     arrays: list[Table]
-    count: jax.Array
+    step: jax.Array
 
 
 def _tables(node: int, state: ExactState, flat: FlatTree) -> list[_Table]:
     slots, tables = jax.tree.leaves(state.inner_state), []
-    for index, position in enumerate(locate(state, flat)):
-        form, own = state.forms.value[index], state.rings[index]
+    for number, position in enumerate(locate(state, flat)):
+        form, own = state.forms.value[number], state.rings[number]
         name = f"params{flat.paths[position]}"
         table = _checks.as_array(name, flat.leaves[position])
         _checks.same_shape(
@@ -116,7 +114,7 @@ def _tables(node: int, state: ExactState, flat: FlatTree) -> list[_Table]:
         )
         if any(form.terms):
             arrays = [table, *(_boxes.unboxed(slots[i]) for i in form.slots)]
-            tables.append(_Table(position, node, index, form, own, arrays, state.count))
+            tables.append(_Table(position, node, number, form, own, arrays, state.count))
     return tables
 
 
@@ -126,8 +124,8 @@ def _written(state: ExactState, table: _Table) -> ExactState:
         _boxes.boxer(slots[i])(x) for i, x in zip(table.form.slots, table.arrays[1:], strict=True)
     ]
     return state._replace(
-        inner_state=treedef.unflatten(replace(slots, table.form.slots, new)),
-        rings=tuple(replace(state.rings, [table.index], [table.ring])),
+        inner_state=jax.tree.unflatten(treedef, replace(slots, table.form.slots, new)),
+        rings=tuple(replace(state.rings, [table.number], [table.ring])),
     )
 
 
@@ -148,79 +146,29 @@ def _catch_up_read(
     for i, use in reads.dense.items():
         warnings.warn(
             f"fun reads all of params{tables[i].form.path}, in {use}, so catch_up has to make a "
-            "pass over that table; look up only the rows that it needs, or call catch_up with no fun",
+            "pass over that table; look up only the rows that it needs, or call catch_up with no "
+            "fun",
             stacklevel=3,
         )
     tables = [_catch_up_whole(x) if i in reads.dense else x for i, x in enumerate(tables)]
     try:
         ids = reads.ids([jnp.asarray(x.arrays[0]) for x in tables])
     except DependentIds as error:
+        path = tables[error.position].form.path
         raise ValueError(
-            f"the ids that fun looks up depend on rows of params{tables[error.position].form.path}, "
-            "which may be out of date, so catch_up cannot know them. Catch up the rows that choose "
-            "the ids first, with a function that reads just those; then compute the ids outside "
-            "the loss, and pass them to it"
+            f"the ids that fun looks up depend on rows of params{path}, which may be out of date, "
+            "so catch_up cannot know them. Catch up the rows that choose the ids first, with a "
+            "function that reads just those; then compute the ids outside the loss, and pass them "
+            "to it"
         ) from None
-    return [_with(x, _on_rows, ids[i]) if i in ids else x for i, x in enumerate(tables)]
+    return [_with(x, rows.catch_up_some, ids[i]) if i in ids else x for i, x in enumerate(tables)]
 
 
 def _catch_up_whole(table: _Table) -> _Table:
-    return _with(table, _on_whole)
+    return _with(table, rows.catch_up_all)
 
 
-def _with(table: _Table, method: Callable[..., PyTree], *args: jax.Array) -> _Table:
-    stamps, new = method(table.form, table.ring, table.arrays, table.count, table.position, *args)
+def _with(table: _Table, method: Callable[..., rows.CaughtUp], *args: jax.Array) -> _Table:
+    stamps, new = method(table.form, table.ring, table.arrays, (table.step, table.position), *args)
     arrays = replace(table.arrays, list(new), list(new.values()))
     return table._replace(ring=table.ring._replace(stamps=stamps), arrays=arrays)
-
-
-_Caught = tuple[jax.Array, dict[int, Table]]
-"""The new stamps, and the arrays that have changed. Returning any other from a jit would copy it."""
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _on_rows(
-    form: Form, own: Ring, arrays: Sequence[Table], count: jax.Array, salt: jax.Array, ids: Ids
-) -> _Caught:
-    table, ids = arrays[0], ring.stale_rows(own, ids)
-    is_narrow = _dtypes.wide(table.dtype) != table.dtype
-
-    def rule(_: Rows, rows: dict[str, Rows]) -> Change:
-        new = ring.missed(own, form, rows[STAMPS], [rows[str(k)] for k in range(len(arrays))])
-        change = new.pop(0, None)
-        if change is not None and not is_narrow:
-            new[0], change = rows["0"] + change, None
-        stamps = jnp.full_like(rows[STAMPS], own.position)
-        return Change({str(k): x for k, x in new.items()} | {STAMPS: stamps}, change)
-
-    no_gradient = Batch(
-        ids,
-        jnp.zeros((1, *table.shape[form.row_axes :]), own.probes.dtype),
-        jnp.full_like(ids, PAD),
-        is_merged=True,
-    )
-    named = {str(k): x for k, x in enumerate(arrays)} | {STAMPS: own.stamps}
-    written, update = update_table(rule, Job(no_gradient, own.stamps.shape, named))
-    new = {k: written[str(k)] for k, terms in enumerate(form.terms) if terms}
-    if update is not None:
-        rounded = round_rows(table, update.ids, update.values, _key(count, salt))
-        new[0] = add_rows(table, update.replace(values=rounded))
-    return written[STAMPS], new
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _on_whole(
-    form: Form, own: Ring, arrays: Sequence[Table], count: jax.Array, salt: jax.Array
-) -> _Caught:
-    table, new = arrays[0], ring.missed(own, form, own.stamps, arrays)
-    if 0 in new:
-        is_narrow = _dtypes.wide(table.dtype) != table.dtype
-        change = round_whole(table, new[0], _key(count, salt)) if is_narrow else new[0]
-        new[0] = table.astype(change.dtype) + change
-    stamps = jnp.full_like(own.stamps, own.position)
-    return stamps, {k: x.astype(arrays[k].dtype) for k, x in new.items()}
-
-
-def _key(count: jax.Array, salt: jax.Array) -> jax.Array:
-    """It has one more part than the key of `stochastic_rounding`, and so other bits."""
-    return make_key(count, salt, 0)

@@ -122,8 +122,8 @@ class IdleRows:
             identity = 0
         if identity not in [self._number(x) for x in eqn.invars if x in self.forms]:
             raise MixesRows(
-                f"has a reduction that idle rows would feed, {self.describe(eqn)}, as a trust ratio "
-                "has, or clipping that comes after momentum or weight decay"
+                f"has a reduction that idle rows would feed, {self.describe(eqn)}, as a trust "
+                "ratio has, or clipping that comes after momentum or weight decay"
             )
 
     def _check_row_wise(self, eqn: Eqn, operands: list[RowAxes], results: list[RowAxes]) -> None:

@@ -62,7 +62,7 @@ def find_idle_steps(step: RowStep, traces: Traces) -> list[IdleStep]:
     """
     tables = list(zip(step.tables.values(), step.jobs, strict=True))
     rows = IdleRows(traces, {x.factor: _row_type(job, x.grad.dtype) for x, job in tables})
-    arguments = jax.tree.structure(traces.args.padded).unflatten(rows.graph.inputs)
+    arguments = jax.tree.unflatten(jax.tree.structure(traces.args.padded), rows.graph.inputs)
     grads, params = (step.grads.flatten("arguments", arguments[i]) for i in (0, 2))
     slots = dict(zip(step.state.paths, jax.tree.leaves(arguments[1]), strict=True))
     olds = [
@@ -71,7 +71,8 @@ def find_idle_steps(step: RowStep, traces: Traces) -> list[IdleStep]:
     ]
     inputs: dict[Var, Sum] = {var: {k: 1.0} for old in olds for k, var in enumerate(old.values())}
     rows.follow(inputs | {grads[x.position]: {} for x, _ in tables})
-    changes, _ = step.changes(jax.tree.structure(traces.result).unflatten(rows.graph.outputs))
+    result = jax.tree.unflatten(jax.tree.structure(traces.result), rows.graph.outputs)
+    changes, _ = step.changes(result)
     names = [f"the update of params{step.grads.paths[i]}" for i in step.tables]
     return [_idle_step(rows, *x) for x in zip(olds, changes, names, strict=True)]
 
@@ -102,8 +103,8 @@ def _idle_step(rows: IdleRows, old: dict[str, Var], change: Change, update_name:
     adam = None
     for mu, root in quotients:
         used |= {mu, root.array}
-        rates = [_rate(rows, k, olds[k], news[k], names[k]) for k in (mu, root.array)]
-        adam = AdamTerm(mu, root.array, *rates, root.scale, root.inside, root.outside)
+        b1, b2 = (_rate(rows, k, olds[k], news[k], names[k]) for k in (mu, root.array))
+        adam = AdamTerm(mu, root.array, b1, b2, root.scale, root.inside, root.outside)
     for k in sorted((used | moving.keys()) - {0}):
         _check_slot(olds[k], olds[0], names[k])
     factors = [
@@ -117,8 +118,8 @@ def _linear(rows: IdleRows, var: Var, name: str) -> Sum:
     form = rows.forms[var]
     if isinstance(form, Nonlinear):
         raise MixesRows(
-            f"takes an idle row's values through {rows.describe(form.cause)} on their way to {name}, "
-            "which is not linear"
+            f"takes an idle row's values through {rows.describe(form.cause)} on their way to "
+            f"{name}, which is not linear"
         )
     for term in form:
         if not (isinstance(term, int) or (isinstance(term, Quotient) and term.array >= 0)):

@@ -5,7 +5,7 @@ first `mu` times some function of the first `nu`. Without `eps`, that would be a
 With it, the function is still close to one over `below = √nu + ε₀`, for an `ε₀` that allows for the
 decay and the bias correction. What remains is smooth in `x = ε₀ / below`, which lies in [0, 1]:
 
-    effect = mu * x * polynomial(x - 1/2)
+    effect = mu / below * polynomial(2x - 1)
 
 Each step's quotient is computed for a few values of `x`, and turned into the coefficients of the
 polynomial through them. Those add up over the steps like any other probe. More values, between the
@@ -92,13 +92,13 @@ def probe(adam: AdamTerm, scales: jax.Array, mu: jax.Array, nu: jax.Array) -> ja
     total = inner + outer
     unit, share = x / total, (1 - x) * (1 - x + 2 * x * inner / total)
     below = jnp.sqrt(scale * nu * share + (jnp.sqrt(inside) * unit) ** 2) + outside * unit
-    values = mu / total / jnp.maximum(below, 1e-12)
+    values = mu / jnp.maximum(below, 1e-12)
     return jnp.tensordot(_to_probes().astype(mu.dtype), values, 1, precision="highest")
 
 
 @functools.cache
 def _to_probes() -> np.ndarray:
-    """The matrix from the values at the nodes and the checks, to the coefficients and the errors."""
+    """The matrix from the values at the nodes and checks, to the coefficients and the errors."""
     fit = np.linalg.inv(_powers(_NODES))
     # A row's mu is no more than a few times its √nu, so near x = 1 an error counts for less.
     weights = np.diag(1 - _CHECKS)
@@ -107,7 +107,7 @@ def _to_probes() -> np.ndarray:
 
 
 def _powers(x: np.ndarray) -> np.ndarray:
-    return np.vander(x - 0.5, NUM_NODES, increasing=True)
+    return np.vander(2 * x - 1, NUM_NODES, increasing=True)
 
 
 class Place(NamedTuple):
@@ -122,8 +122,8 @@ class Place(NamedTuple):
     ) -> "Place":
         """`entries` picks each row's own from a value for each entry of the ring."""
         inner, outer = scales
-        x = 1 / (jnp.sqrt(nu + entries(inner * inner)) + entries(outer)) * entries(inner + outer)
-        return Place(mu * x, x - 0.5)
+        inverse = 1 / (jnp.sqrt(nu + entries(inner * inner)) + entries(outer))
+        return Place(mu * inverse, inverse * entries(2 * (inner + outer)) - 1)
 
     def effect(self, coefficients: Sequence[jax.Array]) -> jax.Array:
         terms = reversed(coefficients)
@@ -132,7 +132,7 @@ class Place(NamedTuple):
         )
 
 
-def fit_error(probes: jax.Array, scales: jax.Array) -> jax.Array:
+def fit_error(probes: jax.Array) -> jax.Array:
     """The largest error in one array's probes of the quotient, relative to its largest effect."""
-    sizes = jnp.abs(probes) * scales.sum(0, keepdims=True)
+    sizes = jnp.abs(probes)
     return sizes[NUM_NODES:].max() / jnp.maximum(sizes[0].max(), jnp.finfo(probes.dtype).tiny)

@@ -1,8 +1,8 @@
 """Noticing, while a step is traced, that it takes a gradient with no `catch_up` before it.
 
-`catch_up` may run under a `jit` of its own, so nothing in the step's arguments can show that it did.
-Instead, its calls are counted, for each form of optimizer, and each update uses one up. The count
-decides only whether to warn. `num_stale` is the full account.
+`catch_up` may run under a `jit` of its own, so nothing in the step's arguments can show that it
+did. Instead, its calls are counted, for each form of optimizer, and each update uses one up. The
+count decides only whether to warn. `num_stale` is the full account.
 """
 
 import collections
@@ -22,7 +22,7 @@ def note_catch_up(forms: Static) -> None:
 
 
 def note_update(forms: Static, read: list[str]) -> None:
-    """`read` has the paths of the tables whose rows move while idle, and were read for a gradient."""
+    """`read` has the paths of the tables that move while idle, and were read for a gradient."""
     if _CALLS[type(forms)]:
         _CALLS[type(forms)] -= 1
     elif read:

@@ -35,7 +35,7 @@ from jaxops.transforms.exact_state import CONSTANT, QUOTIENT, Form, Ring
 # The two numbers below are part of the format of saved state.
 # An entry costs a step about as much as sweeping this many of a table's values does.
 _ENTRY_COST = 32
-# The sweep takes runs of this many rows. They lie far apart, so a sharded table's owners share them.
+# The sweep takes runs of this many rows. They lie far apart, so a table's shards share the work.
 _RUN = 16
 
 
@@ -118,9 +118,7 @@ def advance(ring: Ring, step: IdleStep) -> Ring:
 
 def fit_error(ring: Ring, form: Form) -> jax.Array:
     driven = (k for k, terms in enumerate(form.terms) if QUOTIENT in terms)
-    errors = (
-        quotient.fit_error(ring.probes[k, len(form.terms) + 1 :], ring.scales) for k in driven
-    )
+    errors = (quotient.fit_error(ring.probes[k, len(form.terms) + 1 :]) for k in driven)
     return functools.reduce(jnp.maximum, (x.astype(jnp.float32) for x in errors), jnp.float32(0))
 
 
@@ -142,7 +140,8 @@ def missed(ring: Ring, form: Form, stamps: jax.Array, arrays: Sequence[Rows]) ->
         return per_row(arrays[k], arrays[0]).astype(dtype)
 
     if form.quotient:
-        place = quotient.Place.of(*map(old, form.quotient), ring.scales, entries)
+        mu, nu = map(old, form.quotient)
+        place = quotient.Place.of(mu, nu, ring.scales, entries)
 
     def new(k: int) -> Rows:
         # A slot with one value for each row has the same factors all along the row.

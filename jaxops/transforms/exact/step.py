@@ -5,6 +5,7 @@ The sweep's rows are simply listed, with a zero gradient. An update cannot write
 the rows had missed is added to the update that it returns.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -26,13 +27,11 @@ from jaxops.sparse.row_sparse import (
 )
 from jaxops.transforms.exact import quotient, ring
 from jaxops.transforms.exact.proof import IdleStep, find_idle_steps
+from jaxops.transforms.exact.rows import STAMPS
 from jaxops.transforms.exact_state import ExactState, Form, Ring
 from jaxops.transforms.lazy.row_step import RowStep, flatten_gradients
 from jaxops.transforms.lazy.some_rows import trace_update, update_some_rows
 from jaxops.transforms.leafwise import PARAM
-
-STAMPS = "stamps"
-"""Their key among a job's arrays. Slots are keyed by their paths, which start with `.` or `[`."""
 
 
 def exact_step(
@@ -44,15 +43,9 @@ def exact_step(
 ) -> tuple[PyTree, ExactState]:
     """Each table, and no other leaf, has a `RowSparse` gradient."""
     flat, forms = flatten_gradients(grads), state.forms.value
-    tables = dict(
-        zip(
-            (i for i, x in enumerate(flat.leaves) if is_sparse(x)),
-            zip(state.rings, forms, strict=True),
-            strict=True,
-        )
-    )
+    tables = [i for i, x in enumerate(flat.leaves) if is_sparse(x)]
     num_stale = state.num_stale
-    for i, (own, form) in tables.items():
+    for i, own, form in zip(tables, state.rings, forms, strict=True):
         flat.leaves[i], count = _with_sweep(flat.leaves[i], own, form)
         num_stale += jnp.minimum(count, _dtypes.INT32_MAX - num_stale)
     step = RowStep(inner, flat.unflatten(flat.leaves), state.inner_state, params)
@@ -66,35 +59,25 @@ def exact_step(
         for job, idle, own, form in zip(step.jobs, idle_steps, state.rings, forms, strict=True):
             _check_form(form_of(form.path, step, job, idle), idle, own, form)
         changes = list(map(_completed, changes, touched, missed, state.rings, dtypes))
-        rings = [
-            ring.advance(x, idle)._replace(stamps=None)
-            for x, idle in zip(state.rings, idle_steps, strict=True)
-        ]
-        return changes, (rest, rings)
+        # The stamps are left out, since the engine writes those.
+        return changes, (rest, [x[1:] for x in map(ring.advance, state.rings, idle_steps)])
 
     jobs = [
         job._replace(tables=job.tables | {STAMPS: own.stamps}) if any(form.terms) else job
         for job, own, form in zip(step.jobs, state.rings, forms, strict=True)
     ]
-    updated, (rest, rings) = update_rows(rule, jobs)
+    updated, (rest, advanced) = update_rows(rule, jobs)
     updates, inner_state = step.results(updated, rest)
     rings = [
-        new._replace(stamps=x.tables.get(STAMPS, old.stamps))
-        for new, x, old in zip(rings, updated, state.rings, strict=True)
+        Ring(x.tables.get(STAMPS, old.stamps), *new)
+        for new, x, old in zip(advanced, updated, state.rings, strict=True)
     ]
-    errors = jnp.stack([state.fit_error, *map(ring.fit_error, rings, forms)])
-    if any(form.quotient for form in forms):
-        _checks.report(
-            errors[1:] <= quotient.MAX_FIT_ERROR,
-            f"exact's fit of Adam's idle steps is off by over {quotient.MAX_FIT_ERROR}, as it is if "
-            "b1 is close to b2, or if eps changes; state.fit_error has the figure",
-        )
+    fit_error = _checked_fit(state.fit_error, rings, forms)
     updates = jax.tree.map(
         lambda x: as_kind(FinalUpdate, x) if is_sparse(x) else x, updates, is_leaf=is_sparse
     )
-    return updates, ExactState(
-        inner_state, state.count + 1, num_stale, errors.max(), tuple(rings), state.forms
-    )
+    counts = state.count + 1, num_stale, fit_error
+    return updates, ExactState(inner_state, *counts, tuple(rings), state.forms)
 
 
 def form_of(path: str, step: RowStep, job: Job, idle: IdleStep) -> Form:
@@ -102,11 +85,11 @@ def form_of(path: str, step: RowStep, job: Job, idle: IdleStep) -> Form:
     return Form(path, len(job.id_shape), slots, idle.terms, idle.quotient)
 
 
-def _with_sweep(grad: RowSparse, own: Ring, form: Form) -> tuple[RowSparse, jax.Array | int]:
+def _with_sweep(grad: RowSparse, own: Ring, form: Form) -> tuple[RowSparse, jax.Array]:
     """The gradient with the sweep's rows, and how many of its own were taken at an old value."""
     if not any(form.terms):
-        return grad, 0
-    batch, count = batch_of(grad), 0
+        return grad, jnp.int32(0)
+    batch, count = batch_of(grad), jnp.int32(0)
     if form.moves_param:
         count = jnp.sum(ring.stale_rows(own, batch.ids) != PAD, dtype=jnp.int32)
         batch = batch.replace(ids=after(batch.ids, count))
@@ -138,8 +121,20 @@ def _completed(
     return Change(rows, update.astype(dtype))
 
 
+def _checked_fit(earlier: jax.Array, rings: Sequence[Ring], forms: Sequence[Form]) -> jax.Array:
+    """The largest error of the fit so far."""
+    errors = jnp.stack(list(map(ring.fit_error, rings, forms)))
+    if any(form.quotient for form in forms):
+        _checks.report(
+            errors <= quotient.MAX_FIT_ERROR,
+            f"exact's fit of Adam's idle steps is off by over {quotient.MAX_FIT_ERROR}, as it is "
+            "if b1 is close to b2, or if eps changes; state.fit_error has the figure",
+        )
+    return jnp.maximum(earlier, errors.max())
+
+
 def _check_form(found: Form, idle: IdleStep, own: Ring, form: Form) -> None:
-    """Sees to it that the ring, which `init` made from a trace of its own, has room for the step."""
+    """Checks that the ring, which `init` made from a trace of its own, has room for the step."""
     row_shape = own.probes.shape[3:]
     fits = (
         (found.slots, len(found.terms)) == (form.slots, len(form.terms))

@@ -65,9 +65,9 @@ def exact(
 
     Returns:
         A transformation whose state has these fields, among others. `inner_state` is dense optax's
-            after a full `catch_up`. `num_stale` counts the distinct rows of each step whose gradient
-            was taken at an old value, and should stay 0. `fit_error` is the largest relative error
-            measured in following Adam's quotient, and `checkify` reports one over 1e-3.
+            after a full `catch_up`. `num_stale` counts the distinct rows of each step whose
+            gradient was taken at an old value, and should stay 0. `fit_error` is the largest
+            relative error measured in following Adam's quotient; `checkify` reports one over 1e-3.
 
     Raises:
         ValueError: From `update`, if `inner` is not of that form, as with Lion, AMSGrad, L2 that
@@ -101,7 +101,7 @@ def exact(
         leaves = [_table(flat, i) for i in blank]
         rings = tuple(new_ring(x, *pair) for x, pair in zip(leaves, found, strict=True))
         if leaves:
-            counts = tuple(mesh.beside(leaves[0], x) for x in counts)
+            counts = jax.tree.map(lambda x: mesh.beside(leaves[0], x), counts)
         reminder.start(forms := static(tuple(form for form, _ in found)))
         return ExactState(inner_state, *counts, rings, forms)
 

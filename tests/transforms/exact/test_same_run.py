@@ -292,3 +292,23 @@ def test_the_step_count_may_pass_float32s_integers_and_int32s_end(first):
     runs.assert_near(
         (actual, state.inner_state), runs.scan(runs.dense_step(inner), (params, late), data)
     )
+
+
+def test_a_dense_run_moves_into_exact_and_back():
+    inner, data = (
+        optax.adamw(optax.cosine_decay_schedule(0.05, 300), weight_decay=0.3),
+        batches(300),
+    )
+    tx = jaxops.exact(inner, "table")
+    first, second, third = (
+        jax.tree.map(lambda x, i=i: x[i : i + 100], data) for i in (0, 100, 200)
+    )
+    params, state = runs.train_dense(inner, start(), first)
+    run = runs.scan(
+        runs.exact_step(tx), (params, tx.init(params)._replace(inner_state=state)), second
+    )
+    params, state = jaxops.catch_up(*run)
+    actual = runs.scan(runs.dense_step(inner), (params, state.inner_state), third)
+    runs.assert_near(
+        actual, runs.in_float64(functools.partial(runs.train_dense, inner), start(), data)
+    )

@@ -49,7 +49,8 @@ OTHERS = {
 
 @pytest.mark.parametrize("name", AVERAGES)
 def test_an_average_of_a_tables_weights_is_warned_of(name):
-    with pytest.warns(UserWarning, match=r"state\[1\]\['table'\] is an average of the weights"):
+    pattern = r"state\[1\]\['table'\] is an average of the weights.*jaxops\.exact"
+    with pytest.warns(UserWarning, match=pattern):
         params, _ = run(jaxops.lazy(after_adam(AVERAGES[name])), PARAMS, [GRADS])
     assert params["table"][:, 0].tolist() == pytest.approx([1, 0.9, 1, 1, 1])
 

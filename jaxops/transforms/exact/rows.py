@@ -1,0 +1,99 @@
+"""Writing what rows have missed into a table and its slots, in place."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops import _dtypes
+from jaxops._types import Ids, Rows, Table
+from jaxops.engine.update import Change, Job, update_table
+from jaxops.rows.add import add_rows
+from jaxops.rows.batch import Batch
+from jaxops.rows.indexing import PAD
+from jaxops.rows.round import make_key, round_rows, round_whole
+from jaxops.sharding import mesh
+from jaxops.transforms.exact import ring
+from jaxops.transforms.exact_state import Form, Ring
+
+STAMPS = "stamps"
+"""Their key among a job's arrays. Slots are keyed by their paths, which start with `.` or `[`."""
+CaughtUp: TypeAlias = tuple[jax.Array, dict[int, Table]]
+"""The new stamps, and the arrays that changed. Returning any other from a jit would copy it."""
+_Seed: TypeAlias = tuple[jax.Array, jax.Array]
+"""The step, and a number for the table, from which a 16-bit one is rounded."""
+
+# A pass over a table takes this many values at a time. At once, XLA would copy each of its arrays.
+_CHUNK_VALUES = 2**20
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def catch_up_some(
+    form: Form, own: Ring, arrays: Sequence[Table], seed: _Seed, ids: Ids
+) -> CaughtUp:
+    return _catch_up(form, own, arrays, seed, ring.stale_rows(own, ids))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def catch_up_all(form: Form, own: Ring, arrays: Sequence[Table], seed: _Seed) -> CaughtUp:
+    if mesh.is_sharded(arrays[0]):
+        return _catch_up_sharded(form, own, arrays, seed)
+    num_rows, width = own.stamps.size, math.prod(arrays[0].shape[form.row_axes :])
+    length = max(min(_CHUNK_VALUES // max(width, 1), num_rows), 1)
+
+    def chunk(i: jax.Array, done: CaughtUp) -> CaughtUp:
+        places = jnp.arange(length, dtype=jnp.int32)
+        first = i.astype(jnp.int32) * length
+        ids = jnp.where(places < num_rows - first, first + places, PAD)
+        current = [done[1].get(k, x) for k, x in enumerate(arrays)]
+        return _catch_up(form, own._replace(stamps=done[0]), current, seed, ids)
+
+    moving = {k: arrays[k] for k, terms in enumerate(form.terms) if terms}
+    return lax.fori_loop(jnp.int32(0), -(-num_rows // length), chunk, (own.stamps, moving))
+
+
+def _catch_up(form: Form, own: Ring, arrays: Sequence[Table], seed: _Seed, ids: Ids) -> CaughtUp:
+    """The ids are merged."""
+    table = arrays[0]
+
+    def rule(_: Rows, rows: dict[str, Rows]) -> Change:
+        new = ring.missed(own, form, rows[STAMPS], [rows[str(k)] for k in range(len(arrays))])
+        change = new.pop(0, None)
+        if change is not None and not _is_narrow(table):
+            new[0], change = rows["0"] + change, None
+        stamps = jnp.full_like(rows[STAMPS], own.position)
+        return Change({str(k): x for k, x in new.items()} | {STAMPS: stamps}, change)
+
+    row = jnp.zeros((1, *table.shape[form.row_axes :]), own.probes.dtype)
+    no_gradient = Batch(ids, row, jnp.full_like(ids, PAD), is_merged=True)
+    named = {str(k): x for k, x in enumerate(arrays)} | {STAMPS: own.stamps}
+    written, update = update_table(rule, Job(no_gradient, own.stamps.shape, named))
+    new = {k: written[str(k)] for k, terms in enumerate(form.terms) if terms}
+    if update is not None:
+        rounded = round_rows(table, update.ids, update.values, _key(seed))
+        new[0] = add_rows(table, update.replace(values=rounded))
+    return written[STAMPS], new
+
+
+def _catch_up_sharded(form: Form, own: Ring, arrays: Sequence[Table], seed: _Seed) -> CaughtUp:
+    """All rows at once, so that each stays on the device that holds it."""
+    table, new = arrays[0], ring.missed(own, form, own.stamps, arrays)
+    if 0 in new:
+        change = round_whole(table, new[0], _key(seed)) if _is_narrow(table) else new[0]
+        new[0] = table.astype(change.dtype) + change
+    # No stamp is negative, but a result that is made from the old ones keeps their sharding.
+    stamps = jnp.minimum(own.stamps, 0) + own.position
+    return stamps, {k: x.astype(arrays[k].dtype) for k, x in new.items()}
+
+
+def _is_narrow(table: Table) -> bool:
+    return _dtypes.wide(table.dtype) != table.dtype
+
+
+def _key(seed: _Seed) -> jax.Array:
+    """It has one more part than the key of `stochastic_rounding`, and so other bits."""
+    return make_key(*seed, 0)
