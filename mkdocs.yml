@@ -2,6 +2,7 @@ site_name: jaxops
 theme: readthedocs
 nav:
   - index.md
+  - exact.md
   - sparse-training.md
   - lookups.md
   - recommenders.md

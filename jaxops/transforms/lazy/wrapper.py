@@ -84,9 +84,9 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     def update(
         updates: PyTree, state: optax.OptState, params: Params = None, **extra_args: Any
     ) -> tuple[PyTree, optax.OptState]:
-        updates, params = check_arguments(updates, params)
         if any(map(is_sparse, jax.tree.leaves(updates, is_sparse))):
             _refuse_known_states(state)
+        updates, params = check_arguments(updates, params)
         return step(updates, state, params, **extra_args)
 
     return optax.GradientTransformationExtraArgs(inner.init, update)

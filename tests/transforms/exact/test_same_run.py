@@ -269,6 +269,7 @@ def test_twenty_thousand_steps_with_gradients_of_any_size(family):
         check_family(family, settings, restarts, data)
 
 
+@pytest.mark.sweep
 def test_a_decay_that_float32_barely_shows_is_summed_without_bias():
     """`optax.adamw(1e-3)` takes 1e-7 a step. Dense float32 ends 1.5e-4 from the true value."""
     rows, tx = 2**17, jaxops.exact(optax.adamw(1e-3), True)
@@ -295,20 +296,12 @@ def test_the_step_count_may_pass_float32s_integers_and_int32s_end(first):
 
 
 def test_a_dense_run_moves_into_exact_and_back():
-    inner, data = (
-        optax.adamw(optax.cosine_decay_schedule(0.05, 300), weight_decay=0.3),
-        batches(300),
-    )
-    tx = jaxops.exact(inner, "table")
-    first, second, third = (
-        jax.tree.map(lambda x, i=i: x[i : i + 100], data) for i in (0, 100, 200)
-    )
-    params, state = runs.train_dense(inner, start(), first)
-    run = runs.scan(
-        runs.exact_step(tx), (params, tx.init(params)._replace(inner_state=state)), second
-    )
-    params, state = jaxops.catch_up(*run)
-    actual = runs.scan(runs.dense_step(inner), (params, state.inner_state), third)
-    runs.assert_near(
-        actual, runs.in_float64(functools.partial(runs.train_dense, inner), start(), data)
-    )
+    inner = optax.adamw(optax.cosine_decay_schedule(0.05, 300), weight_decay=0.3)
+    tx, data = jaxops.exact(inner, "table"), batches(300)
+    first, second, third = zip(*(np.split(x, 3) for x in data), strict=True)
+    params, dense = runs.train_dense(inner, start(), first)
+    moved = params, tx.init(params)._replace(inner_state=dense)
+    params, state = jaxops.catch_up(*runs.scan(runs.exact_step(tx), moved, second))
+    params, dense = runs.scan(runs.dense_step(inner), (params, state.inner_state), third)
+    end = params, state._replace(inner_state=dense)
+    runs.assert_is_dense_run(end, functools.partial(runs.train_dense, inner), start(), data)

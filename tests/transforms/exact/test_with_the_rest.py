@@ -205,6 +205,7 @@ def test_wrong_arguments_are_refused():
         jaxops.exact(optax.adamw, "table")
 
 
+@pytest.mark.sweep
 def test_it_is_exported_with_a_symbolic_batch_and_resumes_from_there():
     step, run = runs.exact_step(EXACT), (start(), EXACT.init(start()))
     (n,) = jax.export.symbolic_shape("n")
@@ -214,6 +215,7 @@ def test_it_is_exported_with_a_symbolic_batch_and_resumes_from_there():
     runs.assert_near(jaxops.catch_up(*run)[0], runs.train_dense(ADAMW, start(), batches(20))[0])
 
 
+@pytest.mark.sweep
 def test_a_sweep_of_rates_runs_under_vmap():
     def train(lr):
         return runs.train(jaxops.exact(optax.adamw(lr), "table"), start(), batches(20))[0]
@@ -281,6 +283,7 @@ def test_catching_up_and_updating_are_one_kernel_each():
     assert not {"merge", "write"} & set(kernels)
 
 
+@pytest.mark.sweep
 def test_linen():
     model, data = nn.Embed(ROWS, WIDTH), batches(20)
     params = model.init(jax.random.key(0), data[0][0])
@@ -301,6 +304,7 @@ def test_linen():
     )
 
 
+@pytest.mark.sweep
 def test_equinox():
     key = jax.random.key(0)
     layers = eqx.nn.Embedding(ROWS, WIDTH, key=key), eqx.nn.Lambda(jnp.tanh)
