@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.backends import kernel, native
+from jaxops.backends import native
 
 needs_kernels = pytest.mark.skipif(not jaxops.has_kernels(), reason="needs the native kernels")
 
@@ -18,8 +18,19 @@ def without_kernels():
     return mock.patch.object(native, "provides", return_value=False)
 
 
-def as_on_an_accelerator():
-    return mock.patch.object(kernel, "_has_whole_arrays", return_value=False)
+def as_for_a_gpu(fun, static_argnums=()):
+    """`fun` as it is lowered for CUDA, which is plain StableHLO, so that the CPU can run it."""
+
+    def run(*args):
+        traced = [x for i, x in enumerate(args) if i not in np.atleast_1d(static_argnums)]
+        export = jax.export.export(
+            jax.jit(lambda *args: fun(*args), static_argnums=static_argnums),
+            platforms=["cuda"],
+            disabled_checks=[jax.export.DisabledSafetyCheck.platform()],
+        )
+        return export(*args).call(*traced)
+
+    return jax.jit(run, static_argnums=static_argnums)
 
 
 @contextlib.contextmanager
@@ -52,20 +63,20 @@ def assert_same(actual, expected):
 
 
 class BackEnds:
-    """Calling it gives the results of the references, then that of the kernels if there are any.
+    """Calling it gives the results of a GPU's form, of the CPU's, and of any native kernels.
 
     It also checks that the kernels' bits depend on neither the instruction set nor the threads.
     """
 
     def __init__(self, fun, static_argnums=()):
         # Each needs a function of its own, or they would share a cache.
-        self.accelerator, self.cpu, self.native = (
-            jax.jit(lambda *args: fun(*args), static_argnums=static_argnums) for _ in range(3)
+        self.cpu, self.native = (
+            jax.jit(lambda *args: fun(*args), static_argnums=static_argnums) for _ in range(2)
         )
+        self.accelerator = as_for_a_gpu(fun, static_argnums)
 
     def __call__(self, *args):
-        with as_on_an_accelerator():
-            results = [jax.device_get(self.accelerator(*args))]
+        results = [jax.device_get(self.accelerator(*args))]
         with without_kernels():
             results.append(jax.device_get(self.cpu(*args)))
         if jaxops.has_kernels():

@@ -2,8 +2,8 @@
 
 XLA updates a table in place only if every read of the old table is certain to come before the
 write. Otherwise it copies the table. Nothing in a program's data flow need force that order, so we
-add a false dependence: the ids of the write are computed from the results of the reads. An
-`optimization_barrier` does not have that effect in JAX 0.10.
+add a false dependence: the ids of the write are computed from the results of the reads. Off
+the CPU, an `optimization_barrier` does that for free. The CPU compiler drops barriers too early.
 """
 
 import jax
@@ -41,5 +41,6 @@ _KERNEL = Kernel(
     "after",
     reference=_reference,
     result_types=lambda ids, *earlier: [ids],
+    off_cpu=lambda ids, *earlier: lax.optimization_barrier([ids, *earlier])[:1],
     in_place=lambda *_: {0: 0},
 )

@@ -2,8 +2,8 @@
 
 Which code should run is known only when a program is lowered: the same trace may go to one CPU, to
 a mesh, to a GPU or into an export. So each row operation is a primitive, whose lowering rule picks
-the native kernel where that can run, and else the reference. Derivatives and batching come from the
-reference, so a new operation works under every transformation at once.
+the native kernel where that can run, and else a form in plain JAX that suits the platform.
+Derivatives and batching come from that too, so a new operation works under every transformation.
 """
 
 import dataclasses
@@ -48,7 +48,7 @@ class Kernel:
 
     name: str
     reference: Callable[..., Sequence[jax.Array]]
-    """Defines the operation. It gives the derivatives, the batching and most lowerings."""
+    """Defines the operation. It is what runs, unless one of the other forms suits better."""
     result_types: Callable[..., Sequence[Aval]]
     """What the reference returns off a mesh, without the cost of tracing it."""
     accepts: Callable[..., bool] = lambda *_, **__: True
@@ -62,6 +62,11 @@ class Kernel:
     XLA would copy a table that was reshaped on its way to being overwritten."""
     on_cpu: Callable[..., Sequence[jax.Array]] | None = None
     """Equals the reference, but suits XLA's CPU compiler better. It needs no derivative."""
+    off_cpu: Callable[..., Sequence[jax.Array]] | None = None
+    """Equals the reference, but for the order of its sums, and suits a GPU or a TPU better."""
+    num_spared: int = 0
+    """How many leading arguments the native kernel, and the functions that describe it, do not get.
+    They hold work that it does faster itself, and which XLA then deletes."""
     transposes: Mapping[int, Callable[..., jax.Array]] = dataclasses.field(default_factory=dict)
     """For arguments that the results are linear in, a cheaper transpose than the reference's. It
     takes the cotangents first."""
@@ -71,21 +76,33 @@ class Kernel:
     def __post_init__(self) -> None:
         primitive = self.primitive = Primitive(f"jaxops_{self.name}")
         primitive.multiple_results = True
-        primitive.def_impl(self._run_reference)
+        primitive.def_impl(self._run_anywhere)
         primitive.def_abstract_eval(self._abstract_eval)
         ad.primitive_jvps[primitive] = self._jvp
         ad.primitive_transposes[primitive] = self._transpose
         batching.primitive_batchers[primitive] = self._batch
-        mlir.register_lowering(primitive, mlir.lower_fun(self._run_reference))
+        mlir.register_lowering(primitive, mlir.lower_fun(self._run_off_cpu))
         mlir.register_lowering(primitive, self._lower_on_cpu, platform="cpu")
 
     def __call__(self, *args: jax.Array, **params: object) -> list[jax.Array]:
         if any(map(mesh.is_sharded, args)):
-            return self._run_reference(*args, **params)
+            return self._run_anywhere(*args, **params)
         return self.primitive.bind(*args, **params)
 
     def _run_reference(self, *args: jax.Array, **params: object) -> list[jax.Array]:
         return list(self.reference(*map(jnp.asarray, args), **params))
+
+    def _run_off_cpu(self, *args: jax.Array, **params: object) -> list[jax.Array]:
+        return list((self.off_cpu or self.reference)(*map(jnp.asarray, args), **params))
+
+    def _run_anywhere(self, *args: jax.Array, **params: object) -> list[jax.Array]:
+        """In plain JAX, with the choice of form still left to the lowering."""
+        if self.off_cpu is None:
+            return self._run_reference(*args, **params)
+        return jax.lax.platform_dependent(
+            cpu=lambda: self._run_reference(*args, **params),
+            default=lambda: self._run_off_cpu(*args, **params),
+        )
 
     def _abstract_eval(self, *avals: Aval, **params: object) -> Sequence[Aval]:
         if all(aval.sharding.mesh.empty for aval in avals):
@@ -99,11 +116,13 @@ class Kernel:
         target = f"jaxops_{self.name}_v{self.version}"
         # An exported program must run where jaxops is not installed.
         stays_here = not module.lowering_parameters.for_export and [*module.platforms] == ["cpu"]
-        if not (stays_here and self.accepts(*ctx.avals_in, **params) and native.provides(target)):
+        avals = ctx.avals_in[self.num_spared :]
+        if not (stays_here and self.accepts(*avals, **params) and native.provides(target)):
             return mlir.lower_fun(self.on_cpu or self._run_reference)(ctx, *args, **params)
-        aliases = dict(self.in_place(*ctx.avals_in, **params))
-        settings = np.array(self.settings(*ctx.avals_in, **params), np.int64)
-        stacks = self.stacks(*ctx.avals_in, **params)
+        ctx, args = ctx.replace(avals_in=avals), args[self.num_spared :]
+        aliases = dict(self.in_place(*avals, **params))
+        settings = np.array(self.settings(*avals, **params), np.int64)
+        stacks = self.stacks(*avals, **params)
         row_axes = [stacks.get(i, 1) for i in range(len(args))] + [1] * len(ctx.avals_out)
         for arg, result in aliases.items():
             row_axes[len(args) + result] = row_axes[arg]
@@ -115,7 +134,7 @@ class Kernel:
     ) -> Callable[..., list[jax.Array]]:
         def run(*values: jax.Array) -> list[jax.Array]:
             given = dict(zip(positions, values, strict=True))
-            return self._run_reference(*(given.get(i, x) for i, x in enumerate(args)), **params)
+            return self._run_anywhere(*(given.get(i, x) for i, x in enumerate(args)), **params)
 
         return run
 
@@ -153,7 +172,7 @@ class Kernel:
     ) -> tuple[list[jax.Array], list[int | None]]:
         # A result that no mapped argument reaches stays unmapped, or a table would be broadcast.
         def run(*args: jax.Array) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
-            results = dict(enumerate(self._run_reference(*args, **params)))
+            results = dict(enumerate(self._run_anywhere(*args, **params)))
             return {i: results.pop(i) for i in _mapped_positions([*results.values()])}, results
 
         mapped, shared = jax.vmap(run, tuple(axes), (0, None))(*args)

@@ -1,8 +1,11 @@
 """A branch that XLA runs in place.
 
-XLA updates a table in place inside a `while` loop, but often copies it around a `cond`.
+XLA updates a table in place inside a `while` loop, but often copies it around a `cond`. A GPU waits
+for the host at each test of a loop, so there we use the one kind of `cond` that copies nothing,
+whose *false* branch does the writing.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -14,7 +17,7 @@ from jaxops.jaxpr.closures import trace_open
 
 
 def run_if(condition: jax.Array, fun: Callable[[PyTree], PyTree], value: PyTree) -> PyTree:
-    """`fun(value)` if the condition holds, else `value`, as a loop of at most one turn."""
+    """`fun(value)` if the condition holds, else `value`."""
     # custom_jvp cannot differentiate with respect to what a function closes over.
     body, consts, treedef = trace_open(fun, value)
     Leaves = list[jax.Array]
@@ -22,15 +25,19 @@ def run_if(condition: jax.Array, fun: Callable[[PyTree], PyTree], value: PyTree)
     def call(consts: Leaves, leaves: Leaves) -> Leaves:
         return jax.core.eval_jaxpr(body, (), *consts, *leaves)
 
-    @jax.custom_jvp
     def loop(condition: jax.Array, consts: Leaves, leaves: Leaves) -> Leaves:
         return lax.fori_loop(0, condition.astype(jnp.int32), lambda _, x: call(consts, x), leaves)
 
-    @loop.defjvp
+    def branch(condition: jax.Array, consts: Leaves, leaves: Leaves) -> Leaves:
+        return lax.cond(~condition, lambda _, leaves: leaves, call, consts, leaves)
+
+    @jax.custom_jvp
+    def run(condition: jax.Array, consts: Leaves, leaves: Leaves) -> Leaves:
+        forms = {"cuda": branch, "rocm": branch, "default": loop}
+        return lax.platform_dependent(condition, consts, leaves, **forms)
+
+    @run.defjvp
     def _(primals: PyTree, tangents: PyTree) -> PyTree:
-        def branch(consts: Leaves, leaves: Leaves) -> Leaves:
-            return lax.cond(primals[0], call, lambda _, leaves: leaves, consts, leaves)
+        return jax.jvp(functools.partial(branch, primals[0]), primals[1:], tangents[1:])
 
-        return jax.jvp(branch, primals[1:], tangents[1:])
-
-    return jax.tree.unflatten(treedef, loop(condition, consts, jax.tree.leaves(value)))
+    return jax.tree.unflatten(treedef, run(condition, consts, jax.tree.leaves(value)))

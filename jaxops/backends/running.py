@@ -1,4 +1,9 @@
-"""Running sums and maxima of a vector, with no loop over its entries on any platform."""
+"""Running sums and maxima of a vector, with no loop over its entries on any platform.
+
+JAX 0.12 exports the built-in ones for a GPU as such a loop, and `associative_scan` takes a launch
+for every few doublings of the length. So there, each entry reduces the earlier ones of its own
+block, and the blocks' totals are then treated in the same way. Two launches do 16,384 entries.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,20 +12,34 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops import _dtypes
+
+_BLOCK = 128
+
 
 def running_sum(x: jax.Array) -> jax.Array:
-    return _running(lax.cumsum, lax.add, x.astype(jnp.int32))
+    return _running(lax.cumsum, lax.add, 0, x.astype(jnp.int32))
 
 
 def running_max(x: jax.Array) -> jax.Array:
-    return _running(lax.cummax, lax.max, x)
+    return _running(lax.cummax, lax.max, _dtypes.INT32_MIN, x)
 
 
 def _running(
-    builtin: Callable[..., jax.Array], combine: Callable[..., jax.Array], x: jax.Array
+    builtin: Callable[..., jax.Array], combine: Callable[..., jax.Array], zero: int, x: jax.Array
 ) -> jax.Array:
     if jax.export.is_symbolic_dim(x.shape[0]):
         return builtin(x)
-    # When JAX 0.12 exports the built-in for a GPU, it becomes a loop over the entries.
-    in_halves = functools.partial(lax.associative_scan, combine)
-    return lax.platform_dependent(x, cuda=in_halves, rocm=in_halves, default=builtin)
+    in_blocks = functools.partial(_in_blocks, combine, zero)
+    return lax.platform_dependent(x, cuda=in_blocks, rocm=in_blocks, default=builtin)
+
+
+@jax.jit(static_argnums=(0, 1))
+def _in_blocks(combine: Callable[..., jax.Array], zero: int, x: jax.Array) -> jax.Array:
+    blocks = jnp.pad(x, (0, -len(x) % _BLOCK), constant_values=zero).reshape(-1, _BLOCK)
+    terms = jnp.where(jnp.tri(_BLOCK, dtype=bool)[None], blocks[:, None], zero)
+    result = lax.reduce(terms, jnp.array(zero, x.dtype), combine, [2])
+    if len(blocks) > 1:
+        earlier = _in_blocks(combine, zero, result[:-1, -1])
+        result = combine(result, jnp.pad(earlier, (1, 0), constant_values=zero)[:, None])
+    return result.ravel()[: len(x)]

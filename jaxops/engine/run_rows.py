@@ -16,9 +16,9 @@ from jaxops.backends.after import after
 from jaxops.backends.kernel import Kernel, holds_floats
 from jaxops.engine.encode import encode
 from jaxops.engine.vector_program import VectorProgram, run
-from jaxops.rows.batch import Batch
+from jaxops.rows.batch import NUM_OPERANDS, Batch
 from jaxops.rows.indexing import PAD, gather, per_row
-from jaxops.rows.merge import merge, row_types
+from jaxops.rows.merge_all import row_types
 from jaxops.rows.read import read_rows
 from jaxops.rows.write import write_rows
 from jaxops.sharding import mesh
@@ -26,12 +26,12 @@ from jaxops.sharding import mesh
 # Without the native kernel, a CPU updates rows this many values at a time, so that they stay in
 # the cache between the program's passes, and so that the padding left by a merge is skipped.
 _CHUNK_VALUES = 2**15
-_NUM_BATCH_ARGS = 4
 
 
 def run_on_rows(
     program: VectorProgram,
     batch: Batch,
+    merged: Batch,
     tables: Sequence[Table],
     operands: Sequence[jax.Array],
     num_rows: int | None,
@@ -39,26 +39,20 @@ def run_on_rows(
 ) -> tuple[Ids, list[Table], Rows | None]:
     """The merged ids, the table for each of the program's stores, and its update.
 
-    An operand that has rows has them in the order of the merged ids. For `PAD`, the update may be
-    anything.
+    The native kernel merges `batch` itself, and every other form takes `merged`. An operand that
+    has rows has them in that order. For `PAD`, the update may be anything.
     """
     params = {"program": program, "num_rows": num_rows, "is_merged": batch.is_merged}
-    ids, *results = _KERNEL(*batch.operands(), *tables, *operands, row_axes=row_axes, **params)
+    args = merged.ids, merged.values, *batch.operands(), *tables, *operands
+    ids, *results = _KERNEL(*args, row_axes=row_axes, **params)
     return ids, results[: len(program.stores)], results[-1] if program.update else None
 
 
-def _after_merging(update: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
-    """The kernel's operation, given a function that does the rest of it on merged rows."""
-
+def _on_merged(update: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
     def run(
-        *args: jax.Array,
-        program: VectorProgram,
-        num_rows: int | None,
-        is_merged: bool,
-        row_axes: int,
+        ids: Ids, values: Rows, *args: jax.Array, program: VectorProgram, row_axes: int, **_: object
     ) -> list[jax.Array]:
-        batch = merge(Batch.of(*args[:_NUM_BATCH_ARGS]).replace(is_merged=is_merged), num_rows)
-        return update(program, row_axes, batch.ids, batch.values, *args[_NUM_BATCH_ARGS:])
+        return update(program, row_axes, ids, values, *args[NUM_OPERANDS:])
 
     return run
 
@@ -132,14 +126,9 @@ def _in_chunks(
 
 
 def _result_types(
-    ids: Aval,
-    bags: Aval,
-    weights: Aval,
-    values: Aval,
-    *arrays: Aval,
-    program: VectorProgram,
-    **_: object,
+    ids: Aval, values: Aval, *args: Aval, program: VectorProgram, **_: object
 ) -> list[Aval]:
+    arrays = args[NUM_OPERANDS:]
     types = [ids, *(arrays[table] for table, _ in program.stores)]
     if program.update:
         types.append(row_types(ids, values, program.update[1]))
@@ -149,7 +138,7 @@ def _result_types(
 def _settings(
     *avals: Aval, program: VectorProgram, num_rows: int | None, is_merged: bool, row_axes: int
 ) -> list[int]:
-    inputs = list(avals[_NUM_BATCH_ARGS - 1 :])
+    inputs = list(avals[NUM_OPERANDS - 1 :])
     for i in range(1, 1 + program.num_tables):
         inputs[i] = jax.core.ShapedArray(inputs[i].shape[row_axes - 1 :], inputs[i].dtype)
     return [PAD if num_rows is None else num_rows, is_merged, *encode(program, inputs)]
@@ -157,17 +146,18 @@ def _settings(
 
 _KERNEL = Kernel(
     "update_rows",
-    reference=_after_merging(_at_once),
+    reference=_on_merged(_at_once),
     result_types=_result_types,
     accepts=lambda ids, bags, weights, values, *arrays, **_: (
         holds_floats(values, *(x for x in arrays if x.dtype != jnp.int32)) and ids.size > 0
     ),
     in_place=lambda *_, program, **__: {
-        _NUM_BATCH_ARGS + table: 1 + i for i, (table, _) in enumerate(program.stores)
+        NUM_OPERANDS + table: 1 + i for i, (table, _) in enumerate(program.stores)
     },
     settings=_settings,
     stacks=lambda *_, program, row_axes, **__: {
-        _NUM_BATCH_ARGS + table: row_axes for table in range(program.num_tables)
+        NUM_OPERANDS + table: row_axes for table in range(program.num_tables)
     },
-    on_cpu=_after_merging(_in_chunks),
+    num_spared=2,
+    on_cpu=_on_merged(_in_chunks),
 )

@@ -21,7 +21,7 @@ from jaxops.engine.run_whole import run_on_whole
 from jaxops.jaxpr.graph import Graph, graph_of, open_jit
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD
-from jaxops.rows.merge import coalesce
+from jaxops.rows.merge import coalesce_all
 from jaxops.rows.read import read_rows
 from jaxops.rows.stacks import count_rows
 from jaxops.rows.write import write_rows
@@ -81,6 +81,8 @@ class Updated(NamedTuple):
 
 Rule = Callable[[list[Touched]], tuple[list[Change], PyTree]]
 """Also returns anything else that it computes. Padding must not reach that, or the real rows."""
+ByRow = Callable[[Rows, dict[str, Rows]], Change]
+"""A rule for one job's gradient and arrays, which treats each row on its own."""
 
 
 def update_rows(rule: Rule, jobs: Sequence[Job]) -> tuple[list[Updated], PyTree]:
@@ -114,14 +116,21 @@ def update_rows(rule: Rule, jobs: Sequence[Job]) -> tuple[list[Updated], PyTree]
     return list(map(finish, jobs, merged, plans, lengths)), jax.tree.map(values.get, rest)
 
 
-def update_table(rule: Callable[[Rows, dict[str, Rows]], Change], job: Job) -> Updated:
-    """`update_rows` for one job, and a rule that treats each row on its own."""
-    (updated,), _ = update_rows(lambda seen: ([rule(seen[0].grad, seen[0].rows)], None), [job])
-    return updated
+def update_tables(rules: Sequence[ByRow], jobs: Sequence[Job]) -> list[Updated]:
+    """`update_rows`, with a rule for each job."""
+
+    def rule(touched: list[Touched]) -> tuple[list[Change], None]:
+        return [own(x.grad, x.rows) for own, x in zip(rules, touched, strict=True)], None
+
+    return update_rows(rule, jobs)[0] if jobs else []
+
+
+def update_table(rule: ByRow, job: Job) -> Updated:
+    return update_tables([rule], [job])[0]
 
 
 def update_whole(
-    rule: Callable[[Rows, dict[str, Rows]], Change], grad: jax.Array, arrays: dict[str, jax.Array]
+    rule: ByRow, grad: jax.Array, arrays: dict[str, jax.Array]
 ) -> dict[str, jax.Array]:
     """The arrays that an elementwise rule changes, given a dense gradient."""
     if any(map(mesh.is_sharded, (grad, *arrays.values()))):
@@ -161,7 +170,7 @@ def _trace(rule: Callable[[PyTree], PyTree], argument: PyTree) -> _Traced:
 def _merge_and_trace(
     rule: Rule, jobs: Sequence[Job], splits: Sequence[Split | None]
 ) -> tuple[list[Batch], _Traced]:
-    merged = [coalesce(x.grad, x.num_rows, split) for x, split in zip(jobs, splits, strict=True)]
+    merged = coalesce_all([x.grad for x in jobs], [x.num_rows for x in jobs], splits)
     return merged, _trace(rule, list(map(_touched, jobs, merged)))
 
 
@@ -210,6 +219,7 @@ def _write(
         ids, stored, update = run_on_rows(
             fusion.program,
             grad.replace(ids=ids if grad is merged else after(grad.ids, reads)),
+            merged.replace(ids=ids),
             [job.tables[name] for name in fusion.tables],
             [job.without_rank(x) if x.shape[1:] == row else x for x in _operands(fusion, values)],
             job.num_rows,

@@ -92,7 +92,7 @@ _NAMES = {
         reduce_window_sum scatter scatter_add scatter_max scatter_min scatter_mul scatter-sub
         select_and_gather_add select_and_scatter select_and_scatter_add jaxops_add jaxops_drain
         jaxops_find jaxops_group jaxops_insert jaxops_merge jaxops_read jaxops_update_rows
-        jaxops_write jaxops_pool jaxops_dots jaxops_round
+        jaxops_write jaxops_pool jaxops_dots jaxops_round jaxops_scatter_add jaxops_merge_all
     """,
     Trait.CALL: "jit remat",
     Trait.CUSTOM_CALL: """

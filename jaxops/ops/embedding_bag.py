@@ -11,6 +11,7 @@ from jaxops._types import Ids, Leaf, Rows, Table
 from jaxops.backends.running import running_max, running_sum
 from jaxops.rows.indexing import PAD, gather, is_row, per_row, scatter
 from jaxops.rows.pool import pool, rows_or_zeros
+from jaxops.rows.runs import sum_by
 from jaxops.sharding import mesh
 from jaxops.sparse.ids import check_ids, check_range
 from jaxops.sparse.shapes import table_shape
@@ -165,7 +166,8 @@ def _embedding_bag(
         x = jnp.where(is_real, x, 0)
         if bags is None:
             return x.sum(-1)
-        return jax.ops.segment_sum(mesh.retype(x), mesh.retype(bags), num_bags)
+        assert num_bags is not None
+        return sum_by(mesh.retype(bags), mesh.retype(x), num_bags)
 
     if combiner == "max":
         rows = _dtypes.widen(rows_or_zeros(table, ids))

@@ -10,6 +10,7 @@ from jaxops.rows.indexing import scatter
 from jaxops.rows.merge import coalesce, merge
 from jaxops.rows.read import read_rows
 from jaxops.rows.routing import Round, Shards, routed
+from jaxops.rows.runs import scatter_add
 from jaxops.rows.stacks import count_rows, row_axes_of
 from jaxops.rows.write import write_rows
 from jaxops.sharding import mesh
@@ -40,8 +41,10 @@ def _routed(shards: Shards, table: Table, batch: Batch) -> Table:
 def _reference(table: Table, *operands: jax.Array, is_merged: bool) -> list[Table]:
     batch = Batch.of(*operands).replace(is_merged=is_merged)
     if _dtypes.wide(table.dtype) == table.dtype:
-        rows = mesh.replicate(batch.rows().astype(table.dtype))
-        return [scatter(table, mesh.replicate(batch.ids), "add", rows, is_merged)]
+        ids, rows = mesh.replicate(batch.ids), mesh.replicate(batch.rows().astype(table.dtype))
+        if is_merged:
+            return [scatter(table, ids, "add", rows, are_distinct=True)]
+        return [scatter_add(table, ids, rows)]
     row_axes = row_axes_of(table, batch.values)
     merged = coalesce(batch, count_rows(table.shape, row_axes))
     old = read_rows(table, merged.ids, row_axes).astype(merged.values.dtype)

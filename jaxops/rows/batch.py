@@ -23,6 +23,8 @@ from jaxops.rows.indexing import PAD, gather, is_row, per_row, zero_padding
 from jaxops.sharding import mesh
 from jaxops.sharding.split import Split, split_axis, split_of
 
+NUM_OPERANDS = 4
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +109,7 @@ class Batch:
         return Batch(split.spread(self.ids, PAD), split.spread(rows, 0), is_merged=self.is_merged)
 
     def operands(self) -> tuple[jax.Array, ...]:
-        """The four arrays that a kernel takes for a batch, in the order of csrc/batch.h."""
+        """The arrays that a kernel takes for a batch, in the order of csrc/batch.h."""
         return self.ids, as_operand(self.bags), as_operand(self.weights), self.values
 
     @staticmethod

@@ -45,13 +45,20 @@ def gather(table: Table, ids: Ids, row_axes: int = 1) -> Rows:
         return jnp.zeros((*ids.shape, *table.shape[row_axes:]), table.dtype)
     if ids.shape == (1,):
         return gather(table, _with_spare(ids, PAD), row_axes)[:1]
-    if table.dtype == jnp.bfloat16:
+
+    def read(table: Table, ids: Ids) -> Rows:
+        sharding = mesh.rows_sharding(table, row_axes)
+        rows = table.at[unravel(ids, table.shape[:row_axes])]
+        return rows.get(mode="clip", wrap_negative_indices=False, out_sharding=sharding)
+
+    def tied(table: Table, ids: Ids) -> Rows:
         # On a CPU, JAX 0.10 gathers from a float32 conversion of the table. In a loop it would
         # hoist that out, and so convert every row, unless the table is tied to the loop's ids.
-        table, ids = lax.optimization_barrier((table, ids))
-    return table.at[unravel(ids, table.shape[:row_axes])].get(
-        mode="clip", wrap_negative_indices=False, out_sharding=mesh.rows_sharding(table, row_axes)
-    )
+        return read(*lax.optimization_barrier((table, ids)))
+
+    if table.dtype == jnp.bfloat16:
+        return lax.platform_dependent(table, ids, cpu=tied, default=read)
+    return read(table, ids)
 
 
 def scatter(

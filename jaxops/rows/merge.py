@@ -6,18 +6,18 @@ otherwise by sending equal ids to one device, which returns their sum to the fir
 """
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from jaxops import _dtypes
-from jaxops._types import Aval, Ids, Rows
-from jaxops.backends.kernel import Kernel, holds_floats
+from jaxops._types import Ids, Rows
 from jaxops.backends.running import running_max
 from jaxops.rows.batch import Batch
 from jaxops.rows.group import group
 from jaxops.rows.indexing import PAD, gather, mix, scatter, zero_padding
+from jaxops.rows.merge_all import merge_all, sum_groups
 from jaxops.rows.routing import Round, send_in_rounds
 from jaxops.sharding import mesh
 from jaxops.sharding.split import Split, split_of
@@ -40,9 +40,7 @@ def merge(batch: Batch, num_rows: int | None, split: Split | None = None) -> Bat
         return Batch(ids, sums, is_merged=True)
     if batch.is_merged and not split_of(batch.ids):
         return Batch(mesh.replicate(batch.ids), mesh.replicate(batch.rows()), is_merged=True)
-    groups = group(batch.ids, num_rows)
-    (sums,) = _KERNEL(*batch.replace(ids=groups.target).operands())
-    return Batch(groups.ids, sums, is_merged=True)
+    return merge_all([batch], [num_rows])[0]
 
 
 def coalesce(batch: Batch, num_rows: int | None, split: Split | None = None) -> Batch:
@@ -51,6 +49,16 @@ def coalesce(batch: Batch, num_rows: int | None, split: Split | None = None) -> 
     if not batch.is_merged:  # New sums are so already.
         return merged
     return merged.replace(values=zero_padding(merged.ids, _dtypes.widen(merged.values)))
+
+
+def coalesce_all(
+    batches: Sequence[Batch], nums_rows: Sequence[int | None], splits: Sequence[Split | None]
+) -> list[Batch]:
+    """`coalesce` of each. Off the CPU, batches of one type share their launches."""
+    whole = [i for i, x in enumerate(batches) if not (splits[i] or x.is_merged)]
+    merged = merge_all([batches[i] for i in whole], [nums_rows[i] for i in whole])
+    done = dict(zip(whole, merged, strict=True))
+    return [done.get(i) or coalesce(x, nums_rows[i], splits[i]) for i, x in enumerate(batches)]
 
 
 # In the routed form, a pair is distinct ids and their sums.
@@ -68,7 +76,7 @@ def _routed(static: tuple[Split, int | None], ids: Ids, values: Rows) -> _Pair:
         def serve(round: Round, result: _Pair) -> _Pair:
             asked = round.send(own.ids, PAD)
             target = group(asked, None).target
-            (sums,) = _KERNEL(*Batch(target, round.send(own.values)).operands())
+            sums = sum_groups(Batch(target, round.send(own.values)))
             seen = running_max(jnp.where(target == PAD, -1, target))
             is_first = seen > jnp.pad(seen[:-1], (1, 0), constant_values=-1)
             answers = jnp.where(is_first, asked, PAD), gather(sums, target)
@@ -92,24 +100,3 @@ def _(static: tuple[Split, int | None], primals: _Pair, tangents: _Pair) -> tupl
     slope = _dtypes.widen(mesh.replicate(tangents[1]))
     sums = gather(scatter(jnp.zeros_like(slope), target[length:], "add", slope), target[:length])
     return result, (tangents[0], zero_padding(result[0], static[0].spread(sums, 0)))
-
-
-def _reference(*operands: jax.Array) -> list[Rows]:
-    batch = Batch.of(*operands)
-    rows = _dtypes.widen(mesh.replicate(batch.rows()))
-    return [scatter(jnp.zeros_like(rows), batch.ids, "add", rows)]
-
-
-def row_types(ids: Aval, values: Aval, dtype: DTypeLike) -> Aval:
-    """The type of a row for each id."""
-    return values.update(shape=(*ids.shape, *values.shape[1:]), dtype=dtype, weak_type=False)
-
-
-_KERNEL = Kernel(
-    "merge",
-    reference=_reference,
-    result_types=lambda target, bags, weights, values: [
-        row_types(target, values, _dtypes.wide(values.dtype))
-    ],
-    accepts=lambda target, bags, weights, values: holds_floats(values) and target.size > 0,
-)

@@ -13,6 +13,7 @@ from jaxops._types import Aval, Ids, Rows, Shape, Table
 from jaxops.backends.kernel import Kernel, holds_floats
 from jaxops.rows.batch import as_operand, is_given
 from jaxops.rows.indexing import is_row, per_row
+from jaxops.rows.runs import sum_by
 from jaxops.sharding import mesh
 
 
@@ -59,7 +60,7 @@ def _pool(
             # add a 0 that it cannot see through.
             rows = rows + lax.optimization_barrier(jnp.zeros((), rows.dtype))
         return [rows.sum(ids.ndim - 1)]
-    return [jax.ops.segment_sum(mesh.retype(rows), mesh.retype(bags), num_bags)]
+    return [sum_by(mesh.retype(bags), mesh.retype(rows), num_bags)]
 
 
 def _dots(

@@ -16,10 +16,10 @@ import optax
 from jaxops import _checks
 from jaxops._tree import FlatTree, is_absent
 from jaxops._types import Leaf, Params, Rows, ScalarOrSchedule
-from jaxops.engine.update import Change, Job, update_table
+from jaxops.engine.update import ByRow, Change, Job, update_tables
 from jaxops.ops.hyperparameters import Hyperparameters
 from jaxops.sparse.hints import jit_keeping_hints
-from jaxops.sparse.row_sparse import Gradient, RowSparse, batch_of, from_batch
+from jaxops.sparse.row_sparse import Gradient, RowSparse, batch_of, from_batch, is_sparse
 
 LeafArrays = dict[str, jax.Array]
 """One leaf's slots by name, and perhaps its param."""
@@ -88,20 +88,27 @@ def _update_leaves(
     if rate is not None:
         hyper = hyper.adding("lr", rate, name="learning_rate(count)")
 
-    def update(grad: Gradient | None, old: LeafArrays) -> tuple[Gradient | None, LeafArrays]:
+    def rule_for(grad: Gradient) -> ByRow:
+        return functools.partial(rule, Settings(hyper, count, grad.dtype))
+
+    def job(grad: RowSparse, old: LeafArrays) -> Job:
+        # The arrays agree in their row axes, whereas the gradient may not know its row count.
+        return Job(batch_of(grad), next(iter(old.values())).shape[: grad.row_axes], old)
+
+    sparse = [(grad, old) for grad, old in zip(grads, arrays, strict=True) if is_sparse(grad)]
+    updated = iter(update_tables([rule_for(x) for x, _ in sparse], [job(*x) for x in sparse]))
+
+    def result(grad: Gradient | None, old: LeafArrays) -> tuple[Gradient | None, LeafArrays]:
         if grad is None or is_absent(grad):
             return grad, old
-        on_rows = functools.partial(rule, Settings(hyper, count, grad.dtype))
         if not isinstance(grad, RowSparse):
-            change = on_rows(grad, old)
+            change = rule_for(grad)(grad, old)
             return change.update, change.rows
-        # The arrays agree in their row axes, whereas the gradient may not know its row count.
-        id_shape = next(iter(old.values())).shape[: grad.row_axes]
-        new, batch = update_table(on_rows, Job(batch_of(grad), id_shape, old))
+        new, batch = next(updated)
         assert batch is not None
         return from_batch(batch, grad.shape, grad.dtype), new
 
-    results = list(map(update, grads, arrays))
+    results = list(map(result, grads, arrays))
     # Returning the param from a jit would copy it.
     slots = [{key: x for key, x in new.items() if key != PARAM} for _, new in results]
     return optax.safe_increment(count), [step for step, _ in results], slots

@@ -13,6 +13,7 @@ from jaxops.engine.run_whole import run_on_whole
 from jaxops.engine.vector_program import Instruction, Op, VectorProgram
 from jaxops.rows.batch import Batch as KernelBatch
 from jaxops.rows.indexing import zero_padding
+from jaxops.rows.merge import merge
 from tests.back_ends import BackEnds, assert_same, kernels_in, needs_kernels
 from tests.batches import DTYPES, SIZES, batches, merged, padded, values_for
 from tests.helpers import sweep
@@ -52,7 +53,9 @@ MEANINGS = {
 
 def on_rows(program, ids, values, tables, operands):
     batch = KernelBatch(ids, values)
-    ids, stored, update = run_on_rows(program, batch, tables, operands, len(tables[0]))
+    ids, stored, update = run_on_rows(
+        program, batch, merge(batch, len(tables[0])), tables, operands, len(tables[0])
+    )
     return ids, stored, None if update is None else zero_padding(ids, update)
 
 
@@ -241,6 +244,6 @@ def test_these_tests_reach_the_kernels(dtype):
     ones = functools.partial(np.ones, dtype=dtype)
     program = VectorProgram(1, 0, (Instruction(Op.ADD, (0, 1)),), ((0, 2),), None)
     on_rows = ON_ROWS.native.lower(program, np.zeros(2, np.int32), ones(2), [ones(9)], [])
-    assert kernels_in(on_rows) == ["update_rows"]
+    assert kernels_in(on_rows.compile()) == ["update_rows"]
     on_whole = ON_WHOLE.native.lower(program, ones(2**15), [ones(2**15)], [])
     assert kernels_in(on_whole) == ["update_whole"]

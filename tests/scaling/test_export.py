@@ -86,6 +86,17 @@ def test_every_write_to_a_table_says_that_its_rows_are_distinct(name):
     assert {flag for flag, x in zip(flags, scatters, strict=True) if x == "10000x64xf32"} == {True}
 
 
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_no_floats_are_scattered_to_rows_that_may_repeat(name, platform):
+    export = jax.export.export(jax.jit(PROGRAMS[name]), platforms=[platform])
+    text = export(spec(10_000, 64), IDS).mlir_module()
+    found = re.findall(r'"stablehlo.scatter"([^\n]*).*?-> tensor<(\w+)>', text, re.S)
+    scatters = [settings for settings, result in found if result.endswith("f32")]
+    assert scatters
+    assert all("unique_indices = true" in x for x in scatters)
+
+
 def test_the_promise_of_distinct_rows_holds_for_padding_too(monkeypatch):
     promised = []
 

@@ -8,7 +8,7 @@ from jaxops._types import Ids
 from jaxops.backends.kernel import Kernel
 from jaxops.backends.running import running_sum
 from jaxops.rows.hash.buckets import EMPTY, probe_sequence
-from jaxops.rows.indexing import PAD
+from jaxops.rows.indexing import PAD, gather, scatter
 from jaxops.rows.read import read_rows
 from jaxops.sharding.split import split_of
 
@@ -22,7 +22,7 @@ def find(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids,
     return positions, new_size
 
 
-def _reference(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
+def _by_probing(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
     start, stride = probe_sequence(ids, len(buckets))
 
     def misses(bucket: jax.Array) -> jax.Array:
@@ -35,7 +35,24 @@ def _reference(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tupl
         return bucket, misses(bucket)
 
     bucket, _ = lax.while_loop(lambda carry: carry[1].any(), probe, (start, misses(start)))
-    found = jnp.where(ids == PAD, EMPTY, read_rows(buckets, bucket))
+    return _placed(jnp.where(ids == PAD, EMPTY, read_rows(buckets, bucket)), size, ids)
+
+
+def _by_search(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
+    """Each held id looks for itself among the sorted `ids`.
+
+    That reads all of `held`, but is one launch. A GPU would wait for the host at every probe.
+    """
+    if split_of(held) or split_of(ids) or not (held.size and ids.size):
+        return _by_probing(buckets, held, size, ids)
+    ordered, origins = lax.sort_key_val(ids, lax.iota(jnp.int32, ids.shape[0]), is_stable=False)
+    at = jnp.searchsorted(ordered, held, method="scan_unrolled").astype(jnp.int32)
+    asked_at = jnp.where((gather(ordered, at) == held) & (held != PAD), gather(origins, at), PAD)
+    found = scatter(jnp.full_like(ids, EMPTY), asked_at, "set", lax.iota(jnp.int32, len(held)))
+    return _placed(found, size, ids)
+
+
+def _placed(found: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
     is_new = (found == EMPTY) & (ids != PAD)
     positions = jnp.where(is_new, size + _ranks(is_new), found)
     return positions, size + jnp.sum(is_new, dtype=jnp.int32)
@@ -65,5 +82,8 @@ def _ranks(is_new: jax.Array) -> jax.Array:
 
 
 _KERNEL = Kernel(
-    "find", reference=_reference, result_types=lambda buckets, held, size, ids: [ids, size]
+    "find",
+    reference=_by_probing,
+    result_types=lambda buckets, held, size, ids: [ids, size],
+    off_cpu=_by_search,
 )

@@ -1,0 +1,228 @@
+"""Whole steps that between them use every op and transform, to be compiled or run on a device."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import with_jax
+from harness import Work
+from jax.sharding import PartitionSpec as P
+
+import jaxops
+
+WIDTH, NUM_IDS = Work.width, Work.ids
+TOLERANCE = 0.02
+"""For `distance`. A last bit that differs can move a 16-bit value by a whole step."""
+ADAMW = optax.adamw(with_jax.LR)
+HYPER = with_jax.LR, with_jax.RHO, with_jax.MOMENTUM, with_jax.EPSILON
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """`state = step(state, ids)`, from `init()`, with ids of that shape below `num_rows`."""
+
+    init: Callable[[], Any]
+    step: Callable[[Any, jax.Array], Any]
+    ids: tuple[int, ...]
+    num_rows: int
+    dense: "Case | None" = None
+    """The same model under dense optax."""
+    is_on_mesh: bool = False
+    """Whether it needs a mesh with the Explicit axis "x", over which its ids are split."""
+
+    def batches(self) -> Iterator[np.ndarray]:
+        return (x.reshape(self.ids) for x in Work(self.num_rows, ids=math.prod(self.ids)).batches())
+
+    @contextlib.contextmanager
+    def on(self, devices: Sequence[Any]) -> Iterator[None]:
+        """Puts new arrays on the first of the devices, or on a mesh of them all."""
+        mesh = jax.sharding.Mesh(np.array(devices), ("x",), (jax.sharding.AxisType.Explicit,))
+        with jax.set_mesh(mesh) if self.is_on_mesh else jax.default_device(devices[0]):
+            yield
+
+    def placed(self, ids: np.ndarray) -> jax.Array:
+        return jax.device_put(ids, P("x") if self.is_on_mesh else None)
+
+    def run(self, step: Callable[[Any, jax.Array], Any]) -> list[np.ndarray]:
+        """What five calls of the compiled `step` add to each leaf. That closes a window of four."""
+        state = start = jax.jit(self.init)()
+        for ids in itertools.islice(self.batches(), 5):
+            state = step(state, self.placed(ids))
+        pairs = zip(*(jax.tree.leaves(jax.device_get(x)) for x in (state, start)), strict=True)
+        return [new.astype(float) - old.astype(float) for new, old in pairs]
+
+
+def distance(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
+    """The largest relative difference between the leaves of two runs, in the 2-norm."""
+    pairs = zip(actual, expected, strict=True)
+    return float(np.max([np.linalg.norm(a - b) / (np.linalg.norm(b) or 1) for a, b in pairs]))
+
+
+def _lookups(params: Any, ids: jax.Array) -> jax.Array:
+    left, right = (params["table"][x].astype(float) for x in jnp.split(ids, 2))
+    return with_jax.score(left, right, params["layer"])
+
+
+def _scored(rows: jax.Array, params: Any) -> jax.Array:
+    return jax.nn.softplus(rows.astype(float) @ params["layer"]).mean()
+
+
+def _one_lookup(params: Any, ids: jax.Array) -> jax.Array:
+    return _scored(params["table"][ids], params)
+
+
+def _bags(params: Any, ids: jax.Array) -> jax.Array:
+    return _scored(params["table"][ids].astype(float).sum(1), params)
+
+
+def _ragged_bags(params: Any, ids: jax.Array) -> jax.Array:
+    offsets = jnp.sort(ids[::16] % len(ids))
+    return _scored(jaxops.embedding_bag(params["table"], ids, offsets=offsets), params)
+
+
+def _fields(params: Any, ids: jax.Array) -> jax.Array:
+    return _scored(params["table"][jnp.arange(len(ids))[:, None], ids], params)
+
+
+def _many_tables(params: Any, ids: jax.Array) -> jax.Array:
+    pooled = [table[own].sum(1) for table, own in zip(params["table"], ids, strict=True)]
+    return _scored(jnp.stack(pooled, 1), params)
+
+
+def _split_lookups(params: Any, ids: jax.Array) -> jax.Array:
+    return _scored(params["table"].at[ids].get(out_sharding=P("x")), params)
+
+
+def _training(
+    tx: Any,
+    peer: Any,
+    shape: tuple[int, ...],
+    loss_fn: Any = _lookups,
+    ids: tuple[int, ...] = (NUM_IDS,),
+    dtype: str = "float32",
+    num_tables: int = 0,
+    is_exact: bool = False,
+    **options: Any,
+) -> Case:
+    is_on_mesh = loss_fn is _split_lookups
+
+    def table(seed: int) -> jax.Array:
+        sharding = P("x") if options.get("keep_sharded") else None
+        return 0.1 * jax.random.normal(jax.random.key(seed), shape, dtype, out_sharding=sharding)
+
+    def case(tx: Any, grad_fn: Any, catches_up: bool) -> Case:
+        def init() -> Any:
+            tables = list(map(table, range(num_tables))) or table(0)
+            params = {"table": tables, "layer": jnp.eye(WIDTH)}
+            return params, tx.init(params)
+
+        def step(state: Any, ids: jax.Array) -> Any:
+            params, opt_state = jaxops.catch_up(*state, loss_fn, ids) if catches_up else state
+            updates, opt_state = tx.update(grad_fn(params, ids), opt_state, params)
+            return optax.apply_updates(params, updates), opt_state
+
+        return Case(init, step, ids, shape[-2], is_on_mesh=is_on_mesh)
+
+    sparse = case(tx, jaxops.sparse_grad(loss_fn, "table", **options), is_exact)
+    return dataclasses.replace(sparse, dense=case(peer, jax.grad(loss_fn), False))
+
+
+def _ops(rows: int) -> dict[str, Case]:
+    def arrays(count: int, length: int = rows) -> list[jax.Array]:
+        return [jnp.ones((length, WIDTH)) for _ in range(count)]
+
+    def gradient(ids: jax.Array) -> jax.Array:
+        return jnp.sin(ids[..., None] + jnp.arange(WIDTH))
+
+    def sums(state: Any, ids: jax.Array) -> Any:
+        parts = [jaxops.RowSparse(x, gradient(x), (rows, WIDTH)) for x in ids]
+        return jaxops.accumulate_n([state, *parts])
+
+    def accumulate(held: Any, ids: jax.Array) -> Any:
+        held = jaxops.sparse_accumulator_apply_gradient(held[0], 2**30, ids, gradient(ids))
+        mean, held, _ = jaxops.accumulator_take_gradient(held, 4)
+        return held, mean.values
+
+    def accumulator() -> Any:
+        held = jaxops.sparse_conditional_accumulator((rows, WIDTH), capacity=4 * NUM_IDS)
+        return held, *arrays(1, 4 * NUM_IDS)
+
+    def centered() -> Any:
+        var, mg, ms, mom = arrays(4)
+        return [var, 0 * mg, ms, mom]
+
+    def dense_op(state: Any, ids: jax.Array) -> Any:
+        return list(jaxops.apply_rms_prop(*state[:3], *HYPER, state[3])) + state[3:]
+
+    def sparse_op(state: Any, ids: jax.Array) -> Any:
+        return list(jaxops.sparse_apply_centered_rms_prop(*state, *HYPER, gradient(ids), ids))
+
+    return {
+        "`accumulate_n`": Case(lambda: arrays(1)[0], sums, (4, NUM_IDS // 4), rows),
+        "A sparse accumulator's apply and take": Case(accumulator, accumulate, (NUM_IDS,), rows),
+        "`apply_rms_prop`": Case(lambda: arrays(4), dense_op, (NUM_IDS,), rows),
+        "`sparse_apply_centered_rms_prop`": Case(centered, sparse_op, (NUM_IDS,), rows),
+    }
+
+
+def all_cases(rows: int, num_devices: int) -> dict[str, Case]:
+    """For a table of `rows` rows, which on a mesh are spread over `num_devices`."""
+    adagrad, rmsprop = optax.adagrad(with_jax.LR), with_jax.dense_rmsprop()
+    lazy, exact = jaxops.lazy(ADAMW), jaxops.exact(ADAMW, "table")
+    rowwise = jaxops.rowwise_adagrad(with_jax.LR)
+    clipped = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)
+    rounded, multi_steps = jaxops.stochastic_rounding, optax.MultiSteps(ADAMW, 4)
+    finite = functools.partial(optax.apply_if_finite, max_consecutive_errors=3)
+    window = functools.partial(
+        jaxops.accumulate_gradients, num_required=4, tables="table", capacity=4 * NUM_IDS
+    )
+    one = functools.partial(_training, shape=(rows, WIDTH))
+    narrow = functools.partial(one, dtype="bfloat16")
+    many = functools.partial(
+        _training, shape=(rows // 10, WIDTH), loss_fn=_many_tables, ids=(26, 1024, 4), num_tables=26
+    )
+    split = functools.partial(
+        _training,
+        shape=(rows - rows % num_devices, WIDTH),
+        loss_fn=_split_lookups,
+        ids=(num_devices * NUM_IDS,),
+    )
+    return _ops(rows) | {
+        "`lazy(adamw)`": one(lazy, ADAMW),
+        "`lazy(adamw)`, one lookup": one(lazy, ADAMW, loss_fn=_one_lookup),
+        "`exact(adamw)`": one(exact, ADAMW, is_exact=True),
+        "`rmsprop`": one(with_jax.sparse_rmsprop(), rmsprop),
+        "`lazy`, clipped": one(jaxops.lazy(clipped), clipped),
+        "`apply_if_finite(rmsprop)`": one(finite(with_jax.sparse_rmsprop()), finite(rmsprop)),
+        "`lazy(apply_if_finite(adamw))`": one(jaxops.lazy(finite(ADAMW)), finite(ADAMW)),
+        "`exact(apply_if_finite(adamw))`": one(
+            jaxops.exact(finite(ADAMW), "table"), finite(ADAMW), is_exact=True
+        ),
+        "`accumulate_gradients(lazy(adamw), 4)`": one(window(lazy), multi_steps),
+        "`accumulate_gradients(exact(adamw), 4)`": one(window(exact), multi_steps, is_exact=True),
+        "bfloat16, `lazy(adamw)`": narrow(lazy, ADAMW),
+        "bfloat16, rounded `rowwise_adagrad`": narrow(rounded(rowwise), adagrad),
+        "bfloat16, that in a window": narrow(
+            window(rounded(rowwise)), optax.MultiSteps(adagrad, 4)
+        ),
+        "float16, rounded `exact(adamw)`": one(
+            rounded(exact), optax.adamw(with_jax.LR, eps=1e-4), dtype="float16", is_exact=True
+        ),
+        "512 bags of 16, `rowwise_adagrad`": one(rowwise, adagrad, loss_fn=_bags, ids=(512, 16)),
+        "Ragged bags, `rowwise_adagrad`": one(rowwise, adagrad, loss_fn=_ragged_bags),
+        "A stack of 8, `lazy(adamw)`": _training(
+            lazy, ADAMW, (8, rows // 8, WIDTH), _fields, (8, NUM_IDS // 8), row_axes=2
+        ),
+        "26 tables, `rowwise_adagrad`": many(rowwise, adagrad),
+        "A replica on each device, `lazy(adamw)`": split(lazy, ADAMW),
+        "`keep_sharded`, `lazy(adamw)`": split(lazy, ADAMW, keep_sharded=True),
+        "`keep_sharded`, `exact(adamw)`": split(exact, ADAMW, is_exact=True, keep_sharded=True),
+    }

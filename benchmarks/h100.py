@@ -1,0 +1,124 @@
+"""Compiles whole donated steps for an H100, on a machine that need not have one. Nothing is run.
+
+It needs the `h100` extra. XLA's output shows memory, launches and loops, but no times.
+"""
+
+import argparse
+import contextlib
+import math
+import re
+import time
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from cases import Case, all_cases
+from harness import header, row
+from jax.experimental import topologies
+from jax.sharding import AxisType, Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import PartitionSpec as P
+
+ROWS, NUM_DEVICES, MIB = 10_000_000, 8, 2**20
+
+# What XLA would otherwise ask the device, for an H100 SXM with 80 GB.
+_DEVICE = {
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "registers_per_block_limit": 2**16,
+    "registers_per_core_limit": 2**16,
+    "shared_memory_per_block": 48 * 1024,
+    "shared_memory_per_block_optin": 227 * 1024,
+    "shared_memory_per_core": 228 * 1024,
+    "l2_cache_size": 50 * MIB,
+    "device_memory_size": 84_978_434_048,
+    "memory_bandwidth": 3_352_320_000_000,
+    "cuda_compute_capability": "{major: 9}",
+}
+_TARGET = (
+    'platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" '
+    "dnn_version_info {major: 9 minor: 10} "
+    f"gpu_device_info {{{' '.join(f'{key}: {value}' for key, value in _DEVICE.items())}}}"
+)
+
+
+class Compiled(NamedTuple):
+    text: str
+    temporaries: int
+    """In bytes, for each device."""
+    seconds: float
+    """Of tracing, lowering and compiling."""
+
+    def count(self, *opcodes: str) -> int:
+        return len(re.findall(rf" (?:{'|'.join(opcodes)})(?:-start)?\(", self.text))
+
+    @property
+    def launches(self) -> int:
+        """One in a loop or a branch counts once, and so does a sort, which takes a few kernels."""
+        return self.count("fusion", "custom-call", "copy", "sort")
+
+    @property
+    def loops(self) -> int:
+        return self.count("while")
+
+    @property
+    def unordered_sums(self) -> int:
+        """The scatters of floats whose indices may repeat, which leaves their order to chance."""
+        scatters = re.findall(r"= b?f\d+\[.* scatter\(.*", self.text)
+        return sum("unique_indices=true" not in line for line in scatters)
+
+    @property
+    def largest_copy(self) -> int:
+        """In values."""
+        shapes = re.findall(r"= \(?\w+\[([\d,]+)\].* copy(?:-start)?\(", self.text)
+        return max((math.prod(map(int, x.split(","))) for x in shapes), default=0)
+
+
+def compile_case(case: Case, **options: object) -> Compiled:
+    options["xla_gpu_autotune_level"] = 0  # Autotuning would run kernels.
+    count = NUM_DEVICES if case.is_on_mesh else 1
+    topology = topologies.get_topology_desc(
+        "", "cuda", target_config=_TARGET, topology=f"1x1x{count}"
+    )
+    mesh = Mesh(np.array(topology.devices), ("x",), (AxisType.Explicit,))
+
+    def placed(x: jax.ShapeDtypeStruct, spec: P) -> jax.ShapeDtypeStruct:
+        on_one = SingleDeviceSharding(topology.devices[0])
+        return x.update(sharding=NamedSharding(mesh, spec) if case.is_on_mesh else on_one)
+
+    on_mesh = jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+    with on_mesh if case.is_on_mesh else contextlib.nullcontext():
+        types = jax.eval_shape(case.init)
+        state = jax.tree.map(lambda x: placed(x, getattr(x.sharding, "spec", P())), types)
+        ids = placed(jax.ShapeDtypeStruct(case.ids, np.int32), P("x"))
+        start = time.perf_counter()
+        traced = jax.jit(case.step, donate_argnums=0).trace(state, ids)
+        compiled = traced.lower(lowering_platforms=("cuda",)).compile(options)
+    seconds = time.perf_counter() - start
+    return Compiled(compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes, seconds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="compile just the steps that contain this text")
+    parser.add_argument("--dense", action="store_true", help="compile dense optax's step too")
+    args = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    columns = "Temporaries, MiB", "Launches", "Loops", "Branches", "Compiling, s"
+    header(f"Compiled for an H100 by JAX {jax.__version__}", "Step", *columns)
+    for name, case in all_cases(ROWS, NUM_DEVICES).items():
+        for title, own in [(name, case), ("The same in dense optax", args.dense and case.dense)]:
+            if own and args.only in name:
+                x = compile_case(own)
+                counts = x.launches, x.loops, x.count("conditional")
+                row(title, f"{x.temporaries / MIB:,.0f}", *counts, f"{x.seconds:.1f}")
+
+
+if __name__ == "__main__":
+    main()

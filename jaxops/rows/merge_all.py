@@ -1,0 +1,111 @@
+"""Merging whole batches, each on one device or on all.
+
+A CPU finds the distinct ids by hashing, and then sums their rows. Other platforms sort, as
+`runs.py` says. Each step of that is a launch, which costs more than its work does. So batches of
+one type are stacked, and a model's many tables share one merge.
+"""
+
+import collections
+from collections.abc import Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxops import _dtypes
+from jaxops._types import Aval, Ids, Rows
+from jaxops.backends.kernel import Kernel, holds_floats
+from jaxops.rows.batch import NUM_OPERANDS, Batch
+from jaxops.rows.group import group
+from jaxops.rows.indexing import PAD, gather, is_row, zero_padding
+from jaxops.rows.runs import sum_by, sum_runs
+from jaxops.sharding import mesh
+
+_Counts = tuple[int | None, ...]
+_T = TypeVar("_T")
+
+
+def merge_all(batches: Sequence[Batch], nums_rows: Sequence[int | None]) -> list[Batch]:
+    """For each, its distinct rows in order of first appearance, then `PAD` with zeros."""
+    operands = [x for batch in batches for x in batch.operands()]
+    results = _MERGE_ALL(*operands, nums_rows=tuple(nums_rows)) if batches else []
+    return [Batch(ids, sums, is_merged=True) for ids, sums in _chunks(results, 2)]
+
+
+def sum_groups(batch: Batch) -> Rows:
+    """As many rows as there are ids, each with the sum of the batch's rows that have it for id."""
+    return _SUM(*batch.operands())[0]
+
+
+def row_types(ids: Aval, values: Aval, dtype: DTypeLike) -> Aval:
+    """The type of a row for each id."""
+    return values.update(shape=(*ids.shape, *values.shape[1:]), dtype=dtype, weak_type=False)
+
+
+def _chunks(items: Sequence[_T], size: int) -> list[Sequence[_T]]:
+    return [items[i : i + size] for i in range(0, len(items), size)]
+
+
+def _rows(batch: Batch) -> Rows:
+    return _dtypes.widen(mesh.replicate(batch.rows()))
+
+
+def _by_grouping(*operands: jax.Array, nums_rows: _Counts) -> list[jax.Array]:
+    results = []
+    for own, num_rows in zip(_chunks(operands, NUM_OPERANDS), nums_rows, strict=True):
+        groups = group(own[0], num_rows)
+        results += [groups.ids, sum_groups(Batch.of(groups.target, *own[1:]))]
+    return results
+
+
+@jax.jit(static_argnames="nums_rows")
+def _by_sorting(*operands: jax.Array, nums_rows: _Counts) -> list[jax.Array]:
+    alike = collections.defaultdict[tuple[Aval, ...], dict[int, Batch]](dict)
+    for i, (ids, *rest) in enumerate(_chunks(operands, NUM_OPERANDS)):
+        batch = Batch.of(jnp.where(is_row(ids, nums_rows[i]), ids, PAD), *rest)
+        alike[tuple(map(jax.typeof, (ids, *rest)))][i] = jax.tree.map(mesh.replicate, batch)
+    results: dict[int, Sequence[jax.Array]] = {}
+    for batches in alike.values():
+        results |= zip(batches, _side_by_side(list(batches.values())), strict=True)
+    return [x for i in sorted(results) for x in results[i]]
+
+
+def _side_by_side(batches: list[Batch]) -> list[tuple[Ids, Rows]]:
+    if len(batches) == 1:
+        return [_sorted_merge(*batches)]
+    ids, sums = jax.vmap(_sorted_merge)(jax.tree.map(lambda *x: jnp.stack(x), *batches))
+    return list(zip(jnp.unstack(ids), jnp.unstack(sums), strict=True))
+
+
+def _sorted_merge(batch: Batch) -> tuple[Ids, Rows]:
+    runs = sum_runs(batch.ids, _rows(batch), None)
+    # A second sort puts the starts of the runs in order of first appearance.
+    is_start, places = runs.ids != PAD, lax.iota(jnp.int32, runs.ids.shape[0])
+    firsts, starts = lax.sort_key_val(
+        jnp.where(is_start, runs.origins, PAD), jnp.where(is_start, places, 0), is_stable=False
+    )
+    ids = jnp.where(firsts == PAD, PAD, gather(runs.ids, starts))
+    return ids, zero_padding(ids, gather(runs.sums, starts))
+
+
+def _sum_type(ids: Aval, bags: Aval, weights: Aval, values: Aval) -> Aval:
+    return row_types(ids, values, _dtypes.wide(values.dtype))
+
+
+_SUM = Kernel(
+    "merge",
+    reference=lambda ids, *rest: [sum_by(ids, _rows(Batch.of(ids, *rest)), ids.shape[0])],
+    result_types=lambda *operands: [_sum_type(*operands)],
+    accepts=lambda target, bags, weights, values: holds_floats(values) and target.size > 0,
+)
+_MERGE_ALL = Kernel(
+    "merge_all",
+    reference=_by_grouping,
+    result_types=lambda *operands, nums_rows: [
+        x for own in _chunks(operands, NUM_OPERANDS) for x in (own[0], _sum_type(*own))
+    ],
+    accepts=lambda *_, nums_rows: False,
+    off_cpu=_by_sorting,
+)

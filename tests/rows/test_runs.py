@@ -1,0 +1,88 @@
+"""The forms that an accelerator gets, at lengths on each side of their blocks' ends."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxops.backends.running import running_max, running_sum
+from jaxops.rows.batch import Batch
+from jaxops.rows.merge_all import merge_all
+from jaxops.rows.runs import sum_by
+from tests.back_ends import BackEnds, as_for_a_gpu, assert_same
+from tests.helpers import assert_close, normal, spec, sweep
+from tests.reference import PAD
+
+SUM_BY, MERGE_ALL = as_for_a_gpu(sum_by, 2), BackEnds(merge_all, 1)
+
+
+def sums_of(ids, rows, count):
+    sums, is_real = np.zeros((count, *rows.shape[1:]), rows.dtype), (ids >= 0) & (ids < count)
+    with np.errstate(invalid="ignore"):
+        np.add.at(sums, ids[is_real], rows[is_real])
+    return sums
+
+
+@pytest.mark.parametrize("length", sweep([1, 2, 32, 33, 512, 513, 9001], always=[33, 9001]))
+@given(st.integers(0, 2**16), st.sampled_from([1, 2, 40, 3000]), st.sampled_from([0, 0.1, 1]))
+def test_each_id_gets_the_sum_of_its_own_rows_only(length, seed, spread, share_dropped):
+    rng = np.random.default_rng(seed)
+    ids = (rng.zipf(1.2, length) % spread).astype(np.int32)
+    ids = np.where(rng.random(length) < share_dropped, rng.choice([-1, 3000, PAD], length), ids)
+    rows = rng.integers(-8, 9, (length, 3)).astype(np.float32)
+    rows[rng.integers(length, size=3), [0, 1, 1]] = np.nan, np.inf, -np.inf
+    assert_same(SUM_BY(ids.astype(np.int32), rows, 3000), sums_of(ids, rows, 3000))
+
+
+def test_a_symbolic_length_may_be_any_length():
+    (n,) = jax.export.symbolic_shape("n")
+    export = jax.export.export(
+        jax.jit(lambda ids, rows: sum_by(ids, rows, 5)),
+        platforms=["cuda"],
+        disabled_checks=[jax.export.DisabledSafetyCheck.platform()],
+    )
+    exported = export(spec(n, dtype="int32"), spec(n, 2))
+    for length in (1, 700):
+        ids, rows = np.arange(length, dtype=np.int32) % 3, np.ones((length, 2), np.float32)
+        assert_same(exported.call(ids, rows), sums_of(ids, rows, 5))
+
+
+def test_it_has_the_derivative_and_the_batching_of_a_plain_sum():
+    ids, rows = np.int32([[2, 0, 2, PAD] * 10, [1, 1, -1, 0] * 10]), normal(0, 2, 40, 3)
+
+    def slopes(total):
+        return jax.vmap(jax.value_and_grad(lambda x, i: jnp.sin(total(i, x)).sum()))
+
+    actual = as_for_a_gpu(slopes(lambda i, x: sum_by(i, x, 3)))(rows, ids)
+    assert_close(actual, slopes(lambda i, x: jax.ops.segment_sum(x, i, 3))(rows, ids), atol=1e-5)
+
+
+@given(st.integers(0, 2**16))
+@settings(max_examples=5)
+def test_batches_that_share_a_merge_keep_their_own_rows_and_their_own_limits(seed):
+    rng, nums_rows = np.random.default_rng(seed), (9, 30, 20, None, 30)
+
+    def batch(length, num_bags=None):
+        ids = rng.integers(-2, 33, length, dtype=np.int32)
+        values = rng.integers(-8, 9, (num_bags or length, 2)).astype(np.float32)
+        return Batch(ids, values, num_bags and rng.integers(num_bags, size=length, dtype=np.int32))
+
+    batches = [batch(50), batch(50, 7), batch(40), batch(50), batch(50, 7)]
+    for results in MERGE_ALL(batches, nums_rows):
+        for given_batch, count, result in zip(batches, nums_rows, results, strict=True):
+            ids, values, bags = given_batch.ids, given_batch.values, given_batch.bags
+            distinct = [x for x in dict.fromkeys(ids.tolist()) if 0 <= x < (count or PAD)]
+            sums = sums_of(ids, values if bags is None else values[bags], 33)[distinct]
+            missing = len(ids) - len(distinct)
+            assert result.ids.tolist() == distinct + [PAD] * missing
+            assert_same(result.values, np.pad(sums, [(0, missing), (0, 0)]))
+
+
+@pytest.mark.parametrize("length", sweep([0, 1, 128, 129, 16_384, 16_513], always=[16_513]))
+def test_running_sums_and_maxima(length):
+    x = np.random.default_rng(0).integers(-999, 999, length, dtype=np.int32)
+    x += np.arange(length, dtype=np.int32) - 9999
+    sums, maxima = as_for_a_gpu(lambda x: (running_sum(x), running_max(x)))(x)
+    assert_same((sums, maxima), (np.cumsum(x, dtype=np.int32), np.maximum.accumulate(x)))

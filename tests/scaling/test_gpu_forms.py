@@ -1,0 +1,21 @@
+"""Whole steps as they are lowered for a GPU, but run on the CPU, give what the CPU's forms give."""
+
+import cases
+import jax
+import pytest
+
+from tests.back_ends import as_for_a_gpu
+from tests.helpers import sweep
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+CASES = cases.all_cases(3000, 4)
+
+
+@pytest.mark.parametrize("name", sweep(CASES, always=["`accumulate_gradients(lazy(adamw), 4)`"]))
+def test_a_step_gives_the_same_run(name):
+    case = CASES[name]
+    with case.on(jax.devices()):
+        actual, expected = case.run(as_for_a_gpu(case.step)), case.run(jax.jit(case.step))
+    assert any(change.any() for change in expected)
+    assert cases.distance(actual, expected) < (cases.TOLERANCE if "float16" in name else 1e-3)
