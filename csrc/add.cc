@@ -15,7 +15,7 @@ void AddDirectly(const Call& call, const Array& table, const Batch& batch) {
   // Narrow rows share cache lines, which threads would fight over, so neighbours go to one.
   const int shift = table.width < 16 ? 4 : 0;
 
-  ParallelFor(call, Plan::OneEach(num_owners),
+  ParallelFor(call, Plan::OfLarge(num_owners, num_owners),
               [&](auto isa, int64_t, int64_t owner, int64_t) JAXOPS_INLINE {
                 const auto owns = [&](int32_t id) {
                   const uint32_t hash = static_cast<uint32_t>(id >> shift) * 0x9E3779B1u;
@@ -28,6 +28,17 @@ void AddDirectly(const Call& call, const Array& table, const Batch& batch) {
                   LoadAndAdd(isa, row, batch.values.type, batch.values.row(i), table.width);
                 }
               });
+}
+
+// Only distinct rows can be shared among threads.
+void AddNarrow(const Call& call, const Array& table, const Batch& batch, bool is_merged) {
+  const int64_t count = is_merged ? CountDistinct(batch.ids, batch.count, table.rows) : batch.count;
+  const Plan plan(call, count, is_merged ? 4 * RowsPerTask(table.width) : count + 1);
+  ParallelFor(call, plan, [&](auto, int64_t, int64_t begin, int64_t end) {
+    const Array rows{batch.values.row(begin), end - begin, table.width, table.type};
+    AddNarrowTerms(reinterpret_cast<float*>(table.data), table.rows,
+                   {rows.rows, nullptr, nullptr, nullptr, rows}, batch.ids + begin);
+  });
 }
 
 // Adds what `sum_for(isa, sum, i)` writes to the row `ids[i]`, for `size` distinct rows.
@@ -58,6 +69,9 @@ void Add(const Call& call) {
   Require(table.rows <= kPad, "the table has too many rows");
   Require(batch.values.width == table.width, "expected rows of the table");
   const bool is_merged = call.settings[0], is_plain = !batch.bags && !batch.weights;
+  if (is_plain && table.type == Type::kFloat32 && IsNarrowFloat32(batch.values)) {
+    return AddNarrow(call, table, batch, is_merged);
+  }
   if (is_merged && is_plain) {
     const int64_t size = CountDistinct(batch.ids, batch.count, table.rows);
     return AddSums(call, table, batch.ids, size,
@@ -66,10 +80,9 @@ void Add(const Call& call) {
                    });
   }
   if (table.type == Type::kFloat32 && is_plain) return AddDirectly(call, table, batch);
-  const Groups groups(batch, table.rows, is_merged);
+  const Groups groups = Groups::Of(batch, table.rows, is_merged);
   AddSums(call, table, groups.ids.data(), groups.size,
-          [&](auto isa, float* sum, int64_t i)
-              JAXOPS_INLINE { groups.members.Sum(isa, sum, batch, i); });
+          [&](auto isa, float* sum, int64_t i) JAXOPS_INLINE { groups.Sum(isa, sum, i, i + 1); });
 }
 
 }  // namespace jaxops

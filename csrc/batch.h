@@ -31,6 +31,10 @@ struct Batch {
     values.floats(bags ? values.rows : count, values.width);
   }
 
+  Batch(int64_t length, const int32_t* own_ids, const int32_t* own_bags, const float* own_weights,
+        const Array& rows)
+      : count(length), ids(own_ids), bags(own_bags), weights(own_weights), values(rows) {}
+
   // The gradient of the id at position `i`, which is zero if it has no bag.
   Term term(int64_t i) const {
     const int64_t row = bags ? bags[i] : i;

@@ -11,6 +11,10 @@ void Merge(const Call& call) {
   const int64_t count = batch.count, width = batch.values.width;
   const Array& sums = call.results[0].floats(count, width);
   Require(sums.type == Type::kFloat32, "sums must be float32");
+  if (IsNarrowFloat32(batch.values)) {
+    sums.Zero(0, count);
+    return AddNarrowTerms(reinterpret_cast<float*>(sums.data), count, batch, batch.ids);
+  }
   const Members members(batch.ids, count, count);
 
   PreferHugePages(sums);

@@ -26,11 +26,15 @@ struct Plan {
         // Waking a thread costs about as much as a few tasks.
         num_workers(std::max<int64_t>(std::min(call.num_threads, num_tasks / 4), 1)) {}
 
-  // A task for each worker.
-  static Plan OneEach(int64_t workers) { return Plan(workers); }
+  // For tasks that are each worth waking a thread for.
+  static Plan OfLarge(int64_t tasks, int64_t threads) { return Plan(tasks, threads); }
 
  private:
-  explicit Plan(int64_t n) : count(n), grain(1), num_tasks(n), num_workers(n) {}
+  Plan(int64_t tasks, int64_t threads)
+      : count(tasks),
+        grain(1),
+        num_tasks(tasks),
+        num_workers(std::max<int64_t>(std::min(tasks, threads), 1)) {}
 };
 
 // The rows in a task that reads or writes them at random.
@@ -41,7 +45,7 @@ inline int64_t RowsPerTask(int64_t width) {
 // How many rows ahead to prefetch.
 constexpr int64_t kAhead = 16;
 
-// Calls `body(isa, worker, begin, end)` for each task. It must not throw.
+// Calls `body(isa, worker, begin, end)` for each task. It may throw only std::bad_alloc.
 //
 // The caller takes tasks too, and waits only for those that a helper has begun. So a busy pool
 // cannot deadlock it, and a helper that starts late finds no task and never touches `body`.
@@ -50,13 +54,18 @@ void ParallelFor(const Call& call, const Plan& plan, const Body& body) {
   struct Progress {
     alignas(64) std::atomic<int64_t> next{0};
     alignas(64) std::atomic<int64_t> done{0};
+    std::atomic<bool> lacks_memory{false};
   };
   const auto progress = std::make_shared<Progress>();
   const auto work = [progress, plan, task_body = &body](int64_t worker) {
     int64_t done = 0;
     for (int64_t task; (task = progress->next.fetch_add(1)) < plan.num_tasks; ++done) {
       const int64_t begin = task * plan.grain, end = std::min(begin + plan.grain, plan.count);
-      WithBestIsa([&](auto isa) { (*task_body)(isa, worker, begin, end); });
+      try {
+        WithBestIsa([&](auto isa) { (*task_body)(isa, worker, begin, end); });
+      } catch (const std::bad_alloc&) {
+        progress->lacks_memory = true;
+      }
     }
     progress->done.fetch_add(done);
   };
@@ -79,6 +88,7 @@ void ParallelFor(const Call& call, const Plan& plan, const Body& body) {
   }
   work(0);
   while (progress->done.load() < plan.num_tasks) std::this_thread::yield();
+  if (progress->lacks_memory) throw std::bad_alloc();
 }
 
 // Float32 working space for each worker, zeroed and on cache lines of its own.

@@ -16,6 +16,20 @@ void SumBags(const Call& call, const Lookups& lookups, Start start, Position pos
   const Plan plan(call, lookups.num_bags, 1 + 4 * RowsPerTask(width) / (1 + lookups.length));
   ParallelFor(call, plan, [&](auto isa, int64_t, int64_t begin, int64_t end) JAXOPS_INLINE {
     const Lookups own = lookups;
+    if (IsNarrowFloat32(own.table)) {
+      return WithConstant<kMaxNarrowBytes / 4>(width, [=](auto size) JAXOPS_INLINE {
+        const auto* table = reinterpret_cast<const float*>(own.table.data);
+        for (int64_t bag = begin; bag < end; ++bag) {
+          float sum[size] = {};
+          for (int64_t at = start(bag), stop = start(bag + 1); at < stop; ++at) {
+            const int64_t i = position(at), id = own.ids[i];
+            if (id < 0 || id >= own.table.rows) continue;
+            AddMultiple<size>(sum, weights ? weights[i] : 1, table + id * size);
+          }
+          std::memcpy(sums + bag * size, sum, sizeof(sum));
+        }
+      });
+    }
     const auto term_at = [=](int64_t at, bool is_first_visit) {
       if (is_first_visit && at + 2 * kAhead < last) own.Prefetch(position(at + 2 * kAhead));
       return Term{own.row(position(at)), weights ? weights[position(at)] : 1};
@@ -32,7 +46,7 @@ void Pool(const Call& call) {
   call.Expect(4, 1, 2);
   const Lookups lookups(call, call.results[0]);
   if (!lookups.bags) {
-    const auto start = [&](int64_t bag) { return bag * lookups.length; };
+    const auto start = [length = lookups.length](int64_t bag) { return bag * length; };
     return SumBags(call, lookups, start, [](int64_t at) { return at; });
   }
   const Members members(lookups.bags, lookups.count, lookups.num_bags);

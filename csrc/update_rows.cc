@@ -1,13 +1,14 @@
-// (batch, tables..., operands...; num_rows, is_merged, program)
+// (batch, tables..., operands...; num_rows, is_merged, lists_ids, program)
 // -> (distinct ids, tables..., update)
 //
 // For a block of distinct rows at a time: sums their values, reads them, runs the program and
 // writes them. A table or an operand may have one value a row, and an operand one row for all.
-// The update's rows past the distinct ids are not written.
+// The update's rows past the distinct ids are not written. Without `lists_ids`, the ids may not be.
 
 #include "groups.h"
 #include "machine.h"
 #include "pages.h"
+#include "parts.h"
 
 namespace jaxops {
 
@@ -15,6 +16,7 @@ namespace {
 
 void CheckShapes(const Program& program, int64_t count, int64_t num_rows, int64_t width) {
   Require(width > 0, "the rows are empty");
+  Require(num_rows >= 0, "the number of rows is negative");
   for (int64_t k = 1; k < program.num_inputs(); ++k) {
     const Array& input = program.inputs[k];
     if (program.is_list[k]) continue;
@@ -27,79 +29,134 @@ void CheckShapes(const Program& program, int64_t count, int64_t num_rows, int64_
   }
 }
 
+// Whether an operand or a result has its rows in the order of the distinct ids.
+bool NeedsOrder(const Program& program) {
+  for (int64_t k = 1 + program.num_tables; k < program.num_inputs(); ++k) {
+    if (!program.is_list[k] && program.inputs[k].rows > 1) return true;
+  }
+  return !program.outputs.empty() && program.outputs.back().table < 0;
+}
+
 // Puts the inputs for the distinct rows in [begin, end) into the machine.
 template <class Isa>
-JAXOPS_INLINE void LoadBlock(Isa isa, Machine& machine, const Program& program, const Batch& batch,
+JAXOPS_INLINE void LoadBlock(Isa isa, Machine& machine, const Program& program,
                              const Groups& groups, int64_t begin, int64_t end) {
-  const int64_t width = program.inputs[0].width;
-  float* sums = machine.Register(0);
-  for (int64_t i = begin; i < end; ++i) {
-    groups.members.Sum(isa, sums + (i - begin) * width, batch, i);
-  }
+  const int64_t width = program.inputs[0].width, count = end - begin;
+  const int32_t* const ids = &groups.ids[begin];
+  groups.Sum(isa, machine.Register(0), begin, end);
   for (int64_t k = 1; k < program.num_inputs(); ++k) {
     if (program.is_scalar(k) || program.is_list[k]) continue;
     const Array input = program.inputs[k];
+    float* const to = machine.Register(k);
     const bool is_table = program.is_table(k);
-    if (!is_table && input.rows > 1 && input.width == 1) {
-      Load(isa, machine.Register(k), input.type, input.row(begin), end - begin);
-      continue;
-    }
     const bool is_direct = input.type == Type::kFloat32 && input.width % kChunk == 0;
-    for (int64_t i = begin, at = 0; i < end; ++i, at += input.width) {
-      char* row = input.row(is_table ? groups.ids[i] : input.rows > 1 ? i : 0);
-      if (is_direct) {
-        for (int64_t j = 0; j < width; j += kChunk)
+    if (is_table && IsNarrow(input)) {
+      char halves[2 * kBlockValues];
+      const bool is_half = input.item_bytes() == 2;
+      GatherNarrow(is_half ? static_cast<void*>(halves) : to, input, count,
+                   [=](int64_t i) { return ids[i]; });
+      if (is_half) Load(isa, to, input.type, halves, count * input.width);
+    } else if (!is_table && input.rows > 1 && !is_direct) {
+      Load(isa, to, input.type, input.row(begin), count * input.width);
+    } else {
+      for (int64_t i = 0, at = 0; i < count; ++i, at += input.width) {
+        char* row = input.row(is_table ? ids[i] : input.rows > 1 ? begin + i : 0);
+        if (!is_direct) Load(isa, to + at, input.type, row, input.width);
+        for (int64_t j = 0; is_direct && j < width; j += kChunk) {
           machine.Point(k, (at + j) / kChunk, row + 4 * j);
-      } else {
-        Load(isa, machine.Register(k) + at, input.type, row, input.width);
+        }
       }
     }
+  }
+}
+
+template <class Isa>
+JAXOPS_INLINE void StoreBlock(Isa isa, Machine& machine, const Program& program,
+                              const Groups& groups, int64_t begin, int64_t end) {
+  const int64_t count = end - begin;
+  const int32_t* const ids = &groups.ids[begin];
+  for (const auto [table, source, array] : program.outputs) {
+    const float* const from = machine.Register(source);
+    if (table < 0) {
+      Store(isa, array.type, array.row(begin), from, count * array.width);
+    } else if (IsNarrow(array)) {
+      char halves[2 * kBlockValues];
+      const bool is_half = array.item_bytes() == 2;
+      if (is_half) Store(isa, array.type, halves, from, count * array.width);
+      ScatterNarrow(array, is_half ? static_cast<const void*>(halves) : from, count,
+                    [=](int64_t i) { return ids[i]; });
+    } else {
+      for (int64_t i = 0; i < count; ++i) {
+        Store(isa, array.type, array.row(ids[i]), from + i * array.width, array.width);
+      }
+    }
+  }
+}
+
+int64_t RowsPerBlock(int64_t width) { return std::max<int64_t>(kBlockValues / width, 1); }
+
+// Updates the distinct rows in [begin, end).
+template <class Isa>
+JAXOPS_INLINE void UpdateRange(Isa isa, Machine& machine, const Program& program,
+                               const Groups& groups, int64_t begin, int64_t end) {
+  const int64_t width = program.inputs[0].width, block = RowsPerBlock(width);
+  const int64_t rows_per_chunk = (kChunk + width - 1) / width, pages = RowsPerTask(width);
+  int64_t paged = begin, ahead = IsNarrow(program.inputs[0]) ? end : begin;
+  const auto prefetch_up_to = [&](int64_t stop) JAXOPS_INLINE {
+    for (; ahead < std::min(stop, end); ++ahead) {
+      for (int64_t k = 1; k <= program.num_tables; ++k) {
+        const Array& table = program.inputs[k];
+        for (int64_t i = ahead; ahead == paged && i < std::min(ahead + pages, end); ++i) {
+          table.PrefetchPage(groups.ids[i]);
+        }
+        table.PrefetchRow(groups.ids[ahead]);
+      }
+      if (ahead == paged) paged += pages;
+    }
+  };
+  for (int64_t first = begin; first < end; first += block) {
+    const int64_t last = std::min(first + block, end);
+    prefetch_up_to(last);
+    LoadBlock(isa, machine, program, groups, first, last);
+    machine.Run(isa, last - first, width,
+                [&](int64_t) { prefetch_up_to(std::min(ahead + rows_per_chunk, last + block)); });
+    StoreBlock(isa, machine, program, groups, first, last);
   }
 }
 
 }  // namespace
 
 void UpdateRows(const Call& call) {
-  const Program program(call, {Batch::kNumArgs - 1, 1, 2});
+  const Program program(call, {Batch::kNumArgs - 1, 1, 3});
   const Batch batch(call, 0);
-  const int64_t count = batch.count, num_rows = call.settings[0];
-  const int64_t width = program.inputs[0].width;
+  const int64_t count = batch.count, num_rows = call.settings[0], width = program.inputs[0].width;
+  const bool is_merged = call.settings[1], lists_ids = call.settings[2];
   CheckShapes(program, count, num_rows, width);
-  const Groups groups(batch, num_rows, call.settings[1]);
-  std::copy(groups.ids.begin(), groups.ids.end(), call.results[0].ints(count));
-  const auto prefetch = [&](int64_t i) {
-    for (int64_t k = 1; k <= program.num_tables; ++k) program.inputs[k].PrefetchRow(groups.ids[i]);
-  };
+  int32_t* const ids = call.results[0].ints(count);
 
-  const int64_t block = std::max<int64_t>(kBlockValues / width, 1);
-  const int64_t rows_per_chunk = (kChunk + width - 1) / width;
-  const bool has_update = !program.outputs.empty() && program.outputs.back().table < 0;
-  if (has_update) PreferHugePages(program.outputs.back().array);
-  const Plan plan(call, groups.size, RowsPerTask(width));
-  std::vector<Machine> machines = MakeMachines(plan.num_workers, program, block * width);
+  // Ids are put in order by one thread. If nothing depends on that order, all threads merge.
+  const bool is_whole = is_merged || lists_ids || NeedsOrder(program) || count < kMinIdsForParts;
+  std::optional<Groups> whole;
+  std::optional<Parts> parts;
+  if (is_whole) {
+    whole = Groups::Of(batch, num_rows, is_merged);
+    std::copy(whole->ids.begin(), whole->ids.end(), ids);
+    if (!program.outputs.empty() && program.outputs.back().table < 0)
+      PreferHugePages(program.outputs.back().array);
+  } else {
+    parts.emplace(call, batch, num_rows);
+  }
+  Places places(is_whole ? 0 : count, num_rows);
+  const Plan plan = is_whole ? Plan(call, whole->size, RowsPerTask(width))
+                             : Plan::OfLarge(parts->size(), call.num_threads);
+  std::vector<Machine> machines =
+      MakeMachines(plan.num_workers, program, RowsPerBlock(width) * width);
+  std::vector<Parts::Buffers> buffers(plan.num_workers);
   ParallelFor(call, plan, [&](auto isa, int64_t worker, int64_t begin, int64_t end) JAXOPS_INLINE {
-    Machine& machine = machines[worker];
-    for (int64_t i = begin; i < end; ++i) {
-      for (int64_t k = 1; k <= program.num_tables; ++k)
-        program.inputs[k].PrefetchPage(groups.ids[i]);
-    }
-    int64_t ahead = begin;
-    const auto prefetch_up_to = [&](int64_t stop) {
-      for (; ahead < std::min(stop, end); ++ahead) prefetch(ahead);
-    };
-    for (int64_t first = begin; first < end; first += block) {
-      const int64_t last = std::min(first + block, end);
-      prefetch_up_to(last);
-      LoadBlock(isa, machine, program, batch, groups, first, last);
-      machine.Run(isa, last - first, width,
-                  [&](int64_t) { prefetch_up_to(std::min(ahead + rows_per_chunk, last + block)); });
-      for (const auto [table, source, array] : program.outputs) {
-        for (int64_t i = first; i < last; ++i) {
-          const float* row = machine.Register(source) + (i - first) * array.width;
-          Store(isa, array.type, array.row(table < 0 ? i : groups.ids[i]), row, array.width);
-        }
-      }
-    }
+    std::optional<Groups> part;
+    if (!is_whole) part.emplace(parts->Get(begin, buffers[worker]), num_rows, places);
+    UpdateRange(isa, machines[worker], program, part ? *part : *whole, part ? 0 : begin,
+                part ? part->size : end);
   });
 }
 

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 from jax.extend.core import primitives as p
+from jax.interpreters import partial_eval
 from jaxlib import xla_client
 
 from jaxops._types import Aval, Axes, Eqn, Jaxpr, Leaf, Var
@@ -110,6 +111,18 @@ def is_typing_error(error: Exception) -> bool:
     """
     is_about_sharding = type(error).__name__ in ("ShardingTypeError", "DuplicateSpecError")
     return is_about_sharding or isinstance(error, TypeError | ValueError | NotImplementedError)
+
+
+def register_pruning(primitive: Primitive, prune: Callable[[Eqn, list[bool]], Eqn]) -> None:
+    """Has JAX's dead-code pass call `prune`. Later versions give its rules one more argument."""
+
+    def rule(*args: Any) -> tuple[list[bool], Any]:
+        is_used, eqn = args[0], args[-1]
+        new = prune(eqn, is_used) if any(is_used) else None
+        kept = {id(x) for x in new.invars} if new else set()
+        return [id(x) in kept for x in eqn.invars], new
+
+    partial_eval.dce_rules[primitive] = rule
 
 
 def xla_registration() -> Callable[..., None]:

@@ -29,6 +29,7 @@ from jaxops.jaxpr.primitives import is_understood
 from jaxops.jaxpr.variables import has_tangent
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD, is_row
+from jaxops.rows.runs import sum_by
 
 bag_p = Primitive("jaxops_bag")
 """Never bound. Its operands are the table and what the plan among its parameters takes."""
@@ -201,7 +202,7 @@ def _segments(origins: Origins, chain: Chain, eqn: Eqn, at: int) -> Eqn | None:
         x, bags = jax.tree.map(jnp.ravel, (x, segments))
         bags = jnp.clip(bags, 0, num_bags - 1) if clips else bags
         x = x.masked(is_row(bags, num_bags), 0)
-        finish = _adding(jax.ops.segment_sum(x.instead, bags, num_bags))
+        finish = _adding(sum_by(bags, x.instead, num_bags))
         pooled_bags, listed = jnp.where(x.is_read, bags, PAD), _listed(chain, x, bags)
         return Pooling(x.ids, x.weights, pooled_bags, finish, listed, _dropped(chain, x))
 

@@ -18,7 +18,8 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxops._types import Aval, Shaped
+from jaxops import _compat
+from jaxops._types import Aval, Eqn, Shaped
 from jaxops.backends import native
 from jaxops.sharding import mesh
 
@@ -70,6 +71,8 @@ class Kernel:
     transposes: Mapping[int, Callable[..., jax.Array]] = dataclasses.field(default_factory=dict)
     """For arguments that the results are linear in, a cheaper transpose than the reference's. It
     takes the cotangents first."""
+    prune: Callable[[Eqn, list[bool]], Eqn] | None = None
+    """Given which of an equation's results are used, a cheaper equation that still has those."""
     version: int = 1
     """The number in the native kernel's name in csrc/handlers.cc."""
 
@@ -83,6 +86,8 @@ class Kernel:
         batching.primitive_batchers[primitive] = self._batch
         mlir.register_lowering(primitive, mlir.lower_fun(self._run_off_cpu))
         mlir.register_lowering(primitive, self._lower_on_cpu, platform="cpu")
+        if self.prune:
+            _compat.register_pruning(primitive, self.prune)
 
     def __call__(self, *args: jax.Array, **params: object) -> list[jax.Array]:
         if any(map(mesh.is_sharded, args)):

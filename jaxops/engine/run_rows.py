@@ -6,12 +6,13 @@ does the same in plain JAX, in an order that lets XLA update each table in place
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._types import Aval, Ids, PyTree, Rows, Table
+from jaxops._types import Aval, Eqn, Ids, PyTree, Rows, Table
 from jaxops.backends.after import after
 from jaxops.backends.kernel import Kernel, holds_floats
 from jaxops.engine.encode import encode
@@ -26,26 +27,51 @@ from jaxops.sharding import mesh
 # Without the native kernel, a CPU updates rows this many values at a time, so that they stay in
 # the cache between the program's passes, and so that the padding left by a merge is skipped.
 _CHUNK_VALUES = 2**15
+NUM_SPARED = 2
 
 
-def run_on_rows(
-    program: VectorProgram,
-    batch: Batch,
-    merged: Batch,
-    tables: Sequence[Table],
-    operands: Sequence[jax.Array],
-    num_rows: int | None,
-    row_axes: int = 1,
-) -> tuple[Ids, list[Table], Rows | None]:
-    """The merged ids, the table for each of the program's stores, and its update.
+class Rowwise(NamedTuple):
+    """A vector program, and all that it runs on."""
 
-    The native kernel merges `batch` itself, and every other form takes `merged`. An operand that
-    has rows has them in that order. For `PAD`, the update may be anything.
-    """
-    params = {"program": program, "num_rows": num_rows, "is_merged": batch.is_merged}
-    args = merged.ids, merged.values, *batch.operands(), *tables, *operands
-    ids, *results = _KERNEL(*args, row_axes=row_axes, **params)
-    return ids, results[: len(program.stores)], results[-1] if program.update else None
+    program: VectorProgram
+    batch: Batch
+    merged: Batch
+    """The native kernel merges `batch` itself, and every other form takes this."""
+    tables: Sequence[Table]
+    operands: Sequence[jax.Array]
+    """One that has rows has them in the order of the merged ids."""
+    num_rows: int | None
+    row_axes: int = 1
+
+    @property
+    def args(self) -> tuple[jax.Array, ...]:
+        pair = self.merged.ids, self.merged.values
+        return *pair, *self.batch.operands(), *self.tables, *self.operands
+
+    @property
+    def params(self) -> dict[str, object]:
+        sizes = {"num_rows": self.num_rows, "row_axes": self.row_axes}
+        return {
+            "program": self.program,
+            "is_merged": self.batch.is_merged,
+            "lists_ids": True,
+        } | sizes
+
+
+class Written(NamedTuple):
+    ids: Ids
+    stores: list[Table]
+    update: Rows | None
+    """For `PAD`, it may be anything."""
+
+    @staticmethod
+    def of(program: VectorProgram, results: Sequence[jax.Array]) -> "Written":
+        ids, *rest = results
+        return Written(ids, rest[: len(program.stores)], rest[-1] if program.update else None)
+
+
+def run_on_rows(work: Rowwise) -> Written:
+    return Written.of(work.program, KERNEL(*work.args, **work.params))
 
 
 def _on_merged(update: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
@@ -125,6 +151,15 @@ def _in_chunks(
     return [ids, *(changed[table] for table in stored), *([] if update is None else [update])]
 
 
+def prune(eqn: Eqn, is_used: list[bool]) -> Eqn:
+    """Drops an update that nothing reads. With the ids unread too, the rows may be in any order."""
+    program, outvars = eqn.params["program"], eqn.outvars
+    if program.update and program.stores and not is_used[-1]:
+        program, outvars = program._replace(update=None), outvars[:-1]
+    params = eqn.params | {"program": program, "lists_ids": is_used[0]}
+    return eqn.replace(outvars=outvars, params=params)
+
+
 def _result_types(
     ids: Aval, values: Aval, *args: Aval, program: VectorProgram, **_: object
 ) -> list[Aval]:
@@ -136,15 +171,20 @@ def _result_types(
 
 
 def _settings(
-    *avals: Aval, program: VectorProgram, num_rows: int | None, is_merged: bool, row_axes: int
+    *avals: Aval,
+    program: VectorProgram,
+    num_rows: int | None,
+    is_merged: bool,
+    lists_ids: bool,
+    row_axes: int,
 ) -> list[int]:
     inputs = list(avals[NUM_OPERANDS - 1 :])
     for i in range(1, 1 + program.num_tables):
         inputs[i] = jax.core.ShapedArray(inputs[i].shape[row_axes - 1 :], inputs[i].dtype)
-    return [PAD if num_rows is None else num_rows, is_merged, *encode(program, inputs)]
+    return [PAD if num_rows is None else num_rows, is_merged, lists_ids, *encode(program, inputs)]
 
 
-_KERNEL = Kernel(
+KERNEL = Kernel(
     "update_rows",
     reference=_on_merged(_at_once),
     result_types=_result_types,
@@ -158,6 +198,8 @@ _KERNEL = Kernel(
     stacks=lambda *_, program, row_axes, **__: {
         NUM_OPERANDS + table: row_axes for table in range(program.num_tables)
     },
-    num_spared=2,
+    num_spared=NUM_SPARED,
+    prune=prune,
+    version=2,
     on_cpu=_on_merged(_in_chunks),
 )

@@ -13,10 +13,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops import _checks, _compat
-from jaxops._types import Ids, PartialShape, PyTree, Rows, Table, Var
+from jaxops._types import Ids, Leaf, PartialShape, PyTree, Rows, Table, Var
 from jaxops.backends.after import after
+from jaxops.backends.kernel import holds_floats
+from jaxops.engine.apply_early import run_and_offer
 from jaxops.engine.fusion import Fusion, fuse
-from jaxops.engine.run_rows import run_on_rows
+from jaxops.engine.run_rows import Rowwise, run_on_rows
 from jaxops.engine.run_whole import run_on_whole
 from jaxops.jaxpr.graph import Graph, graph_of, open_jit
 from jaxops.rows.batch import Batch
@@ -40,6 +42,8 @@ class Job(NamedTuple):
     id_shape: PartialShape
     """The sizes of the axes that make up a row's id."""
     tables: dict[str, Table]
+    param: Leaf = None
+    """What the update will most likely be added to. It may be anything, and is only a hint."""
 
     @property
     def num_rows(self) -> int | None:
@@ -72,11 +76,19 @@ class Change(NamedTuple):
     update: Rows | None = None
 
 
+class Applied(NamedTuple):
+    """A table, and that table plus an update."""
+
+    before: Table
+    after: Table
+
+
 class Updated(NamedTuple):
     """The job's arrays, and its update, which is merged and has the gradient's length."""
 
     tables: dict[str, Table]
     update: Batch | None
+    applied: Applied | None = None
 
 
 Rule = Callable[[list[Touched]], tuple[list[Change], PyTree]]
@@ -107,11 +119,11 @@ def update_rows(rule: Rule, jobs: Sequence[Job]) -> tuple[list[Updated], PyTree]
     values = traced.compute([*jax.tree.leaves(rest), *(x for plan in plans for x in plan.needs)])
 
     def finish(job: Job, merged: Batch, plan: _Plan, length: int) -> Updated:
-        ids, tables, update = _write(job, merged, plan, values)
+        ids, tables, update, applied = _write(job, merged, plan, values)
         if update is None:
             return Updated(job.tables | tables, None)
         batch = Batch(_cut(ids, length), _cut(update, length), is_merged=job.num_rows is not None)
-        return Updated(job.tables | tables, batch)
+        return Updated(job.tables | tables, batch, applied)
 
     return list(map(finish, jobs, merged, plans, lengths)), jax.tree.map(values.get, rest)
 
@@ -207,28 +219,49 @@ def _plan(traced: _Traced, seen: PyTree, change: PyTree) -> _Plan:
 
 def _write(
     job: Job, merged: Batch, plan: _Plan, values: dict[Var, jax.Array]
-) -> tuple[Ids, dict[str, Table], Rows | None]:
+) -> tuple[Ids, dict[str, Table], Rows | None, Applied | None]:
     reads = [values[x] for x in jax.tree.leaves(plan.seen.rows) if x in values]
     ids = after(merged.ids, reads)
-    tables, update = {}, None
+    tables, update, applied = {}, None, None
     if fusion := plan.fusion:
         # The kernel can merge the ids itself. So unless XLA's part of the rule reads the sums, the
         # kernel gets the raw gradient, and XLA deletes the earlier merge.
-        grad = merged if plan.seen.grad in values else job.grad
-        row = job.with_rank(merged.values).shape[1:]
-        ids, stored, update = run_on_rows(
+        merged, row = merged.replace(ids=ids), job.with_rank(merged.values).shape[1:]
+        raw = job.grad.replace(ids=after(job.grad.ids, reads))
+        work = Rowwise(
             fusion.program,
-            grad.replace(ids=ids if grad is merged else after(grad.ids, reads)),
-            merged.replace(ids=ids),
+            merged if plan.seen.grad in values else raw,
+            merged,
             [job.tables[name] for name in fusion.tables],
             [job.without_rank(x) if x.shape[1:] == row else x for x in _operands(fusion, values)],
             job.num_rows,
             len(job.id_shape),
         )
-        tables = dict(zip(fusion.stored, stored, strict=True))
+        if fusion.program.update and _may_be_applied(job, fusion.stored):
+            written, table = run_and_offer(work, job.param)
+            applied = Applied(job.param, table)
+        else:
+            written = run_on_rows(work)
+        ids, update = written.ids, written.update
+        tables = dict(zip(fusion.stored, written.stores, strict=True))
     unfused = jax.tree.map(lambda var: job.without_rank(values[var]), plan.unfused)
     tables |= {name: write_rows(job.tables[name], ids, x) for name, x in unfused.rows.items()}
-    return ids, tables, update if unfused.update is None else unfused.update
+    return ids, tables, update if unfused.update is None else unfused.update, applied
+
+
+def _may_be_applied(job: Job, stored: list[str]) -> bool:
+    """Whether the job's param is a table that a kernel could add the update to."""
+    if not isinstance(job.param, jax.core.Tracer):
+        return False
+    own = jax.typeof(job.param)
+    shape = (*job.id_shape, *job.grad.values.shape[1:])
+    return (
+        isinstance(own, jax.core.ShapedArray)
+        and (own.shape, own.memory_space) == (shape, jax.memory.Space.Device)
+        and holds_floats(own)
+        and not mesh.is_on_mesh(job.param)
+        and all(job.tables[name] is not job.param for name in stored)
+    )
 
 
 def _operands(fusion: Fusion, values: dict[Var, jax.Array]) -> list[jax.Array]:

@@ -79,6 +79,29 @@ class VectorProgram(NamedTuple):
     def num_inputs(self) -> int:
         return 1 + self.num_tables + self.num_operands
 
+    def with_spare_table(self) -> "VectorProgram":
+        """The same program, with one more table after its own, which it does not use."""
+
+        def moved(index: int) -> int:
+            return index + (index > self.num_tables)
+
+        return self._replace(
+            num_tables=self.num_tables + 1,
+            instructions=tuple(
+                Instruction(op, tuple(map(moved, x))) for op, x in self.instructions
+            ),
+            stores=tuple((table, moved(index)) for table, index in self.stores),
+            update=self.update and (moved(self.update[0]), self.update[1]),
+        )
+
+    def adding_update_to(self, table: int) -> "VectorProgram":
+        """The same program, with a last store that adds the update to this table."""
+        assert self.update is not None
+        return self._replace(
+            instructions=(*self.instructions, Instruction(Op.ADD, (self.update[0], 1 + table))),
+            stores=(*self.stores, (table, self.num_inputs + len(self.instructions))),
+        )
+
     def is_replaced_by(self, table: int, source: int) -> bool:
         """Whether the table's old rows reach the other results only through the value `source`."""
         reached = {1 + table}

@@ -11,9 +11,18 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jaxops._types import Leaf, PartialShape, PyTree
+from jaxops._types import Leaf, PartialShape, PyTree, Table
+from jaxops.engine.update import Applied
 from jaxops.rows.batch import Batch
-from jaxops.sparse.row_sparse import RowSparse, as_kind, batch_of, from_batch, has_hint, is_sparse
+from jaxops.sparse.row_sparse import (
+    RowSparse,
+    applied_of,
+    as_kind,
+    batch_of,
+    from_batch,
+    has_hint,
+    is_sparse,
+)
 
 
 @jax.tree_util.register_dataclass
@@ -25,22 +34,40 @@ class Packed:
     shape: PartialShape = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
     kind: type[RowSparse] = dataclasses.field(metadata={"static": True})
+    applied: Table | None = None
+    """For a result, its sum with one of the arguments' leaves."""
+    applied_to: int | None = dataclasses.field(default=None, metadata={"static": True})
 
 
 def is_packed(x: Leaf) -> bool:
     return isinstance(x, Packed)
 
 
-def pack(tree: PyTree) -> PyTree:
+def pack(tree: PyTree, arguments: PyTree = ()) -> PyTree:
+    """For a function's results, give this and `unpack` its packed arguments, on their own sides."""
+    positions = {id(x): i for i, x in enumerate(jax.tree.leaves(arguments))}
+
     def packed(x: Leaf) -> Leaf:
-        return Packed(batch_of(x), x.shape, x.dtype, type(x)) if has_hint(x) else x
+        if not has_hint(x):
+            return x
+        parts, applied = (batch_of(x), x.shape, x.dtype, type(x)), applied_of(x)
+        if applied and id(applied.before) in positions:
+            return Packed(*parts, applied.after, positions[id(applied.before)])
+        return Packed(*parts)
 
     return jax.tree.map(packed, tree, is_leaf=is_sparse)
 
 
-def unpack(tree: PyTree) -> PyTree:
+def unpack(tree: PyTree, arguments: PyTree = ()) -> PyTree:
+    leaves = jax.tree.leaves(arguments)
+
     def restore(x: Leaf) -> Leaf:
-        return as_kind(x.kind, from_batch(x.batch, x.shape, x.dtype)) if is_packed(x) else x
+        if not is_packed(x):
+            return x
+        # A NumPy array is not the same table for being the same object.
+        before = None if x.applied_to is None else leaves[x.applied_to]
+        applied = Applied(before, x.applied) if isinstance(before, jax.Array) else None
+        return as_kind(x.kind, from_batch(x.batch, x.shape, x.dtype, applied))
 
     return jax.tree.map(restore, tree, is_leaf=lambda x: is_packed(x) or is_sparse(x))
 
@@ -50,11 +77,12 @@ def jit_keeping_hints(
 ) -> Callable[..., PyTree]:
     """`jit(fun)`, for which hints on the positional arguments and on the results survive."""
     plain = jit(fun)
-    packed = jit(lambda *args, **kwargs: pack(fun(*unpack(args), **kwargs)))
+    packed = jit(lambda *args, **kwargs: pack(fun(*unpack(args), **kwargs), args))
 
     def call(*args: PyTree, **kwargs: PyTree) -> PyTree:
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args)):
-            return unpack(packed(*pack(args), **kwargs))
+            args = pack(args)
+            return unpack(packed(*args, **kwargs), args)
         return plain(*args, **kwargs)
 
     return call

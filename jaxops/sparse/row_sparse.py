@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks, _dtypes
 from jaxops._types import Leaf, PartialShape, Rows, Shape
+from jaxops.engine.update import Applied
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch, expand, join
 from jaxops.rows.merge import coalesce
@@ -37,6 +38,7 @@ class _Hint:
     shape: PartialShape
     """What the batch says of its ids is true only for a table of this shape."""
     batch: Batch
+    applied: Applied | None
 
 
 # A tree map flattens and rebuilds a RowSparse. If its leaves are the very same, it finds its hint
@@ -172,6 +174,8 @@ class RowSparse(metaclass=guard.Hinted):
             _checks.same_kind("rows", self.dtype, "table", table.dtype)
         elif table.dtype != self.dtype:
             raise TypeError(f"rows has dtype {self.dtype}, but table has {table.dtype}")
+        if (applied := applied_of(self)) and applied.before is other:
+            return applied.after
         return _add_rows(table, batch_of(self))
 
     __radd__ = __add__
@@ -282,8 +286,10 @@ def unchecked(indices: jax.Array, values: jax.Array, shape: PartialShape) -> Row
     return rows
 
 
-def from_batch(batch: Batch, shape: PartialShape, dtype: DTypeLike) -> RowSparse:
-    return _hinted(unchecked(batch.ids, expand(batch, jnp.dtype(dtype)), shape), batch)
+def from_batch(
+    batch: Batch, shape: PartialShape, dtype: DTypeLike, applied: Applied | None = None
+) -> RowSparse:
+    return _hinted(unchecked(batch.ids, expand(batch, jnp.dtype(dtype)), shape), batch, applied)
 
 
 def from_padded(batch: Batch, shape: PartialShape) -> RowSparse:
@@ -291,13 +297,13 @@ def from_padded(batch: Batch, shape: PartialShape) -> RowSparse:
     return _hinted(unchecked(batch.ids, batch.values, shape), batch)
 
 
-def _hinted(rows: RowSparse, batch: Batch) -> RowSparse:
+def _hinted(rows: RowSparse, batch: Batch, applied: Applied | None = None) -> RowSparse:
     # Concrete arrays can be donated, and a hint would hold memory beside them.
     if isinstance(rows.values, jax.core.Tracer):
         if rows.shape[0] is None:
             # It may yet be added to a table that lacks some of its rows, which a merge must drop.
             batch = batch.replace(is_merged=False)
-        rows._hint = _HINTS[id(rows.values)] = _Hint(*rows.tree_flatten(), batch)
+        rows._hint = _HINTS[id(rows.values)] = _Hint(*rows.tree_flatten(), batch, applied)
     return rows
 
 
@@ -307,6 +313,10 @@ def has_hint(x: Leaf) -> bool:
 
 def batch_of(rows: RowSparse) -> Batch:
     return rows._hint.batch if rows._hint else Batch(rows.indices, rows.values)
+
+
+def applied_of(rows: RowSparse) -> Applied | None:
+    return rows._hint.applied if rows._hint else None
 
 
 def concatenate(parts: Sequence[RowSparse]) -> RowSparse:

@@ -65,14 +65,31 @@ def update_leaves(
     count: jax.Array,
     grads: Sequence[Gradient | None],
     arrays: Sequence[LeafArrays],
+    params: Params,
 ) -> tuple[jax.Array, list[Gradient | None], list[LeafArrays]]:
     """The new count, and each leaf's update and new slots. A leaf with no gradient is unchanged.
 
-    `rule` must be a module's own function, since each new one is compiled anew.
+    `rule` must be a module's own function, since each new one is compiled anew. `params` are as the
+    user gave them, and serve only as each job's hint.
     """
     # Called outside the jit, a schedule is neither traced once for good nor kept alive by a cache.
     rate = learning_rate(count) if callable(learning_rate) else None
-    return _update_leaves(hyper, rate, count, grads, arrays, rule=rule)
+    return _update_leaves(
+        hyper, rate, count, grads, arrays, _hints(grads, arrays, params), rule=rule
+    )
+
+
+def _hints(
+    grads: Sequence[Gradient | None], arrays: Sequence[LeafArrays], params: Params
+) -> list[Leaf]:
+    """Each table's param, unless it is among its arrays. A wrong one would merely go unused."""
+    leaves = jax.tree.leaves(params)
+    if len(leaves) != len(grads):
+        return [None] * len(grads)
+    return [
+        x if is_sparse(grad) and PARAM not in own and _checks.is_traced(x) else None
+        for grad, own, x in zip(grads, arrays, leaves, strict=True)
+    ]
 
 
 @functools.partial(jit_keeping_hints, jit=functools.partial(jax.jit, static_argnames="rule"))
@@ -82,6 +99,7 @@ def _update_leaves(
     count: jax.Array,
     grads: Sequence[Gradient | None],
     arrays: Sequence[LeafArrays],
+    hints: Sequence[Leaf],
     *,
     rule: RowRule,
 ) -> tuple[jax.Array, list[Gradient | None], list[LeafArrays]]:
@@ -91,12 +109,14 @@ def _update_leaves(
     def rule_for(grad: Gradient) -> ByRow:
         return functools.partial(rule, Settings(hyper, count, grad.dtype))
 
-    def job(grad: RowSparse, old: LeafArrays) -> Job:
+    def job(grad: RowSparse, old: LeafArrays, hint: Leaf) -> Job:
         # The arrays agree in their row axes, whereas the gradient may not know its row count.
-        return Job(batch_of(grad), next(iter(old.values())).shape[: grad.row_axes], old)
+        id_shape = next(iter(old.values())).shape[: grad.row_axes]
+        return Job(batch_of(grad), id_shape, old, old.get(PARAM, hint))
 
-    sparse = [(grad, old) for grad, old in zip(grads, arrays, strict=True) if is_sparse(grad)]
-    updated = iter(update_tables([rule_for(x) for x, _ in sparse], [job(*x) for x in sparse]))
+    tables = {i: grad for i, grad in enumerate(grads) if is_sparse(grad)}
+    jobs = [job(grad, arrays[i], hints[i]) for i, grad in tables.items()]
+    updated = iter(update_tables(list(map(rule_for, tables.values())), jobs))
 
     def result(grad: Gradient | None, old: LeafArrays) -> tuple[Gradient | None, LeafArrays]:
         if grad is None or is_absent(grad):
@@ -104,9 +124,9 @@ def _update_leaves(
         if not isinstance(grad, RowSparse):
             change = rule_for(grad)(grad, old)
             return change.update, change.rows
-        new, batch = next(updated)
+        new, batch, applied = next(updated)
         assert batch is not None
-        return from_batch(batch, grad.shape, grad.dtype), new
+        return from_batch(batch, grad.shape, grad.dtype, applied), new
 
     results = list(map(result, grads, arrays))
     # Returning the param from a jit would copy it.

@@ -132,7 +132,7 @@ def rmsprop(
         ]
         grads = list(map(_check_leaf, flat.paths, flat.flatten("updates", updates), slots))
         count, steps, slots = leafwise.update_leaves(
-            _rule, hyper, learning_rate, state.count, grads, slots
+            _rule, hyper, learning_rate, state.count, grads, slots, params
         )
         trees = {name: flat.unflatten(new[name] for new in slots) for name in columns}
         return flat.unflatten(steps), state._replace(count=count, **trees)

@@ -101,7 +101,7 @@ def rowwise_adagrad(
                 own[PARAM] = _boxes.unboxed(stored(param))
         grads = list(map(_check_leaf, flat.paths, flat.flatten("updates", updates), arrays))
         count, steps, slots = leafwise.update_leaves(
-            _rule, hyper, learning_rate, state.count, grads, arrays
+            _rule, hyper, learning_rate, state.count, grads, arrays, params
         )
         sums = flat.unflatten(new["s"] for new in slots)
         return flat.unflatten(steps), RowwiseAdagradState(count, sums)

@@ -41,7 +41,7 @@ CALLS = {
     "read": ([TABLE, IDS], [ROWS], [], {}),
     "round": ([TABLE.astype(np.float16), IDS, ROWS, ONE], [ROWS], [], {2: 0}),
     "sum": ([ROWS, ROWS], [ROWS], [], {}),
-    "update_rows": ([*BATCH, TABLE], [IDS, TABLE, ROWS], [5, 0, *CODE], {4: 1}),
+    "update_rows": ([*BATCH, TABLE], [IDS, TABLE, ROWS], [5, 0, 1, *CODE], {4: 1}),
     "update_whole": ([TABLE, TABLE], [TABLE], encode(ADD_TO_TABLE, [TABLE, TABLE]), {1: 0}),
     "write": ([TABLE, IDS, ROWS], [TABLE], [], {0: 0}),
 }
@@ -90,7 +90,7 @@ def test_extra_arrays_or_settings_and_missing_aliases_are_refused(name):
         assert_refused(name, args, results, settings, {}, match="alias")
 
 
-@pytest.mark.parametrize("position", [0, *range(2, 2 + len(CODE))])
+@pytest.mark.parametrize("position", [0, *range(3, 3 + len(CODE))])
 def test_a_damaged_program_is_refused(position):
     args, results, settings, aliases = CALLS["update_rows"]
     assert_refused("update_rows", args, results, settings[:position], aliases)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxops.engine.run_rows import run_on_rows
+from jaxops.engine.run_rows import Rowwise, run_on_rows
 from jaxops.engine.run_whole import run_on_whole
 from jaxops.engine.vector_program import Instruction, Op, VectorProgram
 from jaxops.rows.batch import Batch as KernelBatch
@@ -54,7 +54,7 @@ MEANINGS = {
 def on_rows(program, ids, values, tables, operands):
     batch = KernelBatch(ids, values)
     ids, stored, update = run_on_rows(
-        program, batch, merge(batch, len(tables[0])), tables, operands, len(tables[0])
+        Rowwise(program, batch, merge(batch, len(tables[0])), tables, operands, len(tables[0]))
     )
     return ids, stored, None if update is None else zero_padding(ids, update)
 

@@ -71,7 +71,7 @@ def _catch_up(form: Form, own: Ring, arrays: Sequence[Table], seed: _Seed, ids: 
     row = jnp.zeros((1, *table.shape[form.row_axes :]), own.probes.dtype)
     no_gradient = Batch(ids, row, jnp.full_like(ids, PAD), is_merged=True)
     named = {str(k): x for k, x in enumerate(arrays)} | {STAMPS: own.stamps}
-    written, update = update_table(rule, Job(no_gradient, own.stamps.shape, named))
+    written, update, _ = update_table(rule, Job(no_gradient, own.stamps.shape, named))
     new = {k: written[str(k)] for k, terms in enumerate(form.terms) if terms}
     if update is not None:
         rounded = round_rows(table, update.ids, update.values, _key(seed))

@@ -79,7 +79,7 @@ class RowStep:
             if self.owners.get(path) is table:
                 _checks.same_shape(f"state{path}", slot.shape[: len(id_shape)], name, id_shape)
                 id_shape, arrays[path] = slot.shape[: len(id_shape)], slot
-        return Job(batch_of(table.grad), id_shape, arrays)
+        return Job(batch_of(table.grad), id_shape, arrays, arrays.get(PARAM))
 
     def arguments(self, touched: Sequence[Touched]) -> Arguments:
         """What the optimizer is given, for these rows of each job."""
@@ -135,7 +135,8 @@ class RowStep:
         written: dict[str, Table] = {}
         for (i, table), updated in zip(self.tables.items(), jobs, strict=True):
             assert updated.update is not None
-            updates[i] = from_batch(updated.update, table.grad.shape, updated.update.values.dtype)
+            dtype = updated.update.dtype
+            updates[i] = from_batch(updated.update, table.grad.shape, dtype, updated.applied)
             written |= updated.tables
         state = jax.tree.map_with_path(lambda keys, x: written.get(keystr(keys), x), state)
         return self.grads.unflatten(updates), state
