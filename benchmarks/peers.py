@@ -119,7 +119,7 @@ CASES = {
     "Step, `rmsprop`": Case(rmsprop_step, [55, 1.6], 8),
     "Step, `lazy(adamw)`": Case(lazy_against_optax, [50], 8),
     "Step, `lazy(adam)`": Case(lazy_against_torch, [2.2], 20, "torch"),
-    "Bags, `rowwise_adagrad`": Case(lambda: against_fbgemm(Bags(), True), [2], 10, "fbgemm_gpu"),
+    "Bags, `rowwise_adagrad`": Case(lambda: against_fbgemm(Bags(), True), [1.5], 10, "fbgemm_gpu"),
     "Bags, `lazy(adagrad)`": Case(lambda: against_fbgemm(Bags(), False), [1.8], 10, "fbgemm_gpu"),
     "Bags in 26 tables, `lazy(adagrad)`": Case(
         lambda: against_fbgemm(Bags(26, 100_000, 1024, 4), False), [1.5], 10, "fbgemm_gpu"

@@ -99,7 +99,7 @@ def grid(rows: int, sparse: bool) -> Contender:
 
 
 def grids() -> None:
-    header("Hash grids", "Rows in a level", "jaxops, ms", "optax, ms", "Speed-up")
-    for rows in (2**14, 2**19):
+    header("Hash grids", "Rows in a level", "jaxops, ms", "optax, ms", "Speed-up", "Target")
+    for rows, target in ((2**14, 1 / 1.5), (2**19, 5)):
         ours, dense = race({"jaxops": grid(rows, True), "optax": grid(rows, False)}).values()
-        row(f"{rows:,}", show(ours), show(dense), f"{dense[1] / ours[1]:.3g}x")
+        row(f"{rows:,}", show(ours), show(dense), *against_target(dense[1] / ours[1], target))

@@ -19,7 +19,8 @@ namespace jaxops {
 class Places {
  public:
   Places(int64_t count, int64_t num_rows) {
-    if (count > 0 && num_rows <= 4 * count) std::fill_n(&places_.emplace(num_rows + 1)[0], num_rows, -1);
+    if (count > 0 && num_rows <= 4 * count)
+      std::fill_n(&places_.emplace(num_rows + 1)[0], num_rows, -1);
   }
 
   int32_t* data() { return places_ ? &(*places_)[0] : nullptr; }

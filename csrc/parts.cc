@@ -22,27 +22,28 @@ Parts::Parts(const Call& call, const Batch& batch, int64_t num_rows)
   const auto end = static_cast<uint32_t>(std::min<int64_t>(num_rows, kPad));
   const auto size = static_cast<uint32_t>(size_);
 
-  ParallelFor(call, Plan(call, batch.count, kLength), [=, &chunks = chunks_](auto, int64_t, int64_t first, int64_t last) JAXOPS_INLINE {
-    const Batch from = batch;
-    Chunk& chunk = chunks[first / kLength];
-    uint16_t parts[kLength];
-    for (int64_t i = first; i < last; ++i) {
-      const auto id = static_cast<uint32_t>(from.ids[i]);
-      const uint32_t hash = (id >> shift) * 0x9E3779B1u >> 16;
-      parts[i - first] = static_cast<uint16_t>(id < end ? hash * size >> 16 : size);
-    }
-    // A counting sort, as in Members.
-    int32_t starts[kMaxSize + 3] = {};
-    for (int64_t i = first; i < last; ++i) ++starts[parts[i - first] + 2];
-    std::partial_sum(starts, starts + size + 2, starts);
-    for (int64_t i = first; i < last; ++i) {
-      const int32_t at = starts[parts[i - first] + 1]++;
-      chunk.ids[at] = from.ids[i];
-      chunk.bags[at] = from.bags ? from.bags[i] : static_cast<int32_t>(i);
-      if (from.weights) chunk.weights[at] = from.weights[i];
-    }
-    std::copy_n(starts, size + 1, chunk.starts);
-  });
+  ParallelFor(call, Plan(call, batch.count, kLength),
+              [=, &chunks = chunks_](auto, int64_t, int64_t first, int64_t last) JAXOPS_INLINE {
+                const Batch from = batch;
+                Chunk& chunk = chunks[first / kLength];
+                uint16_t parts[kLength];
+                for (int64_t i = first; i < last; ++i) {
+                  const auto id = static_cast<uint32_t>(from.ids[i]);
+                  const uint32_t hash = (id >> shift) * 0x9E3779B1u >> 16;
+                  parts[i - first] = static_cast<uint16_t>(id < end ? hash * size >> 16 : size);
+                }
+                // A counting sort, as in Members.
+                int32_t starts[kMaxSize + 3] = {};
+                for (int64_t i = first; i < last; ++i) ++starts[parts[i - first] + 2];
+                std::partial_sum(starts, starts + size + 2, starts);
+                for (int64_t i = first; i < last; ++i) {
+                  const int32_t at = starts[parts[i - first] + 1]++;
+                  chunk.ids[at] = from.ids[i];
+                  chunk.bags[at] = from.bags ? from.bags[i] : static_cast<int32_t>(i);
+                  if (from.weights) chunk.weights[at] = from.weights[i];
+                }
+                std::copy_n(starts, size + 1, chunk.starts);
+              });
 }
 
 Batch Parts::Get(int64_t part, Buffers& to) const {

@@ -1,7 +1,7 @@
 // Memory that a kernel needs for one call, and that is kept for the next.
 //
-// If it were freed, malloc might hand it back to the system, along with XLA's own temporaries. Their
-// page faults would then take longer than the whole step.
+// If it were freed, malloc might hand it back to the system, along with XLA's own temporaries.
+// Their page faults would then take longer than the whole step.
 
 #pragma once
 
