@@ -34,14 +34,14 @@ struct Avx512 : Avx2 {
 inline std::atomic<int> max_vector_bytes{64};
 
 #if defined(__x86_64__)
-#define JAXOPS_AVX2 __attribute__((target("avx2,f16c")))
+#define JAXOPS_AVX2 __attribute__((target("avx2,f16c,prfchw")))
 
 template <class Body>
 JAXOPS_AVX2 __attribute__((flatten)) void WithAvx2(Body&& body) {
   body(Avx2{});
 }
 
-#define JAXOPS_AVX512 __attribute__((target("avx2,f16c,avx512f,avx512bw,avx512vl")))
+#define JAXOPS_AVX512 __attribute__((target("avx2,f16c,prfchw,avx512f,avx512bw,avx512vl")))
 
 template <class Body>
 JAXOPS_AVX512 __attribute__((flatten)) void WithAvx512(Body&& body) {

@@ -117,6 +117,12 @@ JAXOPS_INLINE void UpdateRange(Isa isa, Machine& machine, const Program& program
   for (int64_t first = begin; first < end; first += block) {
     const int64_t last = std::min(first + block, end);
     prefetch_up_to(last);
+    // A line that another core holds takes two trips, unless it is asked for in order to write it.
+    for (const Output& output : program.outputs) {
+      if (output.table < 0 || !IsNarrow(program.inputs[0])) continue;
+      const Array table = output.array;
+      for (int64_t i = first; i < last; ++i) __builtin_prefetch(table.row(groups.ids[i]), 1);
+    }
     LoadBlock(isa, machine, program, groups, first, last);
     machine.Run(isa, last - first, width,
                 [&](int64_t) { prefetch_up_to(std::min(ahead + rows_per_chunk, last + block)); });
