@@ -5,13 +5,16 @@ or a scaled update, or never call. So the engine only *offers* the sum, as one m
 update carries it as a hint, and `table + update` takes it if both are those that it was made from.
 
 The offer is a kernel and then an addition, just as without it. JAX's dead-code pass knows which
-results were wanted, so it is there that the two become one kernel, or the addition is dropped.
-Where that pass does not reach, as in the body of a `while_loop`, XLA drops an unwanted addition.
+results were wanted. If the sum is one, a CPU makes one kernel of the two, and if not, the addition
+is dropped. Where that pass does not reach, as in the body of a `while_loop`, XLA drops it instead.
 """
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from jaxops._types import Aval, Eqn, Table
+from jaxops._types import Eqn, Table
 from jaxops.backends.kernel import Kernel
 from jaxops.engine import run_rows
 from jaxops.engine.run_rows import Rowwise, Written
@@ -19,45 +22,66 @@ from jaxops.rows.add import add_rows
 from jaxops.rows.batch import NUM_OPERANDS, Batch
 
 _FIRST_TABLE = run_rows.NUM_SPARED + NUM_OPERANDS
+_T = TypeVar("_T")
 
 
 def run_and_offer(work: Rowwise, table: Table) -> tuple[Written, Table]:
     """`run_on_rows`, and the table plus the update. The program must not store that table."""
     target = next((i for i, x in enumerate(work.tables) if x is table), len(work.tables))
-    *results, applied = _OFFER(table, *work.args, target=target, **work.params)
+    *results, applied = _OFFER(table, *work.args, offer=_Offer(target), **work.params)
     return Written.of(work.program, results), applied
 
 
-def _reference(table: Table, *args: jax.Array, target: int, **params: object) -> list[jax.Array]:
-    results = run_rows.KERNEL(*args, **params)
-    return [*results, add_rows(table, Batch(results[0], results[-1], is_merged=True))]
+class _Offer(NamedTuple):
+    target: int
+    """The table's position among the program's, or their number if it is not one of them."""
+    is_taken: bool = False
+    has_update: bool = True
+    """Whether the update is still a result. The sum always is the last."""
+
+    def results(self, written: Sequence[_T], applied: _T) -> list[_T]:
+        return [*(written if self.has_update else written[:-1]), applied]
 
 
-def _result_types(table: Aval, *avals: Aval, target: int, **params: object) -> list[Aval]:
-    return [*run_rows.KERNEL.result_types(*avals, **params), table.update(weak_type=False)]
+def _in_two(table: Table, *args: jax.Array, offer: _Offer, **params: Any) -> list[jax.Array]:
+    written = run_rows.KERNEL(*args, **params | {"lists_ids": True})
+    return offer.results(written, add_rows(table, Batch(written[0], written[-1], is_merged=True)))
+
+
+def _in_one(table: Table, *args: jax.Array, offer: _Offer, **params: Any) -> list[jax.Array]:
+    if not offer.is_taken:
+        return _in_two(table, *args, offer=offer, **params)
+    program, at = params["program"], _FIRST_TABLE + offer.target
+    if offer.target == program.num_tables:
+        program, args = program.with_spare_table(), (*args[:at], table, *args[at:])
+    program = program.adding_update_to(offer.target)
+    program = program if offer.has_update else program._replace(update=None)
+    ids, (*stores, applied), update = Written.of(
+        program, run_rows.KERNEL(*args, **params | {"program": program})
+    )
+    return [ids, *stores, *([] if update is None else [update]), applied]
 
 
 def _prune(eqn: Eqn, is_used: list[bool]) -> Eqn:
-    (table, *invars), (*outvars, applied), params = eqn.invars, eqn.outvars, dict(eqn.params)
-    program, target = params["program"], params.pop("target")
-    *is_used, is_applied = is_used
-    if is_applied:
-        if target == program.num_tables:
-            program = program.with_spare_table()
-            invars.insert(_FIRST_TABLE + target, table)
-        params["program"] = program.adding_update_to(target)
-        # A store comes before the update.
-        outvars.insert(-1, applied)
-        is_used.insert(-1, True)
-    primitive = run_rows.KERNEL.primitive
-    eqn = eqn.replace(primitive=primitive, invars=invars, outvars=outvars, params=params)
-    return run_rows.prune(eqn, is_used)
+    params, (*written, applied) = dict(eqn.params), eqn.outvars
+    offer = params.pop("offer")
+    if not is_used[-1] and offer.has_update:
+        plain = {"invars": eqn.invars[1:], "outvars": written, "params": params}
+        return run_rows.prune(
+            eqn.replace(primitive=run_rows.KERNEL.primitive, **plain), is_used[:-1]
+        )
+    taken = _Offer(offer.target, True, offer.has_update and is_used[-2])
+    outvars = taken.results(written, applied) if offer.has_update else eqn.outvars
+    return eqn.replace(outvars=outvars, params=params | {"offer": taken, "lists_ids": is_used[0]})
 
 
 _OFFER = Kernel(
     "offer",
-    reference=_reference,
-    result_types=_result_types,
+    reference=_in_two,
+    result_types=lambda table, *avals, offer, **params: offer.results(
+        run_rows.KERNEL.result_types(*avals, **params), table.update(weak_type=False)
+    ),
     accepts=lambda *_, **__: False,
+    on_cpu=_in_one,
     prune=_prune,
 )

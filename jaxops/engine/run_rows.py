@@ -50,12 +50,13 @@ class Rowwise(NamedTuple):
 
     @property
     def params(self) -> dict[str, object]:
-        sizes = {"num_rows": self.num_rows, "row_axes": self.row_axes}
         return {
             "program": self.program,
+            "num_rows": self.num_rows,
+            "row_axes": self.row_axes,
             "is_merged": self.batch.is_merged,
             "lists_ids": True,
-        } | sizes
+        }
 
 
 class Written(NamedTuple):

@@ -51,15 +51,15 @@ def test_a_stock_optimizer_is_one_kernel_with_no_arithmetic_left_to_xla(name, dt
 
     args = ids, spec(300, 64, dtype=dtype), jax.eval_shape(tx.init, table), table
     compiled = jax.jit(update, donate_argnums=(2, 3)).lower(*args).compile()
-    assert kernels_in(compiled) == ["add", "update_rows"]
+    assert kernels_in(compiled) == ["update_rows"]
     results = (line.partition("(%")[0] for line in compiled.as_text().splitlines())
     assert not [x for x in results if "[300,64]" in x and x.endswith("fusion")]
 
 
 @needs_kernels
-def test_a_step_reads_updates_and_adds():
+def test_a_step_reads_its_rows_and_then_updates_them():
     kernels = kernels_in(compiled_step(jaxops.lazy(FUSED["adam"])))
-    assert kernels == ["add", "after", "read", "update_rows"]
+    assert kernels == ["after", "read", "update_rows"]
 
 
 @needs_kernels

@@ -22,7 +22,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|overflow) encount
 each_dtype = pytest.mark.parametrize("dtype", sweep(DTYPES, DTYPES[:1]), ids=str)
 
 # The table's shape, the number of bags and their length. The last is shared among threads.
-SIZES = [((9, 3), 4, 0), ((5,), 3, 2), ((40, 91), 7, 5), ((30, 2, 32), 1, 9), ((900, 64), 700, 6)]
+SIZES = [
+    ((9, 3), 4, 0),
+    ((5,), 3, 2),
+    ((60, 4), 9, 4),
+    ((40, 91), 7, 5),
+    ((30, 2, 32), 1, 9),
+    ((900, 64), 700, 6),
+]
 
 
 def pool_and_pull_back(table, ids, weights, bags, cotangent):

@@ -1,0 +1,148 @@
+"""The optimizer's kernel writes the table too, and whatever else is done with the update holds."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax import lax
+
+import jaxops
+from tests.back_ends import BackEnds, assert_same, kernels_in, needs_kernels
+from tests.batches import ids_for
+from tests.helpers import MB, assert_close, normal, spec, sweep, temporary_bytes
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+OPTIMIZERS = {
+    "adamw": jaxops.lazy(optax.adamw(0.1, eps=1e-4)),
+    "sgd": jaxops.lazy(optax.sgd(0.1)),
+    "clipped": jaxops.lazy(
+        optax.chain(optax.clip_by_global_norm(1.0), optax.adagrad(0.1, eps=1e-4))
+    ),
+    "rmsprop": jaxops.rmsprop(0.1, momentum=0.5),
+    "rowwise": jaxops.rowwise_adagrad(0.1),
+    "rowwise with decay": jaxops.rowwise_adagrad(0.1, weight_decay=0.1),
+}
+
+
+USES = {
+    "applied": lambda table, update: table + update,
+    "read too": lambda table, update: (table + update, update.indices, update.values),
+    "only its ids read too": lambda table, update: (table + update, update.indices),
+    "scaled": lambda table, update: table + 0.5 * update,
+    "subtracted": lambda table, update: table - update,
+    "applied twice": lambda table, update: table + update + update,
+    "dropped": lambda table, update: table,
+    "given another table": lambda table, update: 2 * table + update,
+    "with the old table kept": lambda table, update: (table + update, table[:3]),
+    "given other values": lambda table, update: (
+        table + jaxops.RowSparse(update.indices, -update.values, update.shape)
+    ),
+    "zeroed": lambda table, update: table + jax.tree.map(jnp.zeros_like, update),
+    "rounded": lambda table, update: table + update.astype(jnp.bfloat16),
+    "in a branch": lambda table, update: lax.cond(
+        table[0, 0] > 0, lambda: table + update, lambda: table
+    ),
+}
+
+
+def step(tx, use, table, state, ids, rows):
+    update, state = tx.update(jaxops.RowSparse(ids, rows, table.shape), state, table)
+    return use(table, update), state
+
+
+@functools.cache
+def with_and_without_the_hint(optimizer, use):
+    """A jit between the update and its use drops every hint."""
+    tx, use = OPTIMIZERS[optimizer], USES[use]
+    hinted = BackEnds(functools.partial(step, tx, use))
+    return hinted, BackEnds(functools.partial(step, tx, jax.jit(use)))
+
+
+def check(optimizer, use, ids, dtype="float32"):
+    table, rows = normal(0, 6000, 8).astype(dtype), normal(1, len(ids), 8).astype(dtype)
+    args = table, OPTIMIZERS[optimizer].init(table), ids, rows
+    actual, expected = (x(*args) for x in with_and_without_the_hint(optimizer, use))
+    assert_close(actual, expected, atol=1e-6 if dtype == "float32" else 0.04)
+    if jaxops.has_kernels():
+        assert_same(actual[-1], expected[-1])
+
+
+@pytest.mark.parametrize("use", sweep(USES, always=["read too", "scaled", "given another table"]))
+def test_every_use_of_the_update_gives_the_same_bits_as_without_the_hint(use):
+    check("rowwise", use, np.random.default_rng(0).integers(6000, size=4200, dtype=np.int32))
+
+
+@pytest.mark.parametrize("dtype", sweep(["float32", "bfloat16", "float16"], always=["float32"]))
+@pytest.mark.parametrize("optimizer", sweep(OPTIMIZERS, always=["adamw"]))
+@given(st.data())
+@settings(max_examples=settings().max_examples // 6)
+def test_so_does_every_optimizer(optimizer, dtype, data):
+    check(optimizer, "applied", data.draw(ids_for(6000, 4200)), dtype)
+
+
+def types(tx):
+    table = spec(10**6, 64)
+    return table, jax.eval_shape(tx.init, table), spec(256, dtype="int32"), spec(256, 64)
+
+
+@needs_kernels
+@pytest.mark.parametrize("optimizer", [x for x in OPTIMIZERS if x != "clipped"])
+def test_an_update_that_is_only_applied_is_never_made(optimizer):
+    tx = OPTIMIZERS[optimizer]
+    whole = jax.jit(functools.partial(step, tx, optax.apply_updates), donate_argnums=(0, 1))
+    compiled = whole.lower(*types(tx)).compile()
+    assert kernels_in(compiled) == ["update_rows"]
+    assert compiled.memory_analysis().temp_size_in_bytes < 256 * 64 * 4
+
+
+@pytest.mark.parametrize("loop", ["none", "scan", "while_loop"])
+@pytest.mark.parametrize("use", ["applied", "scaled", "dropped"])
+def test_a_sum_that_is_not_taken_costs_no_copy(use, loop):
+    tx = OPTIMIZERS["adamw"]
+
+    def steps(table, state, ids, rows):
+        count = {"none": None, "scan": 3, "while_loop": ids[0]}[loop]
+
+        def body(_, run):
+            return step(tx, USES[use], *run, ids, rows)
+
+        return (
+            body(0, (table, state))
+            if count is None
+            else lax.fori_loop(0, count, body, (table, state))
+        )
+
+    assert temporary_bytes(steps, *types(tx), donate=(0, 1)) < MB
+
+
+@pytest.mark.parametrize(
+    "params",
+    [None, {"a": 1, "b": 2}, "text", jnp.ones(3), jnp.ones((50, 2), int), np.ones((50, 2))],
+)
+def test_params_that_the_optimizer_does_not_need_may_be_anything(params):
+    tx, table = OPTIMIZERS["rmsprop"], normal(0, 50, 2)
+    grads = jaxops.RowSparse([1, 7], normal(1, 2, 2), table.shape)
+    expected = table + tx.update(grads, tx.init(table))[0]
+
+    @jax.jit
+    def whole(table, grads):
+        traced = params + 0 if isinstance(params, jax.Array) else params
+        return table + tx.update(grads, tx.init(table), traced)[0]
+
+    assert_close(whole(table, grads), expected)
+
+
+def test_tables_of_one_type_do_not_take_each_others_sums():
+    tx, tables = OPTIMIZERS["rmsprop"], [normal(0, 50, 2), normal(1, 50, 2)]
+    grads = [jaxops.RowSparse([1, 7], normal(i, 2, 2), (50, 2)) for i in (2, 3)]
+
+    def whole(tables, grads):
+        return optax.apply_updates(tables, tx.update(grads, tx.init(tables), tables[::-1])[0])
+
+    assert_close(jax.jit(whole)(tables, grads), whole(tables, grads))

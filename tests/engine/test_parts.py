@@ -1,0 +1,95 @@
+"""Large batches, which the kernel deals out among its threads, in rows of every kind of width."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxops.engine.update import Change, Job, update_table
+from jaxops.rows.add import add_rows
+from jaxops.rows.batch import Batch
+from jaxops.rows.pool import pool
+from jaxops.rows.read import read_rows
+from tests import reference
+from tests.back_ends import BackEnds, assert_same
+from tests.batches import DTYPES, ids_for, values_for
+from tests.helpers import sweep
+from tests.reference import f64
+
+pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")
+
+LENGTH, NUM_BAGS = 36_000, 4500
+# With few rows for the batch, ids index an array. With many, they are hashed.
+CASES = {
+    f"{rows} x {width}, {dtype}": (rows, width, dtype)
+    for rows, widths in [(5000, (1, 2, 4, 8, 16, 64)), (150_000, (1, 2, 3, 8))]
+    for width in widths
+    for dtype in (DTYPES if width in (1, 16) else DTYPES[:1])
+}
+each_case = pytest.mark.parametrize("name", sweep(CASES, always=["150000 x 2, float32"]))
+
+
+def rule(grad, rows):
+    visits = rows["visits"] + 1
+    table = rows["table"].astype(jnp.float32) * visits[:, None] + grad
+    return Change({"table": table.astype(rows["table"].dtype), "visits": visits})
+
+
+def every_kernel(table, batch):
+    arrays = {"table": table, "visits": jnp.ones(len(table))}
+    updated = update_table(rule, Job(batch, table.shape[:1], arrays))
+    pooled = pool(table, batch.ids, batch.weights, jnp.arange(LENGTH) % NUM_BAGS, NUM_BAGS)
+    return updated.tables, add_rows(table, batch), read_rows(table, batch.ids), pooled
+
+
+EVERY_KERNEL = BackEnds(every_kernel)
+
+
+@each_case
+@given(data=st.data())
+@settings(max_examples=settings().max_examples // 8)
+def test_each_row_gets_its_whole_gradient_once(name, data):
+    num_rows, width, dtype = CASES[name]
+    table, ids = (
+        data.draw(values_for((num_rows, width), dtype)),
+        data.draw(ids_for(num_rows, LENGTH)),
+    )
+    bags = weights = None
+    rows = values = data.draw(values_for((LENGTH, width), np.float32))
+    if data.draw(st.booleans()):
+        bags, values = data.draw(ids_for(NUM_BAGS, LENGTH)), values[:NUM_BAGS]
+        weights = np.resize(np.float32([1, -0.5, 0, 2, 1]), LENGTH)
+        has_bag = (bags >= 0) & (bags < NUM_BAGS)
+        rows = np.where(has_bag[:, None], weights[:, None] * values[bags * has_bag], 0)
+    is_real, sums = (ids >= 0) & (ids < num_rows), np.zeros(table.shape)
+    np.add.at(sums, ids[is_real], rows[is_real])
+    is_listed = np.isin(np.arange(num_rows), ids)
+
+    def plus_sums(factor):
+        return np.where(is_listed[:, None], factor * f64(table) + sums, table).astype(dtype)
+
+    updated = {"table": plus_sums(2), "visits": 1 + is_listed.astype(np.float32)}
+    segments = np.arange(LENGTH) % NUM_BAGS
+    pooled = reference.embedding_bag(table, ids, weights, segments, NUM_BAGS, "sum")
+    expected = (
+        updated,
+        plus_sums(1),
+        table[np.clip(ids, 0, num_rows - 1)],
+        pooled.astype(np.float32),
+    )
+    for result in EVERY_KERNEL(table, Batch(ids, values, bags, weights)):
+        assert_same(result, expected)
+
+
+@pytest.mark.parametrize("width", sweep([2, 64], always=[2]))
+def test_sums_that_depend_on_their_order_follow_the_batch(width):
+    rng = np.random.default_rng(0)
+    ids, table = (
+        rng.integers(5000, size=LENGTH, dtype=np.int32),
+        np.zeros((5000, width), np.float32),
+    )
+    rows, expected = rng.standard_normal((LENGTH, width), np.float32), table.copy()
+    np.add.at(expected, ids, rows)
+    updated, added, *_ = EVERY_KERNEL(table, Batch(ids, rows))[-1]
+    assert_same((updated["table"], added), (expected, expected))
