@@ -31,7 +31,7 @@ class Workspace {
 
   void Swap() {
     static std::mutex mutex;
-    static Block spare;
+    static Block& spare = *new Block;  // A kernel may still be running when statics are destroyed.
     const std::lock_guard lock(mutex);
     std::swap(own_, spare);
   }
