@@ -286,4 +286,6 @@ def _lengthened(job: Job) -> Job:
     rows = mesh.replicate(job.grad.rows())
     widths = [(0, missing)] + [(0, 0)] * (rows.ndim - 1)
     ids = jnp.pad(mesh.replicate(ids), widths[:1], constant_values=PAD)
-    return job._replace(grad=Batch(ids, jnp.pad(rows, widths)))
+    # With no ids of its own, nothing would hold a write to the param back until it has been read.
+    param = job.param if len(rows) else None
+    return job._replace(grad=Batch(ids, jnp.pad(rows, widths)), param=param)
