@@ -73,16 +73,19 @@ def check(optimizer, use, ids, dtype="float32"):
         assert_same(actual[-1], expected[-1])
 
 
-@pytest.mark.parametrize("use", sweep(USES, always=["read too", "scaled", "given another table"]))
+@pytest.mark.parametrize("use", sweep(USES, always=["read too", "given another table"]))
 def test_every_use_of_the_update_gives_the_same_bits_as_without_the_hint(use):
     check("rowwise", use, np.random.default_rng(0).integers(6000, size=4200, dtype=np.int32))
 
 
-@pytest.mark.parametrize("dtype", sweep(["float32", "bfloat16", "float16"], always=["float32"]))
-@pytest.mark.parametrize("optimizer", sweep(OPTIMIZERS, always=["adamw"]))
+KINDS = [f"{x}, float32" for x in OPTIMIZERS] + ["adamw, bfloat16", "rowwise, float16"]
+
+
+@pytest.mark.parametrize("kind", sweep(KINDS, always=["adamw, float32"]))
 @given(st.data())
 @settings(max_examples=settings().max_examples // 6)
-def test_so_does_every_optimizer(optimizer, dtype, data):
+def test_so_does_every_optimizer(kind, data):
+    optimizer, dtype = kind.split(", ")
     check(optimizer, "applied", data.draw(ids_for(6000, 4200)), dtype)
 
 

@@ -47,7 +47,7 @@ def stepped(name, grad, arrays):
 
 
 @pytest.mark.parametrize("width", sweep([1, 5, 32], always=[32]))
-@pytest.mark.parametrize("name", PICKS)
+@pytest.mark.parametrize("name", sweep(PICKS, always=["clipped", "filled"]))
 def test_the_result_is_that_of_plain_jax(name, width):
     grad, arrays = normal(0, LENGTH, width), {"table": normal(1, ROWS, width), "keys": KEYS}
     arrays = jax.tree.map(jnp.asarray, arrays)

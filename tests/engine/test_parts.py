@@ -82,7 +82,7 @@ def test_each_row_gets_its_whole_gradient_once(name, data):
         assert_same(result, expected)
 
 
-@pytest.mark.parametrize("width", sweep([2, 64], always=[2]))
+@pytest.mark.parametrize("width", sweep([2, 64], always=[]))
 def test_sums_that_depend_on_their_order_follow_the_batch(width):
     rng = np.random.default_rng(0)
     ids, table = (

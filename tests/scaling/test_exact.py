@@ -48,7 +48,7 @@ MESHES = {
 }
 
 
-@pytest.mark.parametrize("name", sweep(MESHES, always=["kept sharded"]))
+@pytest.mark.parametrize("name", sweep(MESHES, always=[]))
 def test_a_mesh_gives_the_run_of_one_device_and_keeps_the_shardings(name):
     kind, rows, options = MESHES[name]
     tx = options.get("tx", TX)

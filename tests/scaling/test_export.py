@@ -73,6 +73,9 @@ def test_it_lowers(name, dtype, platform):
     text = export(spec(10_000, 64, dtype=dtype), IDS).mlir_module()
     assert "stablehlo.scatter" in text
     assert "callback" not in text
+    scatters = re.findall(r'"stablehlo.scatter"([^\n]*).*?-> tensor<(\w+)>', text, re.S)
+    of_floats = [settings for settings, result in scatters if not result.endswith("i32")]
+    assert {"unique_indices = true" in x for x in of_floats} == {True}, "a sum has no fixed order"
     if name in ("ops", "rmsprop_step", "lazy_step", "exact_step"):
         assert "stablehlo.while" not in text, "a loop meant for CPUs reached an accelerator"
 
@@ -84,17 +87,6 @@ def test_every_write_to_a_table_says_that_its_rows_are_distinct(name):
     scatters = re.findall(r'"stablehlo.scatter".*?-> tensor<(\w+)>', text, re.S)
     flags = [("unique_indices = true" in x) for x in re.findall(r'"stablehlo.scatter".*', text)]
     assert {flag for flag, x in zip(flags, scatters, strict=True) if x == "10000x64xf32"} == {True}
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_no_floats_are_scattered_to_rows_that_may_repeat(name, platform):
-    export = jax.export.export(jax.jit(PROGRAMS[name]), platforms=[platform])
-    text = export(spec(10_000, 64), IDS).mlir_module()
-    found = re.findall(r'"stablehlo.scatter"([^\n]*).*?-> tensor<(\w+)>', text, re.S)
-    scatters = [settings for settings, result in found if result.endswith("f32")]
-    assert scatters
-    assert all("unique_indices = true" in x for x in scatters)
 
 
 def test_the_promise_of_distinct_rows_holds_for_padding_too(monkeypatch):

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 CASES = cases.all_cases(3000, 4)
 
 
-@pytest.mark.parametrize("name", sweep(CASES, always=["`accumulate_gradients(lazy(adamw), 4)`"]))
+@pytest.mark.parametrize("name", sweep(CASES, always=["`lazy(adamw)`"]))
 def test_a_step_gives_the_same_run(name):
     case = CASES[name]
     with case.on(jax.devices()):

@@ -259,7 +259,7 @@ def test_random_settings_schedules_and_ids(family, settings, rates, data):
     check_family(family, settings, rates, data)
 
 
-@pytest.mark.parametrize("family", sweep(FAMILIES, always=["adamw"]))
+@pytest.mark.parametrize("family", sweep(FAMILIES, always=[]))
 def test_twenty_thousand_steps_with_gradients_of_any_size(family):
     """Most rows are idle for hundreds of the ring's turns. A gradient is about `scale / 16`."""
     data, t = batches(20_000), np.arange(20_000)

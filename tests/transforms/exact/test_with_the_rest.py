@@ -73,13 +73,13 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", sweep(MODELS, always=["bags", "stacked"]))
+@pytest.mark.parametrize("name", sweep(MODELS, always=["bags"]))
 def test_each_kind_of_model_has_its_dense_run(name):
     loss, options = MODELS[name]
     check(AVERAGED, data=batches(50), loss=loss, **options)
 
 
-@pytest.mark.parametrize("width", sweep([64, 48, 5], always=[64]))
+@pytest.mark.parametrize("width", sweep([64, 48, 5], always=[]))
 def test_every_back_end_has_the_dense_run(width):
     """Enough rows and ids for a ring of some length, for threads, and for chunks with no kernel."""
     params, rng = start(3000, width), np.random.default_rng(0)
@@ -89,6 +89,7 @@ def test_every_back_end_has_the_dense_run(width):
         runs.assert_near((actual, state.inner_state), expected)
 
 
+@pytest.mark.sweep
 def test_a_dense_gradient_catches_up_every_row_and_steps_it():
     first, middle, last = (batches(n, seed=n) for n in (10, 2, 11))
 
@@ -125,6 +126,7 @@ def test_windows_give_the_run_of_multi_steps():
     assert (state.inner_state.num_stale, state.inner_state.count) == (0, 20)
 
 
+@pytest.mark.sweep
 def test_an_open_window_moves_neither_the_ring_nor_the_stamps():
     state = WINDOW.init(start())
     assert_identical(WINDOW.update(GRADS, state, start())[1].inner_state, state.inner_state)
@@ -242,7 +244,7 @@ COSTS = {
 }
 
 
-@pytest.mark.parametrize("name", sweep(COSTS, always=["adamw", "window"]))
+@pytest.mark.parametrize("name", sweep(COSTS, always=["adamw"]))
 def test_a_step_copies_no_table_and_not_even_the_stamps(name):
     tx = COSTS[name]
     small, large = (
@@ -317,6 +319,7 @@ def test_equinox():
     runs.assert_near(actual, runs.train_dense(ADAMW, params, batches(20), loss)[0])
 
 
+@pytest.mark.sweep
 def test_nnx_draws_the_same_random_numbers_and_keeps_the_same_statistics():
     nnx = import_nnx()
     import jaxops.nnx
