@@ -191,7 +191,7 @@ def test_random_programs_on_rows(program, dtype, data):
     check_on_rows(program, batch, tables, [np.array(0.5, np.float32)])
 
 
-@pytest.mark.parametrize("row", sweep([(), (5,), (16,), (48,), (4, 32)], [(48,)]), ids=str)
+@pytest.mark.parametrize("row", sweep([(), (5,), (16,), (48,), (4, 32)], []), ids=str)
 @given(data=st.data())
 @settings(max_examples=settings().max_examples // 3)
 def test_random_sums_and_products_with_values_that_are_looked_up_by_row(row, data):
