@@ -10,8 +10,9 @@ import pytest
 
 import jaxops
 from jaxops.backends import native
+from tests.helpers import IS_ON_CPU, KERNELS_RUN
 
-needs_kernels = pytest.mark.skipif(not jaxops.has_kernels(), reason="needs the native kernels")
+needs_kernels = pytest.mark.skipif(not KERNELS_RUN, reason="needs the native kernels, on a CPU")
 
 
 def without_kernels():
@@ -65,6 +66,7 @@ def assert_same(actual, expected):
 class BackEnds:
     """Calling it gives the results of a GPU's form, of the CPU's, and of any native kernels.
 
+    The first is from the default device, so it is a real GPU's if there is one.
     It also checks that the kernels' bits depend on neither the instruction set nor the threads.
     """
 
@@ -76,9 +78,13 @@ class BackEnds:
         self.accelerator = as_for_a_gpu(fun, static_argnums)
 
     def __call__(self, *args):
-        results = [jax.device_get(self.accelerator(*args))]
+        first = jax.device_get(self.accelerator(*args))
+        with jax.default_device(None if IS_ON_CPU else jax.devices("cpu")[0]):
+            return [first, *self._on_cpu(*args)]
+
+    def _on_cpu(self, *args):
         with without_kernels():
-            results.append(jax.device_get(self.cpu(*args)))
+            results = [jax.device_get(self.cpu(*args))]
         if jaxops.has_kernels():
             results.append(jax.device_get(self.native(*args)))
             for vector_bytes, threads in [(16, 1), (32, 3)]:

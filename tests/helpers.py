@@ -1,4 +1,5 @@
 import contextlib
+import math
 import pathlib
 
 import jax
@@ -13,8 +14,10 @@ from tests.reference import f64
 
 ROOT = pathlib.Path(__file__).parent.parent
 MB = 2**20
+IS_ON_CPU = jax.default_backend() == "cpu"
+KERNELS_RUN = IS_ON_CPU and jaxops.has_kernels()
 # XLA's CPU compiler in JAX 0.10 converts a whole bfloat16 table to float32 to write a row of it.
-XLA_COPIES_BFLOAT16 = jax.__version_info__ < (0, 11) and not jaxops.has_kernels()
+XLA_COPIES_BFLOAT16 = jax.__version_info__ < (0, 11) and IS_ON_CPU and not KERNELS_RUN
 BFLOAT16_IN_PLACE = pytest.param(
     "bfloat16", marks=pytest.mark.xfail(XLA_COPIES_BFLOAT16, reason="XLA", strict=True)
 )
@@ -23,6 +26,13 @@ BFLOAT16_IN_PLACE = pytest.param(
 def import_nnx():
     """flax.nnx imports JAX's private names, so it can lag a JAX release, as it does 0.12.2."""
     return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+def make_mesh(shape, *args):
+    """A CPU has four virtual devices, but a machine may have just one GPU."""
+    if math.prod(shape) > jax.device_count():
+        pytest.skip(f"needs {math.prod(shape)} devices")
+    return jax.make_mesh(shape, *args)
 
 
 def densify(tree):

@@ -8,7 +8,7 @@ from jax.experimental import checkify
 from jax.sharding import AxisType
 
 import jaxops
-from tests.helpers import MB, assert_identical, run, spec, temporary_bytes, train_step
+from tests.helpers import MB, assert_identical, make_mesh, run, spec, temporary_bytes, train_step
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -52,7 +52,7 @@ def test_index_checks_blame_padding_on_a_mesh():
     def add(ids):
         return jnp.zeros(4) + jaxops.RowSparse(ids, jnp.ones(2), (4,))
 
-    with jax.set_mesh(jax.make_mesh((4,), ("x",), (AxisType.Auto,))):
+    with jax.set_mesh(make_mesh((4,), ("x",), (AxisType.Auto,))):
         error, _ = jax.jit(checkify.checkify(add, checkify.index_checks))(
             jnp.array([1, jaxops.PAD])
         )

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 import jaxops
 from tests import strategies
 from tests.back_ends import kernels_in, needs_kernels
-from tests.helpers import assert_close, listed, normal, run, spec, sweep, train_step
+from tests.helpers import assert_close, listed, make_mesh, normal, run, spec, sweep, train_step
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -252,7 +252,7 @@ def test_on_a_mesh(name, kind):
 
     args = normal(0, 8, 4), jnp.arange(24).reshape(8, 3) % 7, normal(1, 8, 3)
     expected, fun = jax.grad(loss)(*args), jaxops.sparse_grad(loss, True)
-    with jax.set_mesh(jax.make_mesh((4,), ("x",), (AxisType.Auto,))):
+    with jax.set_mesh(make_mesh((4,), ("x",), (AxisType.Auto,))):
         if kind == AxisType.Manual:
             fun = jax.shard_map(fun, in_specs=(P(), P("x"), P("x")), out_specs=P())
         assert_close(jax.jit(fun)(*jax.device_put(args, P("x"))), expected)

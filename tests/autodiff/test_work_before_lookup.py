@@ -13,6 +13,7 @@ from tests.helpers import (
     MB,
     assert_close,
     listed,
+    make_mesh,
     normal,
     spec,
     step_temporary_bytes,
@@ -222,7 +223,7 @@ def test_it_works_on_a_mesh(name, kind):
 
     params, ids = (normal(0, 8, 4), PARAMS[1]), jnp.array([5, 1, 2, 5])
     grad_fn, expected = jaxops.sparse_grad(loss, TABLES), jax.grad(loss)(params, ids)
-    with jax.set_mesh(jax.make_mesh((2,), ("x",))):
+    with jax.set_mesh(make_mesh((2,), ("x",))):
         args = jax.device_put(
             (params, ids), ((P("x" if kind == "explicit" else None), P()), P("x"))
         )

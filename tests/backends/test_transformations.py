@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import jaxops
 from tests import reference
 from tests.back_ends import kernels_in, needs_kernels
-from tests.helpers import assert_close, normal, spec
+from tests.helpers import KERNELS_RUN, assert_close, make_mesh, normal, spec
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -85,7 +85,7 @@ def test_the_dense_op_exports_with_a_symbolic_shape():
 
 
 def test_in_shardings_alone_gather_no_table(args):
-    mesh = jax.make_mesh((4,), ("rows",), (AxisType.Auto,))
+    mesh = make_mesh((4,), ("rows",), (AxisType.Auto,))
     shardings = NamedSharding(mesh, P("rows")), NamedSharding(mesh, P())
     sharded = jax.jit(op, in_shardings=shardings)
     compiled = sharded.lower(spec(4000, 4), args[1]).compile()
@@ -96,7 +96,7 @@ def test_in_shardings_alone_gather_no_table(args):
 
 @needs_kernels
 def test_each_device_of_a_shard_map_runs_the_kernel():
-    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
+    mesh = make_mesh((4,), ("x",), (AxisType.Auto,))
     each = jax.jit(jax.shard_map(op, mesh=mesh, in_specs=(P("x"), P()), out_specs=P("x")))
     var, grad = normal(0, 32, 4), normal(1, 4, 4)
     assert "update_rows" in kernels_in(each.lower(var, grad))
@@ -105,9 +105,9 @@ def test_each_device_of_a_shard_map_runs_the_kernel():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_mesh_of_one_device(args, kind):
-    with jax.set_mesh(jax.make_mesh((1,), ("x",), (kind,))):
+    with jax.set_mesh(make_mesh((1,), ("x",), (kind,))):
         var, grad = jax.device_put(args, (P("x"), P()))
-        assert ("update_rows" in kernels_in(jax.jit(op).lower(var, grad))) == jaxops.has_kernels()
+        assert ("update_rows" in kernels_in(jax.jit(op).lower(var, grad))) == KERNELS_RUN
         assert_close(jax.jit(op)(var, grad), expected(*args))
 
 

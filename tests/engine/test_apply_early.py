@@ -14,7 +14,7 @@ from jax import lax
 import jaxops
 from tests.back_ends import BackEnds, assert_same, kernels_in, needs_kernels
 from tests.batches import ids_for
-from tests.helpers import MB, assert_close, normal, spec, sweep, temporary_bytes
+from tests.helpers import KERNELS_RUN, MB, assert_close, normal, spec, sweep, temporary_bytes
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -69,7 +69,7 @@ def check(optimizer, use, ids, dtype="float32"):
     args = table, OPTIMIZERS[optimizer].init(table), ids, rows
     actual, expected = (x(*args) for x in with_and_without_the_hint(optimizer, use))
     assert_close(actual, expected, atol=1e-6 if dtype == "float32" else 0.04)
-    if jaxops.has_kernels():
+    if KERNELS_RUN:
         assert_same(actual[-1], expected[-1])
 
 

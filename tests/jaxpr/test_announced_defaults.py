@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from jaxops import _compat
-from tests.helpers import assert_close, listed, normal, run, sweep
+from tests.helpers import assert_close, listed, make_mesh, normal, run, sweep
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -128,7 +128,7 @@ def test_rebuilt_control_flow_keeps_its_parameters():
 
 
 def test_an_inner_jit_keeps_its_shardings():
-    sharding = NamedSharding(jax.make_mesh((4,), ("x",), (AxisType.Auto,)), P(None, "x"))
+    sharding = NamedSharding(make_mesh((4,), ("x",), (AxisType.Auto,)), P(None, "x"))
     read = jax.jit(lambda table: table[IDS], out_shardings=sharding)
     grad_fn = jaxops.sparse_grad(lambda t: (read(t).sum(), read(t)), True, has_aux=True)
     rows, aux = jax.jit(grad_fn)(TABLE)

@@ -14,7 +14,7 @@ import jaxops
 from jaxops import PAD, embedding_bag
 from tests import reference, strategies
 from tests.back_ends import BackEnds
-from tests.helpers import assert_close, listed, normal, sweep
+from tests.helpers import assert_close, listed, make_mesh, normal, sweep
 
 TABLE = normal(0, 6, 3)
 COMBINERS = ["sum", "mean", "sqrtn", "max"]
@@ -239,5 +239,5 @@ def test_offsets_and_weights_on_a_mesh(kind):
 
     args = normal(0, 8, 3), jnp.arange(8)[::-1], 1 + normal(1, 8) ** 2, jnp.array([1, 3, 3, 7])
     expected = pooled(*args)
-    with jax.set_mesh(jax.make_mesh((4,), ("x",), (kind,))):
+    with jax.set_mesh(make_mesh((4,), ("x",), (kind,))):
         assert_close(jax.jit(pooled)(*jax.device_put(args, jax.P("x"))), expected)

@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from tests.helpers import ROOT, assert_close, assert_identical
+from tests.helpers import ROOT, assert_close, assert_identical, make_mesh
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -92,10 +92,10 @@ def test_it_resumes_on_another_mesh(round_trip, saved, tmp_path):
     def sharded(spec):
         return start(lambda params: jax.device_put(params, {"table": spec, "w": P()}))
 
-    with jax.set_mesh(jax.make_mesh((4,), ("x",), (AxisType.Auto,))):
+    with jax.set_mesh(make_mesh((4,), ("x",), (AxisType.Auto,))):
         runs = advance(sharded(P("x")), BEFORE)
         unbroken = jax.device_get(advance(runs, AFTER))
-    with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2)):
+    with jax.set_mesh(make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2)):
         restored = round_trip(runs, sharded(P(None, "b")), tmp_path)
         assert restored["momentum"][1].inner_state.ms["table"].sharding.spec == P(None, "b")
         assert_identical(advance(restored, AFTER), unbroken)

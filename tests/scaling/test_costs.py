@@ -16,6 +16,11 @@ print(json.dumps([meshes.cost(*args) for args in json.loads(sys.argv[1])]))
 """
 
 
+@pytest.fixture(autouse=True)
+def _on_cpus(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+
+
 def costs(*cases):
     command = [sys.executable, "-c", SCRIPT, json.dumps(cases)]
     output = subprocess.check_output(command, cwd=ROOT / "benchmarks", timeout=600)

@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from tests.helpers import ROOT, assert_close, assert_identical, sweep
+from tests.helpers import ROOT, assert_close, assert_identical, make_mesh, sweep
 from tests.scaling.test_checkpoints import through_flax, through_orbax
 from tests.scaling.test_keep_sharded import look_up
 from tests.transforms.exact import runs
@@ -53,7 +53,7 @@ def test_a_mesh_gives_the_run_of_one_device_and_keeps_the_shardings(name):
     kind, rows, options = MESHES[name]
     tx = options.get("tx", TX)
     expected = jaxops.catch_up(*advance((start(), tx.init(start())), slice(20), tx))
-    with jax.set_mesh(jax.make_mesh((4,), ("x",), (kind,))):
+    with jax.set_mesh(make_mesh((4,), ("x",), (kind,))):
         params = jax.device_put(start(), {"table": rows, "w": P()})
         first = params, tx.init(params)
         run = advance(first, slice(20), place=lambda x: jax.device_put(x, P("x")), **options)
@@ -68,7 +68,7 @@ def test_inside_shard_map_every_device_catches_up_every_devices_rows():
     def on_each_device(params, batch):
         return jax.lax.pmean(runs.loss(params, batch), "x")
 
-    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
+    mesh = make_mesh((4,), ("x",), (AxisType.Auto,))
     step = jax.shard_map(
         runs.exact_step(TX, on_each_device), mesh=mesh, in_specs=(P(), P("x")), out_specs=P()
     )

@@ -6,7 +6,7 @@ import pytest
 
 import jaxops
 from tests.back_ends import kernels_in
-from tests.helpers import train_step
+from tests.helpers import KERNELS_RUN, train_step
 
 
 @pytest.mark.slow
@@ -24,7 +24,7 @@ def test_the_last_rows_of_a_table_of_over_2_to_the_31_values(tx, length):
     step = jax.jit(train_step(lambda t, ids: t[ids].sum(), tx, True), donate_argnums=(0, 1))
     ids = np.resize([rows - 1, 2**25, 5], length)
     state = tx.init(table)
-    assert ("update_rows" in kernels_in(step.lower(table, state, ids))) == jaxops.has_kernels()
+    assert ("update_rows" in kernels_in(step.lower(table, state, ids))) == KERNELS_RUN
     table, state, _ = step(table, state, ids)
     table, _, loss = step(table, state, ids)
 

@@ -18,7 +18,7 @@ from jaxops import PAD, RowSparse
 from jaxops.engine.update import Job, update_table
 from jaxops.rows.batch import Batch
 from tests import reference
-from tests.helpers import assert_close, listed, normal, run, sweep, train_step
+from tests.helpers import assert_close, listed, make_mesh, normal, run, sweep, train_step
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -96,7 +96,7 @@ def train(loss, tx, params, place=lambda x: x, **options):
 
 def assert_equals_one_device(loss, tx, mesh=((4,), ("x",)), axes="x", params=PARAMS):
     expected = train(loss, tx, params)
-    with jax.set_mesh(jax.make_mesh(*mesh)):
+    with jax.set_mesh(make_mesh(*mesh)):
         params = jax.device_put(params, {"table": P(axes), "w": P()})
         actual = train(loss, tx, params, lambda x: jax.device_put(x, P(axes)), keep_sharded=True)
         grad_fn = jaxops.sparse_grad(loss, "table", keep_sharded=True)
@@ -146,7 +146,7 @@ def test_no_id_is_dropped_or_counted_twice(spec, seed, low, span):
     is_row = (ids >= 0) & (ids < ROWS)
     sums = reference.row_sums(ids[is_row], values[is_row])
     expected[list(sums)] = list(sums.values())
-    with jax.set_mesh(jax.make_mesh((4,), ("x",))):
+    with jax.set_mesh(make_mesh((4,), ("x",))):
         args = jax.device_put((np.zeros((4, 256), np.float32), ids, values), (spec, P("x"), P("x")))
         table, merged, norm = add_and_measure(*args)
     assert_close([np.ravel(table), norm], [expected, np.linalg.norm(expected)])
@@ -162,7 +162,7 @@ def test_a_step_has_a_derivative():
         return jnp.sum(params["table"] ** 2)
 
     expected = jax.jit(jax.grad(after_a_step))(PARAMS, BATCHES["padded"])
-    with jax.set_mesh(jax.make_mesh((4,), ("x",))):
+    with jax.set_mesh(make_mesh((4,), ("x",))):
         args = jax.device_put((PARAMS, BATCHES["padded"]), ({"table": P("x"), "w": P()}, P("x")))
         actual = jax.jit(jax.grad(lambda *args: after_a_step(*args, keep_sharded=True)))(*args)
     assert_close(actual, expected, rtol=1e-4, atol=1e-4)
@@ -176,7 +176,7 @@ def test_a_step_has_a_derivative():
 def test_any_other_layout_gets_the_default_path(axis_type, spec):
     grad_fn = jax.jit(jaxops.sparse_grad(plain, "table", keep_sharded=True))
     expected = jax.grad(plain)(PARAMS, BATCHES["spread"])
-    with jax.set_mesh(jax.make_mesh((4,), ("x",), (axis_type,))):
+    with jax.set_mesh(make_mesh((4,), ("x",), (axis_type,))):
         layout = {"table": spec, "w": P()}, P("x")
         grads = grad_fn(*jax.device_put((PARAMS, BATCHES["spread"]), layout))
         assert_close(grads, expected, atol=1e-5)
@@ -187,7 +187,7 @@ def test_an_optimizer_that_cannot_take_split_rows_gets_them_all_with_a_warning()
     tx = jaxops.lazy(optax.stateless_with_tree_map(lambda g, _: g / jnp.vdot(g, g)))
     ids, values = jnp.arange(8) % 3, normal(2, 8, WIDTH)
     expected, _ = run(tx, PARAMS["table"], [RowSparse(ids, values, (ROWS, WIDTH))])
-    with jax.set_mesh(jax.make_mesh((4,), ("x",))):
+    with jax.set_mesh(make_mesh((4,), ("x",))):
         table, *parts = jax.device_put((PARAMS["table"], ids, values), P("x"))
         with pytest.warns(UserWarning, match="cannot run on sharded rows"):
             assert_close(run(tx, table, [RowSparse(*parts, table.shape)])[0], expected)
@@ -195,7 +195,7 @@ def test_an_optimizer_that_cannot_take_split_rows_gets_them_all_with_a_warning()
 
 def test_any_other_error_of_a_rule_is_not_taken_for_one_of_sharding():
     rule = mock.Mock(side_effect=KeyError("a bug"))
-    with jax.set_mesh(jax.make_mesh((4,), ("x",))):
+    with jax.set_mesh(make_mesh((4,), ("x",))):
         table, ids = jax.device_put((PARAMS["table"], jnp.arange(ROWS)), P("x"))
         with pytest.raises(KeyError, match="a bug"):
             update_table(rule, Job(Batch(ids, table), (ROWS,), {"table": table}))
@@ -207,6 +207,6 @@ def test_an_empty_batch_changes_nothing():
         grads = jaxops.sparse_grad(plain, "table", keep_sharded=True)(params, ids)
         return run(jaxops.rmsprop(0.1), params, [grads])[0], jaxops.global_norm(grads)
 
-    with jax.set_mesh(jax.make_mesh((4,), ("x",))):
+    with jax.set_mesh(make_mesh((4,), ("x",))):
         layout = {"table": P("x"), "w": P()}, P("x")
         assert_close(jax.jit(step)(*jax.device_put((PARAMS, jnp.arange(0)), layout)), (PARAMS, 0))

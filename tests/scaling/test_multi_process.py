@@ -9,6 +9,12 @@ import pytest
 from tests.helpers import ROOT
 
 
+@pytest.fixture(autouse=True)
+def _on_cpus(monkeypatch):
+    """Processes cannot share one GPU."""
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+
+
 def free_address():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

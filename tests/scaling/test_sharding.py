@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from tests.helpers import assert_close, is_sparse, normal, sweep, train_step
+from tests.helpers import assert_close, is_sparse, make_mesh, normal, sweep, train_step
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -69,7 +69,7 @@ def assert_moves_only_batch_sized_data(compiled):
 )
 def test_a_sharded_step_equals_one_device(case, axis_type, shape, table_spec):
     tx, expected = case
-    mesh = jax.make_mesh(shape, ("x", "y"), (axis_type,) * 2)
+    mesh = make_mesh(shape, ("x", "y"), (axis_type,) * 2)
     rows_spec = P("x") if axis_type == AxisType.Explicit else None
     step = train_step(lambda p, ids: loss_fn(p, ids, rows_spec), tx, "table")
     with jax.set_mesh(mesh):
@@ -97,7 +97,7 @@ def test_a_sharded_step_equals_one_device(case, axis_type, shape, table_spec):
 @pytest.mark.sweep
 def test_sharded_arrays_need_no_mesh_context(case):
     tx, expected = case
-    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
+    mesh = make_mesh((4,), ("x",), (AxisType.Auto,))
     params = jax.device_put(
         PARAMS, {"table": NamedSharding(mesh, P("x")), "w": NamedSharding(mesh, P())}
     )
@@ -120,7 +120,7 @@ def test_ops_and_sums_take_sharded_tables(axis_type, dtype):
 
     args = PARAMS["table"].astype(dtype), normal(2, BATCH, WIDTH).astype(dtype), BATCHES[0]
     expected = jax.jit(work)(*args)
-    with jax.set_mesh(jax.make_mesh((4,), ("x",), (axis_type,))):
+    with jax.set_mesh(make_mesh((4,), ("x",), (axis_type,))):
         result = jax.jit(work)(*jax.device_put(args, P("x")))
     assert result.sharding.spec[0] == "x"
     assert_close(result, expected)
@@ -135,7 +135,7 @@ def test_lookups_in_control_flow_on_an_explicit_mesh():
         return jax.lax.scan(body, 0.0, jnp.arange(3))[0]
 
     expected = jax.grad(loss)(PARAMS, BATCHES[0])
-    with jax.set_mesh(jax.make_mesh((4,), ("x",))):
+    with jax.set_mesh(make_mesh((4,), ("x",))):
         params = jax.device_put(PARAMS, {"table": P(None, "x"), "w": P()})
         grad_fn = jax.jit(jaxops.sparse_grad(lambda p, i: loss(p, i, P("x")), "table"))
         grads = grad_fn(params, jax.device_put(BATCHES[0], P("x")))
@@ -156,7 +156,7 @@ def test_data_parallel_steps_inside_shard_map_equal_one_device(case, style):
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, jaxops.psum(loss, "x")
 
-    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
+    mesh = make_mesh((4,), ("x",), (AxisType.Auto,))
     specs = {"in_specs": (P(), P(), P("x")), "out_specs": P(), "check_vma": style != "unchecked"}
     step = jax.jit(jax.shard_map(step, mesh=mesh, **specs), donate_argnums=(0, 1))
     start = jax.device_put(jax.device_get((PARAMS, tx.init(PARAMS))), NamedSharding(mesh, P()))
@@ -178,7 +178,7 @@ def test_per_device_work_inside_shard_map_stays_per_device():
     def mapped(params, ids):
         return local(jax.lax.pcast(params, "x", to="varying"), ids)
 
-    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
+    mesh = make_mesh((4,), ("x",), (AxisType.Auto,))
     mapped = jax.shard_map(mapped, mesh=mesh, in_specs=(P(), P("x")), out_specs=P("x"))
     expected = jaxops.accumulate_n([jax.jit(local)(PARAMS, ids) for ids in np.split(BATCHES[0], 4)])
     assert_close(jax.device_get(jax.jit(mapped)(PARAMS, BATCHES[0])), expected)
@@ -190,6 +190,6 @@ def test_psum_takes_several_axes_and_values_that_are_equal_everywhere():
             [jaxops.RowSparse(ids, [1.0], (3,)), jnp.ones((), "bfloat16")], ("a", "b")
         )
 
-    mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2)
+    mesh = make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2)
     total = jax.jit(jax.shard_map(total, mesh=mesh, in_specs=P(("a", "b")), out_specs=P()))
     assert_close(total(jnp.array([2, 0, 2, 1])), [np.array([1, 1, 2]), 4])

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from jaxops import PAD, RowSparse
-from tests.helpers import assert_close, assert_identical, normal, run, sweep
+from tests.helpers import assert_close, assert_identical, make_mesh, normal, run, sweep
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -61,7 +61,7 @@ def test_an_optimizer_gives_what_it_gives_the_flat_table(name):
 def test_a_sharded_stack_stays_where_it_is(name, split):
     tx, grads = OPTIMIZERS[name](2), gradients(STACK.shape)
     expected, _ = run(tx, STACK, grads)
-    with jax.set_mesh(jax.make_mesh((4,), ("x",))):
+    with jax.set_mesh(make_mesh((4,), ("x",))):
         table = jax.device_put(STACK, split)
         actual = jax.jit(lambda table: run(tx, table, grads)[0])(table)
     assert_close(actual, expected)
