@@ -53,7 +53,7 @@ class Kernel:
     result_types: Callable[..., Sequence[Aval]]
     """What the reference returns off a mesh, without the cost of tracing it."""
     accepts: Callable[..., bool] = lambda *_, **__: True
-    """Whether the native kernel is right, and worth calling, for these types."""
+    """Whether the native kernel, if there is one, is right and worth calling for these types."""
     in_place: Callable[..., Mapping[int, int]] = lambda *_, **__: {}
     """For each argument that the native kernel overwrites, the result that it becomes."""
     settings: Callable[..., Sequence[int]] = lambda *_, **__: ()

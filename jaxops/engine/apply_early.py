@@ -81,7 +81,6 @@ _OFFER = Kernel(
     result_types=lambda table, *avals, offer, **params: offer.results(
         run_rows.KERNEL.result_types(*avals, **params), table.update(weak_type=False)
     ),
-    accepts=lambda *_, **__: False,
     on_cpu=_in_one,
     prune=_prune,
 )

@@ -227,10 +227,10 @@ def _write(
         # The kernel can merge the ids itself. So unless XLA's part of the rule reads the sums, the
         # kernel gets the raw gradient, and XLA deletes the earlier merge.
         merged, row = merged.replace(ids=ids), job.with_rank(merged.values).shape[1:]
-        raw = job.grad.replace(ids=after(job.grad.ids, reads))
+        is_read = plan.seen.grad in values
         work = Rowwise(
             fusion.program,
-            merged if plan.seen.grad in values else raw,
+            merged if is_read else job.grad.replace(ids=after(job.grad.ids, reads)),
             merged,
             [job.tables[name] for name in fusion.tables],
             [job.without_rank(x) if x.shape[1:] == row else x for x in _operands(fusion, values)],

@@ -6,11 +6,13 @@ one type are stacked, and a model's many tables share one merge.
 """
 
 import collections
+import functools
 from collections.abc import Sequence
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
@@ -75,8 +77,13 @@ def _by_sorting(*operands: jax.Array, nums_rows: _Counts) -> list[jax.Array]:
 def _side_by_side(batches: list[Batch]) -> list[tuple[Ids, Rows]]:
     if len(batches) == 1:
         return [_sorted_merge(*batches)]
-    ids, sums = jax.vmap(_sorted_merge)(jax.tree.map(lambda *x: jnp.stack(x), *batches))
-    return list(zip(jnp.unstack(ids), jnp.unstack(sums), strict=True))
+    # The barriers keep the shared work out of each table's own kernels. Those are then all alike,
+    # and compile once, provided that a table's position in the stack is not a constant in them.
+    stack = lax.optimization_barrier(jax.tree.map(lambda *x: jnp.stack(x), *batches))
+    merged = lax.optimization_barrier(jax.vmap(_sorted_merge)(stack))
+    positions = lax.optimization_barrier(list(np.arange(len(batches), dtype=np.uint32)))
+    take = functools.partial(lax.dynamic_index_in_dim, keepdims=False)
+    return [(take(merged[0], i), take(merged[1], i)) for i in positions]
 
 
 def _sorted_merge(batch: Batch) -> tuple[Ids, Rows]:
@@ -106,6 +113,5 @@ _MERGE_ALL = Kernel(
     result_types=lambda *operands, nums_rows: [
         x for own in _chunks(operands, NUM_OPERANDS) for x in (own[0], _sum_type(*own))
     ],
-    accepts=lambda *_, nums_rows: False,
     off_cpu=_by_sorting,
 )

@@ -94,6 +94,5 @@ _KERNEL = Kernel(
     "scatter_add",
     reference=lambda table, ids, rows: [scatter(table, ids, "add", rows)],
     result_types=lambda table, ids, rows: [table],
-    accepts=lambda *_: False,
     off_cpu=_by_runs,
 )
