@@ -10,22 +10,29 @@ namespace {
 void AddDirectly(const Call& call, const Array& table, const Batch& batch) {
   const int32_t* ids = batch.ids;
   // Threads gain only by overlapping cache misses, so a table that fits the cache gets one.
-  const bool is_large = table.rows * table.row_bytes() > 32 << 20;
+  const bool is_large = table.rows * table.row_bytes() > 4 << 20;
   const int64_t num_owners = is_large ? Plan(call, batch.count * table.width, 8192).num_workers : 1;
-  // Narrow rows share cache lines, which threads would fight over, so neighbours go to one.
-  const int shift = table.width < 16 ? 4 : 0;
+  // Threads would fight over the cache lines at the ends of rows, so neighbours go to one.
+  constexpr int kShift = 4;
+  constexpr int64_t kLength = 1024;
 
   ParallelFor(call, Plan::OfLarge(num_owners, num_owners),
               [&](auto isa, int64_t, int64_t owner, int64_t) JAXOPS_INLINE {
-                const auto owns = [&](int32_t id) {
-                  const uint32_t hash = static_cast<uint32_t>(id >> shift) * 0x9E3779B1u;
-                  return id >= 0 && id < table.rows && hash * num_owners >> 32 == owner;
-                };
-                for (int64_t i = 0, ahead = kAhead * num_owners; i < batch.count; ++i, ++ahead) {
-                  if (ahead < batch.count && owns(ids[ahead])) table.PrefetchRow(ids[ahead]);
-                  if (!owns(ids[i])) continue;
-                  auto* row = reinterpret_cast<float*>(table.row(ids[i]));
-                  LoadAndAdd(isa, row, batch.values.type, batch.values.row(i), table.width);
+                for (int64_t first = 0; first < batch.count; first += kLength) {
+                  // No CPU can predict which ids a thread owns, so nothing branches on that.
+                  int32_t own[kLength], size = 0;
+                  for (int64_t i = first; i < std::min(first + kLength, batch.count); ++i) {
+                    const uint32_t hash = static_cast<uint32_t>(ids[i] >> kShift) * 0x9E3779B1u;
+                    own[size] = static_cast<int32_t>(i);
+                    size +=
+                        (ids[i] >= 0) & (ids[i] < table.rows) & (hash * num_owners >> 32 == owner);
+                  }
+                  const auto row_of = [&](int64_t k) { return ids[own[k]]; };
+                  ForEachRow(table, 0, size, row_of, [&](int64_t k) JAXOPS_INLINE {
+                    if (k + kAhead < size) batch.Prefetch(own[k + kAhead]);
+                    auto* row = reinterpret_cast<float*>(table.row(row_of(k)));
+                    LoadAndAdd(isa, row, batch.values.type, batch.values.row(own[k]), table.width);
+                  });
                 }
               });
 }

@@ -11,6 +11,7 @@
 #include "floats.h"
 #include "parallel.h"
 #include "program.h"
+#include "round.h"
 
 namespace jaxops {
 
@@ -53,9 +54,11 @@ class Machine {
     places_[chunk * program_.num_registers + index] = static_cast<float*>(values);
   }
 
-  // Runs on `rows` rows of `width`. Calls `meanwhile(chunk)` once for each chunk, for prefetching.
+  // Runs on `rows` rows of `width`, which have these `ids` unless the program needs no rows. Calls
+  // `meanwhile(chunk)` once for each chunk, for prefetching.
   template <class Isa, class Meanwhile>
-  JAXOPS_INLINE void Run(Isa isa, int64_t rows, int64_t width, Meanwhile meanwhile) {
+  JAXOPS_INLINE void Run(Isa isa, const int32_t* ids, int64_t rows, int64_t width,
+                         Meanwhile meanwhile) {
     const Instruction* const start = program_.instructions.data();
     const Instruction* const end = start + program_.instructions.size();
     bool is_first_pass = true;
@@ -67,6 +70,10 @@ class Machine {
         if (first->op == Op::kLookUp) {
           LookUp(to, from, program_.inputs[first->sources[1]],
                  first->is_per_row ? rows : rows * width);
+          continue;
+        }
+        if (first->op == Op::kRoundAtRandom) {
+          RoundAtRandom(*first, ids, rows, width);
           continue;
         }
         for (int64_t i = 0; i < rows; ++i) {
@@ -165,6 +172,7 @@ class Machine {
         case Op::kRowSum:
         case Op::kSpread:
         case Op::kLookUp:
+        case Op::kRoundAtRandom:
         case Op::kEnd: break;
       }
       if (step->result != kNoRegister) {
@@ -185,6 +193,17 @@ class Machine {
     const int64_t last = list.size() - 1;
     for (int64_t i = 0; i < count; ++i) {
       to[i] = values[std::clamp<int64_t>(BitCast<int32_t>(keys[i]), 0, last)];
+    }
+  }
+
+  JAXOPS_INLINE void RoundAtRandom(const Instruction& step, const int32_t* ids, int64_t rows,
+                                   int64_t width) {
+    const auto [update, table, key] = step.sources;
+    float* const to = Register(step.result);
+    std::copy_n(Register(update), rows * width, to);
+    for (int64_t i = 0; i < rows; ++i) {
+      RoundRow(to + i * width, Register(table) + i * width, static_cast<int32_t>(width),
+               program_.inputs[table].type, ids[i], BitCast<uint32_t>(*Register(key)));
     }
   }
 

@@ -45,6 +45,13 @@ Program::Program(const Call& call, Skipped skipped) {
               "a list must be a float32 operand");
       is_list[list] = true;
     }
+    if (step.op == Op::kRoundAtRandom) {
+      const auto [update, table, key] = step.sources;
+      Require(is_temporary(update) && update != step.result && is_table(table) &&
+                  inputs[table].item_bytes() == 2 && inputs[table].width <= kPad &&
+                  is_scalar(key) && inputs[key].type == Type::kInt32,
+              "rounding needs an update, a 16-bit table and a key");
+    }
     needs_rows |= step.op >= Op::kRowSum || step.is_per_row;
   }
   for (size_t result = skipped.results; result < call.results.size(); ++result) {

@@ -38,6 +38,8 @@ enum class Op : int64_t {
   kAddByRow = 24,
   kMulByRow = 25,
   kMulThenAddByRow = 26,
+  // Its sources are an update, the 16-bit table that it is for, and a key.
+  kRoundAtRandom = 27,
   kEnd,
 };
 
@@ -50,7 +52,9 @@ constexpr int64_t kRowUnit = 16;
 
 struct Instruction {
   // Such an instruction runs by itself on a whole block, and not a chunk at a time.
-  bool stands_alone() const { return op >= Op::kRowSum && op <= Op::kLookUp; }
+  bool stands_alone() const {
+    return (op >= Op::kRowSum && op <= Op::kLookUp) || op == Op::kRoundAtRandom;
+  }
 
   Op op;
   bool is_per_row;

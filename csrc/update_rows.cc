@@ -124,7 +124,7 @@ JAXOPS_INLINE void UpdateRange(Isa isa, Machine& machine, const Program& program
       for (int64_t i = first; i < last; ++i) __builtin_prefetch(table.row(groups.ids[i]), 1);
     }
     LoadBlock(isa, machine, program, groups, first, last);
-    machine.Run(isa, last - first, width,
+    machine.Run(isa, &groups.ids[first], last - first, width,
                 [&](int64_t) { prefetch_up_to(std::min(ahead + rows_per_chunk, last + block)); });
     StoreBlock(isa, machine, program, groups, first, last);
   }

@@ -31,7 +31,7 @@ void UpdateWhole(const Call& call) {
             is_direct ? reinterpret_cast<float*>(inputs[k].item(i)) : machine.Register(k);
         for (int64_t at = 0; at < count; at += kChunk) machine.Point(k, at / kChunk, values + at);
       }
-      machine.Run(isa, 1, count, [&](int64_t chunk) {
+      machine.Run(isa, nullptr, 1, count, [&](int64_t chunk) {
         const int64_t ahead = i + kBlockValues + chunk * kChunk;
         if (ahead + kChunk > end) return;
         for (const int64_t k : streams)

@@ -22,7 +22,9 @@ _SPREAD = 22
 _BY_ROW = {Op.ADD: 24, Op.MUL: 25}
 _MUL_THEN_ADD_BY_ROW = 26
 _ROW_UNIT = 16
-_STAND_ALONE = {Op.ROW_SUM, _SPREAD, Op.LOOK_UP}
+# This one takes an update, its 16-bit table and a key.
+_ROUND_AT_RANDOM = 27
+_STAND_ALONE = {Op.ROW_SUM, _SPREAD, Op.LOOK_UP, _ROUND_AT_RANDOM}
 """These run by themselves on a whole block, from a register to a register."""
 
 
@@ -145,6 +147,11 @@ def _lay_out(
         (table, numbers[i] if extents[1 + table] == _Extent.PER_ROW else per_value(numbers[i]))
         for table, i in program.stores
     ]
+    if program.rounds_last_store:
+        table, update = outputs[-1]
+        sources = update, 1 + table, 1 + program.num_tables
+        rounded = emit(_ROUND_AT_RANDOM, sources, _Extent.PER_VALUE)
+        outputs[-1] = table, emit(Op.ADD, [rounded, 1 + table], _Extent.PER_VALUE)
     if program.update:
         outputs.append((-1, per_value(numbers[program.update[0]])))
     return steps, outputs

@@ -109,7 +109,7 @@ def _at_once(
         (gather if i in early.values() else read_rows)(x, ids, row_axes)
         for i, x in enumerate(tables)
     ]
-    new, update = run(program, values, rows, operands, write_early)
+    new, update = run(program, values, rows, operands, write_early, ids)
     late = {i: x for (i, _), x in zip(program.stores, new, strict=True) if i not in written}
     late_ids = after(ids, [rows[i] for i in late])
     written |= {i: write_rows(tables[i], late_ids, x) for i, x in late.items()}
@@ -201,6 +201,6 @@ KERNEL = Kernel(
     },
     num_spared=NUM_SPARED,
     prune=prune,
-    version=2,
+    version=3,
     on_cpu=_on_merged(_in_chunks),
 )

@@ -16,7 +16,7 @@ from jaxops import _checks, _compat
 from jaxops._types import Ids, Leaf, PartialShape, PyTree, Rows, Table, Var
 from jaxops.backends.after import after
 from jaxops.backends.kernel import holds_floats
-from jaxops.engine.apply_early import run_and_offer
+from jaxops.engine.apply_early import Applied, run_and_offer
 from jaxops.engine.fusion import Fusion, fuse
 from jaxops.engine.run_rows import Rowwise, run_on_rows
 from jaxops.engine.run_whole import run_on_whole
@@ -74,13 +74,6 @@ class Change(NamedTuple):
 
     rows: dict[str, Rows]
     update: Rows | None = None
-
-
-class Applied(NamedTuple):
-    """A table, and that table plus an update."""
-
-    before: Table
-    after: Table
 
 
 class Updated(NamedTuple):
@@ -238,8 +231,7 @@ def _write(
             len(job.id_shape),
         )
         if fusion.program.update and _may_be_applied(job, fusion.stored):
-            written, table = run_and_offer(work, job.param)
-            applied = Applied(job.param, table)
+            written, applied = run_and_offer(work, job.param)
         else:
             written = run_on_rows(work)
         ids, update = written.ids, written.update

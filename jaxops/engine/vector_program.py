@@ -17,9 +17,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
-from jaxops._types import Rows, Shape
+from jaxops._types import Ids, Rows, Shape
 from jaxops.rows.indexing import gather
+from jaxops.rows.round import round_for
 
 
 class Op(enum.IntEnum):
@@ -74,6 +76,9 @@ class VectorProgram(NamedTuple):
     """The result to return for each row, and its dtype."""
     num_lists: int = 0
     """How many of the last operands are float32 lists for `LOOK_UP`, and have no rows."""
+    rounds_last_store: bool = False
+    """Whether that store's value is an update, to be added to its 16-bit table with stochastic
+    rounding. The first operand is then the key."""
 
     @property
     def num_inputs(self) -> int:
@@ -81,18 +86,7 @@ class VectorProgram(NamedTuple):
 
     def with_spare_table(self) -> "VectorProgram":
         """The same program, with one more table after its own, which it does not use."""
-
-        def moved(index: int) -> int:
-            return index + (index > self.num_tables)
-
-        return self._replace(
-            num_tables=self.num_tables + 1,
-            instructions=tuple(
-                Instruction(op, tuple(map(moved, x))) for op, x in self.instructions
-            ),
-            stores=tuple((table, moved(index)) for table, index in self.stores),
-            update=self.update and (moved(self.update[0]), self.update[1]),
-        )
+        return self._with_room()._replace(num_tables=self.num_tables + 1)
 
     def adding_update_to(self, table: int) -> "VectorProgram":
         """The same program, with a last store that adds the update to this table."""
@@ -100,6 +94,30 @@ class VectorProgram(NamedTuple):
         return self._replace(
             instructions=(*self.instructions, Instruction(Op.ADD, (self.update[0], 1 + table))),
             stores=(*self.stores, (table, self.num_inputs + len(self.instructions))),
+        )
+
+    def rounding_update_into(self, table: int) -> "VectorProgram":
+        """`adding_update_to`, with stochastic rounding, and with its key for a first operand."""
+        moved = self._with_room()
+        assert moved.update is not None
+        return moved._replace(
+            num_operands=self.num_operands + 1,
+            stores=(*moved.stores, (table, moved.update[0])),
+            rounds_last_store=True,
+        )
+
+    def _with_room(self) -> "VectorProgram":
+        """With the values numbered as if there were one more input, right after the tables."""
+
+        def moved(index: int) -> int:
+            return index + (index > self.num_tables)
+
+        return self._replace(
+            instructions=tuple(
+                Instruction(op, tuple(map(moved, x))) for op, x in self.instructions
+            ),
+            stores=tuple((table, moved(index)) for table, index in self.stores),
+            update=self.update and (moved(self.update[0]), self.update[1]),
         )
 
     def is_replaced_by(self, table: int, source: int) -> bool:
@@ -145,16 +163,17 @@ def run(
     rows: Sequence[Rows],
     operands: Sequence[jax.Array],
     passing: Callable[[int, jax.Array], jax.Array] = lambda index, value: value,
+    ids: Ids | None = None,
 ) -> tuple[list[Rows], Rows | None]:
     """In plain JAX, the new rows for each of the program's stores, and its update.
 
-    Each instruction's result goes through `passing`, with its number.
+    Each instruction's result goes through `passing`, with its number. Rounding needs the `ids`.
     """
 
     def with_rank(x: jax.Array, rank: int) -> jax.Array:
         return x if x.ndim in (0, rank) else x.reshape(x.shape[0], *[1] * (rank - 1))
 
-    def result(index: int, shape: Shape, dtype: np.dtype) -> Rows:
+    def result(index: int, shape: Shape, dtype: DTypeLike) -> Rows:
         return jnp.broadcast_to(with_rank(values[index], len(shape)), shape).astype(dtype)
 
     def wide(x: jax.Array) -> jax.Array:
@@ -167,4 +186,9 @@ def run(
             args = [jnp.broadcast_to(args[0], grad.shape)]
         values.append(passing(len(values), wide(_MEANINGS[op](*args))))
     new = [result(index, rows[table].shape, rows[table].dtype) for table, index in program.stores]
+    if program.rounds_last_store:
+        assert ids is not None
+        table, index = program.stores[-1]
+        step = round_for(rows[table], ids, result(index, grad.shape, jnp.float32), operands[0])
+        new[-1] = (wide(rows[table]) + step).astype(rows[table].dtype)
     return new, program.update and result(program.update[0], grad.shape, program.update[1])

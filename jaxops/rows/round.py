@@ -33,19 +33,19 @@ def round_rows(table: Table, ids: Ids, update: Rows, key: jax.Array) -> Rows:
     """The float32 update of distinct rows, rounded. For `PAD`, the result may be anything."""
     row_axes = row_axes_of(table, update)
     if mesh.is_sharded(table):
-        noise = _uniform(key, per_row(ids, update), update.shape)
-        return _rounded(read_rows(table, ids, row_axes), update, noise)
+        return round_for(read_rows(table, ids, row_axes), ids, update, key)
     return _KERNEL(with_one_row_axis(table, row_axes), ids, update, key)[0]
+
+
+def round_for(old: Rows, ids: Ids, update: Rows, key: jax.Array) -> Rows:
+    """As `round_rows`, for rows that have been read already."""
+    return _rounded(old, update, _uniform(key, per_row(ids, update), update.shape))
 
 
 def round_whole(array: jax.Array, update: jax.Array, key: jax.Array) -> jax.Array:
     """As `round_rows`, for an update of every row."""
     rows = lax.broadcasted_iota(jnp.int32, array.shape, 0) if array.ndim else jnp.int32(0)
     return _rounded(array, update, _uniform(key, rows, array.shape))
-
-
-def _reference(table: Table, ids: Ids, update: Rows, key: jax.Array) -> list[Rows]:
-    return [_rounded(gather(table, ids), update, _uniform(key, per_row(ids, update), update.shape))]
 
 
 def _uniform(key: jax.Array, ids: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -82,7 +82,7 @@ _rounded.defjvp(lambda primals, tangents: (_rounded(*primals), tangents[1]))
 
 _KERNEL = Kernel(
     "round",
-    reference=_reference,
+    reference=lambda table, ids, update, key: [round_for(gather(table, ids), ids, update, key)],
     result_types=lambda table, ids, update, key: [update],
     accepts=lambda table, ids, update, key: holds_floats(table, update),
     in_place=lambda *_: {2: 0},

@@ -132,6 +132,6 @@ def release(
         values=values,
         weights=jnp.where(ready, 0, held.weights),
         size=jnp.where(ready, 0, held.size),
-        buckets=jnp.where(ready, EMPTY, held.buckets),
+        buckets=jnp.maximum(held.buckets, jnp.where(ready, EMPTY, 0)),
     )
     return jnp.where(ready, held.indices, PAD), taken, left

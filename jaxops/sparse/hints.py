@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxops._types import Leaf, PartialShape, PyTree, Table
-from jaxops.engine.update import Applied
+from jaxops.engine.apply_early import Applied, rounding, rounding_key
 from jaxops.rows.batch import Batch
 from jaxops.sparse.row_sparse import (
     RowSparse,
@@ -37,6 +37,7 @@ class Packed:
     applied: Table | None = None
     """For a result, its sum with one of the arguments' leaves."""
     applied_to: int | None = dataclasses.field(default=None, metadata={"static": True})
+    is_rounded: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 def is_packed(x: Leaf) -> bool:
@@ -52,7 +53,7 @@ def pack(tree: PyTree, arguments: PyTree = ()) -> PyTree:
             return x
         parts, applied = (batch_of(x), x.shape, x.dtype, type(x)), applied_of(x)
         if applied and id(applied.before) in positions:
-            return Packed(*parts, applied.after, positions[id(applied.before)])
+            return Packed(*parts, applied.after, positions[id(applied.before)], applied.is_rounded)
         return Packed(*parts)
 
     return jax.tree.map(packed, tree, is_leaf=is_sparse)
@@ -66,7 +67,9 @@ def unpack(tree: PyTree, arguments: PyTree = ()) -> PyTree:
             return x
         # A NumPy array is not the same table for being the same object.
         before = None if x.applied_to is None else leaves[x.applied_to]
-        applied = Applied(before, x.applied) if isinstance(before, jax.Array) else None
+        applied = (
+            Applied(before, x.applied, x.is_rounded) if isinstance(before, jax.Array) else None
+        )
         return as_kind(x.kind, from_batch(x.batch, x.shape, x.dtype, applied))
 
     return jax.tree.map(restore, tree, is_leaf=lambda x: is_packed(x) or is_sparse(x))
@@ -77,12 +80,17 @@ def jit_keeping_hints(
 ) -> Callable[..., PyTree]:
     """`jit(fun)`, for which hints on the positional arguments and on the results survive."""
     plain = jit(fun)
-    packed = jit(lambda *args, **kwargs: pack(fun(*unpack(args), **kwargs), args))
+
+    @jit
+    def packed(keys: list[jax.Array | None], /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        with rounding(jax.tree.leaves(args), keys):
+            return pack(fun(*unpack(args), **kwargs), args)
 
     def call(*args: PyTree, **kwargs: PyTree) -> PyTree:
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args)):
             args = pack(args)
-            return unpack(packed(*args, **kwargs), args)
+            keys = list(map(rounding_key, jax.tree.leaves(args)))
+            return unpack(packed(keys, *args, **kwargs), args)
         return plain(*args, **kwargs)
 
     return call

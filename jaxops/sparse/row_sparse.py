@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks, _dtypes
 from jaxops._types import Leaf, PartialShape, Rows, Shape
-from jaxops.engine.update import Applied
+from jaxops.engine.apply_early import Applied
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch, expand, join
 from jaxops.rows.merge import coalesce
@@ -174,7 +174,7 @@ class RowSparse(metaclass=guard.Hinted):
             _checks.same_kind("rows", self.dtype, "table", table.dtype)
         elif table.dtype != self.dtype:
             raise TypeError(f"rows has dtype {self.dtype}, but table has {table.dtype}")
-        if (applied := applied_of(self)) and applied.before is other:
+        if (applied := applied_of(self)) and applied.before is other and not applied.is_rounded:
             return applied.after
         return _add_rows(table, batch_of(self))
 

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxops import _boxes, _checks, _dtypes
 from jaxops._tree import FlatTree, is_absent
 from jaxops._types import Leaf, Params, PyTree
+from jaxops.engine.apply_early import Applied, rounding
 from jaxops.rows.merge import merge
 from jaxops.rows.round import make_key, round_rows, round_whole
 from jaxops.rows.stacks import count_rows
@@ -21,6 +22,7 @@ from jaxops.sharding.split import shared_split
 from jaxops.sparse.row_sparse import (
     Gradient,
     RowSparse,
+    applied_of,
     as_kind,
     batch_of,
     check_gradient,
@@ -94,23 +96,19 @@ def stochastic_rounding(
     ) -> tuple[PyTree, StochasticRoundingState]:
         flat = FlatTree("params", params)
         pairs = list(zip(flat.flatten("updates", grads), flat.leaves, strict=True))
-        updates, inner_state = inner.update(
-            flat.unflatten(_wide(grad) if _is_narrow(x) else grad for grad, x in pairs),
-            state.inner_state,
-            flat.unflatten(
-                Widened(x) if is_sparse(grad) and _is_narrow(x) else _wide(x) for grad, x in pairs
-            ),
-            **extra_args,
-        )
         key = make_key(seed, state.count)
-        updates = (
-            _round(x, update, make_key(key, i))
-            if _is_narrow(x) and not is_absent(update)
-            else update
-            for i, (x, update) in enumerate(
-                zip(flat.leaves, flat.flatten("inner's updates", updates), strict=True)
+        keys = [make_key(key, i) if _is_narrow(x) else None for i, x in enumerate(flat.leaves)]
+        with rounding(flat.leaves, keys):
+            updates, inner_state = inner.update(
+                flat.unflatten(_wide(grad) if _is_narrow(x) else grad for grad, x in pairs),
+                state.inner_state,
+                flat.unflatten(
+                    Widened(x) if is_sparse(grad) and _is_narrow(x) else _wide(x)
+                    for grad, x in pairs
+                ),
+                **extra_args,
             )
-        )
+        updates = map(_round, flat.leaves, flat.flatten("inner's updates", updates), keys)
         return flat.unflatten(updates), StochasticRoundingState(state.count + 1, inner_state)
 
     def update(
@@ -151,12 +149,16 @@ def _wide(x: Leaf) -> Leaf:
     return _dtypes.widen(_boxes.unboxed(x))
 
 
-def _round(param: jax.Array, update: Gradient, key: jax.Array) -> Gradient:
+def _round(param: Leaf, update: Gradient, key: jax.Array | None) -> Gradient:
+    if key is None or is_absent(update):
+        return update
     if not isinstance(update, RowSparse):
         return round_whole(param, update.astype(jnp.float32), key)
     batch, num_rows = batch_of(update), count_rows(param.shape, update.row_axes)
     merged = merge(batch, num_rows, shared_split(batch.ids, [param], update.row_axes))
     rounded = round_rows(param, merged.ids, merged.values.astype(jnp.float32), key)
-    return as_kind(
-        type(update), from_batch(merged.replace(values=rounded), param.shape, jnp.float32)
-    )
+    offer, applied = applied_of(update), None
+    if offer and offer.is_rounded and offer.before is param:
+        applied = Applied(param, offer.after)
+    rows = from_batch(merged.replace(values=rounded), param.shape, jnp.float32, applied)
+    return as_kind(type(update), rows)

@@ -99,6 +99,19 @@ def test_a_damaged_program_is_refused(position):
         assert_refused("update_rows", args, results, damaged, aliases)
 
 
+def test_rounding_needs_a_16_bit_table_and_an_integer_key():
+    program = VectorProgram(1, 0, (), (), (0, ROWS.dtype)).rounding_update_into(0)
+    narrow = TABLE.astype(np.float16)
+    settings = [5, 0, 1, *encode(program._replace(update=None), [ROWS, narrow, ONE])]
+
+    def arguments(table, key):
+        return "update_rows", [*BATCH, table, key], [IDS, table], settings, {4: 1}
+
+    assert (call(*arguments(narrow, ONE))[1] != narrow).any()
+    assert_refused(*arguments(TABLE, ONE), match="rounding needs")
+    assert_refused(*arguments(narrow, np.float32(1)), match="rounding needs")
+
+
 @pytest.mark.parametrize(
     ("name", "args", "match"),
     [

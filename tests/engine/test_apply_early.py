@@ -30,6 +30,28 @@ OPTIMIZERS = {
 }
 
 
+def looking_ahead():
+    """Changes the update by what its sum with the table holds, which must not be rounded."""
+
+    def update(updates, state, params):
+        ahead = optax.apply_updates(params, updates)
+        return updates * (1 + ahead[updates.indices].astype(jnp.float32).std()), state
+
+    return optax.GradientTransformation(optax.init_empty_state, update)
+
+
+ROUNDED = {
+    name: jaxops.stochastic_rounding(tx)
+    for name, tx in {
+        **{x: OPTIMIZERS[x] for x in ("rowwise", "rowwise with decay", "adamw", "clipped")},
+        "exact": jaxops.exact(optax.adam(0.1, eps=1e-4)),
+        "scaled": optax.chain(OPTIMIZERS["rowwise"], optax.scale(0.5)),
+        "looking ahead": optax.chain(OPTIMIZERS["rowwise"], looking_ahead()),
+        "twice": jaxops.stochastic_rounding(OPTIMIZERS["rowwise"], seed=1),
+    }.items()
+}
+
+
 USES = {
     "applied": lambda table, update: table + update,
     "read too": lambda table, update: (table + update, update.indices, update.values),
@@ -89,9 +111,36 @@ def test_so_does_every_optimizer(kind, data):
     check(optimizer, "applied", data.draw(ids_for(6000, 4200)), dtype)
 
 
-def types(tx):
-    table = spec(10**6, 64)
-    return table, jax.eval_shape(tx.init, table), spec(256, dtype="int32"), spec(256, 64)
+ROUNDED_KINDS = [
+    *(f"{x}, applied, bfloat16, 8" for x in ROUNDED),
+    *(f"rowwise, {x}, bfloat16, 8" for x in ("read too", "scaled", "dropped", "applied twice")),
+    *(f"{x}, applied, float16, {width}" for x in ("rowwise", "adamw") for width in (1, 3, 70)),
+]
+
+
+@pytest.mark.parametrize(
+    "kind", sweep(ROUNDED_KINDS, always=["rowwise, applied, bfloat16, 8"])
+)
+def test_rounding_in_the_optimizers_kernel_picks_the_neighbours_that_two_visits_do(kind):
+    optimizer, use, dtype, width = kind.split(", ")
+    tx, use, width = ROUNDED[optimizer], USES[use], int(width)
+    hinted, plain = (BackEnds(functools.partial(step, tx, x)) for x in (use, jax.jit(use)))
+
+    @given(ids_for(6000, 4200), st.integers(0, 1000))
+    @settings(max_examples=settings().max_examples // 6)
+    def check(ids, count):
+        table, rows = normal(count, 6000, width), normal(1, len(ids), width)
+        table, rows = table.astype(dtype), rows.astype(dtype)
+        args = table, tx.init(table)._replace(count=jnp.int32(count)), ids, rows
+        assert_same(hinted(*args), plain(*args))
+
+    check()
+
+
+def types(tx, dtype="float32"):
+    table = spec(10**6, 64, dtype=dtype)
+    rows = spec(256, 64, dtype=dtype)
+    return table, jax.eval_shape(tx.init, table), spec(256, dtype="int32"), rows
 
 
 @needs_kernels
@@ -102,6 +151,14 @@ def test_an_update_that_is_only_applied_is_never_made(optimizer):
     compiled = whole.lower(*types(tx)).compile()
     assert kernels_in(compiled) == ["update_rows"]
     assert compiled.memory_analysis().temp_size_in_bytes < 256 * 64 * 4
+
+
+@needs_kernels
+@pytest.mark.parametrize("optimizer", ["rowwise", "adamw"])
+def test_nor_is_one_that_is_rounded_first(optimizer):
+    tx = ROUNDED[optimizer]
+    whole = jax.jit(functools.partial(step, tx, optax.apply_updates), donate_argnums=(0, 1))
+    assert kernels_in(whole.lower(*types(tx, "bfloat16")).compile()) == ["update_rows"]
 
 
 @pytest.mark.parametrize("loop", ["none", "scan", "while_loop"])
