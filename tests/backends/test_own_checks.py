@@ -100,7 +100,7 @@ def test_a_damaged_program_is_refused(position):
 
 
 def test_rounding_needs_a_16_bit_table_and_an_integer_key():
-    program = VectorProgram(1, 0, (), (), (0, ROWS.dtype)).rounding_update_into(0)
+    program = ADD_TO_TABLE._replace(stores=(), update=(2, ROWS.dtype)).rounding_update_into(0)
     narrow = TABLE.astype(np.float16)
     settings = [5, 0, 1, *encode(program._replace(update=None), [ROWS, narrow, ONE])]
 

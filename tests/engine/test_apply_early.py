@@ -29,25 +29,13 @@ OPTIMIZERS = {
     "rowwise with decay": jaxops.rowwise_adagrad(0.1, weight_decay=0.1),
 }
 
-
-def looking_ahead():
-    """Changes the update by what its sum with the table holds, which must not be rounded."""
-
-    def update(updates, state, params):
-        ahead = optax.apply_updates(params, updates)
-        return updates * (1 + ahead[updates.indices].astype(jnp.float32).std()), state
-
-    return optax.GradientTransformation(optax.init_empty_state, update)
-
-
 ROUNDED = {
     name: jaxops.stochastic_rounding(tx)
     for name, tx in {
         **{x: OPTIMIZERS[x] for x in ("rowwise", "rowwise with decay", "adamw", "clipped")},
-        "exact": jaxops.exact(optax.adam(0.1, eps=1e-4)),
-        "scaled": optax.chain(OPTIMIZERS["rowwise"], optax.scale(0.5)),
-        "looking ahead": optax.chain(OPTIMIZERS["rowwise"], looking_ahead()),
-        "twice": jaxops.stochastic_rounding(OPTIMIZERS["rowwise"], seed=1),
+        "exact": jaxops.exact(optax.adam(0.1, eps=1e-4), tables=True),
+        "no arithmetic": jaxops.lazy(optax.identity()),
+        "scaled": optax.chain(OPTIMIZERS["rowwise"], jaxops.lazy(optax.scale(0.5))),
     }.items()
 }
 
@@ -118,9 +106,7 @@ ROUNDED_KINDS = [
 ]
 
 
-@pytest.mark.parametrize(
-    "kind", sweep(ROUNDED_KINDS, always=["rowwise, applied, bfloat16, 8"])
-)
+@pytest.mark.parametrize("kind", sweep(ROUNDED_KINDS, always=["rowwise, applied, bfloat16, 8"]))
 def test_rounding_in_the_optimizers_kernel_picks_the_neighbours_that_two_visits_do(kind):
     optimizer, use, dtype, width = kind.split(", ")
     tx, use, width = ROUNDED[optimizer], USES[use], int(width)
@@ -135,6 +121,22 @@ def test_rounding_in_the_optimizers_kernel_picks_the_neighbours_that_two_visits_
         assert_same(hinted(*args), plain(*args))
 
     check()
+
+
+def test_one_array_given_as_two_params_is_rounded_with_the_key_of_each():
+    tx, table = ROUNDED["rowwise"], normal(0, 50, 8).astype(jnp.bfloat16)
+    grad = jaxops.RowSparse(np.arange(30), normal(1, 30, 8).astype(jnp.bfloat16), table.shape)
+
+    def whole(apply, table, grad):
+        tables = [table, table]
+        return apply(tables, tx.update([grad, grad], tx.init(tables), tables)[0])
+
+    hinted, plain = (
+        jax.jit(functools.partial(whole, x))(table, grad)
+        for x in (optax.apply_updates, jax.jit(optax.apply_updates))
+    )
+    assert_same(hinted, plain)
+    assert (hinted[0] != hinted[1]).any()
 
 
 def types(tx, dtype="float32"):
