@@ -19,7 +19,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxops._types import Eqn, Leaf, Table
 from jaxops.backends.kernel import Kernel
@@ -65,7 +64,7 @@ def run_and_offer(work: Rowwise, table: Table) -> tuple[Written, Applied]:
     key = rounding_key(table)
     *results, after = _OFFER(
         table,
-        np.int32(0) if key is None else key,
+        jnp.int32(0) if key is None else key,
         *work.args,
         offer=_Offer(target, is_rounded=key is not None),
         **work.params,
