@@ -45,6 +45,12 @@ def x64():
         yield
 
 
+@pytest.fixture
+def subprocesses_on_cpus(monkeypatch):
+    """Processes cannot share one GPU."""
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _free_executables():
     # Each executable maps memory of its own, and a process may hold only so many mappings.

@@ -132,6 +132,7 @@ def release(
         values=values,
         weights=jnp.where(ready, 0, held.weights),
         size=jnp.where(ready, 0, held.size),
+        # EMPTY is larger than any position, so this empties every bucket or none.
         buckets=jnp.maximum(held.buckets, jnp.where(ready, EMPTY, 0)),
     )
     return jnp.where(ready, held.indices, PAD), taken, left

@@ -105,3 +105,14 @@ def test_rounding_gives_the_same_bits_on_every_back_end(dtype, data, key, scale)
         np.testing.assert_array_equal(other, first)
     new = table[ids[batch.is_real]].astype(np.float32) + first
     assert_same(new.astype(dtype).astype(np.float32), new)
+
+
+def test_bfloat16_rounds_alike_where_the_lost_bits_of_the_sum_decide():
+    # That happens to a few values in a million. Powers of two have a smaller gap below them.
+    rng, shape = np.random.default_rng(0), (16_384, 150)
+    old = rng.choice([-1, 1], shape) * rng.choice([1, 1.5, 255 / 128], shape)
+    scales = 2.0 ** rng.integers(-100, 100, (len(old), 1))
+    update = rng.standard_normal(shape) * 2.0 ** rng.integers(-26, 4, shape) * scales
+    table, ids = (old * scales).astype(jnp.bfloat16), np.arange(len(old), dtype=np.int32)
+    first, *others = ROUND(table, ids, update.astype(np.float32), jnp.int32(7))
+    assert_same(others, [first] * len(others))

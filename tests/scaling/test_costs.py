@@ -15,10 +15,7 @@ jax.config.update("jax_num_cpu_devices", 64)
 print(json.dumps([meshes.cost(*args) for args in json.loads(sys.argv[1])]))
 """
 
-
-@pytest.fixture(autouse=True)
-def _on_cpus(monkeypatch):
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+pytestmark = pytest.mark.usefixtures("subprocesses_on_cpus")
 
 
 def costs(*cases):

@@ -8,11 +8,7 @@ import pytest
 
 from tests.helpers import ROOT
 
-
-@pytest.fixture(autouse=True)
-def _on_cpus(monkeypatch):
-    """Processes cannot share one GPU."""
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+pytestmark = pytest.mark.usefixtures("subprocesses_on_cpus")
 
 
 def free_address():
