@@ -173,6 +173,21 @@ def _ops(rows: int) -> dict[str, Case]:
     }
 
 
+def _with_raw_ids(case: Case, tx: Any, min_count: int) -> Case:
+    """The same training, on ids that first go through a vocabulary."""
+
+    def init() -> Any:
+        return case.init(), jaxops.vocabulary(case.num_rows, min_count=min_count)
+
+    def step(state: Any, ids: jax.Array) -> Any:
+        keys = jnp.stack([ids, ids % 3], -1).astype(jnp.uint32)
+        rows, vocab, fresh = jaxops.vocabulary_admit(state[1], keys)
+        values = jnp.sin(jnp.arange(16 * WIDTH).reshape(16, WIDTH)) / 10
+        return case.step(jaxops.reset_rows(tx, *state[0], "table", fresh, values), rows), vocab
+
+    return dataclasses.replace(case, init=init, step=step, dense=None)
+
+
 def all_cases(rows: int, num_devices: int) -> dict[str, Case]:
     """For a table of `rows` rows, which on a mesh are spread over `num_devices`."""
     adagrad, rmsprop = optax.adagrad(with_jax.LR), with_jax.dense_rmsprop()
@@ -218,6 +233,10 @@ def all_cases(rows: int, num_devices: int) -> dict[str, Case]:
         ),
         "512 bags of 16, `rowwise_adagrad`": one(rowwise, adagrad, loss_fn=_bags, ids=(512, 16)),
         "Ragged bags, `rowwise_adagrad`": one(rowwise, adagrad, loss_fn=_ragged_bags),
+        "Raw ids, `lazy(adamw)`": _with_raw_ids(one(lazy, ADAMW), lazy, 1),
+        "Raw ids with `min_count`, `exact(adamw)`": _with_raw_ids(
+            one(exact, ADAMW, is_exact=True), exact, 2
+        ),
         "A stack of 8, `lazy(adamw)`": _training(
             lazy, ADAMW, (8, rows // 8, WIDTH), _fields, (8, NUM_IDS // 8), row_axes=2
         ),

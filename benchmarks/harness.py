@@ -10,7 +10,7 @@ import pathlib
 import platform
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -153,8 +153,18 @@ def show(quartiles: np.ndarray) -> str:
     return f"{median} ({low}-{high})"
 
 
-def against_target(ratio: float, target: float) -> tuple[str, str]:
+def against_target(ratio: float, target: float | None) -> tuple[str, str]:
+    if target is None:
+        return f"{ratio:.3g}x", ""
     return f"{ratio:.3g}x", f"{target:.2g}x" + ("" if ratio >= target else ", **missed**")
+
+
+def compare_pairs(title: str, cases: Iterable[tuple[str, str, float | None, int, Any]]) -> None:
+    """A table. Each case is a name, a peer, a target, the calls in a turn, and what makes both."""
+    header(title, "Work", "jaxops, ms", "Peer", "Peer, ms", "Speed-up", "Target")
+    for name, peer, target, calls, make in cases:
+        ours, theirs = race(dict(zip(("jaxops", peer), make(), strict=True)), calls).values()
+        row(name, show(ours), peer, show(theirs), *against_target(theirs[1] / ours[1], target))
 
 
 def row(*cells: object) -> None:

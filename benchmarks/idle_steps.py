@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import with_jax
-from harness import Contender, Work, against_target, donating, header, on_device, race, row, show
+from harness import Contender, Work, compare_pairs, donating, on_device
 
 import jaxops
 
@@ -49,7 +49,4 @@ def run() -> None:
             with_jax.training(work, averaged, False, checked=True),
         )),
     ]  # fmt: skip
-    header("exact", "Work", "jaxops, ms", "Peer", "Peer, ms", "Speed-up", "Target")
-    for name, peer, target, calls, make in cases:
-        ours, theirs = race(dict(zip(("jaxops", peer), make(), strict=True)), calls).values()
-        row(name, show(ours), peer, show(theirs), *against_target(theirs[1] / ours[1], target))
+    compare_pairs("exact", cases)

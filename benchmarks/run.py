@@ -5,6 +5,7 @@ import pathlib
 
 import idle_steps
 import overheads
+import raw_ids
 import stacks
 import sweeps
 from harness import describe_machine
@@ -21,6 +22,7 @@ def main() -> None:
         "exact": idle_steps.run,
         "stacks": stacks.run,
         "grids": stacks.grids,
+        "vocabulary": raw_ids.run,
         "sizes": lambda: sweeps.table_sizes(args.plot),
         "variations": sweeps.variations,
         "scan": sweeps.inside_scan,

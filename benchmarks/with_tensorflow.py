@@ -1,5 +1,6 @@
 """TensorFlow's contenders, each as a graph, with sparse gradients and all threads."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -79,6 +80,24 @@ def accumulator(work: Work, count: int) -> Contender:
     return Contender(
         lambda ids: last.update(mean=run(ids)), work.stacks(count), lambda: last["mean"]
     )
+
+
+def hash_table(num_rows: int, batches: Iterator[np.ndarray]) -> Contender:
+    """Looks ids up, and gives each new one the next row. It never evicts, so it gets room."""
+    table = tf.lookup.experimental.DenseHashTable(
+        tf.int64, tf.int64, -1, empty_key=-1, deleted_key=-2, initial_num_buckets=8 * num_rows
+    )
+
+    @tf.function
+    def admit(ids: tf.Tensor) -> tf.Tensor:
+        rows = table.lookup(ids)
+        missing = tf.where(rows < 0)
+        new, position = tf.unique(tf.gather_nd(ids, missing))
+        given = table.size() + tf.range(tf.size(new, tf.int64))
+        table.insert(new, given)
+        return tf.tensor_scatter_nd_update(rows, missing, tf.gather(given, position))
+
+    return Contender(admit, map(tf.constant, batches))
 
 
 def sum_of(terms: list[np.ndarray]) -> Contender:

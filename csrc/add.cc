@@ -1,40 +1,18 @@
 // (table, batch; is_merged) -> table. Ids may repeat, and a half-precision row is rounded once.
 
-#include "groups.h"
+#include "owners.h"
 
 namespace jaxops {
 
 namespace {
 
-// This needs no merge, since each thread owns some rows, and adds to them in batch order.
 void AddDirectly(const Call& call, const Array& table, const Batch& batch) {
-  const int32_t* ids = batch.ids;
-  // Threads gain only by overlapping cache misses, so a table that fits the cache gets one.
-  const bool is_large = table.rows * table.row_bytes() > 4 << 20;
-  const int64_t num_owners = is_large ? Plan(call, batch.count * table.width, 8192).num_workers : 1;
-  // Threads would fight over the cache lines at the ends of rows, so neighbours go to one.
-  constexpr int kShift = 4;
-  constexpr int64_t kLength = 1024;
-
-  ParallelFor(call, Plan::OfLarge(num_owners, num_owners),
-              [&](auto isa, int64_t, int64_t owner, int64_t) JAXOPS_INLINE {
-                for (int64_t first = 0; first < batch.count; first += kLength) {
-                  // No CPU can predict which ids a thread owns, so nothing branches on that.
-                  int32_t own[kLength], size = 0;
-                  for (int64_t i = first; i < std::min(first + kLength, batch.count); ++i) {
-                    const uint32_t hash = static_cast<uint32_t>(ids[i] >> kShift) * 0x9E3779B1u;
-                    own[size] = static_cast<int32_t>(i);
-                    size +=
-                        (ids[i] >= 0) & (ids[i] < table.rows) & (hash * num_owners >> 32 == owner);
-                  }
-                  const auto row_of = [&](int64_t k) { return ids[own[k]]; };
-                  ForEachRow(table, 0, size, row_of, [&](int64_t k) JAXOPS_INLINE {
-                    if (k + kAhead < size) batch.Prefetch(own[k + kAhead]);
-                    auto* row = reinterpret_cast<float*>(table.row(row_of(k)));
-                    LoadAndAdd(isa, row, batch.values.type, batch.values.row(own[k]), table.width);
-                  });
-                }
-              });
+  const auto add = [&](auto isa, int64_t i, int64_t later) JAXOPS_INLINE {
+    batch.Prefetch(later);
+    auto* row = reinterpret_cast<float*>(table.row(batch.ids[i]));
+    LoadAndAdd(isa, row, batch.values.type, batch.values.row(i), table.width);
+  };
+  ForEachPosition(call, table, batch.ids, batch.count, add);
 }
 
 // Only distinct rows can be shared among threads.

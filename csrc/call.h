@@ -26,8 +26,9 @@ inline void Prefetch(const void* start, int64_t bytes) {
   }
 }
 
-// Kernels compute with the first three, and can only move any of the float8 types.
-enum class Type { kFloat32, kBfloat16, kFloat16, kInt32, kFloat8, kOther };
+// Kernels compute with the first three, and can only move any of the float8 types. The three after
+// that are for a vocabulary.
+enum class Type { kFloat32, kBfloat16, kFloat16, kInt32, kFloat8, kUint32, kUint8, kBool, kOther };
 
 // A row-major array, with its row axes folded into `rows` and the rest into `width`.
 // A scalar is 1 x 1.
@@ -40,7 +41,7 @@ struct Array {
   bool is_float() const { return type <= Type::kFloat16; }
   int64_t size() const { return rows * width; }
   int64_t item_bytes() const {
-    if (type == Type::kFloat8) return 1;
+    if (type == Type::kFloat8 || type == Type::kUint8 || type == Type::kBool) return 1;
     return type == Type::kBfloat16 || type == Type::kFloat16 ? 2 : 4;
   }
   int64_t row_bytes() const { return width * item_bytes(); }
@@ -57,6 +58,13 @@ struct Array {
     Require(type == Type::kInt32 && has_shape(length, 1), "expected int32 of another length");
     Require(length <= kPad, "too many ids");
     return reinterpret_cast<int32_t*>(data);
+  }
+
+  template <class T>
+  T* values(Type expected_type, int64_t expected_rows, int64_t expected_width) const {
+    Require(type == expected_type, "expected another dtype");
+    Require(has_shape(expected_rows, expected_width), "expected another shape");
+    return reinterpret_cast<T*>(data);
   }
 
   const Array& floats(int64_t expected_rows, int64_t expected_width) const {

@@ -11,8 +11,8 @@
 namespace jaxops {
 
 using Kernel = void(const Call&);
-Kernel Add, After, Dots, Drain, Find, Group, Insert, Merge, Pool, Read, Round, Sum, UpdateRows,
-    UpdateWhole, Write;
+Kernel Add, Admit, After, Dots, Drain, Fill, Find, Group, Insert, LookUp, Merge, Pool, Read, Round,
+    Sum, UpdateRows, UpdateWhole, Write;
 
 namespace {
 
@@ -27,6 +27,9 @@ Type TypeOf(ffi::DataType type) {
     case ffi::BF16: return Type::kBfloat16;
     case ffi::F16: return Type::kFloat16;
     case ffi::S32: return Type::kInt32;
+    case ffi::U32: return Type::kUint32;
+    case ffi::U8: return Type::kUint8;
+    case ffi::PRED: return Type::kBool;
     case ffi::F8E3M4:
     case ffi::F8E4M3:
     case ffi::F8E4M3B11FNUZ:
@@ -95,12 +98,15 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
 // meaning change, raise the number in its name, here and in Python.
 constexpr std::pair<const char*, XLA_FFI_Handler*> kHandlers[] = {
     {"jaxops_add_v1", Handle<Add>},
+    {"jaxops_admit_v1", Handle<Admit>},
     {"jaxops_after_v1", Handle<After>},
     {"jaxops_dots_v1", Handle<Dots>},
     {"jaxops_drain_v1", Handle<Drain>},
+    {"jaxops_fill_v1", Handle<Fill>},
     {"jaxops_find_v1", Handle<Find>},
     {"jaxops_group_v1", Handle<Group>},
     {"jaxops_insert_v1", Handle<Insert>},
+    {"jaxops_look_up_v1", Handle<LookUp>},
     {"jaxops_merge_v1", Handle<Merge>},
     {"jaxops_pool_v1", Handle<Pool>},
     {"jaxops_read_v1", Handle<Read>},

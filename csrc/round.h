@@ -10,8 +10,6 @@
 
 namespace jaxops {
 
-// What each column adds to its row's key.
-constexpr uint32_t kGolden = 0x9E3779B9;
 constexpr float kLargestBfloat16 = 0x1.FEp127f;
 
 template <int kMantissa, int kMinExponent>

@@ -10,53 +10,32 @@ import os
 import pathlib
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import one_pass
 import optax
 from corpus import CorpusError, index_words, read_text, split_words, standard_library_texts
-from subwords import NO_ROW, NUM_BUCKETS, bags_of
+from skip_gram import (
+    MIN_TOKENS,
+    TOKENS_PER_STEP,
+    Batch,
+    Params,
+    batches,
+    hold_out,
+    init_params,
+    look_up,
+    loss_fn,
+    mean_loss,
+)
+from subwords import NUM_BUCKETS, bags_of
 
 import jaxops
 
-WINDOW = 5
-NEGATIVES_PER_PAIR = 5
-SHARED_NEGATIVES = 64
-MIN_TOKENS = 200
 QUERIES = ["file", "integer", "socket", "exception", "king", "water", "red", "three"]
 MISSPELT = ["exeption", "dictionery", "asynchronus"]
-
-Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
-Params = dict[str, jax.Array]
-
-
-def look_up(table: jax.Array, words: np.ndarray) -> jax.Array:
-    """A word is an id, or a bag of ids whose rows are averaged."""
-    if words.ndim == 1:
-        return table[words]
-    sums = table.at[words].get(mode="fill", fill_value=0).sum(1)
-    return sums / (words != NO_ROW).sum(1, keepdims=True)
-
-
-def loss_fn(params: Params, batch: Batch) -> jax.Array:
-    """Plain JAX, with nothing that knows about sparse gradients."""
-    centers, contexts, noise = batch
-    words = look_up(params["word"], centers)
-    true_scores = jnp.sum(words * params["context"][contexts], axis=1)
-    noise_scores = words @ params["context"][noise].T
-    return (
-        jax.nn.softplus(-true_scores).mean()
-        + NEGATIVES_PER_PAIR * jax.nn.softplus(noise_scores).mean()
-    )
-
-
-def init_params(num_words: int, width: int, seed: int, num_buckets: int = 0) -> Params:
-    shape = num_words + num_buckets, width
-    word = jax.random.uniform(jax.random.key(seed), shape, minval=-0.5, maxval=0.5)
-    return {"word": word / width, "context": jnp.zeros((num_words, width))}
 
 
 def make_step(grad_fn: Callable[..., Any], tx: optax.GradientTransformation) -> Callable[..., Any]:
@@ -67,32 +46,6 @@ def make_step(grad_fn: Callable[..., Any], tx: optax.GradientTransformation) -> 
         return optax.apply_updates(params, updates), state, loss
 
     return step
-
-
-def hold_out(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Training and held-out tokens. One passage in 20 is held out."""
-    passage = np.arange(len(tokens)) // min(200, len(tokens) // 20)
-    return tokens[passage % 20 != 10], tokens[passage % 20 == 10]
-
-
-def batches(tokens: np.ndarray, counts: np.ndarray, size: int, seed: int) -> Iterator[Batch]:
-    """Random (word, nearby word) pairs without end, with noise words that a batch shares."""
-    rng = np.random.default_rng(seed)
-    keep = np.sqrt(1e-4 * counts.sum() / counts)  # Thins out the most frequent words.
-    noise = counts**0.75 / np.sum(counts**0.75)
-    while True:
-        text = tokens[rng.random(len(tokens)) < keep[tokens]]
-        text = text if len(text) > 2 * WINDOW else tokens
-        shape = (max(len(text) // size, 16), size)
-        at = rng.integers(len(text), size=shape)
-        distance = rng.integers(1, rng.integers(1, WINDOW + 1, shape) + 1)
-        near = (at + distance * rng.choice([-1, 1], shape)) % len(text)
-        negatives = rng.choice(len(counts), (shape[0], SHARED_NEGATIVES), p=noise)
-        yield from zip(text[at], text[near], negatives.astype(np.int32), strict=True)
-
-
-def mean_loss(params: Params, data: Sequence[Batch]) -> float:
-    return float(np.mean([jax.jit(loss_fn)(params, batch) for batch in data]))
 
 
 def show_progress(done: int, total: int, loss: float) -> None:
@@ -159,10 +112,13 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("files", nargs="*", type=pathlib.Path, help="UTF-8, UTF-16 with BOM or Latin-1; may be .gz")
     add("--encoding", help="of the files, such as cp1251, if it is none of those")
     add("--subwords", action="store_true", help="make each word of its character n-grams too")
+    add("--one-pass", action="store_true", help="give words their rows as the text streams past")
+    add("--rows", type=int, help=f"with --one-pass, in each table (default: {one_pass.ROWS})")
+    add("--plain-hashing", action="store_true", help="with --one-pass, let words collide instead")
     add("--steps", type=int, help="default: one for every 40 tokens, and at least 1,000")
     add("--batch-size", type=int, default=512, help="word pairs in a step (default: %(default)s)")
     add("--width", type=int, default=100, help="numbers in a vector (default: %(default)s)")
-    add("--learning-rate", type=float, default=0.01, help="falls to 0 (default: %(default)s)")
+    add("--learning-rate", type=float, help="default: 0.01, falling to 0; with --one-pass, 0.1")
     add("--min-count", type=int, default=2, help="drop rarer words (default: %(default)s)")
     add("--seed", type=int, default=0)
     add("--words", nargs="+", help="words to show the neighbours of")
@@ -172,8 +128,15 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     for name in ("steps", "batch_size", "width", "learning_rate", "min_count"):
         if getattr(args, name) is not None and not 0 < getattr(args, name) < np.inf:
             parser.error(f"--{name.replace('_', '-')} must be positive")
+    if args.one_pass and (args.subwords or args.steps):
+        parser.error("--one-pass takes neither --subwords nor --steps")
+    if not args.one_pass and (args.rows is not None or args.plain_hashing):
+        parser.error("--rows and --plain-hashing need --one-pass")
+    if args.rows is not None and not one_pass.NUM_SHARED < args.rows <= 2**30:
+        parser.error(f"--rows must be over {one_pass.NUM_SHARED}, and at most 2^30")
     if args.seed < 0:
         parser.error("--seed must not be negative")
+    args.learning_rate = args.learning_rate or (0.1 if args.one_pass else 0.01)
     return args
 
 
@@ -195,6 +158,28 @@ def run(args: argparse.Namespace) -> None:
         if args.files
         else standard_library_texts()
     )
+    if args.one_pass:
+        vocabulary, vectors = one_pass.train(texts, args)
+        report(args, vocabulary, vectors, [word for word in QUERIES if word in vocabulary])
+    else:
+        train_on_counted_words(texts, args)
+
+
+def report(
+    args: argparse.Namespace,
+    vocabulary: list[str],
+    vectors: np.ndarray,
+    common: list[str],
+    vector_of: Callable[[str], np.ndarray] | None = None,
+) -> None:
+    if args.save:
+        save_vectors(args.save, vocabulary, vectors)
+        print(f"Saved the vectors to {args.save}")
+    words = args.words or (common or vocabulary[:4]) + (MISSPELT if args.subwords else [])
+    show_neighbours(words, vectors, vocabulary, vector_of)
+
+
+def train_on_counted_words(texts: Iterable[str], args: argparse.Namespace) -> None:
     vocabulary, tokens = index_words(texts, args.min_count)
     if len(tokens) < MIN_TOKENS or len(vocabulary) < 2:
         raise CorpusError(
@@ -210,7 +195,7 @@ def run(args: argparse.Namespace) -> None:
     train, held_out = (((bags[x[0]], *x[1:]) for x in data) for data in pairs)
     test_data = list(itertools.islice(held_out, 100))
 
-    steps = args.steps or max(len(tokens) // 40, 1000)
+    steps = args.steps or max(len(tokens) // TOKENS_PER_STEP, 1000)
     schedule = optax.linear_schedule(args.learning_rate, 0, steps)
     settings = {"decay": 0.99, "eps": 1e-10, "initial_scale": 1e-6}
     tx = jaxops.rmsprop(schedule, **settings)
@@ -233,14 +218,10 @@ def run(args: argparse.Namespace) -> None:
 
     parts = np.array_split(bags, len(bags) // 4096 + 1)
     vectors = np.concatenate([jax.jit(look_up)(params["word"], part) for part in parts])
-    if args.save:
-        save_vectors(args.save, vocabulary, vectors)
-        print(f"Saved the vectors to {args.save}")
     common = [
         word for word in QUERIES if word in vocabulary and counts[vocabulary.index(word)] > 50
     ]
-    words = args.words or (common or vocabulary[:4]) + (MISSPELT if args.subwords else [])
-    show_neighbours(words, vectors, vocabulary, vector_of if args.subwords else None)
+    report(args, vocabulary, vectors, common, vector_of if args.subwords else None)
 
     if args.time > 0:
         dense_tx = optax.rmsprop(schedule, **settings)

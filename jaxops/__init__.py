@@ -19,12 +19,14 @@ from jaxops.ops.accumulator_state import (
     sparse_conditional_accumulator,
 )
 from jaxops.ops.embedding_bag import embedding_bag
+from jaxops.ops.keys import as_keys
 from jaxops.ops.rms_prop import (
     apply_centered_rms_prop,
     apply_rms_prop,
     sparse_apply_centered_rms_prop,
     sparse_apply_rms_prop,
 )
+from jaxops.ops.vocabulary import vocabulary, vocabulary_admit, vocabulary_find
 from jaxops.rows.indexing import PAD
 from jaxops.sparse.collectives import psum
 from jaxops.sparse.norm import global_norm
@@ -32,6 +34,7 @@ from jaxops.sparse.row_sparse import RowSparse, is_sparse
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState, accumulate_gradients
 from jaxops.transforms.exact import catch_up, exact
 from jaxops.transforms.lazy import lazy
+from jaxops.transforms.reset_rows import reset_rows
 from jaxops.transforms.rmsprop import RMSPropState, rmsprop
 from jaxops.transforms.rowwise_adagrad import rowwise_adagrad
 from jaxops.transforms.stochastic_rounding import stochastic_rounding
@@ -53,6 +56,7 @@ __all__ = [
     "accumulator_take_gradient",
     "apply_centered_rms_prop",
     "apply_rms_prop",
+    "as_keys",
     "catch_up",
     "conditional_accumulator",
     "embedding_bag",
@@ -62,6 +66,7 @@ __all__ = [
     "is_sparse",
     "lazy",
     "psum",
+    "reset_rows",
     "rmsprop",
     "rowwise_adagrad",
     "sparse_accumulator_apply_gradient",
@@ -71,4 +76,7 @@ __all__ = [
     "sparse_grad",
     "stochastic_rounding",
     "value_and_sparse_grad",
+    "vocabulary",
+    "vocabulary_admit",
+    "vocabulary_find",
 ]

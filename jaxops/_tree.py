@@ -86,18 +86,23 @@ def check_row_axes(row_axes: RowAxesSpec) -> RowAxesSpec:
     return {key: _checks.static_int(f"row_axes[{key!r}]", x, 1) for key, x in row_axes.items()}
 
 
+def pick_by_name(argument: str, entries: Mapping[str, object], flat: FlatTree) -> list[list[str]]:
+    """For each leaf, the names of those entries that are key names in its path."""
+    keys = [key_names(path) for path in flat.keys]
+    for name in entries:
+        if keys and not any(str(name) in path for path in keys):
+            raise ValueError(
+                f"{argument} names {name!r}, which matches no key; the paths in {flat.name} are: "
+                + ", ".join(flat.paths)
+            )
+    return [[name for name in entries if str(name) in path] for path in keys]
+
+
 def pick_row_axes(row_axes: RowAxesSpec, flat: FlatTree) -> list[int]:
     """For each leaf, its entry in the checked `row_axes`, or else 1."""
     if not isinstance(row_axes, Mapping):
         return [row_axes] * len(flat.leaves)
-    keys = [key_names(path) for path in flat.keys]
-    for name in row_axes:
-        if keys and not any(str(name) in path for path in keys):
-            raise ValueError(
-                f"row_axes names {name!r}, which matches no key; the paths in {flat.name} are: "
-                + ", ".join(flat.paths)
-            )
-    found = [{x for name, x in row_axes.items() if str(name) in path} for path in keys]
+    found = [{row_axes[x] for x in names} for names in pick_by_name("row_axes", row_axes, flat)]
     for path, options in zip(flat.paths, found, strict=True):
         if len(options) > 1:
             raise ValueError(f"row_axes gives {flat.name}{path} each of {sorted(options)}")

@@ -10,6 +10,8 @@ from jax.typing import ArrayLike
 
 Ids: TypeAlias = jax.Array
 """An int32 vector of row ids. `PAD`, and any other id out of range, names no row."""
+Keys: TypeAlias = jax.Array
+"""64-bit keys, as uint32 with a last axis of 2 that has the low word first."""
 Rows: TypeAlias = jax.Array
 """One row for each of some ids."""
 Table: TypeAlias = jax.Array

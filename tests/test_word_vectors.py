@@ -4,6 +4,7 @@ import sys
 
 import corpus
 import numpy as np
+import one_pass
 import pytest
 import subwords
 import word_vectors
@@ -96,6 +97,40 @@ def test_with_subwords_a_misspelt_word_gets_neighbours(tmp_path, capsys):
     word_vectors.main([str(text), *options])
     near = re.search(rf"{misspelt} \(not in the text\): (.*)", capsys.readouterr().out)[1]
     assert set(near.split(", ")[:4]) == set(words[::8])
+
+
+def test_in_one_pass_the_words_of_a_later_text_take_over_the_rows(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(one_pass, "CHUNK", 12_000)
+    rng, files, saved = np.random.default_rng(0), [], tmp_path / "vectors"
+    for name, num_lines in [("x", 40), ("y", 120)]:
+        topics = [[name + topic + letter for letter in "abcdefg"] for topic in "pqrstuvw"]
+        files.append(tmp_path / name)
+        lines = (" ".join(rng.choice(topics[i % 8], 300)) for i in range(num_lines))
+        files[-1].write_text("\n".join(lines))
+    options = ["--one-pass", "--rows", "120", "--width", "16", "--words", "ypa", "--save"]
+    word_vectors.main([*map(str, files), *options, str(saved)])
+
+    output = capsys.readouterr().out
+    assert "48,000 tokens; 112 words admitted, 56 evicted" in output
+    assert set(re.search("ypa: (.*)", output)[1].split(", ")) == set(topics[0][1:])
+    words = [line.split()[0] for line in saved.read_text().splitlines()[1:]]
+    assert sorted(words) == sorted(np.ravel(topics))
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["--rows 99", "--plain-hashing", "--one-pass --subwords", "--one-pass --rows 64"],
+)
+def test_options_that_do_not_go_together_are_refused(options, capsys):
+    with pytest.raises(SystemExit):
+        word_vectors.main(options.split())
+    assert "error: --" in capsys.readouterr().err
+
+
+def test_one_pass_needs_enough_text_too(tmp_path):
+    (tmp_path / "text").write_text("a few a few words")
+    with pytest.raises(SystemExit, match="too little text: 5 tokens"):
+        word_vectors.main([str(tmp_path / "text"), "--one-pass", "--rows", "99"])
 
 
 def test_a_bag_has_the_word_and_its_n_grams():

@@ -18,6 +18,8 @@ from jaxops.sharding import mesh
 
 PAD: int = _dtypes.INT32_MAX
 """The id that names no row, for filling a batch up to a fixed length. It is the largest int32."""
+GOLDEN = np.uint32(0x9E3779B9)
+"""What is added to a number before `mix`, which would keep a 0 as it is."""
 
 
 def is_row(ids: jax.Array, num_rows: int | None) -> jax.Array:

@@ -8,24 +8,21 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxops._types import Ids, Rows, Table
 from jaxops.backends.kernel import Kernel, holds_floats
-from jaxops.rows.indexing import gather, mix, per_row
+from jaxops.rows.indexing import GOLDEN, gather, mix, per_row
 from jaxops.rows.read import read_rows
 from jaxops.rows.stacks import row_axes_of, with_one_row_axis
 from jaxops.sharding import mesh
-
-_GOLDEN = np.uint32(0x9E3779B9)
 
 
 def make_key(*numbers: jax.Array | int) -> jax.Array:
     """An int32 that depends on each of the 32-bit numbers."""
     key = jnp.uint32(0)
     for number in numbers:
-        key = mix((key + _GOLDEN) ^ jnp.asarray(number).astype(jnp.uint32))
+        key = mix((key + GOLDEN) ^ jnp.asarray(number).astype(jnp.uint32))
     return key.astype(jnp.int32)
 
 
@@ -54,7 +51,7 @@ def _uniform(key: jax.Array, ids: jax.Array, shape: tuple[int, ...]) -> jax.Arra
         (1, *shape[1:])[: len(shape)]
     )
     row_keys = mix(mix(ids.astype(jnp.uint32)) ^ key.astype(jnp.uint32))
-    return (mix(row_keys + columns * _GOLDEN) >> 8 | 1).astype(jnp.float32) * 2.0**-24
+    return (mix(row_keys + columns * GOLDEN) >> 8 | 1).astype(jnp.float32) * 2.0**-24
 
 
 @jax.custom_jvp

@@ -11,6 +11,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops._types import Flag, Ids, Leaf, PartialShape, Rows, Shape
+from jaxops.backends.loops import run_if
+from jaxops.backends.running import running_sum
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch
 from jaxops.rows.group import Groups, group, groups_of_distinct
@@ -22,6 +24,7 @@ from jaxops.rows.indexing import PAD
 from jaxops.rows.merge import coalesce
 from jaxops.rows.read import read_rows
 from jaxops.rows.stacks import count_rows
+from jaxops.rows.write import write_rows
 from jaxops.sharding import mesh
 from jaxops.sharding.split import full_beside, split_of
 
@@ -116,6 +119,28 @@ def add(
         size=jnp.where(accept, location.size, held.size),
         buckets=buckets,
     )
+
+
+@jax.jit
+def drop(held: HeldRows, ids: Ids) -> HeldRows:
+    """As if no gradient had listed these rows."""
+    positions, _ = find(held.buckets, held.indices, held.size, group(ids, None).ids)
+    positions = mesh.replicate(jnp.where(positions < held.size, positions, PAD))
+
+    # An entry cannot be taken out of the buckets, so the rest are entered anew. That costs the
+    # capacity, but is rare: a vocabulary recycles the rows that have been idle for longest.
+    def rebuild(held: HeldRows) -> HeldRows:
+        left = write_rows(mesh.replicate(held.indices), positions, jnp.full_like(positions, PAD))
+        ranks = running_sum(left != PAD)
+        moved = jnp.where(left != PAD, ranks - 1, PAD)
+        blank = jnp.full_like(held.buckets, EMPTY), jnp.full_like(held.indices, PAD)
+        buckets, indices = insert(*blank, left, moved)
+        values, weights = (
+            write_rows(jnp.zeros_like(x), moved, x) for x in (held.values, held.weights)
+        )
+        return HeldRows(indices, values, weights, ranks[-1], buckets)
+
+    return run_if(jnp.any(positions != PAD), rebuild, held)
 
 
 def release(

@@ -21,11 +21,11 @@ def is_placeholder(params: PyTree) -> bool:
 
 
 def check_transformation(
-    inner: optax.GradientTransformation,
+    inner: optax.GradientTransformation, name: str = "inner"
 ) -> optax.GradientTransformationExtraArgs:
     if not (hasattr(inner, "init") and hasattr(inner, "update")):
         raise TypeError(
-            f"inner must be an optax transformation, such as optax.adam(0.1): {inner!r}"
+            f"{name} must be an optax transformation, such as optax.adam(0.1): {inner!r}"
         )
     return optax.with_extra_args_support(inner)
 

@@ -28,14 +28,25 @@ TABLE, ROWS = floats(5, 4), floats(3, 4)
 BATCH = [IDS, IDS, floats(3), floats(2, 4)]
 ADD_TO_TABLE = VectorProgram(1, 0, (Instruction(Op.ADD, (0, 1)),), ((0, 2),), None)
 CODE = encode(ADD_TO_TABLE._replace(update=(2, ROWS.dtype)), [ROWS, TABLE])
+KEYS, TAGS = np.ones((3, 2), np.uint32), np.zeros((1, 64), np.uint8)
+OWN = [np.zeros((64, 2), np.uint32), TAGS, TAGS.astype(np.uint32)]
+WAITING = [*OWN, TAGS.astype(np.int32)]
 # A valid call of each kernel: its arguments, results, settings and aliases.
 CALLS = {
     "add": ([TABLE, *BATCH], [TABLE], [0], {0: 0}),
+    "admit": (
+        [KEYS, IDS < PAD, np.uint32(1), *OWN, np.int32(60), *WAITING, ONE],
+        [IDS, IDS, IDS, *OWN, *WAITING],
+        [],
+        {3: 3, 4: 4, 5: 5, 7: 6, 8: 7, 9: 8, 10: 9},
+    ),
     "dots": ([TABLE, IDS, IDS, ROWS], [floats(3)], [3, 4], {}),
     "drain": ([TABLE, floats(5), ONE], [TABLE, TABLE], [], {0: 0}),
+    "fill": ([TABLE, IDS, floats(2, 4)], [TABLE], [], {0: 0}),
     "find": ([EMPTY, HELD, ONE, IDS], [IDS, ONE], [], {}),
     "group": ([IDS], [IDS, IDS, ONE], [5], {}),
     "insert": ([EMPTY, HELD, IDS, IDS], [EMPTY, HELD], [], {0: 0, 1: 1}),
+    "look_up": ([KEYS, *OWN, np.int32(60)], [IDS], [], {}),
     "merge": (BATCH, [ROWS], [], {}),
     "pool": ([TABLE, IDS, IDS, floats(3)], [ROWS], [3, 4], {}),
     "read": ([TABLE, IDS], [ROWS], [], {}),
@@ -126,3 +137,9 @@ def test_rounding_needs_a_16_bit_table_and_an_integer_key():
 )
 def test_a_corrupt_accumulator_raises_instead_of_hanging_or_straying(name, args, match):
     assert_refused(name, args, *CALLS[name][1:], match=match)
+
+
+@pytest.mark.parametrize("num_slots", [-1, 0, 64, 65])
+def test_a_corrupt_vocabulary_raises_instead_of_straying(num_slots):
+    args = [KEYS, *OWN, np.int32(num_slots)]
+    assert_refused("look_up", args, *CALLS["look_up"][1:], match="corrupt")

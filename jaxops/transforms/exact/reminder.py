@@ -6,7 +6,9 @@ count decides only whether to warn. `num_stale` is the full account.
 """
 
 import collections
+import contextlib
 import warnings
+from collections.abc import Iterator
 
 from jaxops._static import Static
 
@@ -15,6 +17,16 @@ _CALLS = collections.Counter[type[Static]]()
 
 def start(forms: Static) -> None:
     del _CALLS[type(forms)]
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Within this, `init` is only asked what a new row looks like, and starts no run."""
+    before = _CALLS.copy()
+    try:
+        yield
+    finally:
+        _CALLS.update(before - _CALLS)
 
 
 def note_catch_up(forms: Static) -> None:

@@ -12,7 +12,7 @@ import jax
 import optax
 
 from jaxops._tree import FlatTree
-from jaxops._types import Leaf, Shape
+from jaxops._types import Leaf, Params, Shape
 from jaxops.engine.update import padded_length
 from jaxops.sparse.row_sparse import RowSparse
 from jaxops.transforms.lazy.row_axes import MixesRows
@@ -34,7 +34,7 @@ class SparseLeaf(NamedTuple):
 
 
 def find_owners(
-    inner: optax.GradientTransformation,
+    init: Callable[[Params], optax.OptState],
     flat: FlatTree,
     leaves: Sequence[Leaf],
     tables: Mapping[int, SparseLeaf],
@@ -50,7 +50,7 @@ def find_owners(
         for i, table in tables.items():
             shape = (*id_shape(table), *table.grad.values.shape[1:])
             params[i] = jax.ShapeDtypeStruct(shape, leaves[i].dtype)
-        return FlatTree("state", jax.eval_shape(inner.init, flat.unflatten(params)))
+        return FlatTree("state", jax.eval_shape(init, flat.unflatten(params)))
 
     def real(table: SparseLeaf) -> Shape:
         own = leaves[table.position].shape[: table.grad.row_axes]

@@ -68,7 +68,7 @@ class RowStep:
         self.tables = {
             i: SparseLeaf(i, factor, flat.leaves[i]) for factor, i in enumerate(positions, 2)
         }
-        self.owners = find_owners(inner, flat, self._params, self.tables)
+        self.owners = find_owners(inner.init, flat, self._params, self.tables)
         self.jobs = list(map(self._job, self.tables.values()))
 
     def _job(self, table: SparseLeaf) -> Job:

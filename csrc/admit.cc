@@ -1,0 +1,204 @@
+// (keys, where, now, the owners' directory, [the waiting keys' directory, counts, min_count])
+// -> (rows, fresh, totals, the arrays of those two). jaxops/rows/keys/admit.py has the rules.
+//
+// All threads look the keys up, and deal those that have no row into parts, by bucket. One thread
+// then settles all the keys of a part, in order, so no result depends on the number of threads.
+
+#include <array>
+#include <numeric>
+#include <optional>
+#include <tuple>
+
+#include "directory.h"
+#include "parallel.h"
+#include "workspace.h"
+
+namespace jaxops {
+
+namespace {
+
+constexpr uint32_t kHalfLife = 1 << 15;
+constexpr int64_t kLength = 2048, kMaxParts = 64;
+
+// A key that has no row, at one of its positions.
+struct Miss {
+  bool operator<(const Miss& other) const {
+    return std::make_tuple(hash.bucket, key.value(), position) <
+           std::make_tuple(other.hash.bucket, other.key.value(), other.position);
+  }
+
+  Hash hash;
+  Key key;
+  int32_t position;
+  int32_t count;  // If this is not 0, the key is still to enter the waiting list.
+};
+
+// The misses in a stretch of the batch, sorted by part.
+struct Chunk {
+  Miss misses[kLength];
+  int32_t starts[kMaxParts + 2];
+};
+
+struct Waiting {
+  Directory directory;
+  int32_t* counts;
+  int32_t min_count;
+};
+
+struct Totals {
+  int32_t admitted = 0, evicted = 0, on_shared = 0;
+};
+
+struct Admission {
+  explicit Admission(const Call& call)
+      : count(call.args[0].rows),
+        keys(Key::Of(call.args[0])),
+        where(call.args[1].values<uint8_t>(Type::kBool, count, 1)),
+        now(*call.args[2].values<uint32_t>(Type::kUint32, 1, 1)),
+        own(Directory::OfOwners(call, 3)),
+        rows(call.results[0].ints(count)),
+        fresh(call.results[1].ints(count)),
+        num_parts(std::clamp<int64_t>(count / 1024, 1, kMaxParts)) {
+    for (size_t i = 3; i < call.results.size(); ++i) call.InPlace(i < 6 ? i : i + 1, i);
+    if (call.args.size() == 7) return;
+    const int64_t num_buckets = own.num_buckets();
+    waiting = {Directory(call, 7, num_buckets * kNumSlots),
+               call.args[10].values<int32_t>(Type::kInt32, num_buckets, kNumSlots),
+               *call.args[11].ints(1)};
+  }
+
+  // Stamps the keys in [begin, end) that own a row, and puts the others in the chunk.
+  template <class Isa>
+  JAXOPS_INLINE void Sift(Isa isa, int64_t begin, int64_t end, Chunk& chunk) const {
+    Miss misses[kLength];
+    int64_t size = 0;
+    std::fill(fresh + begin, fresh + end, kPad);
+    own.FindEach(isa, keys, begin, end, true, [&](int64_t i, Hash hash, int slot) {
+      if (!where[i]) return;
+      if (slot == kNoSlot) {
+        misses[size++] = {hash, keys[i], static_cast<int32_t>(i), 0};
+        return;
+      }
+      rows[i] = own.Row(hash, slot);
+      // Threads may stamp one slot at once. Writing only once keeps them from fighting over it.
+      uint32_t* stamp = &own.stamp(hash.bucket, slot);
+      if (__atomic_load_n(stamp, __ATOMIC_RELAXED) != now)
+        __atomic_store_n(stamp, now, __ATOMIC_RELAXED);
+    });
+    // A counting sort, as in Members.
+    const uint64_t scale = (static_cast<uint64_t>(num_parts) << 32) / own.num_buckets();
+    const auto part_of = [=](const Miss& miss) { return miss.hash.bucket * scale >> 32; };
+    std::fill_n(chunk.starts, num_parts + 2, 0);
+    for (int64_t i = 0; i < size; ++i) ++chunk.starts[part_of(misses[i]) + 2];
+    std::partial_sum(chunk.starts, chunk.starts + num_parts + 2, chunk.starts);
+    for (int64_t i = 0; i < size; ++i)
+      chunk.misses[chunk.starts[part_of(misses[i]) + 1]++] = misses[i];
+  }
+
+  // Settles the key whose positions are those of [first, last), but for entering the waiting list.
+  template <class Isa>
+  JAXOPS_INLINE void Settle(Isa isa, Miss* first, Miss* last, Totals& totals) const {
+    const Hash hash = first->hash;
+    const int held = waiting ? waiting->directory.Find(isa, hash, first->key) : kNoSlot;
+    int64_t seen = last - first;
+    if (held != kNoSlot) {
+      const uint32_t halvings = (now - waiting->directory.stamp(hash.bucket, held)) / kHalfLife;
+      seen += waiting->counts[Directory::Place(hash.bucket, held)] >> std::min(halvings, 31u);
+    }
+    const int slot =
+        !waiting || seen >= waiting->min_count ? own.Oldest(hash.bucket, now) : kNoSlot;
+    const int32_t row = own.Row(hash, slot);
+    for (const Miss* miss = first; miss != last; ++miss) rows[miss->position] = row;
+    if (slot != kNoSlot) {
+      ++totals.admitted;
+      totals.evicted += own.tag(hash.bucket, slot) != 0;
+      own.Enter(hash, slot, first->key, now);
+      fresh[first->position] = row;
+      if (held != kNoSlot) waiting->directory.tag(hash.bucket, held) = 0;
+      return;
+    }
+    ++totals.on_shared;
+    if (!waiting) return;
+    first->count = static_cast<int32_t>(std::min<int64_t>(seen, waiting->min_count));
+    if (held != kNoSlot) Wait(*first, held);
+  }
+
+  void Wait(Miss& miss, int slot) const {
+    waiting->directory.Enter(miss.hash, slot, miss.key, now);
+    waiting->counts[Directory::Place(miss.hash.bucket, slot)] = std::exchange(miss.count, 0);
+  }
+
+  template <class Isa>
+  JAXOPS_INLINE Totals SettleAll(Isa isa, std::vector<Miss>& misses) const {
+    Totals totals;
+    for (const Miss& miss : misses) {
+      (waiting ? waiting->directory : own).PrefetchBucket(miss.hash.bucket);
+    }
+    std::sort(misses.begin(), misses.end());
+    Miss* const end = misses.data() + misses.size();
+    for (Miss *first = misses.data(), *last = first; first != end; first = last) {
+      while (last != end && last->key.value() == first->key.value()) ++last;
+      Settle(isa, first, last, totals);
+    }
+    // Only now is it known which slots of the waiting list are free, and which are in use.
+    for (Miss& miss : misses) {
+      if (miss.count == 0) continue;
+      const int slot = waiting->directory.Oldest(miss.hash.bucket, now);
+      if (slot != kNoSlot) Wait(miss, slot);
+    }
+    return totals;
+  }
+
+  int64_t count;
+  const Key* keys;
+  const uint8_t* where;
+  uint32_t now;
+  Directory own;
+  std::optional<Waiting> waiting;
+  int32_t *rows, *fresh;
+  int64_t num_parts;
+};
+
+}  // namespace
+
+void Admit(const Call& call) {
+  const bool has_waiting = call.args.size() > 7;
+  call.Expect(has_waiting ? 12 : 7, has_waiting ? 10 : 6, 0);
+  const Admission admission(call);
+  int32_t* const result = call.results[2].ints(3);
+  const Plan by_position(call, admission.count, kLength);
+  const Workspace<Chunk> chunks(by_position.num_tasks);
+  ParallelFor(call, by_position, [&](auto isa, int64_t, int64_t begin, int64_t end) JAXOPS_INLINE {
+    Admission(admission).Sift(isa, begin, end, chunks[begin / kLength]);
+  });
+
+  const Plan by_part(call, admission.num_parts, 1);
+  std::array<Totals, kMaxParts> totals;
+  ParallelFor(call, by_part, [&](auto isa, int64_t, int64_t part, int64_t) JAXOPS_INLINE {
+    std::vector<Miss> misses;
+    for (int64_t i = 0; i < by_position.num_tasks; ++i) {
+      const Chunk& chunk = chunks[i];
+      misses.insert(misses.end(), chunk.misses + chunk.starts[part],
+                    chunk.misses + chunk.starts[part + 1]);
+    }
+    totals[part] = Admission(admission).SettleAll(isa, misses);
+  });
+  std::fill_n(result, 3, 0);
+  for (const Totals& part : totals) {
+    result[0] += part.admitted;
+    result[1] += part.evicted;
+    result[2] += part.on_shared;
+  }
+
+  // Masked keys are looked up last, since they protect no row from eviction.
+  if (!std::memchr(admission.where, 0, admission.count)) return;
+  ParallelFor(call, by_position, [=](auto isa, int64_t, int64_t begin, int64_t end) JAXOPS_INLINE {
+    for (int64_t i = begin; i < end; ++i) {
+      if (admission.where[i]) continue;
+      const Hash hash = admission.own.HashOf(admission.keys[i]);
+      admission.rows[i] = admission.own.Row(hash, admission.own.Find(isa, hash, admission.keys[i]));
+    }
+  });
+}
+
+}  // namespace jaxops

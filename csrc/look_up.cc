@@ -1,0 +1,22 @@
+// (keys, the directory's keys, tags, stamps and number of slots) -> rows
+
+#include "directory.h"
+#include "parallel.h"
+
+namespace jaxops {
+
+void LookUp(const Call& call) {
+  call.Expect(5, 1, 0);
+  const int64_t count = call.args[0].rows;
+  const Key* keys = Key::Of(call.args[0]);
+  const Directory own = Directory::OfOwners(call, 1);
+  int32_t* rows = call.results[0].ints(count);
+  ParallelFor(call, Plan(call, count, 1024),
+              [=](auto isa, int64_t, int64_t begin, int64_t end) JAXOPS_INLINE {
+                own.FindEach(isa, keys, begin, end, false, [&](int64_t i, Hash hash, int slot) {
+                  rows[i] = own.Row(hash, slot);
+                });
+              });
+}
+
+}  // namespace jaxops

@@ -1,0 +1,230 @@
+"""A vocabulary, which gives raw keys the rows of a table. Pickles name this module and its classes.
+
+`rows/keys/admit.py` has the rules. Its clock counts keys, in a unit that suits the table's size,
+so that counts fade at the same pace whatever the size of a batch.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxops import _checks, _dtypes
+from jaxops._types import Ids, Keys, Leaf
+from jaxops.rows.keys import directory
+from jaxops.rows.keys.admit import HALF_LIFE, admit
+from jaxops.rows.keys.directory import NUM_SLOTS, Directory
+from jaxops.rows.keys.look_up import look_up
+from jaxops.sharding import mesh
+
+# A count's half-life is this many keys for each slot, but no fewer calls than the second number.
+_KEYS_PER_HALF_LIFE, _MIN_CALLS_PER_HALF_LIFE = 8, 16
+_COUNTERS = "num_admitted", "num_evicted", "num_on_shared"
+
+
+class Waiting(NamedTuple):
+    """The keys that have been seen but own no row, in a directory of their own."""
+
+    keys: Keys
+    tags: jax.Array
+    stamps: jax.Array
+    counts: jax.Array
+    min_count: jax.Array
+
+
+class VocabularyState(NamedTuple):
+    """A vocabulary. Every setting is a leaf or a shape, so a checkpoint holds all of it."""
+
+    keys: Keys
+    tags: jax.Array
+    stamps: jax.Array
+    clock: jax.Array
+    num_shared: jax.Array
+    num_admitted: jax.Array
+    num_evicted: jax.Array
+    num_on_shared: jax.Array
+    waiting: Waiting | None
+
+    @property
+    def occupied(self) -> jax.Array:
+        """For each row, whether a key owns it."""
+        return _occupied(self)
+
+
+def vocabulary(num_rows: int, *, min_count: int = 1, num_shared: int = 64) -> VocabularyState:
+    """An empty vocabulary, which maps the keys of `as_keys` to the rows of a table.
+
+    Two keys never share an *own* row, and a key keeps its row until it is evicted. A key with no
+    row of its own gets one of the last few, the *shared* rows, by its hash. Each key can own one of
+    at most 64 rows. When all of those are taken, it evicts the key that was used longest ago, so a
+    few keys are evicted before the whole table is full.
+
+    Args:
+        num_rows: That of the table. Any number will do that is larger than `num_shared`.
+        min_count: A key earns its row in the call that brings its count to this. A count halves for
+            every `8 * num_rows` keys that pass without its own, and is forgotten once about
+            `num_rows` other keys have begun to wait. An evicted key starts again from 0.
+        num_shared: The number of shared rows, at least 1.
+
+    Returns:
+        A state record of fixed size. `keys[row]` is the key that owns a row, if `occupied[row]`.
+            `num_admitted` and `num_evicted` count keys over its life, and `num_on_shared` adds up
+            the distinct keys that each `vocabulary_admit` left on shared rows. All three stop at
+            the largest int32.
+
+    Raises:
+        ValueError: If a setting is out of range.
+
+    Examples:
+        >>> vocab = jaxops.vocabulary(1000, min_count=2)
+        >>> keys = jaxops.as_keys(["to", "be", "or", "not", "to", "be"])
+        >>> rows, vocab, fresh = jaxops.vocabulary_admit(vocab, keys)
+        >>> print(vocab.num_admitted, vocab.num_on_shared, rows < 1000 - 64)
+        2 2 [ True  True False False  True  True]
+    """
+    num_rows = _checks.static_int("num_rows", num_rows, 1, 2**31 - NUM_SLOTS)
+    num_shared = _checks.static_int("num_shared", num_shared, 1)
+    min_count = _checks.static_int("min_count", min_count, 1)
+    if num_shared >= num_rows:
+        raise ValueError(
+            f"num_rows is {num_rows}, which leaves no row for a key to own beside the {num_shared} "
+            "shared ones; raise it, or lower num_shared"
+        )
+    keys, tags, stamps = directory.empty(num_rows, num_rows - num_shared)
+    waiting = None
+    if min_count > 1:
+        counts = jnp.zeros(tags.shape, jnp.int32)
+        waiting = Waiting(*directory.empty(tags.size, tags.size), counts, jnp.int32(min_count))
+    # Each counter needs a buffer of its own, or the state could not be donated.
+    counters = {name: jnp.zeros((), jnp.int32) for name in _COUNTERS}
+    clock = jnp.zeros((), jnp.uint32)
+    return VocabularyState(
+        keys, tags, stamps, clock, jnp.int32(num_shared), **counters, waiting=waiting
+    )
+
+
+def vocabulary_find(vocab: VocabularyState, keys: ArrayLike) -> Ids:
+    """Each key's own row, or else its shared one. Use it to evaluate and to serve.
+
+    Args:
+        vocab: From `vocabulary`.
+        keys: From `as_keys`, of shape `[..., 2]`.
+
+    Returns:
+        Valid int32 rows, of shape `[...]`, and split over devices as the keys are.
+
+    Raises:
+        TypeError: If the keys are not those of `as_keys`.
+
+    Examples:
+        >>> rows, vocab, _ = jaxops.vocabulary_admit(jaxops.vocabulary(10, num_shared=1),
+        ...                                          jaxops.as_keys([2**40]))
+        >>> print(rows, jaxops.vocabulary_find(vocab, jaxops.as_keys([2**40, 0])))
+        [0] [0 9]
+    """
+    return _find(vocab, _check(vocab, keys))
+
+
+def vocabulary_admit(
+    vocab: VocabularyState, keys: ArrayLike, where: ArrayLike | None = None
+) -> tuple[Ids, VocabularyState, Ids]:
+    """Finds and counts a batch's keys, and gives rows to those that have earned one.
+
+    No row that this call returns is evicted by it, so new keys for which there is no room are left
+    on shared rows. Pass `fresh` to `reset_rows` before you read the table, or a recycled row keeps
+    its last owner's values. Donate the state, or each call copies it.
+
+    Args:
+        vocab: From `vocabulary`.
+        keys: From `as_keys`, of shape `[..., 2]`. Each repeat adds to a key's count.
+        where: Bools that broadcast to `[...]`. A key with False, such as padding, changes nothing,
+            and is only looked up in the new state.
+
+    Returns:
+        `(rows, vocab, fresh)`. `rows` is `vocabulary_find` of the new `vocab`. `fresh` is a vector
+            with an entry for each key: a newly given row at the first position of its key that is
+            not masked, and `PAD` elsewhere.
+
+    Raises:
+        TypeError: If the keys are not those of `as_keys`, or `where` does not hold bools.
+        ValueError: If `where` has the wrong shape.
+
+    Examples:
+        >>> vocab = jaxops.vocabulary(3, num_shared=1)
+        >>> rows, vocab, fresh = jaxops.vocabulary_admit(vocab, jaxops.as_keys([7, 8, 7, 9]))
+        >>> print(rows, fresh != jaxops.PAD)
+        [0 1 0 2] [ True  True False False]
+        >>> rows, vocab, fresh = jaxops.vocabulary_admit(vocab, jaxops.as_keys([9, 7]))
+        >>> print(rows, vocab.num_evicted)
+        [1 0] 1
+    """
+    keys = _check(vocab, keys)
+    mask = _checks.as_array("where", True if where is None else where)
+    if mask.dtype != bool:
+        raise TypeError(f"where must hold bools, but has dtype {mask.dtype}")
+    sizes = zip(mask.shape[::-1], keys.shape[-2::-1], strict=False)
+    if mask.ndim >= keys.ndim or any(own not in (1, size) for own, size in sizes):
+        raise ValueError(f"where has shape {mask.shape}, but there are {keys.shape[:-1]} keys")
+    return _admit(vocab, keys, mask)
+
+
+def _check(vocab: VocabularyState, keys: Leaf) -> Keys:
+    if not isinstance(vocab, VocabularyState):
+        raise TypeError(f"vocab must come from jaxops.vocabulary, but is a {type(vocab).__name__}")
+    if not (_checks.is_array(keys) and keys.dtype == jnp.uint32 and keys.shape[-1:] == (2,)):
+        is_array = _checks.is_array(keys)
+        found = f"{keys.dtype}{list(keys.shape)}" if is_array else f"a {type(keys).__name__}"
+        raise TypeError(
+            f"keys must be uint32[..., 2], but is {found}; pass jaxops.as_keys(ids), which must be "
+            "called outside jit"
+        )
+    return keys
+
+
+def _own(vocab: VocabularyState) -> Directory:
+    return Directory(vocab.keys, vocab.tags, vocab.stamps, len(vocab.keys) - vocab.num_shared)
+
+
+@jax.jit
+def _occupied(vocab: VocabularyState) -> jax.Array:
+    return _own(vocab).occupied()
+
+
+@jax.jit
+def _find(vocab: VocabularyState, keys: Keys) -> Ids:
+    if keys.size == 0:
+        return _for_each_key(jnp.zeros(0, jnp.int32), keys)
+    return _for_each_key(look_up(_own(vocab), _listed(keys)), keys)
+
+
+@jax.jit
+def _admit(vocab: VocabularyState, keys: Keys, mask: jax.Array) -> tuple[Ids, VocabularyState, Ids]:
+    if keys.size == 0:
+        return _find(vocab, keys), vocab, jnp.zeros(0, jnp.int32)
+    mask = jnp.broadcast_to(mesh.replicate(mask), keys.shape[:-1]).ravel()
+    now = vocab.clock + _duration(mask.sum(dtype=jnp.uint32), len(vocab.tags))
+    rows, fresh, totals, arrays = admit(_own(vocab), vocab.waiting or (), _listed(keys), mask, now)
+    old = [getattr(vocab, name) for name in _COUNTERS]
+    counters = [x + jnp.minimum(totals[i], _dtypes.INT32_MAX - x) for i, x in enumerate(old)]
+    waiting = Waiting._make([*arrays[3:], vocab.waiting.min_count]) if vocab.waiting else None
+    vocab = VocabularyState._make([*arrays[:3], now, vocab.num_shared, *counters, waiting])
+    return _for_each_key(rows, keys), vocab, fresh
+
+
+def _duration(num_keys: jax.Array, num_buckets: int) -> jax.Array:
+    """How far a call moves the clock. That is at least 1 unless it has no keys."""
+    per_key = HALF_LIFE // (_KEYS_PER_HALF_LIFE * NUM_SLOTS)
+    total = per_key * jnp.minimum(num_keys, 2**31 // per_key)
+    longest = HALF_LIFE // _MIN_CALLS_PER_HALF_LIFE
+    return jnp.minimum((total + (num_buckets - 1)) // num_buckets, longest)
+
+
+def _listed(keys: Keys) -> Keys:
+    """Every device has the whole vocabulary, and so needs all the keys."""
+    return mesh.replicate(keys).reshape(math.prod(keys.shape[:-1]), 2)
+
+
+def _for_each_key(rows: Ids, keys: Keys) -> Ids:
+    return mesh.retype(rows.reshape(keys.shape[:-1]), jax.typeof(keys[..., 0]))

@@ -1,0 +1,242 @@
+"""Making rows of a table, and all that an optimizer holds for them, as new.
+
+A table's slots are found as `lazy` finds them, by how `init`'s result grows with the table. Their
+new rows are `init` of a stand-in for the params, in which each table has only its new values. Three
+kinds of state are not like that: `exact`'s stamps and `rmsprop`'s `last_step` hold times, and an
+accumulator holds its rows by id.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxops import _boxes, _checks, _dtypes
+from jaxops._tree import FlatTree, check_row_axes, pick_by_name, pick_row_axes, pick_tables
+from jaxops._types import Ids, Leaf, Params, PyTree, RowAxesSpec, Rows, Table, Tables
+from jaxops.ops.accumulator_state import AccumulatorState
+from jaxops.ops.admission import flat_sums
+from jaxops.rows.fill import fill_rows
+from jaxops.rows.stacks import count_rows
+from jaxops.sharding import mesh
+from jaxops.sparse import held_rows
+from jaxops.sparse.ids import check_ids
+from jaxops.sparse.row_sparse import unchecked
+from jaxops.sparse.shapes import table_shape
+from jaxops.transforms.exact import reminder
+from jaxops.transforms.exact_state import ExactState, Ring
+from jaxops.transforms.lazy.row_axes import MixesRows
+from jaxops.transforms.lazy.row_state import SparseLeaf, find_owners
+from jaxops.transforms.rmsprop import RMSPropState
+from jaxops.transforms.wrapping import check_transformation
+
+
+def reset_rows(
+    tx: optax.GradientTransformation,
+    params: Params,
+    opt_state: optax.OptState,
+    tables: Tables,
+    ids: Leaf,
+    values: PyTree,
+    *,
+    row_axes: RowAxesSpec = 1,
+) -> tuple[Params, optax.OptState]:
+    """Gives rows new values, and makes the optimizer forget their past. Other rows do not change.
+
+    The rows' slots become `tx.init` of the new values. Any gradients that `accumulate_gradients`
+    holds for them are dropped, and `exact` and `rmsprop` take them to have missed no step. What all
+    rows share, such as Adam's step count, stays as it is.
+
+    Args:
+        tx: The optimizer. For the tables, it must be one that `lazy` accepts, or one of ours.
+        params: Those that the optimizer is given.
+        opt_state: Its state.
+        tables: As in `value_and_sparse_grad`. They must all have the same number of rows.
+        ids: A vector of rows, such as `fresh` from `vocabulary_admit`. `PAD` names no row, and nor
+            does a traced id out of range. If an id repeats, its last position counts.
+        values: A scalar; or `k` rows, of which the j-th id takes row `j % k`; or a dict of those
+            with an entry for each table, by a key name in its path.
+        row_axes: As in `value_and_sparse_grad`.
+
+    Returns:
+        `(params, opt_state)`.
+
+    Raises:
+        ValueError: If the shapes disagree, a concrete id is out of range, the state is not that of
+            `tx`, or it does not keep a table's rows apart.
+
+    Examples:
+        >>> tx = jaxops.lazy(optax.sgd(1.0, momentum=0.9))
+        >>> params = jnp.zeros(4)
+        >>> _, state = tx.update(jnp.ones(4), tx.init(params))
+        >>> params, state = jaxops.reset_rows(tx, params, state, True, [2, 0], [5.0, 6.0])
+        >>> print(params, state[0].trace)
+        [6. 0. 5. 0.] [0. 1. 0. 1.]
+    """
+    tx, flat = check_transformation(tx, "tx"), FlatTree("params", params)
+    picked = _pick(flat, tables, values, row_axes)
+    ids = jnp.asarray(check_ids("ids", ids, picked[0].num_rows))
+    state = FlatTree("opt_state", opt_state)
+    with reminder.suspended():
+        slots = _new_slots(tx, flat, state, picked)
+    if ids.size == 0:
+        return params, opt_state
+
+    ids = mesh.replicate(ids)
+    writes = [(flat.leaves, x.position, x.values) for x in picked]
+    writes += [(state.leaves, i, rows) for i, rows in slots.items()]
+    old = [_boxes.unboxed(leaves[i]) for leaves, i, _ in writes]
+    for (leaves, i, _), new in zip(writes, _fill(old, ids, [x[2] for x in writes]), strict=True):
+        leaves[i] = _boxes.boxer(leaves[i])(new)
+    by_path = {flat.paths[x.position]: x for x in picked}
+    return flat.unflatten(flat.leaves), _without_held(state.unflatten(state.leaves), by_path, ids)
+
+
+_fill = jax.jit(fill_rows)
+
+
+class _Table(NamedTuple):
+    position: int
+    array: Table
+    row_axes: int
+    values: Rows
+
+    @property
+    def num_rows(self) -> int | None:
+        return count_rows(self.array.shape, self.row_axes)
+
+
+def _pick(flat: FlatTree, tables: Tables, values: PyTree, row_axes: RowAxesSpec) -> list[_Table]:
+    ranks, picked = pick_row_axes(check_row_axes(row_axes), flat), []
+    options = pick_by_name("values", values, flat) if isinstance(values, Mapping) else None
+    for i in np.flatnonzero(pick_tables(tables, flat)).tolist():
+        owner, name, own = f"params{flat.paths[i]}", "values", values
+        table = _checks.as_array(owner, flat.leaves[i])
+        _checks.inexact(f"the table {owner}", table.dtype)
+        _checks.on_device(owner, table)
+        table_shape(f"the table {owner}", table.shape, ranks[i])
+        if options is not None:
+            if len(options[i]) != 1:
+                raise ValueError(f"values needs one entry for {owner}, but has {len(options[i])}")
+            name, own = f"values[{options[i][0]!r}]", values[options[i][0]]
+        picked.append(_Table(i, table, ranks[i], _as_rows(name, own, owner, table, ranks[i])))
+        if (first := picked[0]).num_rows != picked[-1].num_rows:
+            raise ValueError(
+                f"{owner} has {picked[-1].num_rows} rows, but params{flat.paths[first.position]} "
+                f"has {first.num_rows}; reset each with its own ids, in a call of its own"
+            )
+    return picked
+
+
+def _as_rows(name: str, values: Leaf, owner: str, table: Table, row_axes: int) -> Rows:
+    rows, row = _checks.as_array(name, values, table.dtype), table.shape[row_axes:]
+    if rows.shape and (rows.shape[1:] != row or rows.shape[0] == 0):
+        raise ValueError(
+            f"{name} has shape {rows.shape}, but must be a scalar, or one or more rows of shape "
+            f"{row} like those of {owner}"
+        )
+    if _dtypes.is_complex(rows.dtype):
+        _checks.same_kind(name, rows.dtype, owner, table.dtype)
+    rows = mesh.replicate(jnp.asarray(rows, table.dtype))
+    return rows if rows.shape else jnp.broadcast_to(rows, (1, *row))
+
+
+def _new_slots(
+    tx: optax.GradientTransformation, flat: FlatTree, state: FlatTree, tables: list[_Table]
+) -> dict[int, Rows]:
+    """The new rows of each slot of the tables, by its position in the state."""
+    leaves = list(map(_boxes.unboxed, flat.leaves))
+    owners = _owners(tx, flat, leaves, tables)
+    for table in tables:
+        leaves[table.position] = jnp.expand_dims(table.values, range(1, table.row_axes))
+    fresh = FlatTree("tx.init(params)", tx.init(flat.unflatten(leaves)))
+    if fresh.paths != state.paths:
+        odd = sorted(set(fresh.paths) ^ set(state.paths)) or state.paths
+        raise ValueError(
+            f"opt_state and tx.init(params) differ at {odd[0]}; pass the optimizer that made the "
+            "state, and the params that it was made for"
+        )
+    # The state's own records say what time it is, and so they are given the new leaves.
+    new = _up_to_date(state.unflatten(fresh.leaves), state.unflatten(state.leaves))
+    slots = {}
+    for i, (path, rows) in enumerate(zip(state.paths, jax.tree.leaves(new), strict=True)):
+        if path in owners:
+            table = owners[path]
+            slots[i] = mesh.replicate(jax.lax.collapse(rows, 0, table.row_axes))
+            shape = (*table.array.shape[: table.row_axes], *slots[i].shape[1:])
+            own = _boxes.unboxed(state.leaves[i]).shape
+            _checks.same_shape(f"opt_state{path}", own, f"tx.init(params){path}", shape)
+    return slots
+
+
+def _owners(
+    tx: optax.GradientTransformation, flat: FlatTree, leaves: list[Leaf], tables: list[_Table]
+) -> dict[str, _Table]:
+    """For each slot of a table, by its path, that table."""
+
+    def init(params: Params) -> optax.OptState:
+        # The rest of a ring grows with its table too, but has no part that belongs to a row.
+        return jax.tree.map(
+            lambda x: (
+                x._replace(probes=x.position, scales=x.position) if isinstance(x, Ring) else x
+            ),
+            tx.init(params),
+            is_leaf=lambda x: isinstance(x, Ring),
+        )
+
+    def with_a_gradient(table: _Table, factor: int) -> SparseLeaf:
+        one_row = unchecked(jnp.zeros(1, jnp.int32), table.values[:1], table.array.shape)
+        return SparseLeaf(table.position, factor, one_row)
+
+    sparse = {x.position: with_a_gradient(x, factor) for factor, x in enumerate(tables, 2)}
+    try:
+        owners = find_owners(init, flat, leaves, sparse)
+    except MixesRows as reason:
+        raise ValueError(
+            f"reset_rows cannot find the rows' state, because tx {reason}; use optax.partition, "
+            "with labels that go by name, to give the tables another optimizer"
+        ) from reason.__cause__
+    by_position = {table.position: table for table in tables}
+    return {path: by_position[owner.position] for path, owner in owners.items()}
+
+
+def _up_to_date(fresh: optax.OptState, state: optax.OptState) -> optax.OptState:
+    """`fresh`, in which each row's time is 0, with the time that it is in `state` instead."""
+
+    def record(new: Leaf, old: Leaf) -> Leaf:
+        if isinstance(new, RMSPropState):
+            return new._replace(last_step=jax.tree.map(lambda x: x + old.count, new.last_step))
+        if isinstance(new, ExactState):
+            pairs = zip(new.rings, old.rings, strict=True)
+            rings = tuple(x._replace(stamps=x.stamps + ring.position) for x, ring in pairs)
+            inner_state = _up_to_date(new.inner_state, old.inner_state)
+            return new._replace(inner_state=inner_state, rings=rings)
+        return new
+
+    kinds = RMSPropState | ExactState
+    return jax.tree.map(record, fresh, state, is_leaf=lambda x: isinstance(x, kinds))
+
+
+def _without_held(state: optax.OptState, tables: dict[str, _Table], ids: Ids) -> optax.OptState:
+    """The state, with these rows of the tables dropped from every accumulator."""
+
+    def dropped(path: str, held: Leaf) -> Leaf:
+        if path not in tables or not isinstance(held, held_rows.HeldRows):
+            return held
+        if held.values.ndim != tables[path].values.ndim:
+            raise ValueError(
+                f"the accumulator counts the rows of params{path} in another way; give reset_rows "
+                "the same row_axes as accumulate_gradients"
+            )
+        return held_rows.drop(held, ids)
+
+    def record(node: Leaf) -> Leaf:
+        if not isinstance(node, AccumulatorState):
+            return node
+        flat = flat_sums(node)
+        return node._replace(sums=flat.unflatten(map(dropped, flat.paths, flat.leaves)))
+
+    return jax.tree.map(record, state, is_leaf=lambda x: isinstance(x, AccumulatorState))

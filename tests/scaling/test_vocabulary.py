@@ -1,0 +1,146 @@
+"""A vocabulary beside a sharded table, and in checkpoints."""
+
+import pickle
+
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import jaxops
+from jaxops.rows.keys.directory import hash_keys
+from tests.helpers import ROOT, assert_close, assert_identical, make_mesh, normal, sweep
+from tests.scaling.test_checkpoints import through_flax, through_orbax
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+# `advance(start(), range(6))`. Never write these again: a new format gets files of its own.
+PINNED = ROOT / "tests/data/vocabulary_format_1"
+ROWS = 136
+ADAMW = optax.adamw(0.1)
+
+
+def keys_at(step):
+    numbers = (step * 37 + np.arange(96) ** 2 % 89).tolist()
+    return jaxops.as_keys([f"user-{x}" if x % 2 else x << 29 for x in numbers])
+
+
+def start():
+    return [jaxops.vocabulary(ROWS, min_count=x, num_shared=5) for x in (1, 3)]
+
+
+def advance(vocabs, steps):
+    for step in steps:
+        vocabs = [jaxops.vocabulary_admit(x, keys_at(step))[1] for x in vocabs]
+    return vocabs
+
+
+def test_the_hash_of_keys_never_changes():
+    hashes = np.stack(hash_keys(jaxops.as_keys([0, 1, 2**32, -1])), 1)
+    assert hashes.tolist() == [
+        [0xAE6F80F1, 0x25ABC15E],
+        [0xA07C7A97, 0x411FB7AF],
+        [0x23064794, 0x4A0D2A68],
+        [0xCA4D4754, 0x39D33E9A],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "load"),
+    [(".pickle", pickle.loads), (".msgpack", lambda x: flax.serialization.from_bytes(start(), x))],
+)
+def test_format_1_opens_whole_and_resumes(suffix, load):
+    stored, fresh = load(PINNED.with_suffix(suffix).read_bytes()), advance(start(), range(6))
+    assert stored[0].num_evicted > 0
+    assert stored[1].waiting.counts.any()
+    assert_identical(stored, fresh)
+    assert_identical(advance(stored, range(6, 9)), advance(fresh, range(6, 9)))
+
+
+def test_the_saved_settings_win_over_those_of_the_target(tmp_path):
+    saved = advance(start(), range(6))
+    target = [jaxops.vocabulary(ROWS, min_count=x, num_shared=2) for x in (1, 9)]
+    assert_identical(through_orbax(saved, target, tmp_path), saved)
+
+
+def window(tx):
+    return jaxops.accumulate_gradients(tx, 4, tables=True, capacity=384)
+
+
+# The kind of mesh, the optimizer, and whether ids stay split.
+SETUPS = {
+    "auto": (AxisType.Auto, jaxops.lazy(ADAMW), False),
+    "explicit": (AxisType.Explicit, jaxops.rowwise_adagrad(0.1), False),
+    "exact": (AxisType.Explicit, jaxops.exact(ADAMW, True), True),
+    "window": (AxisType.Explicit, window(jaxops.lazy(ADAMW)), True),
+}
+
+
+def make_step(name, is_on_mesh):
+    kind, tx, keep_sharded = SETUPS[name]
+    sharding = P("x") if is_on_mesh and kind == AxisType.Explicit else None
+
+    def loss(table, rows):
+        return jnp.sin(table.at[rows].get(out_sharding=sharding)).sum()
+
+    grad_fn = jaxops.sparse_grad(loss, True, keep_sharded=keep_sharded and is_on_mesh)
+
+    def step(run, keys):
+        rows, vocab, fresh = jaxops.vocabulary_admit(run[2], keys, keys[:, 0] % 7 != 0)
+        table, state = jaxops.reset_rows(tx, *run[:2], True, fresh, normal(1, 3, 4))
+        if name == "exact":
+            table, state = jaxops.catch_up(table, state, loss, rows)
+        updates, state = tx.update(grad_fn(table, rows), state, table)
+        return optax.apply_updates(table, updates), state, vocab
+
+    return jax.jit(step, donate_argnums=0)
+
+
+def new_run(name, is_on_mesh, rows=ROWS):
+    table = jax.device_put(normal(0, rows, 4), P("x") if is_on_mesh else None)
+    return table, SETUPS[name][1].init(table), jaxops.vocabulary(rows, min_count=2, num_shared=5)
+
+
+def train(name, is_on_mesh, run, steps):
+    step = make_step(name, is_on_mesh)
+    for i in steps:
+        run = step(run, jax.device_put(keys_at(i), P("x") if is_on_mesh else None))
+    return run
+
+
+@pytest.mark.parametrize("name", sweep(SETUPS, always=["explicit"]))
+def test_a_sharded_run_resumes_on_fewer_devices_and_equals_that_on_one(name, tmp_path):
+    round_trip = through_flax if name == "auto" else through_orbax
+    expected = jax.device_get(train(name, False, new_run(name, False), range(12)))
+    with jax.set_mesh(make_mesh((4,), ("x",), SETUPS[name][:1])):
+        run = train(name, True, new_run(name, True), range(8))
+    with jax.set_mesh(make_mesh((2,), ("x",), SETUPS[name][:1])):
+        run = round_trip(run, new_run(name, True), tmp_path)
+        table, _, vocab = train(name, True, run, range(8, 12))
+    assert vocab.num_evicted > 0
+    assert (table.sharding.spec[0], len(table.sharding.device_set)) == ("x", 2)
+    assert_identical(vocab, expected[2])
+    assert_close(table, expected[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", sweep(SETUPS, always=[]))
+def test_on_a_mesh_no_table_is_gathered_and_no_state_is_copied(name):
+    with jax.set_mesh(make_mesh((4,), ("x",), SETUPS[name][:1])):
+        run, keys = new_run(name, True, 2**22), jax.device_put(keys_at(0), P("x"))
+        memory = make_step(name, True).lower(run, keys).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 2**21
+
+
+@pytest.mark.sweep
+def test_each_device_of_a_shard_map_may_have_a_vocabulary_of_its_own():
+    def admit(keys):
+        rows, vocab, _ = jaxops.vocabulary_admit(start()[1], keys)
+        return rows, jaxops.vocabulary_find(vocab, keys[::-1])
+
+    mesh, keys = make_mesh((2,), ("x",), (AxisType.Auto,)), np.tile(keys_at(0), (4, 1))
+    actual = jax.jit(jax.shard_map(admit, mesh=mesh, in_specs=P("x"), out_specs=P("x")))(keys)
+    assert_identical(actual, tuple(np.tile(x, 2) for x in admit(keys[:192])))
