@@ -101,7 +101,7 @@ def in_one_bucket() -> Contender:
 def on_strings(make: Callable[[int], str]) -> tuple[Contender, Contender]:
     """Python keeps each string's hash, so the dict has those for nothing."""
     strings = list(map(make, range(1_000_000)))
-    in_dict = Contender(lambda _: dict(zip(strings, itertools.count())))
+    in_dict = Contender(lambda _: dict.fromkeys(strings))
     return Contender(lambda _: jaxops.as_keys(strings)), in_dict
 
 

@@ -10,7 +10,6 @@
 #include <tuple>
 
 #include "directory.h"
-#include "parallel.h"
 #include "workspace.h"
 
 namespace jaxops {
@@ -18,7 +17,7 @@ namespace jaxops {
 namespace {
 
 constexpr uint32_t kHalfLife = 1 << 15;
-constexpr int64_t kLength = 2048, kMaxParts = 64;
+constexpr int64_t kLength = 2048, kMaxParts = 32, kCellsInPart = 512;
 
 // A key that has no row, at one of its positions.
 struct Miss {
@@ -39,6 +38,16 @@ struct Chunk {
   int32_t starts[kMaxParts + 2];
 };
 
+// A counting sort, as in Members. `starts` needs two more entries than there are groups.
+template <class GroupOf>
+void Deal(const Miss* from, int64_t size, Miss* to, int32_t* starts, int64_t num_groups,
+          GroupOf group_of) {
+  std::fill_n(starts, num_groups + 2, 0);
+  for (int64_t i = 0; i < size; ++i) ++starts[group_of(from[i]) + 2];
+  std::partial_sum(starts, starts + num_groups + 2, starts);
+  for (int64_t i = 0; i < size; ++i) to[starts[group_of(from[i]) + 1]++] = from[i];
+}
+
 struct Waiting {
   Directory directory;
   int32_t* counts;
@@ -58,7 +67,8 @@ struct Admission {
         own(Directory::OfOwners(call, 3)),
         rows(call.results[0].ints(count)),
         fresh(call.results[1].ints(count)),
-        num_parts(std::clamp<int64_t>(count / 1024, 1, kMaxParts)) {
+        num_parts(std::clamp<int64_t>(count / 1024, 1, kMaxParts)),
+        cells_per_bucket((num_parts * kCellsInPart << 32) / own.num_buckets()) {
     for (size_t i = 3; i < call.results.size(); ++i) call.InPlace(i < 6 ? i : i + 1, i);
     if (call.args.size() == 7) return;
     const int64_t num_buckets = own.num_buckets();
@@ -70,30 +80,37 @@ struct Admission {
   // Stamps the keys in [begin, end) that own a row, and puts the others in the chunk.
   template <class Isa>
   JAXOPS_INLINE void Sift(Isa isa, int64_t begin, int64_t end, Chunk& chunk) const {
-    Miss misses[kLength];
+    int32_t positions[kLength];
     int64_t size = 0;
     std::fill(fresh + begin, fresh + end, kPad);
-    own.FindEach(isa, keys, begin, end, true, [&](int64_t i, Hash hash, int slot) {
-      if (!where[i]) return;
-      if (slot == kNoSlot) {
-        misses[size++] = {hash, keys[i], static_cast<int32_t>(i), 0};
-        return;
-      }
-      rows[i] = own.Row(hash, slot);
+    for (int64_t first = begin; first < end; first += kBlock) {
+      const int length = static_cast<int>(std::min<int64_t>(kBlock, end - first));
+      uint32_t places[kBlock];
+      own.FindBlock(isa, keys + first, length, rows + first, places);
       // Threads may stamp one slot at once. Writing only once keeps them from fighting over it.
-      uint32_t* stamp = &own.stamp(hash.bucket, slot);
-      if (__atomic_load_n(stamp, __ATOMIC_RELAXED) != now)
-        __atomic_store_n(stamp, now, __ATOMIC_RELAXED);
-    });
-    // A counting sort, as in Members.
-    const uint64_t scale = (static_cast<uint64_t>(num_parts) << 32) / own.num_buckets();
-    const auto part_of = [=](const Miss& miss) { return miss.hash.bucket * scale >> 32; };
-    std::fill_n(chunk.starts, num_parts + 2, 0);
-    for (int64_t i = 0; i < size; ++i) ++chunk.starts[part_of(misses[i]) + 2];
-    std::partial_sum(chunk.starts, chunk.starts + num_parts + 2, chunk.starts);
-    for (int64_t i = 0; i < size; ++i)
-      chunk.misses[chunk.starts[part_of(misses[i]) + 1]++] = misses[i];
+      int num_unstamped = 0;
+      for (int k = 0; k < length; ++k) {
+        const bool is_used = where[first + k], is_found = rows[first + k] != kPad;
+        const uint32_t stamp = __atomic_load_n(&own.stamp(places[k]), __ATOMIC_RELAXED);
+        places[num_unstamped] = places[k];
+        num_unstamped += is_used & is_found & (stamp != now);
+        positions[size] = static_cast<int32_t>(first + k);
+        size += is_used & !is_found;
+      }
+      for (int k = 0; k < num_unstamped; ++k) {
+        __atomic_store_n(&own.stamp(places[k]), now, __ATOMIC_RELAXED);
+      }
+    }
+    Miss misses[kLength];
+    for (int64_t k = 0; k < size; ++k) {
+      misses[k] = {own.HashOf(keys[positions[k]]), keys[positions[k]], positions[k], 0};
+    }
+    Deal(misses, size, chunk.misses, chunk.starts, num_parts,
+         [&](const Miss& miss) { return CellOf(miss) / kCellsInPart; });
   }
+
+  // Each part's buckets are divided among its cells, in order.
+  uint64_t CellOf(const Miss& miss) const { return miss.hash.bucket * cells_per_bucket >> 32; }
 
   // Settles the key whose positions are those of [first, last), but for entering the waiting list.
   template <class Isa>
@@ -102,8 +119,9 @@ struct Admission {
     const int held = waiting ? waiting->directory.Find(isa, hash, first->key) : kNoSlot;
     int64_t seen = last - first;
     if (held != kNoSlot) {
-      const uint32_t halvings = (now - waiting->directory.stamp(hash.bucket, held)) / kHalfLife;
-      seen += waiting->counts[Directory::Place(hash.bucket, held)] >> std::min(halvings, 31u);
+      const uint32_t place = Directory::Place(hash.bucket, held);
+      const uint32_t halvings = (now - waiting->directory.stamp(place)) / kHalfLife;
+      seen += waiting->counts[place] >> std::min(halvings, 31u);
     }
     const int slot =
         !waiting || seen >= waiting->min_count ? own.Oldest(hash.bucket, now) : kNoSlot;
@@ -129,15 +147,24 @@ struct Admission {
   }
 
   template <class Isa>
-  JAXOPS_INLINE Totals SettleAll(Isa isa, std::vector<Miss>& misses) const {
+  JAXOPS_INLINE Totals SettlePart(Isa isa, const std::vector<Miss>& unsorted) const {
+    // Few cells have more than one miss, so that little is left to compare.
+    std::vector<Miss> misses(unsorted.size());
+    int32_t starts[kCellsInPart + 2];
+    Deal(unsorted.data(), unsorted.size(), misses.data(), starts, kCellsInPart,
+         [&](const Miss& miss) { return CellOf(miss) % kCellsInPart; });
     Totals totals;
-    for (const Miss& miss : misses) {
-      (waiting ? waiting->directory : own).PrefetchBucket(miss.hash.bucket);
-    }
-    std::sort(misses.begin(), misses.end());
     Miss* const end = misses.data() + misses.size();
-    for (Miss *first = misses.data(), *last = first; first != end; first = last) {
-      while (last != end && last->key.value() == first->key.value()) ++last;
+    for (Miss *first = misses.data(), *last = first, *sorted = first, *ahead = first; first != end;
+         first = last) {
+      for (; ahead != end && ahead - first < kAhead / 2; ++ahead) {
+        (waiting ? waiting->directory : own).PrefetchBucket(ahead->hash.bucket);
+      }
+      if (first == sorted) {
+        sorted = misses.data() + starts[CellOf(*first) % kCellsInPart + 1];
+        std::sort(first, sorted);
+      }
+      while (last != sorted && last->key.value() == first->key.value()) ++last;
       Settle(isa, first, last, totals);
     }
     // Only now is it known which slots of the waiting list are free, and which are in use.
@@ -157,6 +184,7 @@ struct Admission {
   std::optional<Waiting> waiting;
   int32_t *rows, *fresh;
   int64_t num_parts;
+  uint64_t cells_per_bucket;  // In units of 2^-32.
 };
 
 }  // namespace
@@ -181,7 +209,7 @@ void Admit(const Call& call) {
       misses.insert(misses.end(), chunk.misses + chunk.starts[part],
                     chunk.misses + chunk.starts[part + 1]);
     }
-    totals[part] = Admission(admission).SettleAll(isa, misses);
+    totals[part] = Admission(admission).SettlePart(isa, misses);
   });
   std::fill_n(result, 3, 0);
   for (const Totals& part : totals) {
@@ -190,15 +218,20 @@ void Admit(const Call& call) {
     result[2] += part.on_shared;
   }
 
-  // Masked keys are looked up last, since they protect no row from eviction.
+  // Masked keys are looked up again, since they protected no row from eviction.
   if (!std::memchr(admission.where, 0, admission.count)) return;
-  ParallelFor(call, by_position, [=](auto isa, int64_t, int64_t begin, int64_t end) JAXOPS_INLINE {
-    for (int64_t i = begin; i < end; ++i) {
-      if (admission.where[i]) continue;
-      const Hash hash = admission.own.HashOf(admission.keys[i]);
-      admission.rows[i] = admission.own.Row(hash, admission.own.Find(isa, hash, admission.keys[i]));
-    }
-  });
+  ParallelFor(call, Plan(call, admission.count, kBlock),
+              [=](auto isa, int64_t, int64_t begin, int64_t end) JAXOPS_INLINE {
+                Key masked[kBlock];
+                int32_t positions[kBlock], rows[kBlock], size = 0;
+                for (int64_t i = begin; i < end; ++i) {
+                  masked[size] = admission.keys[i];
+                  positions[size] = static_cast<int32_t>(i);
+                  size += !admission.where[i];
+                }
+                admission.own.LookUpBlock(isa, masked, size, rows);
+                for (int k = 0; k < size; ++k) admission.rows[positions[k]] = rows[k];
+              });
 }
 
 }  // namespace jaxops

@@ -5,6 +5,7 @@
 
 #include "floats.h"
 #include "mix.h"
+#include "parallel.h"
 
 namespace jaxops {
 
@@ -26,6 +27,8 @@ struct Hash {
 };
 
 constexpr int kNumSlots = 64, kNoSlot = -1;
+// So many keys are looked up at a time.
+constexpr int kBlock = 256;
 
 // A bit for each of a bucket's slots that has the tag.
 JAXOPS_INLINE inline uint64_t Matches(Portable, const uint8_t* tags, uint8_t tag) {
@@ -74,10 +77,10 @@ class Directory {
 
   Hash HashOf(Key key) const {
     const uint32_t high = Mix(key.high + kGolden), first = Mix(key.low ^ high);
-    return {first % num_buckets_, Mix(first + high)};
+    return {static_cast<uint32_t>(uint64_t{first} * num_buckets_ >> 32), Mix(first + high)};
   }
 
-  static int64_t Place(uint32_t bucket, int slot) { return int64_t{bucket} * kNumSlots + slot; }
+  static uint32_t Place(uint32_t bucket, int slot) { return bucket * kNumSlots + slot; }
 
   // The row of the slot, or for kNoSlot, the key's shared row.
   int32_t Row(Hash hash, int slot) const {
@@ -86,43 +89,64 @@ class Directory {
   }
 
   uint8_t& tag(uint32_t bucket, int slot) const { return tags_[Place(bucket, slot)]; }
-  uint32_t& stamp(uint32_t bucket, int slot) const { return stamps_[Place(bucket, slot)]; }
+  uint32_t& stamp(uint32_t place) const { return stamps_[place]; }
 
   template <class Isa>
   JAXOPS_INLINE int Find(Isa isa, Hash hash, Key key) const {
-    return FindAmong(Candidates(isa, hash), hash, key);
+    return FindAmong(Candidates(isa, hash), hash.bucket, key);
   }
 
-  // Calls `visit(i, hash, slot)` for each key in [begin, end). Keys go a block at a time through
-  // each of the reads that may miss the cache, so that those overlap.
-  template <class Isa, class Visit>
-  JAXOPS_INLINE void FindEach(Isa isa, const Key* keys, int64_t begin, int64_t end,
-                              bool needs_stamps, Visit visit) const {
-    constexpr int64_t kLength = 128;
-    Hash hashes[kLength];
-    uint64_t candidates[kLength];
-    for (int64_t first = begin; first < end; first += kLength) {
-      const int64_t count = std::min(kLength, end - first);
-      for (int64_t i = 0; i < count; ++i) {
-        hashes[i] = HashOf(keys[first + i]);
-        Prefetch(&tag(hashes[i].bucket, 0), 1);
-      }
-      for (int64_t i = 0; i < count; ++i) {
-        candidates[i] = Candidates(isa, hashes[i]);
-        const int slot = candidates[i] ? __builtin_ctzll(candidates[i]) : 0;
-        Prefetch(keys_ + Start(hashes[i].bucket) + slot, 1);
-        if (needs_stamps) Prefetch(&stamp(hashes[i].bucket, slot), 1);
-      }
-      for (int64_t i = 0; i < count; ++i) {
-        visit(first + i, hashes[i], FindAmong(candidates[i], hashes[i], keys[first + i]));
-      }
+  // Writes the own rows of up to kBlock keys, with kPad for none. Also writes their places, if that
+  // is not null, and prefetches their stamps.
+  //
+  // All keys go through each of the reads that may miss the cache before the next, so that those
+  // overlap. No CPU can predict which are in the first slot with their tag, so nothing branches on
+  // it.
+  template <class Isa>
+  JAXOPS_INLINE void FindBlock(Isa isa, const Key* keys, int count, int32_t* rows,
+                               uint32_t* places) const {
+    uint32_t buckets[kBlock], bits[kBlock], starts[kBlock];
+    for (int i = 0; i < count; ++i) {
+      const Hash hash = HashOf(keys[i]);
+      buckets[i] = hash.bucket;
+      bits[i] = hash.bits;
+      starts[i] = Start(hash.bucket);
+    }
+    uint64_t candidates[kBlock];
+    for (int i = 0; i < count; ++i) {
+      if (i + kAhead < count) Prefetch(&tag(buckets[i + kAhead], 0), 1);
+      candidates[i] = Candidates(isa, {buckets[i], bits[i]});
+      const int slot = __builtin_ctzll(candidates[i] | (candidates[i] == 0));
+      rows[i] = static_cast<int32_t>(starts[i] + slot);
+      Prefetch(keys_ + rows[i], 1);
+      if (places) Prefetch(stamps_ + (places[i] = Place(buckets[i], slot)), 1);
+    }
+    int others[kBlock], num_others = 0;
+    for (int i = 0; i < count; ++i) {
+      others[num_others] = i;
+      num_others += (candidates[i] == 0) | (keys_[rows[i]].value() != keys[i].value());
+    }
+    for (int k = 0; k < num_others; ++k) {
+      const int i = others[k];
+      const int slot = FindAmong(candidates[i] & (candidates[i] - 1), buckets[i], keys[i]);
+      rows[i] = slot == kNoSlot ? kPad : static_cast<int32_t>(starts[i] + slot);
+      if (places) places[i] = Place(buckets[i], std::max(slot, 0));
+    }
+  }
+
+  // Writes each key's own row, or else its shared one, for up to kBlock keys.
+  template <class Isa>
+  JAXOPS_INLINE void LookUpBlock(Isa isa, const Key* keys, int count, int32_t* rows) const {
+    FindBlock(isa, keys, count, rows, nullptr);
+    for (int i = 0; i < count; ++i) {
+      if (rows[i] == kPad) rows[i] = Row(HashOf(keys[i]), kNoSlot);
     }
   }
 
   // The bucket's first empty slot, or else the longest unused; kNoSlot if all were used `now`.
   JAXOPS_INLINE int Oldest(uint32_t bucket, uint32_t now) const {
     const uint8_t* tags = &tag(bucket, 0);
-    const uint32_t* stamps = &stamp(bucket, 0);
+    const uint32_t* stamps = &stamp(Place(bucket, 0));
     const uint32_t size = Size(bucket);
     uint32_t ages[kNumSlots], most = 0, first = kNumSlots;
     for (uint32_t slot = 0; slot < kNumSlots; ++slot) {
@@ -138,12 +162,12 @@ class Directory {
   void Enter(Hash hash, int slot, Key key, uint32_t now) const {
     keys_[Start(hash.bucket) + slot] = key;
     tag(hash.bucket, slot) = hash.tag();
-    stamp(hash.bucket, slot) = now;
+    stamp(Place(hash.bucket, slot)) = now;
   }
 
   void PrefetchBucket(uint32_t bucket) const {
     Prefetch(&tag(bucket, 0), kNumSlots);
-    Prefetch(&stamp(bucket, 0), kNumSlots * sizeof(uint32_t));
+    Prefetch(&stamp(Place(bucket, 0)), kNumSlots * sizeof(uint32_t));
   }
 
  private:
@@ -157,10 +181,10 @@ class Directory {
     return Matches(isa, &tag(hash.bucket, 0), hash.tag()) & exist;
   }
 
-  JAXOPS_INLINE int FindAmong(uint64_t candidates, Hash hash, Key key) const {
+  JAXOPS_INLINE int FindAmong(uint64_t candidates, uint32_t bucket, Key key) const {
     for (; candidates; candidates &= candidates - 1) {
       const int slot = __builtin_ctzll(candidates);
-      if (keys_[Start(hash.bucket) + slot].value() == key.value()) return slot;
+      if (keys_[Start(bucket) + slot].value() == key.value()) return slot;
     }
     return kNoSlot;
   }

@@ -1,7 +1,6 @@
 // (keys, the directory's keys, tags, stamps and number of slots) -> rows
 
 #include "directory.h"
-#include "parallel.h"
 
 namespace jaxops {
 
@@ -11,11 +10,9 @@ void LookUp(const Call& call) {
   const Key* keys = Key::Of(call.args[0]);
   const Directory own = Directory::OfOwners(call, 1);
   int32_t* rows = call.results[0].ints(count);
-  ParallelFor(call, Plan(call, count, 1024),
+  ParallelFor(call, Plan(call, count, kBlock),
               [=](auto isa, int64_t, int64_t begin, int64_t end) JAXOPS_INLINE {
-                own.FindEach(isa, keys, begin, end, false, [&](int64_t i, Hash hash, int slot) {
-                  rows[i] = own.Row(hash, slot);
-                });
+                own.LookUpBlock(isa, keys + begin, static_cast<int>(end - begin), rows + begin);
               });
 }
 

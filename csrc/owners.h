@@ -18,17 +18,23 @@ void ForEachPosition(const Call& call, const Array& table, const int32_t* ids, i
   // Threads would fight over the cache lines at the ends of rows, so neighbours go to one.
   constexpr int kShift = 4;
   constexpr int64_t kLength = 1024;
+  const auto end = static_cast<uint32_t>(table.rows);
 
   ParallelFor(call, Plan::OfLarge(num_owners, num_owners),
-              [&](auto isa, int64_t, int64_t owner, int64_t) JAXOPS_INLINE {
+              [=](auto isa, int64_t, int64_t owner, int64_t) JAXOPS_INLINE {
                 for (int64_t first = 0; first < count; first += kLength) {
-                  // No CPU can predict which ids a thread owns, so nothing branches on that.
-                  int32_t own[kLength], size = 0;
+                  // No CPU can predict which ids name a row, or one that this thread owns, so
+                  // nothing branches on that.
+                  int32_t own[kLength], num_listed = 0, size = 0;
                   for (int64_t i = first; i < std::min(first + kLength, count); ++i) {
-                    const uint32_t hash = static_cast<uint32_t>(ids[i] >> kShift) * 0x9E3779B1u;
-                    own[size] = static_cast<int32_t>(i);
-                    size +=
-                        (ids[i] >= 0) & (ids[i] < table.rows) & (hash * num_owners >> 32 == owner);
+                    own[num_listed] = static_cast<int32_t>(i);
+                    num_listed += static_cast<uint32_t>(ids[i]) < end;
+                  }
+                  for (int32_t k = 0; k < num_listed; ++k) {
+                    const uint32_t hash =
+                        static_cast<uint32_t>(ids[own[k]] >> kShift) * 0x9E3779B1u;
+                    own[size] = own[k];
+                    size += hash * num_owners >> 32 == owner;
                   }
                   const auto row_of = [&](int64_t k) { return ids[own[k]]; };
                   ForEachRow(table, 0, size, row_of, [&](int64_t k) JAXOPS_INLINE {

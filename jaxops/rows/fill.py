@@ -1,7 +1,9 @@
 """Setting rows of tables to a few values in turn, without making a row for each id."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -11,28 +13,33 @@ from jaxops.rows.group import group
 from jaxops.rows.indexing import PAD, gather, scatter
 from jaxops.rows.stacks import row_axes_of
 
+_T = TypeVar("_T")
+
 
 def fill_rows(tables: Sequence[Table], ids: Ids, values: Sequence[Rows]) -> list[Table]:
     """In each table, the j-th id gets row `j % k` of its `k` values. Of repeats, the last wins."""
-    backwards = group(ids[::-1], None)
-    from_end = lax.iota(jnp.int32, ids.shape[0])
+    return _KERNEL(ids, *tables, *(x.astype(t.dtype) for t, x in zip(tables, values, strict=True)))
+
+
+def _pairs(arrays: Sequence[_T]) -> list[tuple[_T, _T]]:
+    """Each table with its values."""
+    return list(zip(arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :], strict=True))
+
+
+def _reference(ids: Ids, *arrays: jax.Array) -> list[Table]:
+    backwards, from_end = group(ids[::-1], None), lax.iota(jnp.int32, ids.shape[0])
     last = ids.shape[0] - 1 - scatter(jnp.full_like(ids, PAD), backwards.target, "min", from_end)
     return [
-        _KERNEL(backwards.ids, last, table, ids, rows.astype(table.dtype))[0]
-        for table, rows in zip(tables, values, strict=True)
+        scatter(table, backwards.ids, "set", gather(values, last % values.shape[0]))
+        for table, values in _pairs(arrays)
     ]
-
-
-def _reference(distinct: Ids, last: Ids, table: Table, ids: Ids, values: Rows) -> list[Table]:
-    return [scatter(table, distinct, "set", gather(values, last % values.shape[0]))]
 
 
 _KERNEL = Kernel(
     "fill",
     reference=_reference,
-    result_types=lambda distinct, last, table, ids, values: [table],
-    accepts=lambda table, ids, values: can_move(table),
-    stacks=lambda table, ids, values: {0: row_axes_of(table, values)},
-    in_place=lambda *_: {0: 0},
-    num_spared=2,
+    result_types=lambda ids, *arrays: [table for table, _ in _pairs(arrays)],
+    accepts=lambda ids, *arrays: all(map(can_move, arrays)),
+    stacks=lambda ids, *arrays: {i: row_axes_of(*x) for i, x in enumerate(_pairs(arrays), 1)},
+    in_place=lambda ids, *arrays: {1 + i: i for i in range(len(arrays) // 2)},
 )

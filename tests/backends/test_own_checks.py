@@ -42,7 +42,7 @@ CALLS = {
     ),
     "dots": ([TABLE, IDS, IDS, ROWS], [floats(3)], [3, 4], {}),
     "drain": ([TABLE, floats(5), ONE], [TABLE, TABLE], [], {0: 0}),
-    "fill": ([TABLE, IDS, floats(2, 4)], [TABLE], [], {0: 0}),
+    "fill": ([IDS, TABLE, floats(2, 4)], [TABLE], [], {1: 0}),
     "find": ([EMPTY, HELD, ONE, IDS], [IDS, ONE], [], {}),
     "group": ([IDS], [IDS, IDS, ONE], [5], {}),
     "insert": ([EMPTY, HELD, IDS, IDS], [EMPTY, HELD], [], {0: 0, 1: 1}),

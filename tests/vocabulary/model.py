@@ -33,7 +33,7 @@ class Slots:
 
     def place(self, key, now):
         """Uses the key's slot, or gives it one if there is room. Returns any key that it evicts."""
-        bucket = self.buckets[hashes(key)[0] % len(self.buckets)]
+        bucket = self.buckets[hashes(key)[0] * len(self.buckets) >> 32]
         slot = self.slot_of.get(key, min(bucket, key=lambda x: self.used.get(x, -1)))
         evicted = None
         if key not in self.slot_of:

@@ -108,7 +108,7 @@ def test_batches_that_threads_share(name):
 @pytest.mark.parametrize("min_count", [1, 2])
 def test_keys_that_are_picked_to_share_a_bucket_and_a_tag(min_count):
     hashed = ((key, *model.hashes(key)) for key in range(160_000))
-    keys = [key for key, first, second in hashed if first % 3 == 1 and second >> 24 == 77]
+    keys = [key for key, first, second in hashed if first * 3 >> 32 == 1 and second >> 24 == 77]
     pair, rng = Pair(133, min_count, 3), np.random.default_rng(0)
     for _ in range(6):
         pair.admit(rng.choice(keys, LENGTH).tolist(), [True] * LENGTH)

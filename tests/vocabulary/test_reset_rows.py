@@ -205,9 +205,9 @@ def test_the_new_values_have_a_derivative():
     assert_close(jax.vmap(total)(jnp.stack([VALUES, -VALUES]))[1], total(-VALUES))
 
 
-FILL = BackEnds(lambda table, ids, values: fill_rows([table], ids, [values])[0])
+FILL = BackEnds(lambda table, ids, values: fill_rows([table, table], ids, [values, values[:1]]))
 # The table's shape, and the numbers of ids and of values. The last is shared among threads.
-SIZES = [((9, 3), 1, 1), ((5,), 12, 5), ((40, 2, 5), 30, 50), ((40_000, 64), 3000, 7)]
+SIZES = [((9, 3), 1, 1), ((5,), 12, 5), ((40, 2, 5), 30, 50), ((40_000, 64), 5000, 7)]
 
 
 @pytest.mark.parametrize("dtype", sweep(DTYPES, DTYPES[:1]), ids=str)
@@ -215,9 +215,10 @@ SIZES = [((9, 3), 1, 1), ((5,), 12, 5), ((40, 2, 5), 30, 50), ((40_000, 64), 300
 def test_every_back_end_fills_as_a_loop_does(dtype, data, sizes):
     shape, count, num_values = sizes
     table, ids = np.full(shape, 9, dtype), data.draw(ids_for(shape[0], count))
-    values, expected = data.draw(values_for((num_values, *shape[1:]), dtype)), table.copy()
+    values = data.draw(values_for((num_values, *shape[1:]), dtype))
+    expected = [table.copy(), table.copy()]
     for j in np.flatnonzero((ids >= 0) & (ids < len(table))):
-        expected[ids[j]] = values[j % num_values]
+        expected[0][ids[j]], expected[1][ids[j]] = values[j % num_values], values[0]
     for result in FILL(table, ids, values):
         assert_same(result, expected)
 

@@ -49,7 +49,7 @@ class Directory(NamedTuple):
     num_slots: jax.Array
 
     def bucket_of(self, keys: Keys) -> Ids:
-        return (hash_keys(keys)[0] % len(self.tags)).astype(jnp.int32)
+        return lax.mulhi(hash_keys(keys)[0], np.uint32(len(self.tags))).astype(jnp.int32)
 
     def row_of(self, places: Ids) -> Ids:
         """`PAD` for a place that its bucket is too small to have."""
