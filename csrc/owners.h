@@ -23,18 +23,13 @@ void ForEachPosition(const Call& call, const Array& table, const int32_t* ids, i
   ParallelFor(call, Plan::OfLarge(num_owners, num_owners),
               [=](auto isa, int64_t, int64_t owner, int64_t) JAXOPS_INLINE {
                 for (int64_t first = 0; first < count; first += kLength) {
-                  // No CPU can predict which ids name a row, or one that this thread owns, so
-                  // nothing branches on that.
-                  int32_t own[kLength], num_listed = 0, size = 0;
+                  // No CPU can predict which ids a thread owns, so nothing branches on that.
+                  int32_t own[kLength], size = 0;
                   for (int64_t i = first; i < std::min(first + kLength, count); ++i) {
-                    own[num_listed] = static_cast<int32_t>(i);
-                    num_listed += static_cast<uint32_t>(ids[i]) < end;
-                  }
-                  for (int32_t k = 0; k < num_listed; ++k) {
-                    const uint32_t hash =
-                        static_cast<uint32_t>(ids[own[k]] >> kShift) * 0x9E3779B1u;
-                    own[size] = own[k];
-                    size += hash * num_owners >> 32 == owner;
+                    const auto id = static_cast<uint32_t>(ids[i]);
+                    const uint32_t hash = (id >> kShift) * 0x9E3779B1u;
+                    own[size] = static_cast<int32_t>(i);
+                    size += (id < end) & (hash * num_owners >> 32 == owner);
                   }
                   const auto row_of = [&](int64_t k) { return ids[own[k]]; };
                   ForEachRow(table, 0, size, row_of, [&](int64_t k) JAXOPS_INLINE {

@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from jaxops.rows.keys.directory import hash_keys
+from jaxops.rows.keys.directory import Directory, hash_keys
 from tests.helpers import ROOT, assert_close, assert_identical, make_mesh, normal, sweep
 from tests.scaling.test_checkpoints import through_flax, through_orbax
 
@@ -47,6 +47,13 @@ def test_the_hash_of_keys_never_changes():
         [0x23064794, 0x4A0D2A68],
         [0xCA4D4754, 0x39D33E9A],
     ]
+
+
+@pytest.mark.parametrize("num_buckets", [3, 2**16 + 1, 2**25 - 1])
+def test_a_bucket_is_the_same_share_of_the_hash_in_a_table_of_any_size(num_buckets):
+    keys = keys_at(0)
+    buckets = Directory(None, range(num_buckets), None, None).bucket_of(jnp.asarray(keys))
+    assert buckets.tolist() == [x * num_buckets >> 32 for x in hash_keys(keys)[0].tolist()]
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ class Directory(NamedTuple):
     num_slots: jax.Array
 
     def bucket_of(self, keys: Keys) -> Ids:
-        return lax.mulhi(hash_keys(keys)[0], np.uint32(len(self.tags))).astype(jnp.int32)
+        return _high_word(hash_keys(keys)[0], len(self.tags)).astype(jnp.int32)
 
     def row_of(self, places: Ids) -> Ids:
         """`PAD` for a place that its bucket is too small to have."""
@@ -101,6 +101,13 @@ class Directory(NamedTuple):
     def remove(self, places: Ids) -> "Directory":
         no_tags = jnp.zeros_like(places, jnp.uint8)
         return self._replace(tags=scatter(self.tags, places, "set", no_tags))
+
+
+def _high_word(x: jax.Array, factor: int) -> jax.Array:
+    """`x * factor >> 32`, from products of halves. JAX 0.10 cannot put `lax.mulhi` on a mesh."""
+    (x_high, x_low), (high, low) = divmod(x, 2**16), divmod(factor, 2**16)
+    middle = x_high * low + (x_low * low >> 16)
+    return x_high * high + (middle >> 16) + ((x_low * high + middle % 2**16) >> 16)
 
 
 def _tag_of(keys: Keys) -> jax.Array:
