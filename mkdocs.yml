@@ -6,6 +6,7 @@ nav:
   - sparse-training.md
   - lookups.md
   - recommenders.md
+  - vocabulary.md
   - recipes.md
   - accumulation.md
   - tensorflow.md

@@ -13,7 +13,8 @@ import with_jax
 from harness import Bags, Contender, Work, compare_pairs, donating, normal, on_device
 
 import jaxops
-from jaxops.rows.keys.directory import Directory
+from jaxops.rows.indexing import GOLDEN
+from jaxops.rows.keys.directory import hash_keys
 
 ROWS, BAGS = 2**20, Bags()
 WORK = Work(10_000_000, ids=BAGS.count * BAGS.length)
@@ -86,16 +87,19 @@ def new_keys(pick: Callable[[np.ndarray], np.ndarray]) -> Contender:
     return admission(ROWS, map(pick, numbers))
 
 
-def in_one_bucket() -> Contender:
-    """Two batches in turn, all of whose keys are distinct and in the first bucket."""
-    vocab = jaxops.vocabulary(ROWS)
-    own, found = Directory(*vocab[:3], ROWS - 64), []
-    low = jnp.arange(2**24, dtype=jnp.uint32)
-    is_first = jax.jit(lambda x: own.bucket_of(jnp.stack([low, jnp.full_like(low, x)], 1)) == 0)
-    while sum(map(len, found)) < 2 * WORK.ids:
-        found.append(np.flatnonzero(is_first(len(found))) + (len(found) << 32))
-    ids = np.random.default_rng(0).permutation(np.concatenate(found))[: 2 * WORK.ids]
-    return admission(ROWS, itertools.cycle(jaxops.as_keys(ids.reshape(2, -1))))
+def _unmix(x: np.ndarray) -> np.ndarray:
+    x = (x ^ x >> 16) * np.uint32(pow(0x846CA68B, -1, 2**32))
+    x = (x ^ x >> 15 ^ x >> 30) * np.uint32(pow(0x7FEB352D, -1, 2**32))
+    return x ^ x >> 16
+
+
+def in_one_bucket(numbers: np.ndarray) -> np.ndarray:
+    """Keys with one bucket and one tag, made by running their hash backwards."""
+    first, second = numbers % 2**16, numbers // 2**16
+    high = _unmix(second) - first
+    keys = np.stack([_unmix(first) ^ high, _unmix(high) - GOLDEN], 1)
+    np.testing.assert_array_equal(hash_keys(keys), (first, second))
+    return keys
 
 
 def on_strings(make: Callable[[int], str]) -> tuple[Contender, Contender]:
@@ -127,8 +131,8 @@ def run() -> None:
         ("New keys with one low half", "random new keys", None, 5, lambda: (
             new_keys(lambda x: np.stack([0 * x, x], 1)), at_random()
         )),
-        ("New keys in one bucket", "random new keys", None, 5, lambda: (
-            in_one_bucket(), at_random()
+        ("New keys with one bucket and tag", "random new keys", None, 5, lambda: (
+            new_keys(in_one_bucket), at_random()
         )),
         ("`as_keys`, a million like `user-123456`", "a dict", 1 / 2, 1, lambda: (
             on_strings("user-{}".format)

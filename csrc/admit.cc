@@ -196,6 +196,7 @@ void Admit(const Call& call) {
   int32_t* const result = call.results[2].ints(3);
   const Plan by_position(call, admission.count, kLength);
   const Workspace<Chunk> chunks(by_position.num_tasks);
+  // Each task has a copy of its own, which the compiler knows that no write to an array can change.
   ParallelFor(call, by_position, [&](auto isa, int64_t, int64_t begin, int64_t end) JAXOPS_INLINE {
     Admission(admission).Sift(isa, begin, end, chunks[begin / kLength]);
   });

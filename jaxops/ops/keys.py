@@ -53,6 +53,11 @@ def as_keys(x: Leaf) -> NDArray[np.uint32]:
     """
     if isinstance(x, jax.core.Tracer):
         raise TypeError("x is traced, but as_keys runs on the host; call it outside jit")
+    first = x
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if isinstance(first, bytearray | memoryview):  # NumPy would take each byte for an id.
+        raise TypeError(f"x holds a {type(first).__name__}; convert each with bytes()")
     # Left to itself, NumPy would make strings or floats of a list's mixed values.
     ids = np.asarray(x, None if hasattr(x, "__array__") else object)
     # That conversion puts ordinary values in place of masked ones, and of some of Arrow's nulls.

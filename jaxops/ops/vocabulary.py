@@ -63,9 +63,9 @@ def vocabulary(num_rows: int, *, min_count: int = 1, num_shared: int = 64) -> Vo
 
     Args:
         num_rows: That of the table. Any number will do that is larger than `num_shared`.
-        min_count: A key earns its row in the call that brings its count to this. A count halves for
-            every `8 * num_rows` keys that pass without its own, and is forgotten once about
-            `num_rows` other keys have begun to wait. An evicted key starts again from 0.
+        min_count: A key earns its row in the call that brings its count to this. A count halves
+            each time that about `8 * num_rows` keys pass without its own, and is forgotten once
+            about `num_rows` other keys have begun to wait. An evicted key starts again from 0.
         num_shared: The number of shared rows, at least 1.
 
     Returns:
@@ -113,7 +113,7 @@ def vocabulary_find(vocab: VocabularyState, keys: ArrayLike) -> Ids:
         keys: From `as_keys`, of shape `[..., 2]`.
 
     Returns:
-        Valid int32 rows, of shape `[...]`, and split over devices as the keys are.
+        Valid int32 rows, of shape `[...]`. On an Explicit mesh, they are split as the keys are.
 
     Raises:
         TypeError: If the keys are not those of `as_keys`.
@@ -173,6 +173,8 @@ def vocabulary_admit(
 def _check(vocab: VocabularyState, keys: Leaf) -> Keys:
     if not isinstance(vocab, VocabularyState):
         raise TypeError(f"vocab must come from jaxops.vocabulary, but is a {type(vocab).__name__}")
+    if not isinstance(vocab.waiting, Waiting | None):
+        raise TypeError("vocab was saved with a min_count over 1; restore it into one that has too")
     if not (_checks.is_array(keys) and keys.dtype == jnp.uint32 and keys.shape[-1:] == (2,)):
         is_array = _checks.is_array(keys)
         found = f"{keys.dtype}{list(keys.shape)}" if is_array else f"a {type(keys).__name__}"

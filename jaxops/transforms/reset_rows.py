@@ -51,7 +51,8 @@ def reset_rows(
     rows share, such as Adam's step count, stays as it is.
 
     Args:
-        tx: The optimizer. For the tables, it must be one that `lazy` accepts, or one of ours.
+        tx: The optimizer. For the tables, it must be one that `lazy` accepts, or one of ours. Its
+            `init` is called on tables with fewer rows, so no mask or label may go by their number.
         params: Those that the optimizer is given.
         opt_state: Its state.
         tables: As in `value_and_sparse_grad`. They must all have the same number of rows.
@@ -128,6 +129,9 @@ def _pick(flat: FlatTree, tables: Tables, values: PyTree, row_axes: RowAxesSpec)
                 f"{owner} has {picked[-1].num_rows} rows, but params{flat.paths[first.position]} "
                 f"has {first.num_rows}; reset each with its own ids, in a call of its own"
             )
+    used = {options[table.position][0] for table in picked} if options else set()
+    if options and (unused := [name for name in values if name not in used]):
+        raise ValueError(f"values has an entry for {unused[0]!r}, which is not among tables")
     return picked
 
 
@@ -196,8 +200,8 @@ def _owners(
         owners = find_owners(init, flat, leaves, sparse)
     except MixesRows as reason:
         raise ValueError(
-            f"reset_rows cannot find the rows' state, because tx {reason}; use optax.partition, "
-            "with labels that go by name, to give the tables another optimizer"
+            f"reset_rows cannot find the rows' state, because tx {reason}; pick its tables, masks "
+            "and labels by name and not by size, and give the tables an optimizer that lazy accepts"
         ) from reason.__cause__
     by_position = {table.position: table for table in tables}
     return {path: by_position[owner.position] for path, owner in owners.items()}

@@ -72,6 +72,9 @@ def test_the_saved_settings_win_over_those_of_the_target(tmp_path):
     saved = advance(start(), range(6))
     target = [jaxops.vocabulary(ROWS, min_count=x, num_shared=2) for x in (1, 9)]
     assert_identical(through_orbax(saved, target, tmp_path), saved)
+    misfit = flax.serialization.from_bytes(target[0], flax.serialization.to_bytes(saved[1]))
+    with pytest.raises(TypeError, match="saved with a min_count"):
+        jaxops.vocabulary_find(misfit, keys_at(0))
 
 
 def window(tx):
@@ -140,6 +143,24 @@ def test_on_a_mesh_no_table_is_gathered_and_no_state_is_copied(name):
         run, keys = new_run(name, True, 2**22), jax.device_put(keys_at(0), P("x"))
         memory = make_step(name, True).lower(run, keys).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 2**21
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_split_keys_need_no_mesh_context_and_no_placed_vocabulary(kind):
+    keys, where = keys_at(0).reshape(4, 24, 2), np.arange(96).reshape(4, 24) % 5 != 0
+    expected = jaxops.vocabulary_admit(start()[0], keys, where)
+    sharding = jax.NamedSharding(make_mesh((4,), ("x",), (kind,)), P(None, "x"))
+    keys, where = jax.device_put((keys, where), sharding)
+    rows, vocab, _ = actual = jaxops.vocabulary_admit(start()[0], keys, where)
+    assert_identical((actual, vocab.occupied), (expected, expected[1].occupied))
+    assert_identical(jaxops.vocabulary_find(expected[1], keys), rows)
+    assert kind == AxisType.Auto or rows.sharding == sharding
+
+    tx, table = SETUPS["exact"][1], jax.device_put(normal(0, ROWS, 4), sharding.update(spec=P("x")))
+    new, _ = jaxops.reset_rows(tx, table, tx.init(table), True, actual[2], 7)
+    assert_identical(new, np.where(np.asarray(vocab.occupied)[:, None], np.float32(7), table))
+    assert new.sharding.is_equivalent_to(table.sharding, 2)
 
 
 @pytest.mark.sweep

@@ -124,6 +124,7 @@ def test_many_similar_strings_get_distinct_keys():
         (pa.array(["a", None]), r"x\[1\] is None"),
         (pa.chunked_array([pa.array(["a", None]).dictionary_encode()]), r"x\[1\] is None"),
         ([[1, 2], [3]], r"x\[0\] is \[1, 2\].*rectangular"),
+        ([bytearray(b"ab"), bytearray(b"cd")], r"convert each with bytes\(\)"),
         ({"a"}, "x is {'a'}"),
         (None, "x is None"),
     ],

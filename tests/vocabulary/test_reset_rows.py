@@ -254,6 +254,8 @@ def test_a_step_on_raw_ids_copies_no_table(name):
         ({"values": 1j}, TypeError, "values has dtype complex"),
         ({"values": {"tabel": 0}}, ValueError, "values names 'tabel'"),
         ({"values": {"other": 0}}, ValueError, r"one entry for params\['table'\]"),
+        ({"values": {"table": 0, "w": 0}}, ValueError, "'w', which is not among tables"),
+        ({"tx": optax.masked(ADAMW, lambda p: {k: len(p[k]) > 9 for k in p})}, ValueError, "size"),
         ({"tables": "tabel"}, ValueError, "tables names 'tabel'"),
         ({"tables": ["table", "w"], "row_axes": {"table": 2}}, ValueError, "37 rows, but .* 111"),
         ({"tx": None}, TypeError, "tx must be an optax"),
