@@ -81,7 +81,7 @@ def _keys(ids: list[Any], first: int, shape: Shape) -> _Words:
     kinds = set(map(type, ids))
     if kinds == {int}:
         return np.array([x % 2**64 for x in ids], np.uint64)
-    if kinds == {str}:
+    if kinds <= {str, np.str_}:
         data = _encoded("\0".join(ids) + "\0")
         ends = np.flatnonzero(np.frombuffer(data, np.uint8) == 0)
         if len(ends) == len(ids):  # Else a string has a NUL of its own.

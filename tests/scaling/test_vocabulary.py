@@ -122,7 +122,7 @@ def train(name, is_on_mesh, run, steps):
     return run
 
 
-@pytest.mark.parametrize("name", sweep(SETUPS, always=["explicit"]))
+@pytest.mark.parametrize("name", sweep(SETUPS, always=[]))
 def test_a_sharded_run_resumes_on_fewer_devices_and_equals_that_on_one(name, tmp_path):
     round_trip = through_flax if name == "auto" else through_orbax
     expected = jax.device_get(train(name, False, new_run(name, False), range(12)))

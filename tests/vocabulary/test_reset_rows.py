@@ -170,7 +170,7 @@ def test_each_table_may_have_values_of_its_own():
     assert_identical(reset_rows(tx, params, tx.init(params), "bias", [], 0)[0], params)
 
 
-@pytest.mark.parametrize("name", sweep(["rmsprop", "exact"], always=["exact"]))
+@pytest.mark.parametrize("name", sweep(["rmsprop", "exact"], always=["rmsprop"]))
 def test_a_stack_counts_its_rows_in_c_order(name):
     tx = jaxops.exact(AVERAGED, True, row_axes=2)
     tx = jaxops.rmsprop(0.1, catch_up=True, row_axes=2) if name == "rmsprop" else tx
