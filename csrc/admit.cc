@@ -223,7 +223,7 @@ void Admit(const Call& call) {
   if (!std::memchr(admission.where, 0, admission.count)) return;
   ParallelFor(call, Plan(call, admission.count, kBlock),
               [=](auto isa, int64_t, int64_t begin, int64_t end) JAXOPS_INLINE {
-                Key masked[kBlock];
+                Key masked[kBlock] = {};
                 int32_t positions[kBlock], rows[kBlock], size = 0;
                 for (int64_t i = begin; i < end; ++i) {
                   masked[size] = admission.keys[i];

@@ -123,7 +123,12 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--seed", type=int, default=0)
     add("--words", nargs="+", help="words to show the neighbours of")
     add("--save", type=pathlib.Path, help="write the vectors here, in word2vec's text format")
-    add("--time", type=float, default=2, help="seconds to time each optimizer for; 0 skips it")
+    add(
+        "--time",
+        type=float,
+        default=2,
+        help="seconds to time each optimizer; 0 or --one-pass skips",
+    )
     args = parser.parse_args(argv)
     for name in ("steps", "batch_size", "width", "learning_rate", "min_count"):
         if getattr(args, name) is not None and not 0 < getattr(args, name) < np.inf:
