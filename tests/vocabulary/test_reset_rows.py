@@ -101,7 +101,9 @@ def test_the_rows_are_as_init_makes_them_and_nothing_else_changes(name):
 
 
 def test_under_exact_the_run_is_the_dense_one_with_the_same_resets():
-    tx, data = jaxops.exact(AVERAGED, "table"), runs.batches(60)
+    tx, (ids, targets) = jaxops.exact(AVERAGED, "table"), runs.batches(60)
+    # Where a prediction meets its target, Adam magnifies the gradient's rounding.
+    data = ids, 20 + targets
     fresh = np.random.default_rng(0).choice([*data[0].ravel(), *[PAD] * 300], (60, 2))
 
     def sparse(run, item):
@@ -124,9 +126,10 @@ def test_under_exact_the_run_is_the_dense_one_with_the_same_resets():
 
     params, items = runs.start(), (data, fresh.astype(np.int32))
     ours, state = jaxops.catch_up(*runs.scan(sparse, (params, tx.init(params)), items))
-    runs.assert_near(
-        (ours, state.inner_state), runs.scan(dense, (params, AVERAGED.init(params)), items)
+    expected = runs.in_float64(
+        lambda x, y: runs.scan(dense, (x, AVERAGED.init(x)), y), params, items
     )
+    runs.assert_near((ours, state.inner_state), expected)
     assert state.num_stale == 0
 
 
