@@ -50,3 +50,8 @@ def to_int32(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 def increment(count: jax.Array, when: Flag = True) -> jax.Array:
     """Adds 1 to an int32 counter where `when` holds, stopping at the largest int32."""
     return count + ((count < INT32_MAX) & when).astype(jnp.int32)
+
+
+def add_to_count(count: jax.Array, amount: jax.Array) -> jax.Array:
+    """As `increment`, by any amount that is not negative."""
+    return count + jnp.minimum(amount, INT32_MAX - count)

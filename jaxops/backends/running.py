@@ -25,6 +25,12 @@ def running_max(x: jax.Array) -> jax.Array:
     return _running(lax.cummax, lax.max, _dtypes.INT32_MIN, x)
 
 
+def rank_in_run(is_counted: jax.Array, is_start: jax.Array) -> jax.Array:
+    """For each entry, how many earlier ones of its own run are counted."""
+    before = running_sum(is_counted) - is_counted.astype(jnp.int32)
+    return before - running_max(jnp.where(is_start, before, 0))
+
+
 def _running(
     builtin: Callable[..., jax.Array], combine: Callable[..., jax.Array], zero: int, x: jax.Array
 ) -> jax.Array:

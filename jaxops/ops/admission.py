@@ -281,8 +281,9 @@ def _or_empty(keep: jax.Array, grad: jax.Array | Batch) -> jax.Array | Batch:
 
 
 def _refuse_held(state: AccumulatorState, when: jax.Array) -> AccumulatorState:
-    count = state.refused.non_finite
-    count += jnp.where(when, jnp.minimum(state.num_accumulated, _dtypes.INT32_MAX - count), 0)
+    count = _dtypes.add_to_count(
+        state.refused.non_finite, jnp.where(when, state.num_accumulated, 0)
+    )
     return state._replace(
         status=jnp.where(when, AccumulatorStatus.NON_FINITE.value, state.status),
         refused=state.refused._replace(non_finite=count),

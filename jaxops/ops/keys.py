@@ -21,7 +21,7 @@ from jaxops._types import Leaf, Shape
 _Words = NDArray[np.uint64]
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_LOW_BYTES = np.array([256**count - 1 for count in range(9)], np.uint64)
+_LOW_BYTES = np.array([256**count - 1 for count in range(8)], np.uint64)
 # So many ids are converted at a time, which keeps NumPy's temporaries in the cache.
 _CHUNK = 8192
 

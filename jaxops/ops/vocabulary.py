@@ -175,8 +175,8 @@ def _check(vocab: VocabularyState, keys: Leaf) -> Keys:
         raise TypeError(f"vocab must come from jaxops.vocabulary, but is a {type(vocab).__name__}")
     if not isinstance(vocab.waiting, Waiting | None):
         raise TypeError("vocab was saved with a min_count over 1; restore it into one that has too")
-    if not (_checks.is_array(keys) and keys.dtype == jnp.uint32 and keys.shape[-1:] == (2,)):
-        is_array = _checks.is_array(keys)
+    is_array = _checks.is_array(keys)
+    if not (is_array and keys.dtype == jnp.uint32 and keys.shape[-1:] == (2,)):
         found = f"{keys.dtype}{list(keys.shape)}" if is_array else f"a {type(keys).__name__}"
         raise TypeError(
             f"keys must be uint32[..., 2], but is {found}; pass jaxops.as_keys(ids), which must be "
@@ -208,8 +208,7 @@ def _admit(vocab: VocabularyState, keys: Keys, mask: jax.Array) -> tuple[Ids, Vo
     mask = jnp.broadcast_to(mesh.replicate(mask), keys.shape[:-1]).ravel()
     now = vocab.clock + _duration(mask.sum(dtype=jnp.uint32), len(vocab.tags))
     rows, fresh, totals, arrays = admit(_own(vocab), vocab.waiting or (), _listed(keys), mask, now)
-    old = [getattr(vocab, name) for name in _COUNTERS]
-    counters = [x + jnp.minimum(totals[i], _dtypes.INT32_MAX - x) for i, x in enumerate(old)]
+    counters = map(_dtypes.add_to_count, (getattr(vocab, name) for name in _COUNTERS), totals)
     waiting = Waiting._make([*arrays[3:], vocab.waiting.min_count]) if vocab.waiting else None
     vocab = VocabularyState._make([*arrays[:3], now, vocab.num_shared, *counters, waiting])
     return _for_each_key(rows, keys), vocab, fresh

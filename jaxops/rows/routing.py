@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxops._types import Ids, PyTree, Shape, Table
-from jaxops.backends.running import running_max, running_sum
+from jaxops.backends.running import rank_in_run
 from jaxops.rows.indexing import PAD, gather, scatter
 from jaxops.rows.stacks import ravel, unravel
 from jaxops.sharding import mesh
@@ -65,8 +65,7 @@ def send_in_rounds(
     def go(carry: PyTree) -> PyTree:
         first, state = carry
         waits = (keys >= first) & (owners < split.size)
-        before = running_sum(waits) - waits.astype(jnp.int32)
-        rank = before - running_max(jnp.where(is_start, before, 0))
+        rank = rank_in_run(waits, is_start)
         end = lax.pmin(jnp.min(jnp.where(waits & (rank >= room), keys, _NO_KEY)), split.axes)
         places = jnp.where(waits & (keys < end), owners * room + rank, PAD)
         origins = scatter(jnp.full(split.size * room, PAD, jnp.int32), places, "set", positions)

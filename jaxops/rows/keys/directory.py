@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 
 from jaxops._types import Ids, Keys
-from jaxops.backends.running import running_max, running_sum
+from jaxops.backends.running import rank_in_run
 from jaxops.rows.indexing import GOLDEN, PAD, gather, mix, scatter
 
 NUM_SLOTS = 64
@@ -77,8 +77,7 @@ class Directory(NamedTuple):
         Empty slots go first, and then the longest unused. Ties go to the lowest. A slot that was
         used `now` is never given.
         """
-        before = running_sum(is_wanted) - is_wanted.astype(jnp.int32)
-        turns = before - running_max(jnp.where(buckets != jnp.roll(buckets, 1), before, 0))
+        turns = rank_in_run(is_wanted, buckets != jnp.roll(buckets, 1))
         turns = jnp.where(is_wanted & (turns < NUM_SLOTS), turns, -1)
         # The difference is right even if the clock has wrapped round.
         ages = now - gather(self.stamps, buckets)
