@@ -7,14 +7,16 @@
 
 namespace jaxops {
 
+// Owners gain only by overlapping cache misses, so a table that fits the cache gets one.
+inline bool HasManyOwners(const Array& table) { return table.rows * table.row_bytes() > 4 << 20; }
+
 // Calls `body(isa, i, later)` for each position i whose id names a row. `later` is a position that
 // the same thread will soon visit, for prefetching.
 template <class Body>
 void ForEachPosition(const Call& call, const Array& table, const int32_t* ids, int64_t count,
                      Body body) {
-  // Threads gain only by overlapping cache misses, so a table that fits the cache gets one.
-  const bool is_large = table.rows * table.row_bytes() > 4 << 20;
-  const int64_t num_owners = is_large ? Plan(call, count * table.width, 8192).num_workers : 1;
+  const int64_t num_owners =
+      HasManyOwners(table) ? Plan(call, count * table.width, 8192).num_workers : 1;
   // Threads would fight over the cache lines at the ends of rows, so neighbours go to one.
   constexpr int kShift = 4;
   constexpr int64_t kLength = 1024;

@@ -40,14 +40,41 @@ void SumBags(const Call& call, const Lookups& lookups, Start start, Position pos
   });
 }
 
+// Unlike std::is_sorted, this has no early exit, and so uses vectors.
+bool Ascends(const int32_t* values, int64_t count) {
+  int falls = 0;
+  for (int64_t i = 1; i < count; ++i) falls |= values[i] < values[i - 1];
+  return !falls;
+}
+
+// Writes where each bag starts among ascending bags, and then where the last one ends.
+void FindStarts(const Call& call, const Lookups& lookups, int32_t* starts) {
+  const int32_t *const first = lookups.bags, *const last = first + lookups.count;
+  const Plan plan(call, lookups.num_bags + 1, 1 + 8192 / (1 + lookups.length));
+  ParallelFor(call, plan, [=](auto, int64_t, int64_t begin, int64_t end) {
+    const int32_t* at = std::lower_bound(first, last, begin);
+    for (int64_t bag = begin; bag < end; ++bag) {
+      at = std::find_if(at, last, [=](int32_t x) { return x >= bag; });
+      starts[bag] = static_cast<int32_t>(at - first);
+    }
+  });
+}
+
 }  // namespace
 
 void Pool(const Call& call) {
   call.Expect(4, 1, 2);
   const Lookups lookups(call, call.results[0]);
+  const auto in_place = [](int64_t at) { return at; };
   if (!lookups.bags) {
     const auto start = [length = lookups.length](int64_t bag) { return bag * length; };
-    return SumBags(call, lookups, start, [](int64_t at) { return at; });
+    return SumBags(call, lookups, start, in_place);
+  }
+  if (Ascends(lookups.bags, lookups.count)) {
+    std::vector<int32_t> starts(lookups.num_bags + 1);
+    FindStarts(call, lookups, starts.data());
+    const auto start = [data = starts.data()](int64_t bag) -> int64_t { return data[bag]; };
+    return SumBags(call, lookups, start, in_place);
   }
   const Members members(lookups.bags, lookups.count, lookups.num_bags);
   SumBags(

@@ -5,10 +5,9 @@
 // writes them. A table or an operand may have one value a row, and an operand one row for all.
 // The update's rows past the distinct ids are not written. Without `lists_ids`, the ids may not be.
 
-#include "groups.h"
 #include "machine.h"
+#include "merged.h"
 #include "pages.h"
-#include "parts.h"
 
 namespace jaxops {
 
@@ -140,30 +139,15 @@ void UpdateRows(const Call& call) {
   CheckShapes(program, count, num_rows, width);
   int32_t* const ids = call.results[0].ints(count);
 
-  // Ids are put in order by one thread. If nothing depends on that order, all threads merge.
-  const bool is_whole = is_merged || lists_ids || NeedsOrder(program) || count < kMinIdsForParts;
-  std::optional<Groups> whole;
-  std::optional<Parts> parts;
-  if (is_whole) {
-    whole = Groups::Of(batch, num_rows, is_merged);
-    std::copy(whole->ids.begin(), whole->ids.end(), ids);
-    if (!program.outputs.empty() && program.outputs.back().table < 0)
-      PreferHugePages(program.outputs.back().array);
-  } else {
-    parts.emplace(call, batch, num_rows);
-  }
-  Places places(is_whole ? 0 : count, num_rows);
-  const Plan plan = is_whole ? Plan(call, whole->size, RowsPerTask(width))
-                             : Plan::OfLarge(parts->size(), call.num_threads);
+  Merged merged(call, batch, num_rows, is_merged, lists_ids || NeedsOrder(program));
+  if (lists_ids) std::copy(merged.ids().begin(), merged.ids().end(), ids);
+  if (!program.outputs.empty() && program.outputs.back().table < 0)
+    PreferHugePages(program.outputs.back().array);
   std::vector<Machine> machines =
-      MakeMachines(plan.num_workers, program, RowsPerBlock(width) * width);
-  std::vector<Parts::Buffers> buffers(plan.num_workers);
-  ParallelFor(call, plan, [&](auto isa, int64_t worker, int64_t begin, int64_t end) JAXOPS_INLINE {
-    std::optional<Groups> part;
-    if (!is_whole) part.emplace(parts->Get(begin, buffers[worker]), num_rows, places);
-    UpdateRange(isa, machines[worker], program, part ? *part : *whole, part ? 0 : begin,
-                part ? part->size : end);
-  });
+      MakeMachines(merged.num_workers(), program, RowsPerBlock(width) * width);
+  merged.ForEachRange(
+      call, [&](auto isa, int64_t worker, const Groups& groups, int64_t begin, int64_t end)
+                JAXOPS_INLINE { UpdateRange(isa, machines[worker], program, groups, begin, end); });
 }
 
 }  // namespace jaxops

@@ -15,17 +15,19 @@ from tests import reference
 from tests.back_ends import BackEnds, assert_same
 from tests.batches import DTYPES, ids_for, values_for
 from tests.helpers import sweep
-from tests.reference import f64
+from tests.reference import PAD, f64
 
 pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")
 
 LENGTH, NUM_BAGS = 36_000, 4500
-# With few rows for the batch, ids index an array. With many, they are hashed.
+# With few rows for the batch, ids index an array. With many, they are hashed. Threads share out
+# the rows of a table of over 4 MiB.
+TABLES = [(5000, (1, 2, 4, 8, 16, 64)), (150_000, (1, 2, 3, 8)), (1_100_000, (1, 2, 4))]
 CASES = {
     f"{rows} x {width}, {dtype}": (rows, width, dtype)
-    for rows, widths in [(5000, (1, 2, 4, 8, 16, 64)), (150_000, (1, 2, 3, 8))]
+    for rows, widths in TABLES
     for width in widths
-    for dtype in (DTYPES if width in (1, 16) else DTYPES[:1])
+    for dtype in (DTYPES if width in (1, 16) and rows < 10**6 else DTYPES[:1])
 }
 each_case = pytest.mark.parametrize("name", sweep(CASES, always=["150000 x 2, float32"]))
 
@@ -36,10 +38,10 @@ def rule(grad, rows):
     return Change({"table": table.astype(rows["table"].dtype), "visits": visits})
 
 
-def every_kernel(table, batch):
+def every_kernel(table, batch, segments):
     arrays = {"table": table, "visits": jnp.ones(len(table))}
     updated = update_table(rule, Job(batch, table.shape[:1], arrays))
-    pooled = pool(table, batch.ids, batch.weights, jnp.arange(LENGTH) % NUM_BAGS, NUM_BAGS)
+    pooled = pool(table, batch.ids, batch.weights, segments, NUM_BAGS)
     return updated.tables, add_rows(table, batch), read_rows(table, batch.ids), pooled
 
 
@@ -70,7 +72,9 @@ def test_each_row_gets_its_whole_gradient_once(name, data):
         return np.where(is_listed[:, None], factor * f64(table) + sums, table).astype(dtype)
 
     updated = {"table": plus_sums(2), "visits": 1 + is_listed.astype(np.float32)}
-    segments = np.arange(LENGTH) % NUM_BAGS
+    segments = data.draw(ids_for(NUM_BAGS, LENGTH))
+    if data.draw(st.booleans()):
+        segments.sort()
     pooled = reference.embedding_bag(table, ids, weights, segments, NUM_BAGS, "sum")
     expected = (
         updated,
@@ -78,18 +82,32 @@ def test_each_row_gets_its_whole_gradient_once(name, data):
         table[np.clip(ids, 0, num_rows - 1)],
         pooled.astype(np.float32),
     )
-    for result in EVERY_KERNEL(table, Batch(ids, values, bags, weights)):
+    for result in EVERY_KERNEL(table, Batch(ids, values, bags, weights), segments):
         assert_same(result, expected)
 
 
-@pytest.mark.parametrize("width", sweep([2, 64], always=[]))
-def test_sums_that_depend_on_their_order_follow_the_batch(width):
+@pytest.mark.parametrize("num_rows", sweep([5000, 600_000], always=[]))
+@pytest.mark.parametrize("width", [2, 16])
+@pytest.mark.parametrize("weights", [None, np.ones(LENGTH, np.float32)], ids=["plain", "weighted"])
+def test_sums_that_depend_on_their_order_follow_the_batch(num_rows, width, weights):
     rng = np.random.default_rng(0)
-    ids, table = (
-        rng.integers(5000, size=LENGTH, dtype=np.int32),
-        np.zeros((5000, width), np.float32),
-    )
-    rows, expected = rng.standard_normal((LENGTH, width), np.float32), table.copy()
+    ids = rng.integers(5000, size=LENGTH, dtype=np.int32) * (num_rows // 5000)
+    table, rows = np.zeros((num_rows, width), np.float32), rng.random((LENGTH, width), np.float32)
+    expected = table.copy()
     np.add.at(expected, ids, rows)
-    updated, added, *_ = EVERY_KERNEL(table, Batch(ids, rows))[-1]
+    updated, added, *_ = EVERY_KERNEL(table, Batch(ids, rows, None, weights), ids)[-1]
     assert_same((updated["table"], added), (expected, expected))
+
+
+@pytest.mark.parametrize("width", sweep([2, 16], always=[2]))
+def test_ascending_bags_may_be_empty_or_very_long_or_lie_between_padding(width):
+    rng = np.random.default_rng(0)
+    lengths = rng.choice([0, 1, 5], NUM_BAGS + 1)
+    lengths[[0, 1, -2]], lengths[NUM_BAGS // 2] = (7, 0, 0), 20_000
+    segments = np.full(LENGTH, PAD, np.int32)
+    segments[: lengths.sum()] = np.repeat(np.arange(-1, NUM_BAGS), lengths)
+    ids = rng.integers(5000, size=LENGTH, dtype=np.int32)
+    table = rng.integers(-32, 33, (5000, width)).astype(np.float32)
+    expected = reference.embedding_bag(table, ids, None, segments, NUM_BAGS, "sum")
+    for *_, pooled in EVERY_KERNEL(table, Batch(ids, table[ids]), segments):
+        assert_same(pooled, expected.astype(np.float32))

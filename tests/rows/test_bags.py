@@ -48,10 +48,11 @@ def bagged(draw, dtype):
     shape, num_bags, length = draw(st.sampled_from(SIZES))
     count = num_bags * length
     weights = np.nan_to_num(draw(values_for((count,), np.float32)), posinf=0, neginf=0)
+    bags = draw(ids_for(num_bags, count))
     return (
         draw(values_for(shape, dtype)),
         draw(ids_for(shape[0], count)),
-        draw(ids_for(num_bags, count)),
+        np.sort(bags) if draw(st.booleans()) else bags,
         weights if draw(st.booleans()) else None,
         draw(values_for((num_bags, *shape[1:]), np.float32)),
     )
