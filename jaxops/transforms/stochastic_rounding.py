@@ -29,7 +29,7 @@ from jaxops.sparse.row_sparse import (
     from_batch,
     is_sparse,
 )
-from jaxops.transforms.widened import Widened
+from jaxops.transforms.widened import Widened, is_widened
 from jaxops.transforms.wrapping import (
     check_state,
     check_transformation,
@@ -94,7 +94,7 @@ def stochastic_rounding(
         /,
         **extra_args: Any,
     ) -> tuple[PyTree, StochasticRoundingState]:
-        flat = FlatTree("params", params)
+        flat = FlatTree("params", params, is_widened)
         pairs = list(zip(flat.flatten("updates", grads), flat.leaves, strict=True))
         key = make_key(seed, state.count)
         keys = [make_key(key, i) if _is_narrow(x) else None for i, x in enumerate(flat.leaves)]
@@ -120,7 +120,7 @@ def stochastic_rounding(
                 "stochastic_rounding needs the params: call update(grads, state, params)"
             )
         updates, params = jax.tree.map(_boxes.unboxed, (updates, params), is_leaf=is_sparse)
-        flat = FlatTree("params", params)
+        flat = FlatTree("params", params, is_widened)
         grads = flat.flatten("updates", updates)
         for path, grad, x in zip(flat.paths, grads, flat.leaves, strict=True):
             if _is_narrow(x) and not is_absent(grad):

@@ -1,6 +1,7 @@
 """A 16-bit table that an optimizer is to take for a float32 one."""
 
 import dataclasses
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -25,14 +26,18 @@ class Widened:
         return jnp.dtype(jnp.float32)
 
 
+def is_widened(x: Leaf) -> TypeGuard[Widened]:
+    return isinstance(x, Widened)
+
+
 def stored(param: Leaf) -> Leaf:
-    return param.table if isinstance(param, Widened) else param
+    return param.table if is_widened(param) else param
 
 
 def widen_tables(params: PyTree) -> PyTree:
     """The params with the array that each stand-in stands for."""
 
     def widen(x: Leaf) -> Leaf:
-        return x.table.astype(x.dtype) if isinstance(x, Widened) else x
+        return x.table.astype(x.dtype) if is_widened(x) else x
 
-    return jax.tree.map(widen, params, is_leaf=lambda x: isinstance(x, Widened))
+    return jax.tree.map(widen, params, is_leaf=is_widened)

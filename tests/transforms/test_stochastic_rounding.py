@@ -162,3 +162,12 @@ def test_bad_calls():
             table,
             [RowSparse([1], table[:1], (3,))],
         )
+
+
+@pytest.mark.parametrize("name", sweep(OPTIMIZERS, always=["rowwise"]))
+def test_wrapping_twice_is_wrapping_once(name):
+    table = normal(0, 10, 4).astype(jnp.bfloat16)
+    grads = [RowSparse([1, 7, 1], table[i : i + 3], table.shape) for i in range(2)]
+    once = stochastic_rounding(OPTIMIZERS[name])
+    twice = stochastic_rounding(stochastic_rounding(OPTIMIZERS[name], seed=1))
+    assert_identical(run(twice, table, grads)[0], run(once, table, grads)[0])
