@@ -5,10 +5,10 @@
 // then settles all the keys of a part, in order, so no result depends on the number of threads.
 
 #include <array>
-#include <numeric>
 #include <optional>
 #include <tuple>
 
+#include "counting_sort.h"
 #include "directory.h"
 #include "workspace.h"
 
@@ -38,14 +38,12 @@ struct Chunk {
   int32_t starts[kMaxParts + 2];
 };
 
-// A counting sort, as in Members. `starts` needs two more entries than there are groups.
 template <class GroupOf>
 void Deal(const Miss* from, int64_t size, Miss* to, int32_t* starts, int64_t num_groups,
           GroupOf group_of) {
-  std::fill_n(starts, num_groups + 2, 0);
-  for (int64_t i = 0; i < size; ++i) ++starts[group_of(from[i]) + 2];
-  std::partial_sum(starts, starts + num_groups + 2, starts);
-  for (int64_t i = 0; i < size; ++i) to[starts[group_of(from[i]) + 1]++] = from[i];
+  CountingSort(
+      size, num_groups, starts, [&](int64_t i) { return group_of(from[i]); },
+      [=](int64_t i, int32_t at) { to[at] = from[i]; });
 }
 
 struct Waiting {

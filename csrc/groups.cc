@@ -3,6 +3,8 @@
 #include <numeric>
 #include <random>
 
+#include "counting_sort.h"
+
 namespace jaxops {
 
 namespace {
@@ -68,16 +70,14 @@ int32_t FindDistinct(const int32_t* ids, int64_t count, int64_t num_rows, Places
 }
 
 Members::Members(const int32_t* target, int64_t count, int64_t size)
-    : starts_(size + 2), positions_(count + kAhead) {
-  // A counting sort. Counts begin two places up, so that filling leaves each start in its place.
-  const auto is_member = [&](int64_t i) { return target[i] >= 0 && target[i] < size; };
-  for (int64_t i = 0; i < count; ++i) {
-    if (is_member(i)) ++starts_[int64_t{target[i]} + 2];
-  }
-  for (int64_t group = 2; group < size + 2; ++group) starts_[group] += starts_[group - 1];
-  for (int64_t i = 0; i < count; ++i) {
-    if (is_member(i)) positions_[starts_[target[i] + 1]++] = static_cast<int32_t>(i);
-  }
+    : starts_(size + 3), positions_(count + kAhead) {
+  // Positions of no group make one more, at the end.
+  const auto group_of = [=](int64_t i) {
+    return target[i] >= 0 && target[i] < size ? target[i] : size;
+  };
+  CountingSort(
+      count, size + 1, starts_.data(), group_of,
+      [to = positions_.data()](int64_t i, int32_t at) { to[at] = static_cast<int32_t>(i); });
 }
 
 void AddNarrowTerms(float* sums, int64_t size, const Batch& given, const int32_t* target) {

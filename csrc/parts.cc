@@ -1,7 +1,6 @@
 #include "parts.h"
 
-#include <numeric>
-
+#include "counting_sort.h"
 #include "parallel.h"
 
 namespace jaxops {
@@ -32,16 +31,15 @@ Parts::Parts(const Call& call, const Batch& batch, int64_t num_rows)
                   const uint32_t hash = (id >> shift) * 0x9E3779B1u >> 16;
                   parts[i - first] = static_cast<uint16_t>(id < end ? hash * size >> 16 : size);
                 }
-                // A counting sort, as in Members.
-                int32_t starts[kMaxSize + 3] = {};
-                for (int64_t i = first; i < last; ++i) ++starts[parts[i - first] + 2];
-                std::partial_sum(starts, starts + size + 2, starts);
-                for (int64_t i = first; i < last; ++i) {
-                  const int32_t at = starts[parts[i - first] + 1]++;
+                int32_t starts[kMaxSize + 3];
+                const auto move = [&](int64_t k, int32_t at) JAXOPS_INLINE {
+                  const int64_t i = first + k;
                   chunk.ids[at] = from.ids[i];
                   chunk.bags[at] = from.bags ? from.bags[i] : static_cast<int32_t>(i);
                   if (from.weights) chunk.weights[at] = from.weights[i];
-                }
+                };
+                CountingSort(
+                    last - first, size + 1, starts, [&](int64_t k) { return parts[k]; }, move);
                 std::copy_n(starts, size + 1, chunk.starts);
               });
 }
