@@ -13,7 +13,7 @@ import pytest
 
 import jaxops
 from jaxops.autodiff import lookups
-from tests.helpers import ROOT, import_nnx
+from tests.helpers import ROOT, import_nnx, sweep
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -24,7 +24,7 @@ PAGES = {
 }
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", sweep(PAGES, always=["README.md", "docs/sparse-training.md"]))
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     source = "\n".join(block for block in PAGES[page] if "nnx" not in block)
     if "import tensorflow" in source:
