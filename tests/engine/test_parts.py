@@ -86,14 +86,16 @@ def test_each_row_gets_its_whole_gradient_once(name, data):
         assert_same(result, expected)
 
 
-@pytest.mark.parametrize("num_rows", sweep([5000, 600_000], always=[]))
-@pytest.mark.parametrize("width", [2, 16])
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("num_rows", "width"), [(5000, 2), (5000, 16), (5000, 64), (600_000, 2), (600_000, 16)]
+)
 @pytest.mark.parametrize("weights", [None, np.ones(LENGTH, np.float32)], ids=["plain", "weighted"])
 def test_sums_that_depend_on_their_order_follow_the_batch(num_rows, width, weights):
     rng = np.random.default_rng(0)
     ids = rng.integers(5000, size=LENGTH, dtype=np.int32) * (num_rows // 5000)
-    table, rows = np.zeros((num_rows, width), np.float32), rng.random((LENGTH, width), np.float32)
-    expected = table.copy()
+    table = np.zeros((num_rows, width), np.float32)
+    rows, expected = rng.standard_normal((LENGTH, width), np.float32), table.copy()
     np.add.at(expected, ids, rows)
     updated, added, *_ = EVERY_KERNEL(table, Batch(ids, rows, None, weights), ids)[-1]
     assert_same((updated["table"], added), (expected, expected))
