@@ -20,6 +20,7 @@ from jaxops.sparse.row_sparse import (
     as_kind,
     batch_of,
     from_batch,
+    from_padded,
     has_hint,
     is_sparse,
 )
@@ -38,6 +39,8 @@ class Packed:
     """For a result, its sum with one of the arguments' leaves."""
     applied_to: int | None = dataclasses.field(default=None, metadata={"static": True})
     is_rounded: bool = dataclasses.field(default=False, metadata={"static": True})
+    is_padded: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether the batch's values are the `RowSparse`'s own, so that they need no expanding."""
 
 
 def is_packed(x: Leaf) -> bool:
@@ -54,7 +57,7 @@ def pack(tree: PyTree, arguments: PyTree = ()) -> PyTree:
         parts, applied = (batch_of(x), x.shape, x.dtype, type(x)), applied_of(x)
         if applied and id(applied.before) in positions:
             return Packed(*parts, applied.after, positions[id(applied.before)], applied.is_rounded)
-        return Packed(*parts)
+        return Packed(*parts, is_padded=batch_of(x).values is x.values)
 
     return jax.tree.map(packed, tree, is_leaf=is_sparse)
 
@@ -65,6 +68,8 @@ def unpack(tree: PyTree, arguments: PyTree = ()) -> PyTree:
     def restore(x: Leaf) -> Leaf:
         if not is_packed(x):
             return x
+        if x.is_padded:
+            return as_kind(x.kind, from_padded(x.batch, x.shape))
         # A NumPy array is not the same table for being the same object.
         before = None if x.applied_to is None else leaves[x.applied_to]
         applied = (

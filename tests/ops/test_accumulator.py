@@ -1,4 +1,5 @@
 import pickle
+import re
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jaxops import conditional_accumulator as dense_accumulator
 from jaxops import sparse_accumulator_apply_gradient as sparse_apply
 from jaxops import sparse_conditional_accumulator as sparse_accumulator
 from tests import reference
+from tests.back_ends import needs_kernels
 from tests.helpers import (
     as_dict,
     assert_close,
@@ -250,6 +252,25 @@ def test_an_apply_does_no_work_in_proportion_to_what_is_held():
         )
 
     assert temporaries(2**14) == temporaries(2**22) < 2**16
+
+
+@needs_kernels
+def test_a_traced_take_writes_its_rows_once():
+    state = jax.eval_shape(lambda: sparse_accumulator((10**6, 16), capacity=1024))
+    program = jax.jit(take, donate_argnums=0).lower(state, 1).compile().as_text()
+    assert not re.search(r"= f32\[1024,16\]\S* fusion", program)
+    assert re.search(r"= \(f32\[1024,16\].* custom-call", program)
+
+
+@pytest.mark.parametrize("skip_nonfinite", [False, True])
+@pytest.mark.parametrize("num_required", [1, 2])
+def test_a_traced_take_has_zeros_for_its_padding(num_required, skip_nonfinite):
+    state = sparse_accumulator((9,), capacity=4, skip_nonfinite=skip_nonfinite)
+    state = sparse_apply(state, 0, [5, PAD, 2, 2], [1.0, np.nan, 3e38, 3e38])
+    taken = jax.jit(take)(state, num_required).gradient
+    is_kept = num_required == 1 and not skip_nonfinite
+    assert taken.indices.tolist() == ([5, 2, PAD, PAD] if is_kept else [PAD] * 4)
+    assert taken.values.tolist() == ([1, np.inf, 0, 0] if is_kept else [0] * 4)
 
 
 def test_eager_calls_compile_once():
