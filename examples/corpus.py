@@ -13,7 +13,6 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _NOT_DOCUMENTATION = {"test", "tests", "idle_test", "site-packages", "dist-packages", "encodings"}
 
 
@@ -22,33 +21,19 @@ class CorpusError(Exception):
 
 
 def read_text(path: pathlib.Path, encoding: str | None = None) -> str:
-    """The text of a file, gzipped or not."""
+    """The text of a file, which is gzipped if its name ends in .gz or, as a dictionary's, .dz."""
+    opener = gzip.open if path.suffix.lower() in (".gz", ".dz") else open
     try:
-        import charset_normalizer
-    except ImportError:
-        raise CorpusError('reading files needs an extra: pip install ".[examples]"') from None
-    try:
-        data = path.read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
+        with opener(path, "rt", encoding=encoding or "utf-8-sig") as file:
+            text = file.read()
     except (OSError, EOFError, zlib.error) as error:
         raise CorpusError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
-    if encoding is None:
-        match = charset_normalizer.from_bytes(
-            data, cp_isolation=_ENCODINGS, threshold=np.inf
-        ).best()
-        text, chosen = (str(match), match.encoding) if match is not None else (None, None)
-    else:
-        try:
-            text, chosen = data.decode(encoding), None
-        except (LookupError, UnicodeError) as error:
-            raise CorpusError(f"{path}: {error}; pass another --encoding") from None
-    if text is None or "\0" in text.rstrip("\0"):
-        raise CorpusError(f"{path}: not text, or UTF-16 without a byte order mark; pass --encoding")
+    except (LookupError, UnicodeError) as error:
+        raise CorpusError(f"{path}: {error}; name the file's encoding with --encoding") from None
+    if "\0" in text.rstrip("\0"):
+        raise CorpusError(f"{path}: holds NULs, so it is not text, or needs another --encoding")
     if not text.strip():
         raise CorpusError(f"{path}: the file is empty")
-    if chosen not in (None, "utf_8"):
-        print(f"{path}: not UTF-8, so read as {chosen}; if that is wrong, pass --encoding")
     return text
 
 

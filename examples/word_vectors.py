@@ -109,8 +109,8 @@ def save_vectors(path: pathlib.Path, vocabulary: list[str], vectors: np.ndarray)
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("files", nargs="*", type=pathlib.Path, help="UTF-8, UTF-16 with BOM or Latin-1; may be .gz")
-    add("--encoding", help="of the files, such as cp1251, if it is none of those")
+    add("files", nargs="*", type=pathlib.Path, help="text files, which may be gzipped (.gz)")
+    add("--encoding", help="of the files, such as cp1251, if it is not UTF-8")
     add("--subwords", action="store_true", help="make each word of its character n-grams too")
     add("--one-pass", action="store_true", help="give words their rows as the text streams past")
     add("--rows", type=int, help=f"with --one-pass, in each table (default: {one_pass.ROWS})")

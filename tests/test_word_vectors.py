@@ -1,6 +1,5 @@
 import gzip
 import re
-import sys
 
 import corpus
 import numpy as np
@@ -14,27 +13,12 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 TEXT = "Déjà vu, déjà lu.\nNaïve café\n"
 
 
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(("name", "pack"), [("text", bytes), ("text.gz", gzip.compress)])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    ("mark", "encoding"),
-    [
-        ("", "utf-8"),
-        ("", "latin-1"),
-        *[("\ufeff", f"utf-{n}") for n in ("8", "16le", "16be", "32le")],
-    ],
-)
-def test_every_way_of_saving_gives_the_same_words(tmp_path, mark, encoding, line_end, pack):
-    path = tmp_path / "text"
-    path.write_bytes(pack((mark + TEXT.replace("\n", line_end)).encode(encoding)))
-    assert corpus.split_words(corpus.read_text(path)) == [
-        "déjà",
-        "vu",
-        "déjà",
-        "lu",
-        "naïve",
-        "café",
-    ]
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_every_way_of_saving_utf_8_gives_the_same_text(tmp_path, mark, line_end, name, pack):
+    (tmp_path / name).write_bytes(pack((mark + TEXT.replace("\n", line_end)).encode()))
+    assert corpus.read_text(tmp_path / name) == TEXT
 
 
 def test_accents_stay_with_their_letters():
@@ -48,12 +32,14 @@ def test_accents_stay_with_their_letters():
         (b"", "the file is empty"),
         (b"\xef\xbb\xbf \r\n", "the file is empty"),
         (gzip.compress(b"some text", mtime=0)[:-5], "ended before"),
-        (TEXT.encode("utf-16le"), "UTF-16 without a byte order mark"),
+        ("some text".encode("utf-16le"), "holds NULs.*--encoding"),
+        (TEXT.encode()[:-2], "byte 0xc3 in position 32.*--encoding"),
+        (TEXT.encode("cp1252"), "byte 0xe9 in position 1.*--encoding"),
         (b"a few a few words", "too little text"),
     ],
 )
 def test_an_unusable_file_gets_a_one_line_error(tmp_path, content, message):
-    path = tmp_path / "text"
+    path = tmp_path / ("text.gz" if message == "ended before" else "text")
     if content is not None:
         path.write_bytes(content)
     with pytest.raises(SystemExit, match=f"^error: [^\n]*{message}[^\n]*$"):
@@ -140,12 +126,6 @@ def test_a_bag_has_the_word_and_its_n_grams():
     assert [np.sum(x != subwords.NO_ROW) for x in (known, unknown, long)] == [4, 6, 48]
 
 
-def test_reading_a_file_without_the_extra_says_how_to_get_it(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "charset_normalizer", None)
-    with pytest.raises(SystemExit, match=r"pip install .*examples"):
-        word_vectors.main([str(tmp_path / "text")])
-
-
 def test_the_default_text_is_the_standard_library():
     assert "assert" in corpus.split_words(next(corpus.standard_library_texts()))
 
@@ -158,22 +138,6 @@ def test_an_encoding_that_is_given_is_used_without_a_word(tmp_path, capsys, text
     (tmp_path / "text").write_bytes(text.encode(encoding))
     assert corpus.read_text(tmp_path / "text", encoding) == text
     assert capsys.readouterr() == ("", "")
-
-
-@pytest.mark.parametrize(
-    ("content", "chosen"),
-    [
-        (TEXT.encode(), []),
-        (b"plain", []),
-        (TEXT.encode() + b"\xe9 ", ["cp1252"]),
-        (RUSSIAN.encode("cp1251"), ["cp1252"]),
-        (TEXT.encode("utf-16"), ["utf_16"]),
-    ],
-)
-def test_a_choice_other_than_utf_8_is_printed(tmp_path, capsys, content, chosen):
-    (tmp_path / "text").write_bytes(content)
-    corpus.read_text(tmp_path / "text")
-    assert re.findall(r"read as (\w+);.*--encoding", capsys.readouterr().out) == chosen
 
 
 @pytest.mark.parametrize(
