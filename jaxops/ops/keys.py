@@ -5,11 +5,16 @@ of SplitMix64, and all arithmetic modulo 2^64, their key is
 
     mix(GOLDEN * (length + 1) + sum(mix(word[i] ^ mix(GOLDEN * (i + 1))) for i in range(len(word))))
 
-No term depends on another, so NumPy hashes many strings at once, whatever their lengths. Saved
-vocabularies hold these keys, so the formula can never change.
+No term depends on another, so NumPy hashes many strings at once, whatever their lengths.
+
+An integer that 64 bits cannot hold is written as `bit_length // 8 + 1` little-endian bytes, in two's
+complement. Its key is `mix` of the key of those bytes, which keeps it apart from the bytes as an id.
+
+Saved vocabularies hold these keys, so the formulas can never change.
 """
 
 import numbers
+import uuid
 from typing import Any, NoReturn
 
 import jax
@@ -17,11 +22,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxops._types import Leaf, Shape
+from jaxops.ops import raw_ids
 
 _Words = NDArray[np.uint64]
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _LOW_BYTES = np.array([256**count - 1 for count in range(8)], np.uint64)
+_LEAST, _MOST = -(2**63), 2**64 - 1
 # So many ids are converted at a time, which keeps NumPy's temporaries in the cache.
 _CHUNK = 8192
 
@@ -29,14 +36,16 @@ _CHUNK = 8192
 def as_keys(x: Leaf) -> NDArray[np.uint32]:
     """Raw ids as the keys that a `vocabulary` takes. Call it on the host, outside `jit`.
 
-    An integer maps by its value modulo 2^64, whatever its dtype. Bytes are hashed to 64 bits, alike
-    in every process and release, and a string equals its UTF-8 bytes. So `7` and `"7"` differ. The
-    hash is not cryptographic: two of a billion strings share a key with a chance of 3%, and someone
-    who sets out to can find such a pair.
+    An integer in [-2^63, 2^64) is its own 64 bits, whatever its dtype, so an id has one key as an
+    int64 and as a uint64. Bytes and wider integers are hashed to 64 bits, alike in every process
+    and release. A string equals its UTF-8 bytes, and a `uuid.UUID` its `.bytes`. So `7` and `"7"`
+    differ. The hash is not cryptographic: two of a billion strings share a key with a chance of 3%,
+    and someone who sets out to can find such a pair.
 
     Args:
-        x: Integers, strings and bytes: one, nested lists, a NumPy array, or a pandas or Arrow
-            column.
+        x: Integers, strings, bytes and UUIDs: one, nested lists, a NumPy array, or a pandas, polars
+            or Arrow column or table. NumPy's `S` and `U` dtypes drop trailing NULs when an array is
+            made, so hold binary ids in a list, or in its `V` or object dtype.
 
     Returns:
         A uint32 array with one more axis, of size 2, that has the low word first.
@@ -53,33 +62,20 @@ def as_keys(x: Leaf) -> NDArray[np.uint32]:
     """
     if isinstance(x, jax.core.Tracer):
         raise TypeError("x is traced, but as_keys runs on the host; call it outside jit")
-    first = x
-    while isinstance(first, list | tuple) and first:
-        first = first[0]
-    if isinstance(first, bytearray | memoryview):  # NumPy would take each byte for an id.
-        raise TypeError(f"x holds a {type(first).__name__}; convert each with bytes()")
-    # Left to itself, NumPy would make strings or floats of a list's mixed values.
-    ids = np.asarray(x, None if hasattr(x, "__array__") else object)
-    # That conversion puts ordinary values in place of masked ones, and of some of Arrow's nulls.
-    is_missing = np.asarray(x.is_null() if hasattr(x, "is_null") else np.ma.getmask(x))
-    if is_missing.any():
-        _refuse(None, np.argmax(is_missing), ids.shape)
-    if ids.dtype.kind in "iu" or ids.size == 0:
-        words = ids.astype(np.uint64)
-    elif ids.dtype.kind in "OSTU":
-        flat, starts = ids.ravel(), range(0, ids.size, _CHUNK)
-        words = np.concatenate([_keys(flat[i : i + _CHUNK].tolist(), i, ids.shape) for i in starts])
-    else:
-        # pandas makes floats of integers if one is missing, and that is the one to name.
-        position = np.argmax(ids != ids)
-        _refuse(ids.flat[position], position, ids.shape)
-    return words.ravel().astype("<u8", copy=False).view("<u4").reshape(*ids.shape, 2)
+    if (words := raw_ids.integers_of(x)) is None:
+        ids, shape = raw_ids.flatten(x)
+        words = np.empty(shape, np.uint64)
+        for first in range(0, len(ids), _CHUNK):
+            words.reshape(-1)[first : first + _CHUNK] = _keys(
+                ids[first : first + _CHUNK], first, shape
+            )
+    return words.ravel().astype("<u8", copy=False).view("<u4").reshape(*words.shape, 2)
 
 
 def _keys(ids: list[Any], first: int, shape: Shape) -> _Words:
     """The keys of a stretch of the ids, which begins at position `first`."""
     kinds = set(map(type, ids))
-    if kinds == {int}:
+    if kinds == {int} and min(ids) >= _LEAST and max(ids) <= _MOST:
         return np.array([x % 2**64 for x in ids], np.uint64)
     if kinds <= {str, np.str_}:
         data = _encoded("\0".join(ids) + "\0")
@@ -91,15 +87,25 @@ def _keys(ids: list[Any], first: int, shape: Shape) -> _Words:
         lengths = np.fromiter(map(len, ids), np.int64, len(ids))
         return _hash(b"".join(ids), np.cumsum(lengths) - lengths, lengths)
 
-    texts, integers = [b""] * len(ids), {}
+    texts, integers, wide = [b""] * len(ids), {}, []
     for i, x in enumerate(ids):
-        if isinstance(x, str | bytes):
-            texts[i] = _encoded(x) if isinstance(x, str) else bytes(x)
-        elif isinstance(x, numbers.Integral) and not isinstance(x, bool | np.timedelta64):
-            integers[i] = int(x) % 2**64
+        if isinstance(x, str):
+            texts[i] = _encoded(x)
+        elif isinstance(x, bytes) or (isinstance(x, np.void) and not x.dtype.names):
+            texts[i] = bytes(x.data if isinstance(x, np.void) else memoryview(x))
+        elif isinstance(x, uuid.UUID):
+            texts[i] = x.bytes
+        elif not isinstance(x, numbers.Integral) or isinstance(x, bool | np.timedelta64):
+            # pandas makes floats of integers if one is missing, and that is the one to name.
+            i = next((j for j, y in enumerate(ids) if isinstance(y, float) and y != y), i)
+            _refuse(ids[i], first + i, shape)
+        elif _LEAST <= (x := int(x)) <= _MOST:
+            integers[i] = x % 2**64
         else:
-            _refuse(x, first + i, shape)
+            texts[i] = x.to_bytes(x.bit_length() // 8 + 1, "little", signed=True)
+            wide.append(i)
     keys = _keys(texts, first, shape)
+    keys[wide] = _mix(keys[wide])
     keys[list(integers)] = np.array(list(integers.values()), np.uint64)
     return keys
 
@@ -128,9 +134,11 @@ def _mix(x: _Words) -> _Words:
     return x ^ (x >> np.uint64(31))
 
 
-def _refuse(value: object, position: int | np.integer, shape: Shape) -> NoReturn:
+def _refuse(value: object, position: int, shape: Shape) -> NoReturn:
     name = "x" + "".join(f"[{i}]" for i in np.unravel_index(position, shape))
+    if isinstance(value, bytearray | memoryview):
+        raise TypeError(f"{name} is a {type(value).__name__}; convert each with bytes()")
     raise TypeError(
-        f"{name} is {value!r:.60}, but an id must be an integer, a string or bytes, in a "
+        f"{name} is {value!r:.60}, but an id must be an integer, a string, bytes or a UUID, in a "
         "rectangular list or array; fill in missing ids, and do not let large ones become floats"
     )

@@ -1,7 +1,10 @@
+import uuid
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 from hypothesis import given
@@ -23,8 +26,10 @@ def mix(x):
 
 
 def key_of(x):
-    if isinstance(x, int):
+    if isinstance(x, int) and -(2**63) <= x < 2**64:
         return x % 2**64
+    if isinstance(x, int):
+        return mix(key_of(x.to_bytes(x.bit_length() // 8 + 1, "little", signed=True)))
     data, golden = x.encode() if isinstance(x, str) else x, 0x9E3779B97F4A7C15
     words = (int.from_bytes(data[i : i + 8], "little") for i in range(0, len(data), 8))
     total = sum(mix(word ^ mix(golden * i)) for i, word in enumerate(words, 1))
@@ -54,6 +59,13 @@ def test_the_hash_of_bytes_never_changes():
     ]
 
 
+def test_integers_of_over_64_bits_are_hashed_whole_and_alike_in_every_release():
+    from_one_host = [uuid.UUID(f"{i:08x}-1111-11ee-8c90-0a0b0c0d0e0f").int for i in range(100)]
+    ids = [*from_one_host, 0, 2**64, -(2**64), 2**63 - 1, -(2**63) - 1, bytes(8) + b"\1"]
+    assert len(set(values(as_keys(ids)))) == len(ids)
+    assert values(as_keys([2**64, -(2**63) - 1])) == [0x6CD8CB9D1183BAB9, 0xA5C58D8BB61E7FD3]
+
+
 @pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", ">i4", "u4", "i8", "u8", ">u8"])
 def test_an_integer_maps_by_its_value_whatever_its_dtype(dtype):
     ids = [np.iinfo(dtype).min, 0, 7, np.iinfo(dtype).max]
@@ -63,6 +75,8 @@ def test_an_integer_maps_by_its_value_whatever_its_dtype(dtype):
 
 
 WORDS, NUMBERS = ["user-7", "", "naïve", "user-7"], [2**62 + 1, -1, 0, 2**62 + 1]
+NULS = ["a\0", "a", "\0"]
+BINARY = [bytes(16), b"ab" + bytes(14), b"0123456789abcdef"]
 COLUMNS = {
     "unicode": (WORDS, np.array),
     "bytes": (WORDS, lambda x: np.char.encode(x, "utf-8")),
@@ -81,6 +95,21 @@ COLUMNS = {
     "JAX": ([3, -1], jnp.array),
     "range": ([0, 1, 2], lambda x: range(3)),
     "mixed signs": ([2**63, -1], list),
+    "NumPy's strings with NULs": (NULS, lambda x: list(map(np.str_, x))),
+    "NumPy's bytes with NULs": (BINARY, lambda x: list(map(np.bytes_, x))),
+    "void": (BINARY, lambda x: np.array(x, "V16")),
+    "void scalars": (BINARY, lambda x: list(np.array(x, "V16"))),
+    "UUIDs": (BINARY, lambda x: [uuid.UUID(bytes=y) for y in x]),
+    "Arrow UUIDs": (BINARY, lambda x: pa.array(x, pa.uuid())),
+    "Arrow string scalars": (NULS, lambda x: list(pa.array(x))),
+    "Arrow integer scalars": (NUMBERS, lambda x: list(pa.array(x))),
+    "pandas on Arrow": (NUMBERS, lambda x: pd.Series(x, dtype="int64[pyarrow]")),
+    "polars strings": (NULS, pl.Series),
+    "polars categories": (NULS, lambda x: pl.Series(x, dtype=pl.Categorical)),
+    "polars binary": (BINARY, pl.Series),
+    "polars integers": (NUMBERS, pl.Series),
+    "polars Int128": ([2**100, 2**100 + 2**64, 7], lambda x: pl.Series(x, dtype=pl.Int128)),
+    "nothing masked": (NUMBERS, np.ma.array),
 }
 
 
@@ -88,6 +117,20 @@ COLUMNS = {
 def test_every_kind_of_column_gives_the_same_keys(name):
     ids, make = COLUMNS[name]
     assert values(as_keys(make(ids))) == list(map(key_of, ids))
+
+
+@pytest.mark.parametrize("scalar", [np.str_, pa.scalar, lambda x: np.bytes_(x.encode())])
+def test_a_librarys_scalar_is_one_id_with_all_its_bytes(scalar):
+    assert as_keys(scalar("abc\0")).tolist() == as_keys("abc\0").tolist()
+
+
+@pytest.mark.parametrize("second", [NULS, np.array([2**64 - 2, 2**63 + 1, 0], "u8")], ids=range(2))
+@pytest.mark.parametrize("table", [pa.table, pa.record_batch, pd.DataFrame, pl.DataFrame])
+def test_each_column_of_a_table_keeps_its_own_type(table, second):
+    columns = {"items": np.array(NUMBERS[:3]), "columns": second}
+    expected = [values(as_keys(x)) for x in columns.values()]
+    assert values(as_keys(table(columns)).swapaxes(0, 1)) == expected
+    assert values(as_keys([table(columns)[name] for name in columns])) == expected
 
 
 def test_the_shape_is_kept():
@@ -103,6 +146,9 @@ def test_many_similar_strings_get_distinct_keys():
     keys = values(as_keys(ids))
     assert len(set(keys)) == len(ids)
     assert keys[::997] == list(map(key_of, ids[::997]))
+
+
+WITH_NULL = pa.table({"user": pa.array(["ann", "bob", None]).dictionary_encode()})
 
 
 @pytest.mark.parametrize(
@@ -123,6 +169,18 @@ def test_many_similar_strings_get_distinct_keys():
         (pa.array([1, None]), r"x\[1\] is None"),
         (pa.array(["a", None]), r"x\[1\] is None"),
         (pa.chunked_array([pa.array(["a", None]).dictionary_encode()]), r"x\[1\] is None"),
+        (pa.chunked_array([pa.array([5, None]).dictionary_encode()]), r"x\[1\] is None"),
+        (WITH_NULL, r"x\[2\]\[0\] is None"),
+        ([WITH_NULL["user"]], r"x\[0\]\[2\] is None"),
+        (pd.DataFrame({"a": [1, None]}), r"x\[1\]\[0\] is nan"),
+        (pl.Series([1, None]), r"x\[1\] is None"),
+        (pl.DataFrame({"a": ["a", None]}), r"x\[1\]\[0\] is None"),
+        ([np.ma.array([1, 2], mask=[0, 1])], r"x\[0\]\[1\] is None"),
+        ([1, np.ma.masked], r"x\[1\] is None"),
+        ([1, pa.scalar(None, pa.int64())], r"x\[1\] is None"),
+        ([np.array(["2026-01-01"], "M8[ns]")], r"x\[0\]\[0\] is .*2026"),
+        (np.zeros(1, "i4,i4"), r"x\[0\] is .*void"),
+        ([[1, 2], bytearray(b"ab")], r"x\[0\] is \[1, 2\]"),
         ([[1, 2], [3]], r"x\[0\] is \[1, 2\].*rectangular"),
         ([bytearray(b"ab"), bytearray(b"cd")], r"convert each with bytes\(\)"),
         ({"a"}, "x is {'a'}"),
