@@ -1,6 +1,9 @@
 // (ids, tables..., values...) -> tables
 //
-// In each table, the j-th id gets row j % k of its k values, and of repeats the last wins.
+// In each table, the j-th of the ids that name a row gets row j % k of the table's k values. Of
+// repeats, the last wins.
+
+#include <vector>
 
 #include "owners.h"
 
@@ -19,10 +22,16 @@ void Fill(const Call& call) {
   Require(tables[0].rows <= kPad, "the table has too many rows");
   const int64_t count = call.args[0].rows;
   const int32_t* ids = call.args[0].ints(count);
+  std::vector<int32_t> ranks(count);
+  for (int64_t i = 0, rank = 0; i < count; ++i) {
+    ranks[i] = static_cast<int32_t>(rank);
+    rank += ids[i] >= 0 && ids[i] < tables[0].rows;
+  }
+  const int32_t* turns = ranks.data();
   ForEachPosition(call, tables[0], ids, count, [=](auto, int64_t i, int64_t later) JAXOPS_INLINE {
     for (size_t k = 0; k < size; ++k) {
       if (k > 0) tables[k].PrefetchRow(ids[later]);
-      Copy(tables[k].row(ids[i]), values[k].row(i % values[k].rows), tables[k].row_bytes());
+      Copy(tables[k].row(ids[i]), values[k].row(turns[i] % values[k].rows), tables[k].row_bytes());
     }
   });
 }

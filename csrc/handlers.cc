@@ -102,7 +102,7 @@ constexpr std::pair<const char*, XLA_FFI_Handler*> kHandlers[] = {
     {"jaxops_after_v1", Handle<After>},
     {"jaxops_dots_v1", Handle<Dots>},
     {"jaxops_drain_v1", Handle<Drain>},
-    {"jaxops_fill_v1", Handle<Fill>},
+    {"jaxops_fill_v2", Handle<Fill>},
     {"jaxops_find_v1", Handle<Find>},
     {"jaxops_group_v1", Handle<Group>},
     {"jaxops_insert_v1", Handle<Insert>},

@@ -1,13 +1,24 @@
-"""Settings that travel in a state record as part of its structure.
+"""The structure of state records: their settings, and their names in an exported program.
 
-They must be static under `jit`, and must not end up in a checkpoint as leaves. So they are held in
-the type of an empty named tuple. orbax and flax, which both know named tuples, save nothing for one
-and take it from the target when restoring. Pickles name this module and `static`.
+Settings must be static under `jit`, and must not end up in a checkpoint as leaves. So they are held
+in the type of an empty named tuple. orbax and flax, which both know named tuples, save nothing for
+one and take it from the target when restoring. Pickles name this module and `static`.
 """
 
+import contextlib
 import functools
 from collections.abc import Hashable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import jax
+
+_T = TypeVar("_T")
+
+
+def exportable(record: type[_T]) -> type[_T]:
+    """Lets `jax.export` serialize a function that takes or returns this named tuple."""
+    name = f"jaxops.{record.__name__}"
+    return jax.export.register_namedtuple_serialization(record, serialized_name=name)
 
 
 class _NoFields(NamedTuple):
@@ -27,4 +38,8 @@ class Static(_NoFields):
 @functools.cache
 def static(value: Hashable) -> Static:
     name = f"Static[{value}]"  # JAX quotes it when two structures differ.
-    return type(name, (Static,), {"value": value})()
+    record = type(name, (Static,), {"value": value})
+    # Symbolic shapes from two scopes differ but print alike, and then the name is taken.
+    with contextlib.suppress(ValueError):
+        exportable(record)
+    return record()

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
+from jaxops._static import exportable
 from jaxops._types import Flag, Leaf, PartialShape, PyTree
 from jaxops.ops import admission
 from jaxops.ops.accumulator_state import AccumulatorState
@@ -21,6 +22,7 @@ from jaxops.sparse.row_sparse import Gradient
 from jaxops.sparse.shapes import check_rows
 
 
+@exportable
 class TakeResult(NamedTuple):
     """The outcome of a take."""
 
@@ -205,7 +207,7 @@ def _apply(
             "know, so it uses 0; pass the gradient to that transformation's update instead",
             stacklevel=3,
         )
-    state, _ = admission.admit(state, submission, max_staleness or 0)
+    state = admission.admit(state, submission, max_staleness or 0)
     admission.raise_on_overflow(state)
     return state
 

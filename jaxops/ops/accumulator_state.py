@@ -14,7 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops import _checks, _dtypes
-from jaxops._static import Static, static
+from jaxops._static import exportable, Static, static
 from jaxops._tree import (
     FlatTree,
     check_row_axes,
@@ -52,6 +52,7 @@ class AccumulatorStatus(enum.IntEnum):
     OVERFLOW = 4
 
 
+@exportable
 class Refusals(NamedTuple):
     """How many gradients were refused with each `AccumulatorStatus`."""
 
@@ -78,6 +79,7 @@ def without_staleness(settings: Static) -> Static:
     return static(dataclasses.replace(settings.value, max_staleness=None))
 
 
+@exportable
 class AccumulatorState(NamedTuple):
     """An accumulator. Its counters are int32, and stop at the largest one rather than wrap.
 

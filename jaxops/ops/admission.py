@@ -1,14 +1,15 @@
 """The accumulator's two rules: which gradients it admits, and how it reduces them.
 
-Under `jit` nothing can raise, and a branch around the sums would copy them. So `admit` first works
-out a status from every check, and then makes each write depend on it. A refused gradient writes to
-no row, and leaves every sum bit-identical.
+Under `jit` nothing can raise, and a branch around the sums would copy them. So `admit` has three
+stages: `examine` works out a status from every check, `add` makes each write depend on that status,
+and `enter` records the ids of new rows. A refused gradient writes to no row, and leaves every sum
+bit-identical.
 """
 
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
 from jaxops._tree import FlatTree, is_absent
-from jaxops._types import Flag, Leaf, PartialShape, PyTree, Scalar
+from jaxops._types import Flag, Ids, Leaf, PartialShape, PyTree, Scalar
 from jaxops.ops.accumulator_state import AccumulatorState, AccumulatorStatus, Refusals
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD, is_row
@@ -112,14 +113,38 @@ def submit(
     return Submission(terms, dtypes, step, weight, step_ok, weight_is_valid, shape_is_valid)
 
 
-@jax.jit(static_argnames="may_wait")
-def admit(
-    state: AccumulatorState, submission: Submission, max_staleness: Scalar, may_wait: bool = False
-) -> tuple[AccumulatorState, jax.Array]:
-    """Adds the whole gradient, or counts a refusal and leaves every sum as it was.
+class Verdict(NamedTuple):
+    """What `examine` found of a gradient, with an entry in each list for each of its leaves."""
 
-    Also returns whether the gradient waits. With `may_wait`, one that would fit after a take does,
-    and is not counted: the caller must take, and submit it again.
+    accepted: jax.Array
+    waits: jax.Array
+    """Whether it does not fit now, but would after a take."""
+    weight: jax.Array
+    terms: list[Term | None]
+    locations: list[Location | None]
+
+    def after_take(self) -> "Verdict":
+        """The verdict for the emptied accumulator, which accepts the gradient only if it waited."""
+        locations = [x and held_rows.relocate(x) for x in self.locations]
+        return self._replace(accepted=self.waits, locations=locations)
+
+
+@jax.jit
+def admit(
+    state: AccumulatorState, submission: Submission, max_staleness: Scalar
+) -> AccumulatorState:
+    """Adds the whole gradient, or counts a refusal and leaves every sum as it was."""
+    state, verdict = examine(state, submission, max_staleness)
+    return enter(*add(state, verdict), verdict)
+
+
+def examine(
+    state: AccumulatorState, submission: Submission, max_staleness: Scalar, may_wait: bool = False
+) -> tuple[AccumulatorState, Verdict]:
+    """Sets the status, and counts a refusal.
+
+    With `may_wait`, a gradient that would fit after a take is not counted: the caller must take,
+    and then add it.
     """
     flat, settings = flat_sums(state), state.settings.value
     weight = jnp.asarray(submission.weight, state.weight.dtype)
@@ -137,11 +162,6 @@ def admit(
 
     fits_alone: list[Flag] = [may_wait]
 
-    def times_weight(values: jax.Array) -> jax.Array:
-        values = _dtypes.widen(values)
-        # The mean over an empty micro-batch is NaN, and its weight of 0 must cancel that.
-        return jnp.where(weight == 0, 0, weight.astype(values.dtype) * values)
-
     def arrange(held: HeldRows, shape: PartialShape, term: Term | None) -> Term | None:
         if not isinstance(term, Batch):
             return term
@@ -149,17 +169,10 @@ def admit(
         needs[AccumulatorStatus.BAD_INDEX].append(jnp.all(is_row(ids, num_rows) | (ids == PAD)))
         return held_rows.arranged(held, term, num_rows)
 
-    def weigh(term: Term | None) -> Term | None:
-        if term is None:
-            return None
-        if isinstance(term, Batch):
-            term = term.replace(values=times_weight(term.values))
-        else:
-            term = times_weight(term)
-        if settings.skip_nonfinite:
-            is_finite = term.is_finite() if isinstance(term, Batch) else jnp.isfinite(term).all()
-            needs[AccumulatorStatus.NON_FINITE].append(is_finite | (weight == 0))
-        return term
+    def is_finite(term: Term) -> jax.Array:
+        term = _weighted(term, weight)
+        holds = term.is_finite() if isinstance(term, Batch) else jnp.isfinite(term).all()
+        return holds | (weight == 0)
 
     def locate(held: HeldRows, shape: PartialShape, term: Term | None) -> Location | None:
         if not isinstance(term, Batch):
@@ -171,32 +184,65 @@ def admit(
         return location
 
     terms = list(map(arrange, flat.leaves, settings.shapes, submission.terms))
-    weighted = list(map(weigh, terms))
+    if settings.skip_nonfinite:
+        needs[AccumulatorStatus.NON_FINITE] += [is_finite(x) for x in terms if x is not None]
     locations = list(map(locate, flat.leaves, settings.shapes, terms))
     status = _first_unmet(needs)
-    accept = status == AccumulatorStatus.ACCEPTED.value
     waits = (status == AccumulatorStatus.OVERFLOW.value) & _all(fits_alone)
     if needs[AccumulatorStatus.OVERFLOW]:
         _checks.report((status != AccumulatorStatus.OVERFLOW.value) | waits, _OVERFLOW)
-
-    def add(held: Leaf, term: Term | None, location: Location | None) -> _Sum:
-        if isinstance(term, Batch):
-            assert location is not None
-            return held_rows.add(held, location, term, weight, accept)
-        return held if term is None else jnp.where(accept, held + term, held)
 
     refused = {
         name: _dtypes.increment(count, (status == AccumulatorStatus[name.upper()].value) & ~waits)
         for name, count in state.refused._asdict().items()
     }
+    verdict = Verdict(status == AccumulatorStatus.ACCEPTED.value, waits, weight, terms, locations)
+    return state._replace(status=status, refused=Refusals(**refused)), verdict
+
+
+def add(state: AccumulatorState, verdict: Verdict) -> tuple[AccumulatorState, list[Ids | None]]:
+    """Adds the gradient if it was accepted. Also returns the positions of new rows, for `enter`."""
+    flat, accept, weight = flat_sums(state), verdict.accepted, verdict.weight
+
+    def added(held: Leaf, term: Term | None, location: Location | None) -> tuple[_Sum, Ids | None]:
+        if term is None:
+            return held, None
+        term = _weighted(term, weight)
+        if isinstance(term, Batch):
+            assert location is not None
+            return held_rows.add(held, location, term, weight, accept)
+        return jnp.where(accept, held + term, held), None
+
+    results = list(map(added, flat.leaves, verdict.terms, verdict.locations))
     state = state._replace(
         num_accumulated=_dtypes.increment(state.num_accumulated, accept),
         weight=jnp.where(accept, state.weight + weight, state.weight),
-        status=status,
-        refused=Refusals(**refused),
-        sums=flat.unflatten(map(add, flat.leaves, weighted, locations)),
+        status=jnp.where(accept, AccumulatorStatus.ACCEPTED.value, state.status),
+        sums=flat.unflatten(total for total, _ in results),
     )
-    return state, waits
+    return state, [positions for _, positions in results]
+
+
+def enter(
+    state: AccumulatorState, positions: Sequence[Ids | None], verdict: Verdict, hashed: bool = True
+) -> AccumulatorState:
+    """Records the ids of the rows that `add` began. Before a take, they need not be `hashed`."""
+
+    def entered(held: Leaf, location: Location | None, positions: Ids | None) -> _Sum:
+        if location is None or positions is None:
+            return held
+        return held_rows.enter(held, location.groups.ids, positions, hashed)
+
+    flat = flat_sums(state)
+    sums = map(entered, flat.leaves, verdict.locations, positions)
+    return state._replace(sums=flat.unflatten(sums))
+
+
+def _weighted(term: Term, weight: jax.Array) -> Term:
+    values = _dtypes.widen(term.values if isinstance(term, Batch) else term)
+    # The mean over an empty micro-batch is NaN, and its weight of 0 must cancel that.
+    values = jnp.where(weight == 0, 0, weight.astype(values.dtype) * values)
+    return term.replace(values=values) if isinstance(term, Batch) else values
 
 
 def _all(flags: Iterable[Flag]) -> jax.Array:

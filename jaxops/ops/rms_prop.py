@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
 from jaxops._tree import FlatTree, is_absent
+from jaxops._static import exportable
 from jaxops._types import Leaf, PyTree, Rows
 from jaxops.engine.update import Change, Job, update_table, update_whole
 from jaxops.ops.hyperparameters import Hyperparameters
@@ -18,6 +19,7 @@ from jaxops.sparse.row_sparse import batch_of, check_gradient, is_sparse
 from jaxops.sparse.shapes import check_rows, table_shape
 
 
+@exportable
 class RMSPropResult(NamedTuple):
     """The new variable and slots."""
 
@@ -26,6 +28,7 @@ class RMSPropResult(NamedTuple):
     mom: PyTree
 
 
+@exportable
 class CenteredRMSPropResult(NamedTuple):
     """The new variable and slots of a centered update."""
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
+from jaxops._static import exportable
 from jaxops._types import Ids, Keys, Leaf
 from jaxops.rows.keys import directory
 from jaxops.rows.keys.admit import HALF_LIFE, admit
@@ -24,6 +25,7 @@ _KEYS_PER_HALF_LIFE, _MIN_CALLS_PER_HALF_LIFE = 8, 16
 _COUNTERS = "num_admitted", "num_evicted", "num_on_shared"
 
 
+@exportable
 class Waiting(NamedTuple):
     """The keys that have been seen but own no row, in a directory of their own."""
 
@@ -34,6 +36,7 @@ class Waiting(NamedTuple):
     min_count: jax.Array
 
 
+@exportable
 class VocabularyState(NamedTuple):
     """A vocabulary. Every setting is a leaf or a shape, so a checkpoint holds all of it."""
 

@@ -9,15 +9,19 @@ from jax import lax
 
 from jaxops._types import Ids, Rows, Table
 from jaxops.backends.kernel import Kernel, can_move
+from jaxops.backends.running import running_sum
 from jaxops.rows.group import group
-from jaxops.rows.indexing import PAD, gather, scatter
-from jaxops.rows.stacks import row_axes_of
+from jaxops.rows.indexing import PAD, gather, is_row, scatter
+from jaxops.rows.stacks import count_rows, row_axes_of
 
 _T = TypeVar("_T")
 
 
 def fill_rows(tables: Sequence[Table], ids: Ids, values: Sequence[Rows]) -> list[Table]:
-    """In each table, the j-th id gets row `j % k` of its `k` values. Of repeats, the last wins."""
+    """In each table, the j-th of the ids that name a row gets row `j % k` of its `k` values.
+
+    Of repeats, the last wins.
+    """
     return _KERNEL(ids, *tables, *(x.astype(t.dtype) for t, x in zip(tables, values, strict=True)))
 
 
@@ -29,14 +33,18 @@ def _pairs(arrays: Sequence[_T]) -> list[tuple[_T, _T]]:
 def _reference(ids: Ids, *arrays: jax.Array) -> list[Table]:
     backwards, from_end = group(ids[::-1], None), lax.iota(jnp.int32, ids.shape[0])
     last = ids.shape[0] - 1 - scatter(jnp.full_like(ids, PAD), backwards.target, "min", from_end)
+    first, rows = _pairs(arrays)[0]
+    num_rows = count_rows(first.shape, row_axes_of(first, rows))
+    turns = gather(running_sum(is_row(ids, num_rows)) - 1, last)
     return [
-        scatter(table, backwards.ids, "set", gather(values, last % values.shape[0]))
+        scatter(table, backwards.ids, "set", gather(values, turns % values.shape[0]))
         for table, values in _pairs(arrays)
     ]
 
 
 _KERNEL = Kernel(
     "fill",
+    version=2,
     reference=_reference,
     result_types=lambda ids, *arrays: [table for table, _ in _pairs(arrays)],
     accepts=lambda ids, *arrays: all(map(can_move, arrays)),

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxops._static import exportable
 from jaxops._types import Flag, Ids, Leaf, PartialShape, Rows, Shape
 from jaxops.backends.loops import run_if
 from jaxops.backends.running import running_sum
@@ -18,7 +19,7 @@ from jaxops.rows.batch import Batch
 from jaxops.rows.group import Groups, group, groups_of_distinct
 from jaxops.rows.hash.buckets import EMPTY
 from jaxops.rows.hash.drain import drain
-from jaxops.rows.hash.find import find
+from jaxops.rows.hash.find import find, place_in_empty
 from jaxops.rows.hash.insert import insert
 from jaxops.rows.indexing import PAD
 from jaxops.rows.merge import coalesce
@@ -31,6 +32,7 @@ from jaxops.sharding.split import full_beside, split_of
 MAX_CAPACITY = 2**28
 
 
+@exportable
 class HeldRows(NamedTuple):
     """The rows of one table that an accumulator holds, in order of arrival."""
 
@@ -99,26 +101,41 @@ def locate(held: HeldRows, batch: Batch, num_rows: int | None) -> Location:
     return Location(groups, *find(held.buckets, held.indices, held.size, groups.ids))
 
 
+def relocate(location: Location) -> Location:
+    """Where the same rows would go if nothing were held."""
+    return Location(location.groups, *place_in_empty(location.groups.ids))
+
+
 def add(
     held: HeldRows, location: Location, batch: Batch, weight: jax.Array, accept: Flag
-) -> HeldRows:
-    """Adds the rows if `accept` holds, which it must not if they overflow; else changes nothing."""
+) -> tuple[HeldRows, Ids]:
+    """Adds the rows if `accept` holds, which it must not if they overflow; else changes nothing.
+
+    The ids are not entered yet. Also returns, for `enter`, the position of each id that is new.
+    """
     ids, target, _ = location.groups
-    if ids.size == 0:
-        return held
     positions = jnp.where(accept, location.positions, PAD)
-    new_positions = jnp.where(positions >= held.size, positions, PAD)
+    if ids.size == 0:
+        return held, positions
     destinations = positions
     if not batch.is_merged:
         destinations = jnp.where(target != PAD, read_rows(positions, target), PAD)
-    buckets, indices = insert(held.buckets, held.indices, ids, new_positions)
-    return HeldRows(
-        indices=indices,
+    added = held._replace(
         values=add_rows(held.values, batch.replace(ids=destinations, is_merged=False)),
         weights=add_rows(held.weights, Batch(positions, jnp.broadcast_to(weight, positions.shape))),
         size=jnp.where(accept, location.size, held.size),
-        buckets=buckets,
     )
+    return added, jnp.where(positions >= held.size, positions, PAD)
+
+
+def enter(held: HeldRows, ids: Ids, positions: Ids, hashed: bool) -> HeldRows:
+    """Records the ids of new rows. Rows that are released next need not be `hashed`."""
+    if ids.size == 0:
+        return held
+    if not hashed:
+        return held._replace(indices=write_rows(held.indices, positions, ids))
+    buckets, indices = insert(held.buckets, held.indices, ids, positions)
+    return held._replace(indices=indices, buckets=buckets)
 
 
 @jax.jit

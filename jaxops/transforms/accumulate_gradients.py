@@ -3,10 +3,13 @@
 Each call submits its gradient to an accumulator. When the window is full, the call also takes the
 reduced gradient and runs the optimizer. Otherwise it returns an update of the same type that
 changes nothing. The choice is made by `run_if`, since a `cond` would copy the tables.
+
+A gradient whose rows do not fit closes the window too, and is added after the take. No shape can
+rule that case out, since the window may hold rows from larger batches than the present one. So that
+it costs no second loop, new ids go into the hash table once, at the end of the call.
 """
 
 import dataclasses
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -17,7 +20,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxops import _checks
-from jaxops._static import Static
+from jaxops._static import exportable, Static
 from jaxops._tree import check_row_axes
 from jaxops._types import (
     Aval,
@@ -69,6 +72,7 @@ class _Fields(NamedTuple):
     updated: jax.Array
 
 
+@exportable
 class AccumulateGradientsState(_Fields):
     """The state of `accumulate_gradients`.
 
@@ -101,7 +105,7 @@ def accumulate_gradients(
     reduction: str = "batch_mean",
     max_staleness: ArrayLike = 0,
     skip_nonfinite: bool = False,
-    on_overflow: str | None = None,
+    on_overflow: str = "flush",
 ) -> optax.GradientTransformationExtraArgs:
     """Runs `inner` once for every `num_required` accepted gradients, on their reduction.
 
@@ -124,17 +128,17 @@ def accumulate_gradients(
         reduction: As in `conditional_accumulator`. The default equals one large batch.
         max_staleness: As in `conditional_accumulator`.
         skip_nonfinite: As in `conditional_accumulator`.
-        on_overflow: What to do with a gradient whose rows do not fit in `capacity`. `"flush"`
-            updates with what is held, and opens the next window with the gradient, so that only one
-            that cannot fit alone is refused. `"refuse"` drops and counts it, which stops training
-            for good if no later gradient fits either. None refuses, and warns unless `capacity` is
-            sure to suffice, as `num_required` times the ids in a batch is.
+        on_overflow: What to do with a gradient whose rows do not fit beside those that are held.
+            `"flush"` updates with what is held, and opens the next window with the gradient, so
+            none is lost. `"refuse"` drops and counts it, which stops training for good if no later
+            gradient fits either.
 
     Returns:
         A transformation whose state is an `AccumulateGradientsState`.
 
     Raises:
-        ValueError: If a setting is invalid. `update` raises as `accumulator_apply_gradient` does.
+        ValueError: If a setting is invalid. `update` raises as `accumulator_apply_gradient` does;
+            and with `"flush"`, when it is traced, if one gradient has more ids than `capacity`.
 
     Examples:
         >>> tx = jaxops.accumulate_gradients(optax.sgd(1.0), 2)
@@ -148,8 +152,8 @@ def accumulate_gradients(
     inner = check_transformation(inner)
     reduction, row_axes = check_reduction(reduction), check_row_axes(row_axes)
     skip_nonfinite = _checks.flag("skip_nonfinite", skip_nonfinite)
-    if on_overflow not in (None, "refuse", "flush"):
-        raise ValueError(f'on_overflow must be "refuse", "flush" or None, but is {on_overflow!r}')
+    if on_overflow not in ("flush", "refuse"):
+        raise ValueError(f'on_overflow must be "flush" or "refuse", but is {on_overflow!r}')
     may_wait = on_overflow == "flush" and tables is not None
     staleness, staleness_ok = _checks.int32_scalar("max_staleness", max_staleness, 0)
     if not callable(num_required):
@@ -174,15 +178,18 @@ def accumulate_gradients(
         /,
         **extra_args: Any,
     ) -> tuple[PyTree, AccumulateGradientsState]:
-        accumulator, waits = admission.admit(
+        accumulator, verdict = admission.examine(
             state.accumulator, submission, jnp.where(staleness_ok, staleness, 0), may_wait
         )
+        accumulator, positions = admission.add(accumulator, verdict)
         required = num_required(accumulator.global_step) if callable(num_required) else num_required
         required, required_ok = _checks.int32_scalar("num_required", required, 1)
         ready = required_ok & (accumulator.num_accumulated >= jnp.where(flush, 1, required))
 
-        def close(state: AccumulateGradientsState) -> tuple[PyTree, AccumulateGradientsState]:
-            grads, accumulator, updated = admission.take(state.accumulator, True)
+        def close(carry: PyTree) -> tuple[PyTree, PyTree]:
+            state, positions = carry
+            full = admission.enter(state.accumulator, positions, verdict, hashed=False)
+            grads, accumulator, updated = admission.take(full, True)
 
             def optimize(old: optax.OptState) -> tuple[PyTree, optax.OptState]:
                 updates, new = inner.update(grads, old, params, **extra_args)
@@ -194,17 +201,16 @@ def accumulate_gradients(
             updates, new = _update_if(
                 updated if skip_nonfinite else True, optimize, state.inner_state
             )
-            return updates, AccumulateGradientsState(accumulator, new, updated)
+            if may_wait:
+                accumulator, positions = admission.add(accumulator, verdict.after_take())
+            else:
+                positions = jax.tree.map(lambda x: jnp.full_like(x, PAD), positions)
+            return updates, (AccumulateGradientsState(accumulator, new, updated), positions)
 
         state = AccumulateGradientsState(accumulator, state.inner_state, jnp.bool_(False))
-        updates, state = _update_if(ready | waits, close, state)
-        if may_wait:
-            # The gradient that overflowed opens the next window. The update that it caused must
-            # not make it stale, so it is submitted with no step.
-            again = dataclasses.replace(submission, local_step=None)
-            held = run_if(waits, lambda x: admission.admit(x, again, 0)[0], state.accumulator)
-            state = state._replace(accumulator=held)
-        return updates, state
+        updates, (state, positions) = _update_if(ready | verdict.waits, close, (state, positions))
+        accumulator = admission.enter(state.accumulator, positions, verdict)
+        return updates, state._replace(accumulator=accumulator)
 
     def update(
         updates: PyTree,
@@ -221,9 +227,9 @@ def accumulate_gradients(
         submission = admission.submit(leaves, local_step, weight)
         flush = _checks.bool_scalar("flush", flush)
         updates, state = step(submission, state, params, flush, **extra_args)
+        if may_wait and _checks.is_traced(state.accumulator.status):
+            _check_room(state.accumulator, submission.terms)
         admission.raise_on_overflow(state.accumulator)
-        if on_overflow is None:
-            _warn_of_overflow(state.accumulator, submission.terms, num_required)
         return updates, state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -243,23 +249,21 @@ def _update_if(
     return unpack(run_if(jnp.asarray(condition), lambda value: compiled(value[1]), waiting))
 
 
-def _warn_of_overflow(
-    accumulator: AccumulatorState, terms: list[admission.Term | None], num_required: Leaf
-) -> None:
+def _check_room(accumulator: AccumulatorState, terms: list[admission.Term | None]) -> None:
+    """Refuses a step whose gradient might not fit even in an empty accumulator."""
     flat, shapes = admission.flat_sums(accumulator), accumulator.settings.value.shapes
-    is_known = not (callable(num_required) or _checks.is_traced(num_required))
     for path, held, shape, term in zip(flat.paths, flat.leaves, shapes, terms, strict=True):
-        if not isinstance(term, Batch) or (length := term.ids.size) == 0:
+        if not isinstance(term, Batch):
             continue
-        most = held_rows.num_rows(held, shape) or PAD
-        if is_known and not jax.export.is_symbolic_dim(length):
-            most = min(most, int(num_required) * length)
-        if most > len(held.indices):
-            warnings.warn(
-                f"a window may list {most} rows of updates{path}, but its capacity is "
-                f"{len(held.indices)}, and gradients that do not fit are dropped; raise capacity, "
-                'or pass on_overflow="flush" or on_overflow="refuse"',
-                stacklevel=3,
+        capacity, length = len(held.indices), term.ids.shape[0]
+        most = jax.core.min_dim(length, held_rows.num_rows(held, shape) or PAD)
+        if jax.core.max_dim(most, capacity) != capacity:
+            is_symbolic = jax.export.is_symbolic_dim(length)
+            remedy = f"constrain {length} <= {capacity}" if is_symbolic else f"raise it to {most}"
+            raise ValueError(
+                f"updates{path} has {length} ids, which may name more rows than the capacity of "
+                f"{capacity}, and under jit such a gradient would be lost; {remedy}, or pass "
+                'on_overflow="refuse" to drop and count the gradients that do not fit'
             )
 
 

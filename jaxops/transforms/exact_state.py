@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import optax
 
-from jaxops._static import Static
+from jaxops._static import exportable, Static
 
 CONSTANT = -1
 """Stands for the number 1, where an array's number is expected."""
@@ -36,6 +36,7 @@ class Form(NamedTuple):
         return any(self.terms[:1])
 
 
+@exportable
 class Ring(NamedTuple):
     """For one table, what has become of an idle row since each of the last few steps."""
 
@@ -53,6 +54,7 @@ class Ring(NamedTuple):
         return self.probes.shape[2]
 
 
+@exportable
 class ExactState(NamedTuple):
     """The state of `exact`.
 

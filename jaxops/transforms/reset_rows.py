@@ -58,8 +58,9 @@ def reset_rows(
         tables: As in `value_and_sparse_grad`. They must all have the same number of rows.
         ids: A vector of rows, such as `fresh` from `vocabulary_admit`. `PAD` names no row, and nor
             does a traced id out of range. If an id repeats, its last position counts.
-        values: A scalar; or `k` rows, of which the j-th id takes row `j % k`; or a dict of those
-            with an entry for each table, by a key name in its path.
+        values: A scalar; or `k` rows, which the ids take in turn, so that the j-th id that names a
+            row takes row `j % k`; or a dict of those, with an entry for each table, by a key name
+            in its path.
         row_axes: As in `value_and_sparse_grad`.
 
     Returns:

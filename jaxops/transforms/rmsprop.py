@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
 from jaxops._tree import FlatTree, check_row_axes, is_absent, pick_row_axes
+from jaxops._static import exportable
 from jaxops._types import Leaf, Params, PyTree, RowAxesSpec, Rows, ScalarOrSchedule
 from jaxops.engine.update import Change
 from jaxops.ops.rms_prop_rule import Slots, check_hyperparameters, rms_prop_step
@@ -21,6 +22,7 @@ from jaxops.transforms.wrapping import check_state
 _NAMES = ("learning_rate", "decay", "momentum", "eps")
 
 
+@exportable
 class RMSPropState(NamedTuple):
     """The state of `rmsprop`. Slots have the params' structure, and are at least float32.
 

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxops import _boxes, _checks, _dtypes
 from jaxops._tree import FlatTree, is_absent
+from jaxops._static import exportable
 from jaxops._types import Leaf, Params, PyTree, Rows, ScalarOrSchedule, Shape
 from jaxops.engine.update import Change
 from jaxops.ops.hyperparameters import Hyperparameters
@@ -21,6 +22,7 @@ from jaxops.transforms.widened import stored
 from jaxops.transforms.wrapping import check_state
 
 
+@exportable
 class RowwiseAdagradState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     sum_of_squares: PyTree

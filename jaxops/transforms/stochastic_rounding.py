@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxops import _boxes, _checks, _dtypes
 from jaxops._tree import FlatTree, is_absent
+from jaxops._static import exportable
 from jaxops._types import Leaf, Params, PyTree
 from jaxops.engine.apply_early import Applied, rounding
 from jaxops.rows.merge import merge
@@ -38,6 +39,7 @@ from jaxops.transforms.wrapping import (
 )
 
 
+@exportable
 class StochasticRoundingState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     """The number of updates. It wraps round, since a count that stopped would repeat its noise."""

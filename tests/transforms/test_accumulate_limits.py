@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from jax.experimental import checkify
 
 import jaxops
 from jaxops import PAD, AccumulatorStatus, RowSparse, accumulate_gradients
-from tests.helpers import MB, assert_close, listed, run, spec, step_temporary_bytes
+from tests.helpers import MB, assert_close, assert_identical, listed, run, spec, step_temporary_bytes
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -28,8 +28,8 @@ def ones_at(ids, num_rows=8):
     return RowSparse(ids, jnp.ones(len(ids)), (num_rows,))
 
 
-def test_flushing_on_overflow_applies_every_gradient():
-    tx, table = summing(4, 250, on_overflow="flush"), jnp.zeros(100_000)
+def test_by_default_every_gradient_is_applied():
+    tx, table = summing(4, 250), jnp.zeros(100_000)
     batches = np.random.default_rng(0).integers(len(table), size=(1000, 64))
 
     def step(carry, item):
@@ -43,25 +43,26 @@ def test_flushing_on_overflow_applies_every_gradient():
     assert state.accumulator.global_step > 300
 
 
-FLUSHING = summing(3, 3, on_overflow="flush")
+FLUSHING = summing(3, 4)
 flushing_update = jax.jit(FLUSHING.update)
 
 
-@given(
-    st.lists(
-        st.tuples(
-            st.lists(st.sampled_from([*range(6), PAD]), min_size=4, max_size=4), st.integers(0, 1)
-        )
-    )
+# Three of the shortest batches always fit, but one may come when a longer one is held.
+BATCHES = st.sampled_from([1, 4]).flatmap(
+    lambda n: st.lists(st.sampled_from([*range(6), PAD]), min_size=n, max_size=n)
 )
+
+
+@given(st.lists(st.tuples(BATCHES, st.integers(0, 1))))
+@example([([0, 1, 2, 3], 0), ([4], 0), ([4], 0), ([0], 0)])
 def test_windows_close_as_a_plain_model_says(submissions):
-    state, window, step, refused = FLUSHING.init(jnp.zeros(8)), [], 0, [0, 0]
+    state, window, step, stale = FLUSHING.init(jnp.zeros(8)), [], 0, 0
     for ids, lag in submissions:
         updates, state = flushing_update(ones_at(ids), state, local_step=step - lag)
         rows, closed = [i for i in ids if i != PAD], None
-        if lag or len(set(rows)) > 3:
-            refused[1 - lag] += 1
-        elif len(set(rows).union(*window)) > 3:
+        if lag:
+            stale += 1
+        elif len(set(rows).union(*window)) > 4:
             closed, window = window, [rows]
         elif len(window := [*window, rows]) == 3:
             closed, window = window, []
@@ -69,32 +70,57 @@ def test_windows_close_as_a_plain_model_says(submissions):
         assert_close(updates, -np.bincount([i for x in closed or [] for i in x], minlength=8))
         held = state.accumulator
         assert (state.updated, held.global_step) == (closed is not None, step)
-        assert (held.num_accumulated, [held.refused.stale, held.refused.overflow]) == (
-            len(window),
-            refused,
-        )
+        assert (held.num_accumulated, held.sums.size) == (len(window), len(set().union(*window)))
+        assert (held.refused.stale, held.refused.overflow) == (stale, 0)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "batch_mean"])
+def test_the_gradient_that_overflows_opens_the_next_window_whole(reduction):
+    tx = accumulate_gradients(SGD, 3, tables="t", capacity=3, reduction=reduction)
+    update, params = jax.jit(tx.update), {"t": jnp.zeros(8), "w": 0.0}
+    first, second = ({"t": ones_at(ids), "w": jnp.float32(ids[0])} for ids in ([1, 2, 1], [7, 3, 7]))
+    _, state = update(second, update(first, tx.init(params), weight=2)[1], weight=5)
+    alone = update(second, tx.init(params), weight=5)[1].accumulator
+    assert_identical(state.accumulator, alone._replace(global_step=jnp.int32(1)))
 
 
 @pytest.mark.sweep
 def test_only_a_gradient_that_cannot_fit_alone_is_an_error():
-    _, state = FLUSHING.update(ones_at([0, 1]), FLUSHING.init(jnp.zeros(8)))
+    _, state = FLUSHING.update(ones_at([0, 1, 7]), FLUSHING.init(jnp.zeros(8)))
     error, _ = checkify.checkify(flushing_update)(ones_at([2, 3]), state)
     assert error.get() is None
     updates, state = FLUSHING.update(ones_at([2, 3]), state)
-    assert (listed(updates), state.accumulator.status) == ({0, 1}, AccumulatorStatus.ACCEPTED)
+    assert (listed(updates), state.accumulator.status) == ({0, 1, 7}, AccumulatorStatus.ACCEPTED)
     with pytest.raises(ValueError, match="raise capacity"):
-        FLUSHING.update(ones_at([4, 5, 6, 7]), state)
+        FLUSHING.update(ones_at([3, 4, 5, 6, 7]), state)
 
 
-@pytest.mark.parametrize("num_required", [2, lambda step: 2])
-def test_a_window_that_could_overflow_warns_unless_told_what_to_do(num_required):
-    args = jnp.zeros(8), [ones_at([0, 1])]
-    with pytest.warns(UserWarning, match='capacity is 3.*on_overflow="flush"'):
-        run(summing(num_required, 3), *args)
-    for tx in (summing(num_required, 3, on_overflow="refuse"), summing(num_required, 8)):
-        assert run(tx, *args)[1].accumulator.num_accumulated == 1
-    with pytest.raises(ValueError, match="on_overflow must be"):
-        summing(num_required, 3, on_overflow="grow")
+def test_a_step_whose_gradient_might_not_fit_alone_is_refused_with_remedies_that_work():
+    def trace(tx, length):
+        state, ids = tx.init(jnp.zeros(8)), spec(length, dtype="int32")
+        return jax.eval_shape(lambda ids: tx.update(ones_at(ids), state), ids)
+
+    def ones_at(ids):
+        return RowSparse(ids, jnp.ones(ids.shape), (8,))
+
+    with pytest.raises(ValueError, match=r'20 ids.*capacity of 3.*raise it to 8.*"refuse"'):
+        trace(summing(2, 3), 20)
+    trace(summing(2, 8), 20)
+    trace(summing(2, 3, on_overflow="refuse"), 20)
+    with pytest.raises(ValueError, match="constrain n <= 3"):
+        trace(summing(2, 3), *jax.export.symbolic_shape("n"))
+    trace(summing(2, 3), *jax.export.symbolic_shape("n", constraints=["n <= 3"]))
+    with pytest.raises(ValueError, match='on_overflow must be "flush" or "refuse"'):
+        summing(2, 3, on_overflow=None)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_flushing_costs_no_loop(platform):
+    def loops(tx):
+        export = jax.export.export(jax.jit(tx.update), platforms=[platform])
+        return export(ones_at([0, 1]), tx.init(jnp.zeros(8))).mlir_module().count("stablehlo.while")
+
+    assert loops(summing(2, 4)) == loops(summing(2, 4, on_overflow="refuse")) > 0
 
 
 @pytest.mark.parametrize("is_table", [False, True])
@@ -160,7 +186,7 @@ def test_the_state_claims_no_staleness_bound_that_it_does_not_hold():
 )
 def test_neither_option_copies_a_table(inner):
     tx = accumulate_gradients(
-        inner, 4, tables=True, capacity=512, on_overflow="flush", skip_nonfinite=True
+        inner, 4, tables=True, capacity=512, skip_nonfinite=True
     )
     table, ids = spec(10**6, 64), spec(256, dtype="int32")
     assert step_temporary_bytes(lambda t, ids: jnp.sin(t[ids]).sum(), tx, table, ids) < 2 * MB

@@ -29,7 +29,7 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 ROWS, WIDTH = 37, 3
 IDS, VALUES = np.array([5, PAD, 9, 5, 0]), normal(7, 2, WIDTH)
-NEW = {5: VALUES[1], 9: VALUES[0], 0: VALUES[0]}
+NEW = {5: VALUES[0], 9: VALUES[1], 0: VALUES[1]}
 ADAMW = optax.adamw(0.1, weight_decay=0.5)
 AVERAGED = optax.chain(ADAMW, runs.weight_average(0.9))
 LABELS = {"table": "table", "other": "rest", "w": "rest"}
@@ -163,6 +163,14 @@ def test_only_the_named_tables_lose_their_held_rows():
     assert_identical(sums["other"], old[1].accumulator.sums["other"])
 
 
+def test_new_keys_in_padded_histories_each_start_from_values_of_their_own():
+    ids = np.pad(np.arange(1, 9)[:, None], [(0, 0), (0, 7)])
+    rows, _, fresh = jaxops.vocabulary_admit(jaxops.vocabulary(99), jaxops.as_keys(ids), ids > 0)
+    tx, table = jaxops.lazy(optax.sgd(0.1)), jnp.zeros(99)
+    table, _ = reset_rows(tx, table, tx.init(table), True, fresh, np.arange(1.0, 9))
+    assert table[rows[:, 0]].tolist() == list(range(1, 9))
+
+
 def test_each_table_may_have_values_of_its_own():
     params = {"user": {"embedding": jnp.ones((4, 2))}, "bias": jnp.ones(4), "w": jnp.ones(4)}
     tx, values = optax.adafactor(0.1), {"user": [[2, 3], [4, 5]], "bias": -1}
@@ -204,7 +212,7 @@ def test_the_new_values_have_a_derivative():
     def total(values):
         return reset_rows(tx, params, tx.init(params), "table", IDS, values)[0]["table"].sum()
 
-    assert jax.grad(total)(VALUES).tolist() == [[2] * WIDTH, [1] * WIDTH]
+    assert jax.grad(total)(VALUES).tolist() == [[1] * WIDTH, [2] * WIDTH]
     assert_close(jax.vmap(total)(jnp.stack([VALUES, -VALUES]))[1], total(-VALUES))
 
 
@@ -220,8 +228,8 @@ def test_every_back_end_fills_as_a_loop_does(dtype, data, sizes):
     table, ids = np.full(shape, 9, dtype), data.draw(ids_for(shape[0], count))
     values = data.draw(values_for((num_values, *shape[1:]), dtype))
     expected = [table.copy(), table.copy()]
-    for j in np.flatnonzero((ids >= 0) & (ids < len(table))):
-        expected[0][ids[j]], expected[1][ids[j]] = values[j % num_values], values[0]
+    for j, row in enumerate(ids[(ids >= 0) & (ids < len(table))]):
+        expected[0][row], expected[1][row] = values[j % num_values], values[0]
     for result in FILL(table, ids, values):
         assert_same(result, expected)
 

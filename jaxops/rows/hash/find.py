@@ -22,6 +22,11 @@ def find(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids,
     return positions, new_size
 
 
+def place_in_empty(ids: Ids) -> tuple[Ids, jax.Array]:
+    """`find`, when nothing is held."""
+    return _placed(jnp.full_like(ids, EMPTY), jnp.int32(0), ids)
+
+
 def _by_probing(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
     start, stride = probe_sequence(ids, len(buckets))
 
