@@ -104,6 +104,22 @@ def trace_of(x: object) -> object:
     return x._trace if isinstance(x, jax.core.Tracer) else None
 
 
+def is_staged(x: object) -> bool:
+    """Whether it is a variable of a jaxpr that is being traced, as under `jit` or in a loop."""
+    return isinstance(x, partial_eval.DynamicJaxprTracer)
+
+
+def maker_of(x: Any) -> tuple[Eqn | None, Sequence[Leaf]]:
+    """The equation that made a staged value, and its operands. An argument has no equation."""
+    eqn = x.parent if is_staged(x) else None
+    return eqn, eqn.in_tracers if eqn else ()
+
+
+def literal_of(x: Any) -> object:
+    """The number that a staged value stands for; None unless it is a literal."""
+    return getattr(x.val, "val", None) if is_staged(x) else None
+
+
 def is_typing_error(error: Exception) -> bool:
     """Whether it is a way in which JAX refuses to give an operation's result a type.
 

@@ -43,6 +43,12 @@ class FlatTree:
     def unflatten(self, leaves: Iterable[Leaf]) -> PyTree:
         return jax.tree.unflatten(self.treedef, leaves)
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether `optax.masked` or `optax.partition` has hidden some of the tree."""
+        nodes = jax.tree.leaves(self.unflatten(self.leaves), is_absent)
+        return any(type(x).__name__ == "MaskedNode" for x in nodes)
+
     def _difference(self, tree: PyTree) -> str:
         items = jax.tree.leaves_with_path(tree, lambda x: x is None or hasattr(x, "shape"))
         found = [keystr(path) for path, _ in items]
@@ -71,11 +77,11 @@ def pick_tables(tables: Tables, flat: FlatTree) -> list[bool]:
     if names := table_names(tables):
         keys = [key_names(path) for path in flat.keys]
         for name in names:
-            if not any(name in path for path in keys):
+            if not (any(name in path for path in keys) or flat.is_partial):
                 raise ValueError(f"tables names {name!r}, which matches no key; {listing}")
         return [any(name in path for name in names) for path in keys]
     picked = _spread(tables, flat)
-    if not any(picked):
+    if not (any(picked) or flat.is_partial):
         raise ValueError(f"tables picks no leaf; {listing}")
     return picked
 
@@ -90,7 +96,7 @@ def pick_by_name(argument: str, entries: Mapping[str, object], flat: FlatTree) -
     """For each leaf, the names of those entries that are key names in its path."""
     keys = [key_names(path) for path in flat.keys]
     for name in entries:
-        if keys and not any(str(name) in path for path in keys):
+        if keys and not (any(str(name) in path for path in keys) or flat.is_partial):
             raise ValueError(
                 f"{argument} names {name!r}, which matches no key; the paths in {flat.name} are: "
                 + ", ".join(flat.paths)
@@ -111,15 +117,13 @@ def pick_row_axes(row_axes: RowAxesSpec, flat: FlatTree) -> list[int]:
 
 def _spread(mask: PyTree, flat: FlatTree) -> list[bool]:
     prefix = FlatTree("tables", mask, is_leaf=lambda x: x is None)
-    positions = flat.unflatten(range(len(flat.leaves)))
-    picked = []
-    for path, value, covered in zip(
-        prefix.paths, prefix.leaves, prefix.flatten(flat.name, positions), strict=True
-    ):
+    for path, value in zip(prefix.paths, prefix.leaves, strict=True):
         if value is not None and not isinstance(value, bool | np.bool_):
             raise TypeError(
                 f"tables{path} is {value!r}; expected key names, a tree of bools, "
                 "or a function that returns one"
             )
-        picked += [bool(value)] * len(jax.tree.leaves(covered))
-    return picked
+    if not flat.is_partial:  # Else the mask may go deeper than what is left of the tree.
+        prefix.flatten(flat.name, flat.unflatten(range(len(flat.leaves))))
+    roots = [keys for keys, value in zip(prefix.keys, prefix.leaves, strict=True) if value]
+    return [any(keys[: len(root)] == root for root in roots) for keys in flat.keys]

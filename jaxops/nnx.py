@@ -1,4 +1,4 @@
-"""Row-sparse gradients and `catch_up` for flax nnx models. Importing this module needs flax.
+"""Row-sparse gradients, `catch_up` and `reset_rows` for flax nnx. Importing this module needs flax.
 
 nnx objects are mutable. They are split into pure state, and merged again inside the loss. Whatever
 the loss changed comes back as `aux`, and is written into the caller's objects.
@@ -16,8 +16,9 @@ from jaxops._types import Leaf, PyTree, RowAxesSpec, Scalar, Tables
 from jaxops.autodiff import sparse_grad
 from jaxops.autodiff.loss import replace
 from jaxops.transforms import exact
+from jaxops.transforms.reset_rows import reset_rows as _reset_rows
 
-__all__ = ["catch_up", "value_and_sparse_grad"]
+__all__ = ["catch_up", "reset_rows", "value_and_sparse_grad"]
 
 _CONTEXT = "jaxops"
 
@@ -101,12 +102,16 @@ def value_and_sparse_grad(
 
 
 def catch_up(
-    model: Any, optimizer: nnx.Optimizer, fun: Callable[..., Any] | None = None, *args: Any
+    model: Any,
+    optimizer: nnx.Optimizer,
+    fun: Callable[..., Any] | None = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
     """`jaxops.catch_up`, in place: it changes the model's tables and the optimizer's state.
 
-    `fun(model, *args)` is given copies of the nnx objects, so whatever it changes is discarded, and
-    the gradient that follows draws the same random numbers.
+    `fun(model, *args, **kwargs)` is given copies of the nnx objects, so whatever it changes is
+    discarded, and the gradient that follows draws the same random numbers.
 
     Examples:
         >>> model = nnx.Embed(1000, 2, embedding_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
@@ -121,26 +126,62 @@ def catch_up(
         >>> print(f"{model.embedding[500, 0]:.2f}")
         0.81
     """
-    if not isinstance(optimizer, nnx.Optimizer):
-        raise TypeError(f"optimizer must be an nnx.Optimizer, but is a {type(optimizer).__name__}")
 
-    def pure(params: nnx.State, *args: Any) -> Any:
+    def pure(params: nnx.State, /, *args: Any, **kwargs: Any) -> Any:
         assert fun is not None
-        leaves, treedef = jax.tree.flatten(args, is_leaf=_is_stateful)
+        leaves, treedef = jax.tree.flatten((args, kwargs), is_leaf=_is_stateful)
         at = [i for i, leaf in enumerate(leaves) if _is_stateful(leaf)]
         copy, objects = nnx.clone((model, [leaves[i] for i in at]))
         nnx.update(copy, params)
-        return fun(copy, *jax.tree.unflatten(treedef, replace(leaves, at, objects)))
+        args, kwargs = jax.tree.unflatten(treedef, replace(leaves, at, objects))
+        return fun(copy, *args, **kwargs)
 
-    held = nnx.state(model, optimizer.wrt), optimizer.opt_state
-    params, opt_state = jax.tree.map(lambda x: x.get_value(), held, is_leaf=_is_variable)
-    new = exact.catch_up(params, opt_state, pure if callable(fun) else fun, *args)
+    reader = pure if callable(fun) else fun
+    _change(model, optimizer, lambda *held: exact.catch_up(*held, reader, *args, **kwargs))
+
+
+def reset_rows(
+    model: Any,
+    optimizer: nnx.Optimizer,
+    tables: Tables,
+    ids: Leaf,
+    values: PyTree,
+    *,
+    row_axes: RowAxesSpec = 1,
+) -> None:
+    """`jaxops.reset_rows`, in place: it changes the model's tables and the optimizer's state.
+
+    `tables` is as in `jaxops.nnx.value_and_sparse_grad`.
+
+    Examples:
+        >>> model = nnx.Embed(4, 1, embedding_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+        >>> optimizer = nnx.Optimizer(model, jaxops.lazy(optax.adam(0.1)), wrt=nnx.Param)
+        >>> jaxops.nnx.reset_rows(model, optimizer, nnx.Embed, [2], 7.0)
+        >>> print(model.embedding[:, 0])
+        [1. 1. 7. 1.]
+    """
+
+    def reset(params: nnx.State, opt_state: PyTree) -> tuple[nnx.State, PyTree]:
+        picked = tables
+        if _is_filter(tables):
+            picked = _mask(tables, model, nnx.state(model, optimizer.wrt))
+        return _reset_rows(optimizer.tx, params, opt_state, picked, ids, values, row_axes=row_axes)
+
+    _change(model, optimizer, reset)
+
+
+def _change(model: Any, optimizer: nnx.Optimizer, change: Callable[..., PyTree]) -> None:
+    """Applies `change(params, opt_state)` to the stored values, as the optimizer sees them."""
+    if not isinstance(optimizer, nnx.Optimizer):
+        raise TypeError(f"optimizer must be an nnx.Optimizer, but is a {type(optimizer).__name__}")
 
     def write(variable: nnx.Variable, before: Leaf, after: Leaf) -> None:
         if after is not before:
-            variable.set_value(after)
+            variable.set_raw_value(after)
 
-    jax.tree.map(write, held, (params, opt_state), new, is_leaf=_is_variable)
+    held = nnx.state(model, optimizer.wrt), optimizer.opt_state
+    old = jax.tree.map(lambda x: x.get_raw_value(), held, is_leaf=_is_variable)
+    jax.tree.map(write, held, old, change(*old), is_leaf=_is_variable)
 
 
 def _is_variable(x: Leaf) -> bool:

@@ -26,6 +26,7 @@ from jaxops.autodiff.reading import materialize
 from jaxops.autodiff.rewritten import Site
 from jaxops.autodiff.views import View
 from jaxops.backends.after import after
+from jaxops.jaxpr.history import CATCH_UP, is_outside_scope
 from jaxops.rows.batch import Batch, collapse, join
 from jaxops.sharding import mesh
 from jaxops.sharding.split import split_of
@@ -94,9 +95,8 @@ def differentiate(
 
     for i, table, batch in zip(views, tables.values(), batches, strict=True):
         late_ids = batch.ids + late_zero(_compat.varying_axes(jax.typeof(batch.ids)))
-        grads[i] = from_batch(
-            batch.replace(ids=late_ids, is_from_loss=True), table.shape, table.dtype
-        )
+        batch = batch.replace(ids=late_ids, may_be_stale=is_outside_scope(table, CATCH_UP))
+        grads[i] = from_batch(batch, table.shape, table.dtype)
     return (loss, traced.rebuild_aux(aux)), flat.unflatten(grads)
 
 

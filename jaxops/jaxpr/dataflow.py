@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
@@ -58,6 +59,18 @@ _ARITHMETIC: dict[Primitive, Callable[..., float]] = {
     p.ge_p: operator.ge,
 }
 _LOGIC: dict[Primitive, Callable[..., float]] = {p.not_p: operator.not_, p.and_p: min, p.or_p: max}
+_FUNCTIONS: dict[Primitive, Callable[..., np.float64]] = {
+    p.div_p: np.divide,
+    p.rem_p: np.fmod,
+    p.pow_p: np.power,
+    p.integer_pow_p: np.power,
+    p.sqrt_p: np.sqrt,
+    p.rsqrt_p: lambda x: 1 / np.sqrt(x),
+    p.exp_p: np.exp,
+    p.log_p: np.log,
+    p.cos_p: np.cos,
+    p.floor_p: np.floor,
+}
 
 
 def chosen(select: Eqn, which: float) -> int:
@@ -97,22 +110,41 @@ def _fold(eqn: Eqn, operands: Sequence[Number]) -> Number:
     return None if rule is None or None in operands else float(rule(*operands))
 
 
-def dataflow_of(closed: Jaxpr) -> Dataflow:
-    opener = _Opener()
+def dataflow_of(closed: Jaxpr, *, reads_arrays: bool = True) -> Dataflow:
+    """Without `reads_arrays`, a JAX array that the function closes over counts as unknown."""
+    opener = _Opener(reads_arrays)
     graph = graph_of(closed).expanded(opener)
-    return Dataflow(
-        graph, {var: graph.number(var) for var in graph.constants} | opener.numbers, opener.callers
-    )
+    constants = {var: opener.constant(graph, var) for var in graph.constants}
+    return Dataflow(graph, constants | opener.numbers, opener.callers)
+
+
+def known_results(closed: Jaxpr) -> list[Number]:
+    """The number of each result, also through the functions that schedules are made of."""
+    graph, numbers, _ = dataflow_of(closed)
+    for eqn in graph.ancestors(graph.outputs):
+        operands, result = [numbers.get(var) for var in eqn.invars], eqn.outvars[0]
+        numbers[result] = fold(eqn, operands)
+        if eqn.primitive in _FUNCTIONS and None not in operands:
+            operands += [eqn.params["y"]] if eqn.primitive is p.integer_pow_p else []
+            with np.errstate(all="ignore"):
+                value = _FUNCTIONS[eqn.primitive](*np.array(operands))
+                numbers[result] = float(value.astype(result.aval.dtype))
+    return [numbers.get(var) for var in graph.outputs]
 
 
 class _Opener:
     """The `Expansion` that opens calls and branches, and notes the number of each result."""
 
-    def __init__(self) -> None:
+    def __init__(self, reads_arrays: bool) -> None:
+        self._reads_arrays = reads_arrays
         self.numbers: dict[Var, Number] = {}
         self.callers: dict[Eqn, tuple[Eqn, ...]] = {}
         self._open: list[Eqn] = []
         self._scalars: dict[Hashable, Eqn] = {}
+
+    def constant(self, graph: Graph, var: Var) -> Number:
+        is_hidden = not self._reads_arrays and isinstance(graph.constants.get(var), jax.Array)
+        return None if is_hidden else graph.number(var)
 
     def __call__(self, graph: Graph, eqn: Eqn) -> Sequence[Var] | None:
         if eqn.primitive is p.cond_p:
@@ -125,7 +157,7 @@ class _Opener:
                 self._open.pop()
                 return results
         self.callers[eqn] = tuple(self._open)
-        number = fold(eqn, [self.numbers.get(var, graph.number(var)) for var in eqn.invars])
+        number = fold(eqn, [self.numbers.get(x, self.constant(graph, x)) for x in eqn.invars])
         self.numbers.update(dict.fromkeys(eqn.outvars, number))
         first = self._first_of_its_kind(graph, eqn)
         return None if first is eqn else first.outvars
@@ -144,5 +176,6 @@ class _Opener:
         is_plain = eqn.primitive in _ARITHMETIC or eqn.primitive in _LOGIC or is_copy(eqn)
         if not (is_plain and is_scalar(eqn.outvars[0])):
             return eqn
-        operands = (x if graph.number(x) is None else (x.aval, graph.number(x)) for x in eqn.invars)
+        numbers = {x: self.constant(graph, x) for x in eqn.invars}
+        operands = (x if numbers[x] is None else (x.aval, numbers[x]) for x in eqn.invars)
         return self._scalars.setdefault((eqn.primitive, eqn.outvars[0].aval, *operands), eqn)

@@ -14,7 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops import _checks, _dtypes
-from jaxops._static import exportable, Static, static
+from jaxops._static import Static, exportable, static
 from jaxops._tree import (
     FlatTree,
     check_row_axes,

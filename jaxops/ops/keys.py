@@ -7,8 +7,9 @@ of SplitMix64, and all arithmetic modulo 2^64, their key is
 
 No term depends on another, so NumPy hashes many strings at once, whatever their lengths.
 
-An integer that 64 bits cannot hold is written as `bit_length // 8 + 1` little-endian bytes, in two's
-complement. Its key is `mix` of the key of those bytes, which keeps it apart from the bytes as an id.
+An integer that 64 bits cannot hold is written as `bit_length // 8 + 1` little-endian bytes, in
+two's complement. Its key is `mix` of the key of those bytes, which keeps it apart from an id that
+consists of the same bytes.
 
 Saved vocabularies hold these keys, so the formulas can never change.
 """

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import FlatTree, is_absent
 from jaxops._static import exportable
+from jaxops._tree import FlatTree, is_absent
 from jaxops._types import Leaf, PyTree, Rows
 from jaxops.engine.update import Change, Job, update_table, update_whole
 from jaxops.ops.hyperparameters import Hyperparameters

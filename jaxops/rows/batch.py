@@ -41,8 +41,8 @@ class Batch:
     is_merged: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether the ids are distinct rows of the table, and then `PAD`. In a batch that is split over
     devices, `PAD` may be anywhere."""
-    is_from_loss: bool = dataclasses.field(default=False, metadata={"static": True})
-    """Whether `sparse_grad` made it, and so read these rows of the table."""
+    may_be_stale: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether `sparse_grad` made it, from a table that had not been through `catch_up`."""
 
     @property
     def dtype(self) -> np.dtype:

@@ -7,6 +7,7 @@ value varies along it. Off a mesh, every function here leaves its argument as it
 """
 
 import contextlib
+from collections.abc import Hashable
 from typing import cast
 
 import jax
@@ -130,3 +131,15 @@ def full_per_row(
     if is_traced:
         return jnp.broadcast_to(jnp.asarray(fill, dtype), x.shape[:rank], out_sharding=rows)
     return jnp.full(x.shape[:rank], fill, dtype, device=rows)
+
+
+def axes_that_may_differ(x: jax.Array) -> tuple[Hashable, ...]:
+    """The axes of `shard_map` or `pmap` along which devices may hold other values of `x`."""
+    varying = _compat.varying_axes(jax.typeof(x))
+
+    def is_tracked(axis: Hashable) -> bool:
+        """It is not under `pmap` or `check_vma=False`, where no type says what varies."""
+        return axis in _compat.varying_axes(jax.typeof(jax.lax.axis_index(axis)))
+
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return tuple(axis for axis in manual if axis in varying or not is_tracked(axis))

@@ -8,7 +8,8 @@ of a concrete key array, such as `.real`, fail without the tag, so the second le
 whose methods raise first.
 
 `zeros_like` does work on keys, and would turn every id into row 0. So each key holds a seal, and an
-id whose seal is gone counts as `PAD`.
+id whose seal is gone counts as `PAD`. An update from `exact` may not be dropped in that way, so
+there a key of zeros is an error.
 """
 
 from typing import Any, NoReturn
@@ -16,9 +17,10 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import primitives as p
 from jax.extend.random import define_prng_impl
 
-from jaxops import _checks
+from jaxops import _checks, _compat
 from jaxops._types import Leaf, Shape
 from jaxops.rows.indexing import PAD
 
@@ -29,10 +31,12 @@ _ARITHMETIC = (
     "to scale, negate or cast it, map with is_leaf=jaxops.is_sparse; for its norm, use "
     "jaxops.global_norm"
 )
-REMEDY = f"{_WRAP}; {_ARITHMETIC}"
+_ACCUMULATE = "in place of MultiSteps, use jaxops.accumulate_gradients"
+REMEDY = f"{_WRAP}; {_ACCUMULATE}; {_ARITHMETIC}"
 FINAL = (
     "an update from jaxops.exact, which also carries the steps that rows missed, and so must be "
-    "applied unchanged; put scaling, weight decay and apply_if_finite inside exact"
+    "applied unchanged; put scaling, weight decay, freeze, apply_if_finite and all other links and "
+    "wrappers inside exact, and in place of MultiSteps use jaxops.accumulate_gradients around it"
 )
 _SEAL = np.uint32(0x5EA1ED)
 
@@ -72,7 +76,7 @@ class Hinted(type):
         if cls.__name__ == "FinalUpdate":
             return f"<class RowSparse: {FINAL}>"
         labels = "so too partition or masked, if a function makes the labels"
-        return f"<class {_WRAP}; {labels}; {_ARITHMETIC}>"
+        return f"<class {_WRAP}; {labels}; {_ACCUMULATE}; {_ARITHMETIC}>"
 
 
 def _tripwire(shape: Shape) -> np.ndarray:
@@ -104,6 +108,23 @@ def _sealed(ids: jax.Array, key: jax.Array) -> jax.Array:
     # This is arithmetic because a select refuses operands that are sharded differently.
     is_broken = (jax.random.key_data(key)[..., 0] != _SEAL).astype(ids.dtype)
     return ids * (1 - is_broken) + PAD * is_broken
+
+
+def is_zeroed(key: Leaf) -> bool:
+    """Whether `zeros_like` made the key, or one of those from which it was selected."""
+    if not _is_key(key):
+        return False
+    if isinstance(key, jax.core.Tracer):
+        operands = _compat.maker_of(key)[1]
+        if any(map(_is_key, operands)):
+            return any(map(is_zeroed, operands))
+        eqn, filling = _compat.maker_of(operands[0]) if operands else (None, ())
+        is_filled = eqn is not None and eqn.primitive is p.broadcast_in_dim_p
+        return is_filled and _compat.literal_of(filling[0]) == 0
+    if key.is_deleted():
+        return False
+    with jax.ensure_compile_time_eval():
+        return not np.asarray(jax.random.key_data(key).addressable_data(0)).all()
 
 
 def _is_key(x: Leaf) -> bool:

@@ -249,6 +249,12 @@ class FinalUpdate(RowSparse):
 
     __slots__ = ()
 
+    @classmethod
+    def tree_unflatten(cls, shape: PartialShape, leaves: Sequence[Leaf]) -> RowSparse:
+        if guard.is_zeroed(leaves[1]):
+            raise ValueError(f"zeros cannot take the place of {guard.FINAL}")
+        return super().tree_unflatten(shape, leaves)
+
     def _scaled(self, op: Callable[..., Rows], *by: Leaf) -> NoReturn:
         raise ValueError(f"this is {guard.FINAL}")
 

@@ -20,7 +20,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxops import _checks
-from jaxops._static import exportable, Static
+from jaxops._static import Static, exportable
 from jaxops._tree import check_row_axes
 from jaxops._types import (
     Aval,
@@ -56,6 +56,7 @@ from jaxops.sparse.row_sparse import (
     is_sparse,
     unchecked,
 )
+from jaxops.transforms.reminder import remind_of_catch_up
 from jaxops.transforms.stochastic_rounding import rounds_stochastically
 from jaxops.transforms.wrapping import (
     OPAQUE,
@@ -63,6 +64,7 @@ from jaxops.transforms.wrapping import (
     check_transformation,
     is_placeholder,
     jit_with_extra_args,
+    stand_in,
 )
 
 
@@ -165,7 +167,7 @@ def accumulate_gradients(
         )
         if is_placeholder(params):
             accumulator = accumulator._replace(
-                settings=OPAQUE, sums=params if tables is None else OPAQUE
+                settings=stand_in(Static), sums=params if tables is None else OPAQUE
             )
         return AccumulateGradientsState(accumulator, inner.init(params), jnp.zeros((), bool))
 
@@ -224,6 +226,7 @@ def accumulate_gradients(
     ) -> tuple[PyTree, AccumulateGradientsState]:
         check_state(state, AccumulateGradientsState, "jaxops.accumulate_gradients")
         leaves = admission.check_leaves(state.accumulator, "updates", updates)
+        remind_of_catch_up(updates, state.inner_state)
         submission = admission.submit(leaves, local_step, weight)
         flush = _checks.bool_scalar("flush", flush)
         updates, state = step(submission, state, params, flush, **extra_args)

@@ -9,12 +9,17 @@ from typing import NamedTuple
 import jax
 import optax
 
-from jaxops._static import exportable, Static
+from jaxops._static import Static, exportable
 
 CONSTANT = -1
 """Stands for the number 1, where an array's number is expected."""
 QUOTIENT = -2
 """Stands for Adam's `mu / (√nu + eps)`, where an array's number is expected."""
+
+
+def table_path(path: str) -> str:
+    """The path in a `Form`. flax nnx gives `init` its variables, and `update` only their values."""
+    return path.removesuffix(".value")
 
 
 class Form(NamedTuple):

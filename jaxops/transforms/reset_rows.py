@@ -26,7 +26,6 @@ from jaxops.sparse import held_rows
 from jaxops.sparse.ids import check_ids
 from jaxops.sparse.row_sparse import unchecked
 from jaxops.sparse.shapes import table_shape
-from jaxops.transforms.exact import reminder
 from jaxops.transforms.exact_state import ExactState, Ring
 from jaxops.transforms.lazy.row_axes import MixesRows
 from jaxops.transforms.lazy.row_state import SparseLeaf, find_owners
@@ -82,8 +81,7 @@ def reset_rows(
     picked = _pick(flat, tables, values, row_axes)
     ids = jnp.asarray(check_ids("ids", ids, picked[0].num_rows))
     state = FlatTree("opt_state", opt_state)
-    with reminder.suspended():
-        slots = _new_slots(tx, flat, state, picked)
+    slots = _new_slots(tx, flat, state, picked)
     if ids.size == 0:
         return params, opt_state
 

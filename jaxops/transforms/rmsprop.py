@@ -8,8 +8,8 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import FlatTree, check_row_axes, is_absent, pick_row_axes
 from jaxops._static import exportable
+from jaxops._tree import FlatTree, check_row_axes, is_absent, pick_row_axes
 from jaxops._types import Leaf, Params, PyTree, RowAxesSpec, Rows, ScalarOrSchedule
 from jaxops.engine.update import Change
 from jaxops.ops.rms_prop_rule import Slots, check_hyperparameters, rms_prop_step
@@ -17,6 +17,7 @@ from jaxops.rows.indexing import per_row
 from jaxops.sharding import mesh
 from jaxops.sparse.row_sparse import Gradient, check_gradient, is_sparse
 from jaxops.transforms import leafwise
+from jaxops.transforms.precision import check_precision
 from jaxops.transforms.wrapping import check_state
 
 _NAMES = ("learning_rate", "decay", "momentum", "eps")
@@ -133,6 +134,7 @@ def rmsprop(
             dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
         ]
         grads = list(map(_check_leaf, flat.paths, flat.flatten("updates", updates), slots))
+        check_precision(updates, params)
         count, steps, slots = leafwise.update_leaves(
             _rule, hyper, learning_rate, state.count, grads, slots, params
         )

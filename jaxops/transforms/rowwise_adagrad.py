@@ -8,8 +8,8 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxops import _boxes, _checks, _dtypes
-from jaxops._tree import FlatTree, is_absent
 from jaxops._static import exportable
+from jaxops._tree import FlatTree, is_absent
 from jaxops._types import Leaf, Params, PyTree, Rows, ScalarOrSchedule, Shape
 from jaxops.engine.update import Change
 from jaxops.ops.hyperparameters import Hyperparameters
@@ -18,6 +18,7 @@ from jaxops.sharding import mesh
 from jaxops.sparse.row_sparse import Gradient, check_gradient, is_sparse
 from jaxops.transforms import leafwise
 from jaxops.transforms.leafwise import PARAM, LeafArrays
+from jaxops.transforms.precision import check_precision
 from jaxops.transforms.widened import stored
 from jaxops.transforms.wrapping import check_state
 
@@ -102,6 +103,7 @@ def rowwise_adagrad(
             for own, param in zip(arrays, flat.flatten("params", params), strict=True):
                 own[PARAM] = _boxes.unboxed(stored(param))
         grads = list(map(_check_leaf, flat.paths, flat.flatten("updates", updates), arrays))
+        check_precision(updates, params)
         count, steps, slots = leafwise.update_leaves(
             _rule, hyper, learning_rate, state.count, grads, arrays, params
         )

@@ -12,8 +12,8 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxops import _boxes, _checks, _dtypes
-from jaxops._tree import FlatTree, is_absent
 from jaxops._static import exportable
+from jaxops._tree import FlatTree, is_absent
 from jaxops._types import Leaf, Params, PyTree
 from jaxops.engine.apply_early import Applied, rounding
 from jaxops.rows.merge import merge

@@ -11,7 +11,15 @@ from jax.experimental import checkify
 
 import jaxops
 from jaxops import PAD, AccumulatorStatus, RowSparse, accumulate_gradients
-from tests.helpers import MB, assert_close, assert_identical, listed, run, spec, step_temporary_bytes
+from tests.helpers import (
+    MB,
+    assert_close,
+    assert_identical,
+    listed,
+    run,
+    spec,
+    step_temporary_bytes,
+)
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -78,7 +86,9 @@ def test_windows_close_as_a_plain_model_says(submissions):
 def test_the_gradient_that_overflows_opens_the_next_window_whole(reduction):
     tx = accumulate_gradients(SGD, 3, tables="t", capacity=3, reduction=reduction)
     update, params = jax.jit(tx.update), {"t": jnp.zeros(8), "w": 0.0}
-    first, second = ({"t": ones_at(ids), "w": jnp.float32(ids[0])} for ids in ([1, 2, 1], [7, 3, 7]))
+    first, second = (
+        {"t": ones_at(ids), "w": jnp.float32(ids[0])} for ids in ([1, 2, 1], [7, 3, 7])
+    )
     _, state = update(second, update(first, tx.init(params), weight=2)[1], weight=5)
     alone = update(second, tx.init(params), weight=5)[1].accumulator
     assert_identical(state.accumulator, alone._replace(global_step=jnp.int32(1)))
@@ -185,8 +195,6 @@ def test_the_state_claims_no_staleness_bound_that_it_does_not_hold():
     "inner", [jaxops.rmsprop(0.1), jaxops.lazy(optax.adamw(0.1))], ids=["rmsprop", "lazy"]
 )
 def test_neither_option_copies_a_table(inner):
-    tx = accumulate_gradients(
-        inner, 4, tables=True, capacity=512, skip_nonfinite=True
-    )
+    tx = accumulate_gradients(inner, 4, tables=True, capacity=512, skip_nonfinite=True)
     table, ids = spec(10**6, 64), spec(256, dtype="int32")
     assert step_temporary_bytes(lambda t, ids: jnp.sin(t[ids]).sum(), tx, table, ids) < 2 * MB

@@ -64,14 +64,12 @@ class RowType(NamedTuple):
 class IdleRows:
     """Takes each table's type by its factor, and has `graph` to take the variables from."""
 
-    def __init__(self, traces: Traces, types: Mapping[int, RowType]):
-        self._flow, self._types, self._padded = (
-            dataflow_of(traces.closed),
-            types,
-            traces.args.tables,
+    def __init__(self, traces: Traces, types: Mapping[int, RowType], reads_arrays: bool):
+        self._flow, longer = (
+            dataflow_of(x, reads_arrays=reads_arrays) for x in (traces.closed, traces.longer)
         )
-        self.graph = self._flow.graph
-        self._twins = dict(paired_equations(self.graph, dataflow_of(traces.longer).graph))
+        self._types, self._padded, self.graph = types, traces.args.tables, self._flow.graph
+        self._twins = dict(paired_equations(self.graph, longer.graph))
         inputs = zip(self.graph.inputs, jax.tree.leaves(traces.args.padded), strict=True)
         self._values = self.graph.constants | dict(inputs)
         self.forms: dict[Var, Idle] = {}

@@ -1,23 +1,26 @@
 """Finding each `exact` in an optimizer's state, and its tables in the params.
 
 `catch_up` sees only the two trees. A table is known by its path, which a mask or a partition leaves
-as it is. The state of a chain is a tuple, so the other links show there too, if they have a state.
+as it is. The wrappers around an `exact` and the other links of its chain show in the state too, if
+they have a state. Those that have none meet the guards of a `FinalUpdate`.
 """
 
+from collections.abc import Sequence
+
+import jax
 import jax.numpy as jnp
 import optax
 
 from jaxops._tree import FlatTree
 from jaxops._types import PyTree
-from jaxops.transforms.exact_state import ExactState
+from jaxops.transforms.accumulate_gradients import AccumulateGradientsState
+from jaxops.transforms.exact_state import ExactState, table_path
+from jaxops.transforms.stochastic_rounding import StochasticRoundingState
 from jaxops.transforms.wrapping import find_states
 
-_SCALE_THE_UPDATE = (optax.ScaleByScheduleState, optax.contrib.ReduceLROnPlateauState)
-
-
-def table_path(path: str) -> str:
-    """flax nnx gives `init` its variables, and `update` only the values in them."""
-    return path.removesuffix(".value")
+_INJECTING = (optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState)
+# These wrappers hand on every update of the optimizer inside them, and keep nothing of it.
+_HARMLESS = (*_INJECTING, optax.MaskedState, AccumulateGradientsState, StochasticRoundingState)
 
 
 def locate(state: ExactState, flat: FlatTree) -> list[int]:
@@ -32,47 +35,83 @@ def locate(state: ExactState, flat: FlatTree) -> list[int]:
     return [positions[form.path] for form in state.forms.value]
 
 
-def check_links(opt_state: optax.OptState) -> None:
-    """Refuses a chain in which another link is seen to act on the tables of an `exact`."""
+def check_links(opt_state: optax.OptState, params: FlatTree) -> None:
+    """Refuses a state in which a wrapper, or another link, may act on the tables of an `exact`."""
+    param_paths = list(map(table_path, params.paths))
 
     def visit(path: str, node: PyTree) -> None:
-        if isinstance(node, ExactState) or not find_states(node, ExactState):
+        if isinstance(node, ExactState) or not _exact_states(node):
             return
-        children = FlatTree("opt_state", node, is_leaf=lambda x: x is not node)
-        links = {path + x: link for x, link in zip(children.paths, children.leaves, strict=True)}
-        if type(node) is tuple or isinstance(node, dict):
-            _check_chain(links, is_ordered=type(node) is not dict)
-        for item in links.items():
-            visit(*item)
+        if isinstance(node, optax.PartitionState):  # No two of its parts have a param in common.
+            path, node = f"{path}.inner_states", node.inner_states
+            children = _children(path, node)
+        elif type(node) in (tuple, list) or isinstance(node, dict):
+            _check_chain(children := _children(path, node), type(node) is not dict, param_paths)
+        else:
+            _check_wrapper(path, node, children := _children(path, node))
+        for child in children.items():
+            visit(*child)
 
     visit("opt_state", opt_state)
 
 
-def _check_chain(links: dict[str, PyTree], is_ordered: bool) -> None:
+def _exact_states(node: PyTree) -> list[ExactState]:
+    return [x for x in find_states(node, ExactState).values() if x.forms.value]
+
+
+def _children(path: str, node: PyTree) -> dict[str, PyTree]:
+    flat = FlatTree("opt_state", node, is_leaf=lambda x: x is not node)
+    return {path + x: child for x, child in zip(flat.paths, flat.leaves, strict=True)}
+
+
+def _check_wrapper(path: str, node: PyTree, children: dict[str, PyTree]) -> None:
+    has_own_state = any(jax.tree.leaves(x) and not _exact_states(x) for x in children.values())
+    if has_own_state and not isinstance(node, _HARMLESS):
+        raise ValueError(
+            f"the wrapper with the state {path}, a {type(node).__name__}, is around exact, and so "
+            "would miss the tables' idle steps; put it inside jaxops.exact"
+        )
+    has_quotient = any(form.quotient for x in _exact_states(node) for form in x.forms.value)
+    for name in getattr(node, "hyperparams_states", ()):
+        if has_quotient and name.startswith("eps"):
+            raise ValueError(
+                f"{name} follows a schedule, but exact can follow Adam's idle steps only while "
+                "eps stays the same; make it a number, or use jaxops.lazy"
+            )
+
+
+def _check_chain(links: dict[str, PyTree], is_ordered: bool, param_paths: Sequence[str]) -> None:
     for own, link in links.items():
         later = list(links)[list(links).index(own) + 1 :] if is_ordered else []
-        for state in find_states(link, ExactState).values():
+        for state in _exact_states(link):
             for path, other in links.items():
-                if path != own and (_has_slots(other, state) or (path in later and _scales(other))):
+                is_after = path in later and _sees_all_updates(other)
+                if is_after or (path != own and _has_slots(other, state, param_paths)):
                     raise ValueError(
                         f"the link with the state {path} acts on the tables of the exact at {own}, "
                         "but would miss their idle steps; put the whole chain inside jaxops.exact"
                     )
 
 
-def _has_slots(link: PyTree, state: ExactState) -> bool:
-    paths = {form.path for form in state.forms.value}
-    if any(x.path in paths for y in find_states(link, ExactState).values() for x in y.forms.value):
+def _has_slots(link: PyTree, state: ExactState, param_paths: Sequence[str]) -> bool:
+    pairs = zip(state.forms.value, state.rings, strict=True)
+    rows = {form.path: ring.stamps.shape for form, ring in pairs}
+    if any(form.path in rows for x in _exact_states(link) for form in x.forms.value):
         return True
     flat = FlatTree("state", link)
-    return any(
-        table_path(path).endswith(form.path) and jnp.shape(x)[: form.row_axes] == ring.stamps.shape
-        for form, ring in zip(state.forms.value, state.rings, strict=True)
-        for path, x in zip(flat.paths, flat.leaves, strict=True)
-    )
+    for path, x in zip(map(table_path, flat.paths), flat.leaves, strict=True):
+        # The path of a slot ends in that of its param.
+        owner = max(filter(path.endswith, param_paths), key=len, default=None)
+        if owner in rows and jnp.shape(x)[: len(rows[owner])] == rows[owner]:
+            return True
+    return False
 
 
-def _scales(link: PyTree) -> bool:
-    """A mask may keep a link off the tables, and its state does not say."""
-    found = find_states(link, (*_SCALE_THE_UPDATE, optax.MaskedState))
-    return any(isinstance(x, _SCALE_THE_UPDATE) for x in found.values())
+def _sees_all_updates(link: PyTree) -> bool:
+    """Whether it has a state outside of any mask. A mask's state does not say what it hides."""
+    if isinstance(link, optax.MaskedState):
+        return False
+    if isinstance(link, _HARMLESS):
+        return _sees_all_updates(link.inner_state)
+    children = _children("", link).values()
+    return any(x is link or _sees_all_updates(x) for x in children)

@@ -12,13 +12,16 @@ import jax.numpy as jnp
 from jax.extend.core import primitives as p
 
 from jaxops import _dtypes
+from jaxops._tree import FlatTree
 from jaxops._types import Shape, Var
 from jaxops.engine.update import Change, Job
+from jaxops.jaxpr.graph import Graph
+from jaxops.jaxpr.primitives import is_copy
 from jaxops.transforms.exact import algebra
-from jaxops.transforms.exact.algebra import Factor, Quotient, Sum
+from jaxops.transforms.exact.algebra import Factor, Quotient, Root, Sum
 from jaxops.transforms.exact.idle_rows import IdleRows, Nonlinear, RowType
 from jaxops.transforms.exact.quotient import AdamTerm
-from jaxops.transforms.exact_state import QUOTIENT
+from jaxops.transforms.exact_state import CONSTANT, QUOTIENT
 from jaxops.transforms.lazy.row_axes import MixesRows
 from jaxops.transforms.lazy.row_step import RowStep
 from jaxops.transforms.lazy.some_rows import Traces
@@ -54,14 +57,15 @@ class IdleStep(NamedTuple):
         return jnp.broadcast_shapes((1,) * rank, *map(jnp.shape, jax.tree.leaves(self)))
 
 
-def find_idle_steps(step: RowStep, traces: Traces) -> list[IdleStep]:
-    """One for each job.
+def find_idle_steps(step: RowStep, traces: Traces, reads_arrays: bool = True) -> list[IdleStep]:
+    """One for each job. `reads_arrays` is as in `dataflow_of`.
 
     Raises:
         MixesRows: If idle rows do anything that cannot be made up for later.
     """
     tables = list(zip(step.tables.values(), step.jobs, strict=True))
-    rows = IdleRows(traces, {x.factor: _row_type(job, x.grad.dtype) for x, job in tables})
+    types = {x.factor: _row_type(job, x.grad.dtype) for x, job in tables}
+    rows = IdleRows(traces, types, reads_arrays)
     arguments = jax.tree.unflatten(jax.tree.structure(traces.args.padded), rows.graph.inputs)
     grads, params = (step.grads.flatten("arguments", arguments[i]) for i in (0, 2))
     slots = dict(zip(step.state.paths, jax.tree.leaves(arguments[1]), strict=True))
@@ -74,7 +78,13 @@ def find_idle_steps(step: RowStep, traces: Traces) -> list[IdleStep]:
     result = jax.tree.unflatten(jax.tree.structure(traces.result), rows.graph.outputs)
     changes, _ = step.changes(result)
     names = [f"the update of params{step.grads.paths[i]}" for i in step.tables]
-    return [_idle_step(rows, *x) for x in zip(olds, changes, names, strict=True)]
+    steps = [_idle_step(rows, *x) for x in zip(olds, changes, names, strict=True)]
+    new_slots = FlatTree("state", result[1])
+    carried = zip(new_slots.paths, new_slots.leaves, strict=True)
+    steady = {slots[x] for x, new in carried if _sources(rows.graph, new) == {slots.get(x)}}
+    for nu in {x.adam.nu for x in steps if x.adam}:
+        _check_eps(rows, nu, set(rows.graph.inputs) - steady)
+    return steps
 
 
 def _row_type(job: Job, grad_dtype: jnp.dtype) -> RowType:
@@ -87,6 +97,9 @@ def _idle_step(rows: IdleRows, old: dict[str, Var], change: Change, update_name:
     names = [update_name, *(f"state{path}" for path in old if path != PARAM)]
     olds = list(old.values())
     news: list[Var] = jax.tree.leaves([change.update, *(change.rows[x] for x in old if x != PARAM)])
+    for slot, new, name in zip(olds[1:], news[1:], names[1:], strict=True):
+        if isinstance(rows.forms[new], Nonlinear) and slot.aval.dtype.itemsize < 4:
+            _check_slot(slot, olds[0], name)  # Its rounding is the likely cause.
     sums = [_linear(rows, var, name) for var, name in zip(news, names, strict=True)]
     stays = [
         not sums[0],
@@ -143,14 +156,44 @@ def _rate(rows: IdleRows, k: int, old: Var, new: Var, name: str) -> Factor:
     return form.get(k, 0.0)
 
 
+def _sources(graph: Graph, var: Var) -> set[Var]:
+    """The variables that it may be a copy of."""
+    eqn = graph.makers.get(var)
+    if eqn and (is_copy(eqn) or eqn.primitive is p.select_n_p):
+        options = eqn.invars[:1] if is_copy(eqn) else eqn.invars[1:]
+        return set().union(*(_sources(graph, x) for x in options))
+    return {var}
+
+
+def _check_eps(rows: IdleRows, nu: int, changing: set[Var]) -> None:
+    """Refuses a term that is added to `nu` or its root, and comes from a changing argument."""
+
+    def is_of_nu(var: Var) -> bool:
+        form = rows.forms.get(var)
+        terms = form if isinstance(form, dict) else {}
+        return any(x == nu or (isinstance(x, Root) and x.array == nu) for x in terms)
+
+    def is_shared(var: Var) -> bool:
+        form = rows.forms.get(var, {CONSTANT: 0.0})
+        return isinstance(form, dict) and form.keys() == {CONSTANT}
+
+    for eqn in rows.graph.eqns:
+        if eqn.primitive is p.add_p and any(map(is_of_nu, eqn.invars)):
+            eps = list(filter(is_shared, eqn.invars))
+            if changing & {*eps, *(x for e in rows.graph.ancestors(eps) for x in e.invars)}:
+                raise MixesRows(
+                    f"changes eps from step to step, in {rows.describe(eqn)} (make eps a number)"
+                )
+
+
 def _check_slot(slot: Var, table: Var, name: str) -> None:
     dtype, shape = slot.aval.dtype, slot.aval.shape
     if not jnp.issubdtype(dtype, jnp.floating):
         raise MixesRows(f"keeps {name} in {dtype}, and moves it while its row is idle")
     if dtype.itemsize < 4:
         raise MixesRows(
-            f"keeps {name} in {dtype}, which rounds every idle step (keep slots in float32: for a "
-            "16-bit table, jaxops.stochastic_rounding around exact sees to that)"
+            f"keeps {name} in {dtype}, which rounds every idle step (keep slots in float32, by "
+            "leaving out mu_dtype or accumulator_dtype)"
         )
     sizes = itertools.zip_longest(shape, table.aval.shape)
     if not all(own in (None, size) or (own == 1 and size is not None) for own, size in sizes):

@@ -14,14 +14,14 @@ nodes, measure how well it fits. An `eps` inside the root has a scale of its own
 """
 
 import functools
-import warnings
+import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxops.transforms.exact.algebra import Factor
 
@@ -31,7 +31,8 @@ _NODES = np.maximum((1 - np.cos(np.pi * np.arange(NUM_NODES) / (NUM_NODES - 1)))
 _CHECKS = (1 - np.cos(np.pi * np.arange(0.5, NUM_NODES - 1, 2) / (NUM_NODES - 1))) / 2
 NUM_PROBES = NUM_NODES + len(_CHECKS)
 MAX_FIT_ERROR = 1e-3
-_MAX_B1, _MIN_B2 = 0.9, 0.95
+# The fit is predicted for rows that go idle after these numbers of steps.
+_STARTS = np.array([0, 1, 3, 10, 30, 100, 1000, 100_000])
 # With eps = 0, this keeps x defined. It is less than the root of any float32 that is not flushed.
 _LEAST_SCALE = 1e-20
 
@@ -48,42 +49,33 @@ class AdamTerm(NamedTuple):
     outside: Factor
 
 
-def warn_of_rates(adam: AdamTerm) -> None:
-    b1, b2 = (round(x, 6) if isinstance(x, float) else None for x in (adam.b1, adam.b2))
-    if (b1 is not None and b1 > _MAX_B1) or (b2 is not None and b2 < _MIN_B2):
-        warnings.warn(
-            f"exact follows Adam's idle steps to float32's precision for b1 <= {_MAX_B1} and b2 >= "
-            f"{_MIN_B2}, but this optimizer has b1 = {b1} and b2 = {b2}; state.fit_error shows how "
-            "close the run stays, and if that is close enough, filter this warning",
-            stacklevel=1,
-        )
-
-
-def choose_scales(adam: AdamTerm, like: jax.Array) -> jax.Array:
+def choose_scales(adam: AdamTerm, like: jax.Array, xp: ModuleType = jnp) -> jax.Array:
     """`ε₁` and `ε₀`: each `eps` in units of today's `√nu`, as it will be a few steps from now."""
-    b1, b2, scale, inside, outside = (jnp.full_like(like, x) for x in adam[2:])
-    b1 = jnp.clip(b1, 0, 0.999)
-    kept = jnp.maximum(b2 ** (b1 / (1 - b1)), 1e-3)  # Of nu, over the mean life of mu.
+    b1, b2, scale, inside, outside = (xp.full_like(like, x) for x in adam[2:])
+    b1 = xp.clip(b1, 0, 0.999)
+    kept = xp.maximum(b2 ** (b1 / (1 - b1)), 1e-3)  # Of nu, over the mean life of mu.
 
     def stretch(share: float) -> jax.Array:
         # With a bias correction c, `scale` is b2 / c. We take c after this share of that life.
-        return jnp.sqrt((1 - kept**share * (1 - b2 / scale)) / (kept * b2))
+        return xp.sqrt((1 - kept**share * (1 - b2 / scale)) / (kept * b2))
 
     # These shares fit best in a run's first steps, where the correction changes fastest.
-    scales = [jnp.sqrt(inside) * stretch(0.1), jnp.maximum(outside * stretch(0.4), _LEAST_SCALE)]
-    return lax.stop_gradient(jnp.stack(scales))
+    scales = [xp.sqrt(inside) * stretch(0.1), xp.maximum(outside * stretch(0.4), _LEAST_SCALE)]
+    return xp.stack(scales)
 
 
-def probe(adam: AdamTerm, scales: jax.Array, mu: jax.Array, nu: jax.Array) -> jax.Array:
+def probe(
+    adam: AdamTerm, scales: jax.Array, mu: jax.Array, nu: jax.Array, xp: ModuleType = jnp
+) -> jax.Array:
     """This step's quotient, as coefficients of the polynomial, and then its errors at the checks.
 
     `mu` and `nu` say how much of each is left since each entry of the ring.
     """
     points = np.concatenate([_NODES, _CHECKS]).astype(mu.dtype)
-    x, inner, outer, scale, inside, outside, mu, nu = jnp.broadcast_arrays(
+    x, inner, outer, scale, inside, outside, mu, nu = xp.broadcast_arrays(
         points.reshape(-1, *[1] * mu.ndim),
         *scales,
-        *(jnp.asarray(x, mu.dtype) for x in adam[-3:]),
+        *(xp.asarray(x, mu.dtype) for x in adam[-3:]),
         mu,
         nu,
     )
@@ -91,9 +83,31 @@ def probe(adam: AdamTerm, scales: jax.Array, mu: jax.Array, nu: jax.Array) -> ja
     # `unit`, which keeps them finite as x goes to 0.
     total = inner + outer
     unit, share = x / total, (1 - x) * (1 - x + 2 * x * inner / total)
-    below = jnp.sqrt(scale * nu * share + (jnp.sqrt(inside) * unit) ** 2) + outside * unit
-    values = mu / jnp.maximum(below, 1e-12)
-    return jnp.tensordot(_to_probes().astype(mu.dtype), values, 1, precision="highest")
+    below = xp.sqrt(scale * nu * share + (xp.sqrt(inside) * unit) ** 2) + outside * unit
+    values = mu / xp.maximum(below, 1e-12)
+    with jax.default_matmul_precision("highest"):
+        return xp.tensordot(_to_probes().astype(mu.dtype), values, 1)
+
+
+@functools.cache
+@np.errstate(all="ignore")
+def predict_fit_error(first: AdamTerm, num_steps: int) -> float:
+    """What `fit_error` will come to, if rows rest for up to `num_steps`, and these rates last.
+
+    `first` has the numbers of a run's first step, which show whether there is a bias correction.
+    This runs in NumPy, so that it can refuse while `init` is traced.
+    """
+    b1, b2 = first.b1, first.b2
+    ages: Any = np.arange(num_steps, dtype=float)
+    steps = 1 + _STARTS[:, None] + ages
+    is_corrected = math.isclose(first.scale * (1 - b2), b2, rel_tol=1e-2)
+    weights, scale = 1 / (1 - b1**steps), b2 / (1 - b2**steps)
+    if not is_corrected:
+        weights, scale = np.ones_like(steps), np.full_like(steps, first.scale)
+    scales = choose_scales(first._replace(scale=scale[:, :1]), scale[:, :1], np)
+    effects = probe(first._replace(scale=scale), scales, weights * b1**ages, b2**ages, np)
+    sizes = np.abs(np.cumsum(effects, -1)).max(-1)
+    return float(np.max(sizes[NUM_NODES:] / sizes[0]))
 
 
 @functools.cache

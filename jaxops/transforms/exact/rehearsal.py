@@ -1,11 +1,15 @@
 """Finding each table's `Form` in `init`, from an update of made-up arguments.
 
 The state must have its final structure from the start, and that depends on what the optimizer does
-with idle rows. So its update is traced once here. Nothing is computed.
+with idle rows. So its update is traced here. Nothing is computed.
+
+A rate that is a JAX array may be another one in the next step, as under `inject_hyperparams`. So
+the form leaves room for any value of it, unless only its present value makes the optimizer linear.
 """
 
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,25 +19,37 @@ from jaxops import _boxes, _dtypes
 from jaxops._tree import FlatTree
 from jaxops._types import Leaf, Params, PyTree, Shape
 from jaxops.engine.update import Job, Touched
+from jaxops.jaxpr.dataflow import known_results
 from jaxops.sparse.row_sparse import unchecked
+from jaxops.transforms.exact.algebra import Factor
 from jaxops.transforms.exact.proof import find_idle_steps
+from jaxops.transforms.exact.quotient import AdamTerm
 from jaxops.transforms.exact.step import form_of
 from jaxops.transforms.exact_state import Form
 from jaxops.transforms.lazy.integers import ignoring_integers
+from jaxops.transforms.lazy.row_axes import MixesRows
 from jaxops.transforms.lazy.row_step import RowStep, flatten_gradients
 from jaxops.transforms.lazy.some_rows import trace_update
 
 _NUM_ROWS = 2
-_Found = list[tuple[Form, Shape]]
+
+
+class Rehearsed(NamedTuple):
+    """What was learned of one table."""
+
+    form: Form
+    row_shape: Shape = ()
+    """The shape of the factors."""
+    first_step: AdamTerm | None = None
+    """The quotient in the first step of a run, if there is one and its numbers are known."""
 
 
 def rehearse(
     inner: optax.GradientTransformationExtraArgs, params: Params, tables: Mapping[int, Form]
-) -> _Found:
-    """Each table's form, and the shape of its factors.
+) -> list[Rehearsed]:
+    """`tables` has a form with no terms for each table, by its position.
 
-    `tables` has a form with no terms for each table, by its position. Those come back if the update
-    fails, since the real one will then fail too, with the better error.
+    Those come back if the update fails, since the real one will fail too, with the better error.
     """
     types = jax.tree.map(_plain_type, params)
     keywords: set[str] = set()
@@ -43,7 +59,7 @@ def rehearse(
         except Exception as error:
             # optax has no way to declare a required extra argument, such as the loss.
             if (missing := _missing_keywords(error)) <= keywords:
-                return [(form, ()) for form in tables.values()]
+                return list(map(Rehearsed, tables.values()))
             keywords |= missing
 
 
@@ -53,7 +69,7 @@ def _plain_type(x: Leaf) -> jax.ShapeDtypeStruct:
 
 
 def _missing_keywords(error: Exception) -> set[str]:
-    is_missing = isinstance(error, KeyError) or "required keyword-only" in str(error)
+    is_missing = isinstance(error, KeyError) or re.search(r"missing \d+ required", str(error))
     return set(re.findall(r"'(\w+)'", str(error))) if is_missing else set()
 
 
@@ -62,8 +78,8 @@ def _rehearse(
     types: Params,
     tables: Mapping[int, Form],
     extra_args: dict[str, float],
-) -> _Found:
-    found: _Found = []
+) -> list[Rehearsed]:
+    found: list[tuple[Form, Shape]] = []
 
     def gradient(i: int, x: jax.Array) -> Leaf:
         if i not in tables:
@@ -71,24 +87,36 @@ def _rehearse(
         rows = jnp.zeros((_NUM_ROWS, *x.shape[tables[i].row_axes :]), x.dtype)
         return unchecked(jnp.zeros(_NUM_ROWS, jnp.int32), rows, x.shape)
 
-    def run(params: Params, extra_args: dict[str, jax.Array]) -> None:
+    def run(params: Params, extra_args: dict[str, jax.Array]) -> list[tuple[Factor, ...] | None]:
+        rates: list[tuple[Factor, ...] | None] = []
+
         def update(grads: PyTree, state: optax.OptState, params: Params) -> PyTree:
             step = RowStep(inner, grads, state, params)
             arguments = step.arguments([_any_rows(job) for job in step.jobs])
             traces = trace_update(lambda *x: inner.update(*x, **extra_args), arguments)
-            for form, job, idle in zip(
-                tables.values(), step.jobs, find_idle_steps(step, traces), strict=True
-            ):
+            try:
+                idle_steps = find_idle_steps(step, traces, reads_arrays=False)
+            except MixesRows:
+                idle_steps = find_idle_steps(step, traces)
+            for form, job, idle in zip(tables.values(), step.jobs, idle_steps, strict=True):
                 rank = job.grad.values.ndim - 1
                 found.append((form_of(form.path, step, job, idle), idle.row_shape(rank)))
+                rates.append(idle.adam and idle.adam[2:])
             return grads, state
 
         flat = FlatTree("params", params)
         grads = flat.unflatten(gradient(i, x) for i, x in enumerate(flat.leaves))
         ignoring_integers(inner.init, update, flatten_gradients(grads), inner.init(params), params)
+        return rates
 
-    jax.eval_shape(run, types, extra_args)
-    return found
+    closed, result = jax.make_jaxpr(run, return_shape=True)(types, extra_args)
+    known = jax.tree.unflatten(jax.tree.structure(result), known_results(closed))
+    return [
+        Rehearsed(
+            form, shape, AdamTerm(*form.quotient, *x) if form.quotient and None not in x else None
+        )
+        for (form, shape), x in zip(found, known, strict=True)
+    ]
 
 
 def _any_rows(job: Job) -> Touched:

@@ -10,6 +10,10 @@ number near 1, and is not in a number near 0.
 
 A row's stamp names the entry that takes it to the present. Each step reuses the oldest entry, so it
 also *sweeps* a share of the table, in such a way that every row is swept once in each turn.
+
+A checkpoint holds the ring but no `Form`, and the optimizer that opens it may have a zero rate
+where the saving one had none. So what a row is owed is read from all the probes, whatever the form
+lists.
 """
 
 import functools
@@ -19,6 +23,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxops import _dtypes
 from jaxops._types import Ids, Rows, Shape, Table
@@ -52,6 +57,35 @@ def new_ring(table: Table | jax.ShapeDtypeStruct, form: Form, row_shape: Shape) 
         probes=mesh.beside(table, probes),
         scales=mesh.beside(table, jnp.ones((2, length, *row_shape), dtype)),
     )
+
+
+def saved_form(ring: Ring, form: Form) -> Form:
+    """The form, less any part that the ring has no room for, and so owes nothing of.
+
+    Raises:
+        ValueError: If the ring holds steps of a kind that the form has no place for.
+    """
+    count, num_probes = ring.probes.shape[:2]
+    has_quotient = num_probes > count + 1
+    if ring.length == 1:
+        return form._replace(terms=((),) * len(form.terms), quotient=None)
+    if count != len(form.terms) or not any(form.terms) or (has_quotient and not form.quotient):
+        raise ValueError(
+            f"the state owes rows of params{form.path} steps that this optimizer does not take, as "
+            "happens if it was saved with a rate that is now 0. Restore it with the optimizer that "
+            "saved it, call catch_up, and put its inner_state into this optimizer's new state"
+        )
+    if has_quotient:
+        return form
+    terms = tuple(tuple(j for j in own if j != QUOTIENT) for own in form.terms)
+    return form._replace(terms=terms, quotient=None)
+
+
+def restarted(ring: Ring) -> Ring:
+    """The ring as `new_ring` makes it, for a table whose rows are all up to date."""
+    fresh: tuple[ArrayLike, ...] = 0, 0, _new_entry(ring.probes.shape, ring.probes.dtype), 1
+    # No position is negative, but a result that is made from the old arrays keeps their sharding.
+    return Ring(*(jnp.where(ring.position < 0, x, y) for x, y in zip(ring, fresh, strict=True)))
 
 
 def _new_entry(shape: Shape, dtype: jnp.dtype) -> jax.Array:
@@ -91,7 +125,7 @@ def advance(ring: Ring, step: IdleStep) -> Ring:
     terms = dict(enumerate(probes)) | {0: probes[0] + unit(0), CONSTANT: unit(count)}
     if adam := step.adam:
         # An entry takes its scales from the first step in which the quotient moves anything.
-        chosen = quotient.choose_scales(adam, scales[0, 0])[:, None]
+        chosen = jax.lax.stop_gradient(quotient.choose_scales(adam, scales[0, 0]))[:, None]
         is_unused = jnp.all(probes[:, count + 1] == 0, 0, keepdims=True)
         scales = jnp.where(is_unused & jnp.isfinite(chosen), chosen, scales)
         own = quotient.probe(adam, scales, probes[adam.mu, adam.mu], probes[adam.nu, adam.nu])
@@ -122,6 +156,11 @@ def fit_error(ring: Ring, form: Form) -> jax.Array:
     return functools.reduce(jnp.maximum, (x.astype(jnp.float32) for x in errors), jnp.float32(0))
 
 
+def changing(form: Form) -> list[int]:
+    """The arrays that a catch-up writes. The param may be owed steps even if it has no terms."""
+    return [k for k, terms in enumerate(form.terms) if terms or (k == 0 and any(form.terms))]
+
+
 def missed(ring: Ring, form: Form, stamps: jax.Array, arrays: Sequence[Rows]) -> dict[int, Rows]:
     """What the steps since `stamps` do to these rows: the param's change, and each slot's value.
 
@@ -143,6 +182,17 @@ def missed(ring: Ring, form: Form, stamps: jax.Array, arrays: Sequence[Rows]) ->
         mu, nu = map(old, form.quotient)
         place = quotient.Place.of(mu, nu, ring.scales, entries)
 
+    def sources(shape: Shape) -> list[int]:
+        """All the terms that can reach an array whose rows have this shape."""
+        fitting = [
+            j
+            for j, x in enumerate(arrays)
+            if _dtypes.is_inexact(x.dtype) and x.ndim <= arrays[0].ndim
+            if all(a in (1, b) for a, b in zip(old(j).shape, shape, strict=True))
+        ]
+        has_quotient = form.quotient and set(form.quotient) <= set(fitting)
+        return [CONSTANT, *fitting, *([QUOTIENT] if has_quotient else [])]
+
     def new(k: int) -> Rows:
         # A slot with one value for each row has the same factors all along the row.
         row = old(k).shape[stamps.ndim :]
@@ -153,7 +203,17 @@ def missed(ring: Ring, form: Form, stamps: jax.Array, arrays: Sequence[Rows]) ->
                 return place.effect([*map(entries, probes[count + 1 :][: quotient.NUM_NODES])])
             return entries(probes[count]) if j == CONSTANT else entries(probes[j]) * old(j)
 
-        total = functools.reduce(jnp.add, map(term, form.terms[k]))
+        def unlisted(j: int) -> Rows:
+            """A term that the form lacks. If it is unused, even an infinite value must add 0."""
+            factor = probes[{CONSTANT: count, QUOTIENT: count + 1}.get(j, j)]
+            return jnp.where(entries(factor) == 0, 0, term(j))
+
+        others = [] if k in (form.quotient or ()) else sources(old(k).shape)
+        terms = [
+            *map(term, form.terms[k]),
+            *(unlisted(j) for j in others if j not in form.terms[k]),
+        ]
+        total = functools.reduce(jnp.add, terms)
         return jnp.broadcast_to(total, old(k).shape).reshape(arrays[k].shape)
 
-    return {k: new(k) for k, terms in enumerate(form.terms) if terms}
+    return {k: new(k) for k in changing(form)}

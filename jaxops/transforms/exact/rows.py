@@ -39,9 +39,17 @@ def catch_up_some(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def catch_up_all(form: Form, own: Ring, arrays: Sequence[Table], seed: _Seed) -> CaughtUp:
+def catch_up_all(
+    form: Form, own: Ring, arrays: Sequence[Table], seed: _Seed
+) -> tuple[Ring, dict[int, Table]]:
+    """The ring starts afresh, so that it agrees with that of `init`, as a grown table needs."""
     if mesh.is_sharded(arrays[0]):
-        return _catch_up_sharded(form, own, arrays, seed)
+        return ring.restarted(own), _catch_up_sharded(form, own, arrays, seed)
+    stamps, new = _catch_up_in_chunks(form, own, arrays, seed)
+    return ring.restarted(own._replace(stamps=stamps)), new
+
+
+def _catch_up_in_chunks(form: Form, own: Ring, arrays: Sequence[Table], seed: _Seed) -> CaughtUp:
     num_rows, width = own.stamps.size, math.prod(arrays[0].shape[form.row_axes :])
     length = max(min(_CHUNK_VALUES // max(width, 1), num_rows), 1)
 
@@ -52,7 +60,7 @@ def catch_up_all(form: Form, own: Ring, arrays: Sequence[Table], seed: _Seed) ->
         current = [done[1].get(k, x) for k, x in enumerate(arrays)]
         return _catch_up(form, own._replace(stamps=done[0]), current, seed, ids)
 
-    moving = {k: arrays[k] for k, terms in enumerate(form.terms) if terms}
+    moving = {k: arrays[k] for k in ring.changing(form)}
     return lax.fori_loop(jnp.int32(0), -(-num_rows // length), chunk, (own.stamps, moving))
 
 
@@ -62,9 +70,9 @@ def _catch_up(form: Form, own: Ring, arrays: Sequence[Table], seed: _Seed, ids: 
 
     def rule(_: Rows, rows: dict[str, Rows]) -> Change:
         new = ring.missed(own, form, rows[STAMPS], [rows[str(k)] for k in range(len(arrays))])
-        change = new.pop(0, None)
-        if change is not None and not _is_narrow(table):
-            new[0], change = rows["0"] + change, None
+        change = new.pop(0) if _is_narrow(table) else None
+        if change is None:
+            new[0] = rows["0"] + new[0]
         stamps = jnp.full_like(rows[STAMPS], own.position)
         return Change({str(k): x for k, x in new.items()} | {STAMPS: stamps}, change)
 
@@ -72,22 +80,21 @@ def _catch_up(form: Form, own: Ring, arrays: Sequence[Table], seed: _Seed, ids: 
     no_gradient = Batch(ids, row, jnp.full_like(ids, PAD), is_merged=True)
     named = {str(k): x for k, x in enumerate(arrays)} | {STAMPS: own.stamps}
     written, update, _ = update_table(rule, Job(no_gradient, own.stamps.shape, named))
-    new = {k: written[str(k)] for k, terms in enumerate(form.terms) if terms}
+    new = {k: written[str(k)] for k in ring.changing(form)}
     if update is not None:
         rounded = round_rows(table, update.ids, update.values, _key(seed))
         new[0] = add_rows(table, update.replace(values=rounded))
     return written[STAMPS], new
 
 
-def _catch_up_sharded(form: Form, own: Ring, arrays: Sequence[Table], seed: _Seed) -> CaughtUp:
+def _catch_up_sharded(
+    form: Form, own: Ring, arrays: Sequence[Table], seed: _Seed
+) -> dict[int, Table]:
     """All rows at once, so that each stays on the device that holds it."""
     table, new = arrays[0], ring.missed(own, form, own.stamps, arrays)
-    if 0 in new:
-        change = round_whole(table, new[0], _key(seed)) if _is_narrow(table) else new[0]
-        new[0] = table.astype(change.dtype) + change
-    # No stamp is negative, but a result that is made from the old ones keeps their sharding.
-    stamps = jnp.minimum(own.stamps, 0) + own.position
-    return stamps, {k: x.astype(arrays[k].dtype) for k, x in new.items()}
+    change = round_whole(table, new[0], _key(seed)) if _is_narrow(table) else new[0]
+    new[0] = table.astype(change.dtype) + change
+    return {k: x.astype(arrays[k].dtype) for k, x in new.items()}
 
 
 def _is_narrow(table: Table) -> bool:

@@ -42,7 +42,8 @@ def exact_step(
     extra_args: dict[str, Any],
 ) -> tuple[PyTree, ExactState]:
     """Each table, and no other leaf, has a `RowSparse` gradient."""
-    flat, forms = flatten_gradients(grads), state.forms.value
+    flat = flatten_gradients(grads)
+    forms = list(map(ring.saved_form, state.rings, state.forms.value))
     tables = [i for i, x in enumerate(flat.leaves) if is_sparse(x)]
     num_stale = state.num_stale
     for i, own, form in zip(tables, state.rings, forms, strict=True):
@@ -103,8 +104,8 @@ def _caught_up(seen: Touched, job: Job, own: Ring, form: Form) -> tuple[Touched,
     rows = {name: seen.rows[name] for name in job.tables}
     names = list(rows)
     new = ring.missed(own, form, seen.rows[STAMPS], list(rows.values()))
-    if (change := new.get(0)) is not None:
-        new[0] = rows[PARAM].astype(change.dtype) + change
+    change = new[0]
+    new[0] = rows[PARAM].astype(change.dtype) + change
     return seen._replace(rows=rows | {names[k]: x for k, x in new.items()}), change
 
 
@@ -145,9 +146,7 @@ def _check_form(found: Form, idle: IdleStep, own: Ring, form: Form) -> None:
     if not fits:
         raise ValueError(
             f"this update does more to idle rows of params{form.path} than the state has room for. "
-            "Either the state was made by another optimizer, so call this one's init; or an extra "
-            "argument changes what the optimizer computes, so give it a default that has the same "
-            "effect and shape"
+            "Either another optimizer made the state, perhaps with a rate of 0: call catch_up, and "
+            "put its inner_state into this optimizer's new state. Or an extra argument changes "
+            "what the optimizer computes: give it a default that has the same effect and shape"
         )
-    if idle.adam:
-        quotient.warn_of_rates(idle.adam)

@@ -1,5 +1,6 @@
 """`exact`: its checks, its state, and the way in and out of a step."""
 
+import warnings
 from typing import Any
 
 import jax
@@ -8,23 +9,26 @@ import numpy as np
 import optax
 
 from jaxops import _checks, _dtypes
-from jaxops._static import static
+from jaxops._static import Static, static
 from jaxops._tree import FlatTree, check_row_axes, pick_row_axes, pick_tables
 from jaxops._types import Leaf, Params, PyTree, RowAxesSpec, Tables
 from jaxops.rows.batch import Batch
 from jaxops.sharding import mesh
-from jaxops.sparse.row_sparse import RowSparse, batch_of, from_batch, is_sparse
+from jaxops.sparse.row_sparse import RowSparse, from_batch, is_sparse
 from jaxops.sparse.shapes import table_shape
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState
-from jaxops.transforms.exact import reminder
-from jaxops.transforms.exact.links import locate, table_path
+from jaxops.transforms.exact import quotient
+from jaxops.transforms.exact.links import locate
 from jaxops.transforms.exact.rehearsal import rehearse
 from jaxops.transforms.exact.ring import new_ring
 from jaxops.transforms.exact.step import exact_step
-from jaxops.transforms.exact_state import ExactState, Form
+from jaxops.transforms.exact_state import ExactState, Form, Ring, table_path
 from jaxops.transforms.lazy.integers import ignoring_integers
 from jaxops.transforms.lazy.row_axes import MixesRows
 from jaxops.transforms.lazy.row_step import check_arguments, flatten_gradients
+from jaxops.transforms.lazy.wrapper import lazy
+from jaxops.transforms.precision import check_precision
+from jaxops.transforms.reminder import remind_of_catch_up
 from jaxops.transforms.stochastic_rounding import StochasticRoundingState
 from jaxops.transforms.widened import stored
 from jaxops.transforms.wrapping import (
@@ -34,6 +38,7 @@ from jaxops.transforms.wrapping import (
     find_states,
     is_placeholder,
     jit_with_extra_args,
+    stand_in,
 )
 
 _GO_OUTSIDE = {
@@ -53,7 +58,7 @@ def exact(
     for all rows before you evaluate, export or edit the params.
 
     The update also carries what rows had missed, so it must be applied unchanged. Put scaling,
-    clipping, weight decay and `optax.apply_if_finite` inside `exact`. Only `accumulate_gradients`
+    clipping, weight decay and `optax.apply_if_finite` inside `exact`. `accumulate_gradients`
     and `stochastic_rounding` go outside. `update` needs the params.
 
     Args:
@@ -67,15 +72,16 @@ def exact(
         A transformation whose state has these fields, among others. `inner_state` is dense optax's
             after a full `catch_up`. `num_stale` counts the distinct rows of each step whose
             gradient was taken at an old value, and should stay 0. `fit_error` is the largest
-            relative error measured in following Adam's quotient; `checkify` reports one over 1e-3.
+            relative error measured in following Adam's quotient; `catch_up` refuses one over 1e-3.
 
     Raises:
-        ValueError: From `update`, if `inner` is not of that form, as with Lion, AMSGrad, L2 that
-            feeds Adam, noise, trust ratios or 16-bit slots; or if a leaf outside `tables` has a
-            `RowSparse` gradient.
+        ValueError: From `init`, if Adam's first rates would give a `fit_error` over 1e-3. From
+            `update`, if `inner` is not of that form, as with Lion, AMSGrad, L2 that feeds Adam,
+            noise, trust ratios, a scheduled `eps` or 16-bit slots; if a leaf outside `tables` has a
+            `RowSparse` gradient; or if a 16-bit table is not inside `stochastic_rounding`.
 
     Warns:
-        UserWarning: If Adam has `b1 > 0.9` or `b2 < 0.95`, or a step is seen to lack `catch_up`.
+        UserWarning: If a traced step takes a table's gradient with no `catch_up` before it.
 
     Examples:
         >>> tx = jaxops.exact(optax.adamw(0.1, weight_decay=1.0), tables=True)
@@ -94,16 +100,19 @@ def exact(
         inner_state = inner.init(params)
         counts = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32)
         if is_placeholder(params):
-            return ExactState(inner_state, *counts, OPAQUE, OPAQUE)
+            fields = inner_state, *counts, OPAQUE, stand_in(Static)
+            return stand_in(ExactState, *fields, finish=_with_rings)
         flat = FlatTree("params", params)
         blank = _pick(flat, tables, row_axes)
         found = rehearse(inner, params, blank) if blank else []
         leaves = [_table(flat, i) for i in blank]
-        rings = tuple(new_ring(x, *pair) for x, pair in zip(leaves, found, strict=True))
+        rings = tuple(new_ring(x, y.form, y.row_shape) for x, y in zip(leaves, found, strict=True))
+        for table, ring in zip(found, rings, strict=True):
+            if table.first_step:
+                _check_rates(table.first_step, ring.length)
         if leaves:
             counts = jax.tree.map(lambda x: mesh.beside(leaves[0], x), counts)
-        reminder.start(forms := static(tuple(form for form, _ in found)))
-        return ExactState(inner_state, *counts, rings, forms)
+        return ExactState(inner_state, *counts, rings, static(tuple(x.form for x in found)))
 
     @jit_with_extra_args
     def step(
@@ -127,10 +136,10 @@ def exact(
         try:
             updates, new = ignoring_integers(inner.init, update, flat, state.inner_state, params)
         except MixesRows as reason:
+            remedy = _remedy(inner, flat.unflatten(flat.leaves), state, params, extra_args)
             raise ValueError(
                 f"exact cannot make up for this optimizer's idle steps, because it {reason}. "
-                "jaxops.lazy, which leaves idle rows as they are, remains; or use optax.partition "
-                "to give the tables another optimizer"
+                f"{remedy}"
             ) from reason.__cause__
         updates = flat.flatten("inner's updates", updates)
         for i in dense:
@@ -150,9 +159,11 @@ def exact(
                     f"as it is; use {_GO_OUTSIDE[type(node)]} instead"
                 )
         updates, params = check_arguments(updates, params)
-        read = _check_gradients(flatten_gradients(updates), state, params)
+        flat = flatten_gradients(updates)
+        _check_gradients(flat, state, params)
+        check_precision(updates, params, [flat.paths[i] for i in locate(state, flat)])
         result = step(updates, state, params, **extra_args)
-        reminder.note_update(state.forms, read)
+        remind_of_catch_up(updates, state)
         return result
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -176,8 +187,7 @@ def _table(flat: FlatTree, i: int) -> Leaf:
     return _checks.param_like(f"the table params{flat.paths[i]}", flat.leaves[i])
 
 
-def _check_gradients(flat: FlatTree, state: ExactState, params: Params) -> list[str]:
-    """The paths of the tables that move while idle, and whose gradient comes from a loss."""
+def _check_gradients(flat: FlatTree, state: ExactState, params: Params) -> None:
     forms = dict(zip(locate(state, flat), state.forms.value, strict=True))
     for i, (path, grad) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
         if is_sparse(grad) and i not in forms:
@@ -185,7 +195,6 @@ def _check_gradients(flat: FlatTree, state: ExactState, params: Params) -> list[
                 f"updates{path} is a RowSparse, but is not among exact's tables; give exact the "
                 "same tables as value_and_sparse_grad"
             )
-    read = []
     for (i, form), ring in zip(forms.items(), state.rings, strict=True):
         grad, name = flat.leaves[i], f"updates{flat.paths[i]}"
         if grad is None:
@@ -194,9 +203,44 @@ def _check_gradients(flat: FlatTree, state: ExactState, params: Params) -> list[
         _checks.same_shape(f"the rows of params{form.path}", rows, "the state", ring.stamps.shape)
         if is_sparse(grad) and grad.row_axes != form.row_axes:
             raise ValueError(f"{name} has row_axes={grad.row_axes}; give exact the same row_axes")
-        if is_sparse(grad) and form.moves_param and batch_of(grad).is_from_loss:
-            read.append(form.path)
-    return read
+
+
+def _check_rates(adam: quotient.AdamTerm, ring_length: int) -> None:
+    if (error := quotient.predict_fit_error(adam, ring_length)) > quotient.MAX_FIT_ERROR:
+        raise ValueError(
+            f"with b1 = {adam.b1:.6g} and b2 = {adam.b2:.6g}, exact would follow Adam's idle steps "
+            f"with a relative error of {error:.1e}, and its limit is {quotient.MAX_FIT_ERROR}; "
+            "lower b1 or raise b2, or use jaxops.lazy, which leaves idle rows as they are"
+        )
+
+
+def _remedy(
+    inner: optax.GradientTransformation,
+    grads: PyTree,
+    state: ExactState,
+    params: Params,
+    extra_args: dict[str, Any],
+) -> str:
+    """What to do with an optimizer that was refused. `lazy` is named only if it takes it."""
+    if find_states(state.inner_state, (optax.MultiStepsState, optax.ApplyEvery)):
+        return f"To accumulate gradients, use {_GO_OUTSIDE[AccumulateGradientsState]}"
+    other = "optax.partition to give the tables another optimizer"
+    try:
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            jax.eval_shape(
+                lambda: lazy(inner).update(grads, state.inner_state, params, **extra_args)
+            )
+    except (ValueError, UserWarning):
+        return f"Use {other}"
+    return f"Use jaxops.lazy, which leaves idle rows as they are; or {other}"
+
+
+def _with_rings(state: ExactState) -> ExactState:
+    """`tree_map_params` maps the rings as one value. If that gave a leaf, each array gets it."""
+    rings = state.rings
+    if type(rings) is tuple and all(isinstance(x, Ring) for x in rings):
+        return state
+    return state._replace(rings=tuple(Ring._make([rings] * 4) for _ in state.forms.value))
 
 
 def _all_rows(grad: jax.Array, table: jax.Array, row_axes: int) -> RowSparse:

@@ -14,6 +14,7 @@ from jaxops.transforms.lazy.integers import ignoring_integers
 from jaxops.transforms.lazy.row_axes import MixesRows
 from jaxops.transforms.lazy.row_step import RowStep, check_arguments, flatten_gradients
 from jaxops.transforms.lazy.some_rows import check_history, trace_update, update_some_rows
+from jaxops.transforms.precision import check_precision
 from jaxops.transforms.stochastic_rounding import rounds_stochastically
 from jaxops.transforms.wrapping import check_transformation, find_states, jit_with_extra_args
 
@@ -49,7 +50,8 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
             depends on a table's size (adafactor) or on a row's position, if it combines rows other
             than by a reduction, if it needs the whole params (line searches, lookahead), or if it
             resets a row's state every few steps (SAM, and any accumulation: use
-            `accumulate_gradients` around `lazy`).
+            `accumulate_gradients` around `lazy`). Also if a table has 16 bits, and `lazy` is not
+            inside `stochastic_rounding`.
 
     Warns:
         UserWarning: If `inner` keeps an average of the weights, which would stall for rows that
@@ -87,6 +89,8 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         if any(map(is_sparse, jax.tree.leaves(updates, is_sparse))):
             _refuse_known_states(state)
         updates, params = check_arguments(updates, params)
+        if not rounds_stochastically(state):  # The step says where that goes instead.
+            check_precision(updates, params)
         return step(updates, state, params, **extra_args)
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
