@@ -223,7 +223,7 @@ def all_cases(rows: int, num_devices: int) -> dict[str, Case]:
         ),
         "`accumulate_gradients(lazy(adamw), 4)`": one(window(lazy), multi_steps),
         "`accumulate_gradients(exact(adamw), 4)`": one(window(exact), multi_steps, is_exact=True),
-        "bfloat16, `lazy(adamw)`": narrow(lazy, ADAMW),
+        "bfloat16, rounded `lazy(adamw)`": narrow(rounded(lazy), ADAMW),
         "bfloat16, rounded `rowwise_adagrad`": narrow(rounded(rowwise), adagrad),
         "bfloat16, that in a window": narrow(
             window(rounded(rowwise)), optax.MultiSteps(adagrad, 4)

@@ -61,7 +61,9 @@ CASES: dict[str, Callable[[], Contender]] = {
     "Sparse op": lambda: with_jax.sparse_op(Work()),
     "`lazy(adamw)`, with no model": lambda: updates(Work(), jaxops.lazy(ADAMW)),
     "The same with clipping, width 50": lambda: updates(Work(width=50), jaxops.lazy(CLIPPED)),
-    "`rmsprop` on float16, with no model": lambda: updates(Work(), jaxops.rmsprop(0.01), "float16"),
+    "Rounded `rmsprop` on float16, with no model": lambda: updates(
+        Work(), jaxops.stochastic_rounding(jaxops.rmsprop(0.01)), "float16"
+    ),
     "Step, `rmsprop`": lambda: with_jax.training(Work(), with_jax.sparse_rmsprop()),
     "Bags, `rowwise_adagrad`": lambda: with_jax.recommender(Bags(), ROWWISE),
     "Bags in bfloat16, with `stochastic_rounding`": lambda: with_jax.recommender(

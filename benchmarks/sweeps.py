@@ -94,13 +94,14 @@ def table_independence() -> None:
         step = with_jax.make_step(tx, True, loss_fn)
         return donating(step, (params, tx.init(params)), Work(rows).batches())
 
+    rounded = jaxops.stochastic_rounding(with_jax.sparse_rmsprop())
     header("Other steps at two table sizes", "Step", "100,000 rows, ms", "1,000,000 rows, ms")
     for name, case in {
         "`catch_up`": (jaxops.rmsprop(with_jax.LR, catch_up=True), "float32", with_jax.loss_fn),
         "`accumulate_gradients(lazy(adam), 2)`": (accumulated, "float32", with_jax.loss_fn),
         "Lookups inside `scan`": (with_jax.sparse_rmsprop(), "float32", scanned_loss),
-        "float16 params": (with_jax.sparse_rmsprop(), "float16", with_jax.loss_fn),
-        "bfloat16 params": (with_jax.sparse_rmsprop(), "bfloat16", with_jax.loss_fn),
+        "float16 params, rounded": (rounded, "float16", with_jax.loss_fn),
+        "bfloat16 params, rounded": (rounded, "bfloat16", with_jax.loss_fn),
     }.items():
         times = race({rows: contender(rows, *case) for rows in (100_000, 1_000_000)}, 4)
         row(name, *map(show, times.values()))

@@ -74,6 +74,11 @@ def pick_tables(tables: Tables, flat: FlatTree) -> list[bool]:
     if callable(tables) and all(map(callable, jax.tree.leaves(tables))):
         tables = tables(flat.unflatten(flat.leaves))
     listing = f"the paths in {flat.name} are: {', '.join(flat.paths) or '(none)'}"
+    if flat.paths == [""]:
+        listing = (
+            f"{flat.name} is one array, so pass tables=True. Use optax.partition to keep the "
+            "tables out of a wrapper that joins the params into one, as optax.flatten does"
+        )
     if names := table_names(tables):
         keys = [key_names(path) for path in flat.keys]
         for name in names:

@@ -53,7 +53,9 @@ def test_each_function_has_an_example_that_is_right(name):
     assert runner.failures == 0
 
 
-@pytest.mark.parametrize(("name", "count"), [("value_and_sparse_grad", 4), ("catch_up", 7)])
+@pytest.mark.parametrize(
+    ("name", "count"), [("value_and_sparse_grad", 4), ("catch_up", 7), ("reset_rows", 4)]
+)
 def test_the_example_for_nnx_is_right(name, count):
     names = {"jax": jax, "jnp": jnp, "optax": optax, "nnx": import_nnx(), "jaxops": jaxops}
     function = getattr(importlib.import_module("jaxops.nnx"), name)

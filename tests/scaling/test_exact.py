@@ -119,3 +119,34 @@ def test_the_pinned_state_opens_whole_and_goes_on_to_the_dense_run(suffix, load,
 def test_the_length_of_a_ring_is_part_of_the_format(shape, length):
     state = jax.eval_shape(TX.init, {"table": jax.ShapeDtypeStruct(shape, np.float32)})
     assert state.rings[0].probes.shape == (4, 17, length, *[1] * len(shape[1:]))
+
+
+@pytest.mark.parametrize("how", sweep(["pmap", "shard_map", "unchecked"], always=["pmap"]))
+def test_replicas_stay_equal(how):
+    """In 16 bits, a row that one replica caught up sooner would be rounded in another way."""
+    tx = jaxops.stochastic_rounding(jaxops.exact(optax.adamw(0.01, weight_decay=0.5), "table"))
+
+    def step(run, batch):
+        params, state = jaxops.catch_up(*run, runs.loss, batch)
+        grads = jaxops.psum(jaxops.sparse_grad(runs.loss, "table")(params, batch), "x")
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    def stacked(run, batch):
+        own = step(*jax.tree.map(lambda x: x[0], (run, batch)))
+        return jax.tree.map(lambda x: x[None], own)
+
+    devices = jax.devices("cpu")[:2]
+    if how == "pmap":
+        mapped = jax.pmap(step, "x", devices=devices)
+    else:
+        mesh = jax.sharding.Mesh(devices, "x")
+        specs = {"in_specs": P("x"), "out_specs": P("x"), "check_vma": how == "shard_map"}
+        mapped = jax.jit(jax.shard_map(stacked, mesh=mesh, **specs))
+    params = start() | {"table": jnp.asarray(start()["table"], "bfloat16")}
+    run = jax.tree.map(lambda x: np.stack([x, x]), (params, tx.init(params)))
+    for batch in zip(*(x.reshape(15, 2, *x.shape[1:]) for x in batches(30)), strict=True):
+        run = mapped(run, batch)
+    first, second = (jax.tree.map(lambda x, i=i: np.asarray(x)[i], run) for i in range(2))
+    assert_identical(first, second)
+    assert first[1].inner_state.num_stale == 0

@@ -9,7 +9,7 @@ import pytest
 
 import jaxops
 from jaxops.rows import indexing
-from tests.helpers import dense_op, sparse_op, spec, train_step
+from tests.helpers import assert_identical, dense_op, sparse_op, spec, train_step
 from tests.transforms.exact import runs
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -96,3 +96,32 @@ def test_the_promise_of_distinct_rows_holds_for_padding_too(monkeypatch):
     ids = jnp.array([2, jaxops.PAD, -1, jaxops.PAD, 0, -1, 3, 3])
     assert indexing.scatter(jnp.zeros(3), ids, "set", jnp.arange(1.0, 9)).tolist() == [5, 0, 1]
     assert len(set(promised[0])) == len(ids)
+
+
+def states():
+    params, exact = runs.start(), jaxops.exact(optax.add_decayed_weights(0.1), "table")
+    window = jaxops.accumulate_gradients(exact, 2, tables="table", capacity=8)
+    return {
+        "exact in a window, rounded": jaxops.stochastic_rounding(window).init(params),
+        "rmsprop": jaxops.rmsprop(0.1, momentum=0.9, catch_up=True).init(params),
+        "rowwise_adagrad": jaxops.rowwise_adagrad(0.1).init(params),
+        "an accumulator": jaxops.conditional_accumulator(params, tables="table", capacity=8),
+        "a sparse accumulator": jaxops.sparse_conditional_accumulator((9, 2), capacity=8),
+        "vocabularies": [jaxops.vocabulary(1000), jaxops.vocabulary(1000, min_count=2)],
+    }
+
+
+def test_every_state_passes_through_a_serialized_program():
+    # optax leaves it to its users to register its own states.
+    jax.export.register_namedtuple_serialization(optax.EmptyState, serialized_name="optax.Empty")
+    given = states()
+    saved = jax.export.export(jax.jit(lambda x: x))(given).serialize()
+    result = jax.export.deserialize(saved).call(given)
+    assert jax.tree.structure(result) == jax.tree.structure(given)
+    assert_identical(result, given)
+
+
+def test_a_serialized_program_admits_keys():
+    args = jaxops.vocabulary(1000), jaxops.as_keys(["a", "b"])
+    saved = jax.export.export(jax.jit(jaxops.vocabulary_admit))(*args).serialize()
+    assert_identical(jax.export.deserialize(saved).call(*args), jaxops.vocabulary_admit(*args))

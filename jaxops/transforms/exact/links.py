@@ -67,9 +67,11 @@ def _children(path: str, node: PyTree) -> dict[str, PyTree]:
 def _check_wrapper(path: str, node: PyTree, children: dict[str, PyTree]) -> None:
     has_own_state = any(jax.tree.leaves(x) and not _exact_states(x) for x in children.values())
     if has_own_state and not isinstance(node, _HARMLESS):
+        is_window = isinstance(node, optax.MultiStepsState)
+        remedy = "use jaxops.accumulate_gradients" if is_window else "put it inside jaxops.exact"
         raise ValueError(
-            f"the wrapper with the state {path}, a {type(node).__name__}, is around exact, and so "
-            "would miss the tables' idle steps; put it inside jaxops.exact"
+            f"the wrapper with the state {path} ({type(node).__name__}) is around exact, and so "
+            f"would miss the tables' idle steps; {remedy} instead"
         )
     has_quotient = any(form.quotient for x in _exact_states(node) for form in x.forms.value)
     for name in getattr(node, "hyperparams_states", ()):

@@ -224,22 +224,42 @@ def without_catch_up(tx):
     return step
 
 
-@pytest.mark.parametrize("wrap", [lambda tx: tx, jaxops.stochastic_rounding])
-def test_a_step_without_catch_up_is_warned_of(wrap):
-    tx = wrap(jaxops.exact(ADAMW, "table"))
+def window(tx):
+    return jaxops.accumulate_gradients(tx, 2, tables="table", capacity=16)
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, jaxops.stochastic_rounding, window])
+def test_a_step_without_catch_up_is_warned_of_whatever_was_traced_before(wrap):
+    tx, batch = wrap(jaxops.exact(ADAMW, "table")), next(zip(*batches(1), strict=True))
+    run = start(), tx.init(start())
+    jax.eval_shape(lambda run: jaxops.catch_up(*run, runs.loss, batch), run)
     with pytest.warns(UserWarning, match=r"params\['table'\] at rows that may be out of date"):
-        jax.eval_shape(
-            lambda: runs.scan(without_catch_up(tx), (start(), tx.init(start())), batches(2))
-        )
+        jax.eval_shape(without_catch_up(tx), run, batch)
 
 
-def test_catch_up_may_have_a_jit_of_its_own():
-    tx = jaxops.exact(ADAMW, "table")
+def test_a_step_that_drops_the_results_of_catch_up_is_warned_of():
+    def step(run, batch):
+        jaxops.catch_up(*run, runs.loss, batch)
+        return without_catch_up(EXACT)(run, batch)
+
+    with pytest.warns(UserWarning, match="at rows that may be out of date"):
+        jax.eval_shape(step, (start(), EXACT.init(start())), next(zip(*batches(1), strict=True)))
+
+
+def test_catch_up_may_have_a_jit_of_its_own_inside_the_step():
     catch_up = jax.jit(lambda run, batch: jaxops.catch_up(*run, runs.loss, batch))
-    step, run = jax.jit(without_catch_up(tx)), (start(), tx.init(start()))
-    for batch in zip(*batches(5), strict=True):
-        run = step(catch_up(run, batch), batch)
-    assert run[1].num_stale == 0
+
+    def step(run, batch):
+        return without_catch_up(EXACT)(catch_up(run, batch), batch)
+
+    assert runs.scan(step, (start(), EXACT.init(start())), batches(5))[1].num_stale == 0
+
+
+def test_the_function_may_take_keywords(ones):
+    table, _ = jaxops.catch_up(*ones, lambda t, a, *, ids: t[a + ids], 1, ids=jnp.array([99, 299]))
+    assert changed(ones[0], table) == [100, 300]
+    with pytest.raises(TypeError, match="fun must be callable"):
+        jaxops.catch_up(*ones, ids=3)
 
 
 def test_an_optimizer_that_leaves_idle_params_alone_needs_no_catch_up_in_the_step():
@@ -289,7 +309,7 @@ def test_a_chain_in_which_another_link_acts_on_the_tables_is_refused(links):
 
 def test_wrong_arguments_are_refused():
     params, state = start(), EXACT.init(start())
-    with pytest.raises(ValueError, match=r"holds no state of jaxops.exact"):
+    with pytest.raises(ValueError, match=r"holds no state of jaxops.exact.*tx.init\(params\)"):
         jaxops.catch_up(params, ADAMW.init(params))
     with pytest.raises((TypeError, ValueError), match="fun must be callable"):
         jaxops.catch_up(params, state, None, batches(1))

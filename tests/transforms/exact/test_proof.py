@@ -1,4 +1,4 @@
-"""What `exact` cannot follow, it refuses, warns of or measures."""
+"""What `exact` cannot follow, it refuses."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ import optax
 import pytest
 from hypothesis import event, given
 from hypothesis import strategies as st
-from jax.experimental import checkify, io_callback
+from jax.experimental import io_callback
 
 import jaxops
 from jaxops import RowSparse
@@ -46,7 +46,7 @@ REFUSED = {
         each_leaf(lambda g, _: g * jax.random.bernoulli(jax.random.key(0), shape=g.shape)),
         "draws random numbers",
     ),
-    "16-bit slot": (optax.adam(0.1, mu_dtype="bfloat16"), "convert_element_type|bfloat16"),
+    "16-bit slot": (optax.adam(0.1, mu_dtype="bfloat16"), "in bfloat16.*mu_dtype"),
     "16-bit work": (each_leaf(lambda g, p: p - p.astype("bfloat16")), "convert_element_type"),
     "trust ratio": (optax.lamb(0.1), r"reduce_sum \(.*in scale_by_trust_ratio\)"),
     "a norm of the params times the gradient": (
@@ -75,6 +75,7 @@ REFUSED = {
         "pure_callback",
     ),
     "a rate from outside": (each_leaf(outside_rate), "io_callback"),
+    "adafactor": (optax.adafactor(0.1, min_dim_size_to_factor=2), "rows"),
     "by position": (
         each_leaf(lambda g, p: g + p * jnp.arange(len(p)).reshape(-1, *[1] * (p.ndim - 1))),
         "iota",
@@ -83,17 +84,20 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_a_refusal_names_the_operation_and_lazy(name):
+def test_a_refusal_names_the_operation_and_lazy_only_if_lazy_takes_it(name):
     inner, pattern = REFUSED[name]
-    with pytest.raises(ValueError, match=f"exact cannot.*({pattern}).*jaxops.lazy"):
+    with pytest.raises(ValueError, match=f"exact cannot.*({pattern}).*optax.partition") as refusal:
         trace(jaxops.exact(inner, "table"))
+    if "jaxops.lazy" in str(refusal.value):
+        assert jaxops.is_sparse(trace(jaxops.lazy(inner))[0]["table"])
+    else:
+        with pytest.raises((ValueError, UserWarning), match="lazy"):
+            trace(jaxops.lazy(inner))
 
 
-def test_a_16_bit_table_needs_float32_slots():
-    params = jax.tree.map(lambda x: jnp.asarray(x, "bfloat16"), start())
-    grads = jax.tree.map(lambda x: x.astype("bfloat16"), GRADS, is_leaf=jaxops.is_sparse)
-    with pytest.raises(ValueError, match=r"in bfloat16.*stochastic_rounding.*jaxops.lazy"):
-        trace(jaxops.exact(optax.adam(0.1), "table"), params, grads)
+def test_a_required_extra_argument_need_not_be_keyword_only():
+    inner = optax.conditionally_mask(optax.sgd(0.1, 0.9), lambda _, value: value < 3, True)
+    runs.check(inner, data=batches(20))
 
 
 def test_an_extra_argument_that_init_could_not_foresee_is_refused():
@@ -117,44 +121,6 @@ def test_a_print_in_the_optimizer_happens_once(capsys):
     jax.block_until_ready(run(jaxops.exact(inner, "table"), start(), [GRADS]))
     jax.effects_barrier()
     assert capsys.readouterr().out == "step\n"
-
-
-@pytest.mark.parametrize(
-    "inner",
-    [
-        optax.adam(0.1, 0.95),
-        optax.adam(0.1, 0.5, 0.9),
-        optax.apply_if_finite(optax.adam(0.1, 0.99), 3),
-    ],
-)
-def test_concrete_rates_outside_the_range_of_the_fit_are_warned_of(inner):
-    with pytest.warns(UserWarning, match=r"b1 <= 0.9 and b2 >= 0.95.*fit_error"):
-        trace(jaxops.exact(inner, "table"))
-
-
-@jax.jit
-@checkify.checkify
-def run_with(b1, b2, later_eps):
-    def inner(eps):
-        return optax.adam(0.01, b1, b2, eps)
-
-    inner = optax.inject_hyperparams(inner)(lambda step: jnp.where(step < 30, 1e-8, later_eps))
-    return runs.train(jaxops.exact(inner, "table"), start(), batches(60))[1].fit_error
-
-
-@pytest.mark.parametrize(
-    ("settings", "is_good"),
-    [
-        ((0.9, 0.999, 1e-8), True),
-        ((0.9, 0.95, 1e-8), True),
-        ((0.99, 0.6, 1e-8), False),
-        ((0.9, 0.999, 1e-6), False),
-    ],
-)
-def test_traced_settings_show_in_the_fit_error_and_in_checkify(settings, is_good):
-    problem, fit_error = run_with(*settings)
-    assert (0 < fit_error < 1e-3) if is_good else (fit_error > 1e-3)
-    assert problem.get() is None if is_good else "fit_error" in problem.get()
 
 
 def test_no_probe_is_a_state_that_the_optimizer_cannot_reach():
