@@ -80,6 +80,11 @@ def temporary_bytes(fun, *args, donate=()):
     return compiled.memory_analysis().temp_size_in_bytes
 
 
+def rounded_for(dtype, tx):
+    """The optimizer, inside `stochastic_rounding` if a table of this dtype needs that."""
+    return jaxops.stochastic_rounding(tx) if jnp.dtype(dtype).itemsize == 2 else tx
+
+
 def train_step(loss_fn, tx, tables, has_aux=False, **options):
     grad_fn = jaxops.value_and_sparse_grad(loss_fn, tables, has_aux=has_aux, **options)
 

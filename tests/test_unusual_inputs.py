@@ -23,8 +23,8 @@ from tests.helpers import (
     normal,
     run,
     spec,
-    step_temporary_bytes,
     sweep,
+    temporary_bytes,
     train_step,
 )
 
@@ -237,7 +237,11 @@ def test_a_float8_table_is_updated_in_place(dtype):
     table = jnp.ones((4, 35), dtype) + RowSparse([2, PAD, 2], jnp.ones((3, 35), dtype), (4, 35))
     assert_close(table, np.ones((4, 35)) * [[1], [1], [3], [1]])
     table, ids = spec(10**6, 64, dtype=dtype), spec(256, dtype=jnp.int32)
-    assert step_temporary_bytes(loss_fn, jaxops.rmsprop(0.1), table, ids) < MB
+
+    def step(table, ids):
+        return table + jaxops.sparse_grad(loss_fn, True)(table, ids)
+
+    assert temporary_bytes(step, table, ids, donate=0) < MB
 
 
 @pytest.mark.parametrize("name", ["rmsprop", "accumulate"])

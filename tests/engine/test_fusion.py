@@ -8,7 +8,16 @@ import pytest
 
 import jaxops
 from tests.back_ends import BackEnds, kernels_in, needs_kernels
-from tests.helpers import MB, assert_close, normal, spec, step_temporary_bytes, sweep, train_step
+from tests.helpers import (
+    MB,
+    assert_close,
+    normal,
+    rounded_for,
+    spec,
+    step_temporary_bytes,
+    sweep,
+    train_step,
+)
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -115,7 +124,7 @@ def test_fused_steps_equal_the_stock_optimizer_on_the_listed_rows(name):
 )
 def test_a_donated_step_copies_no_table(tx, dtype):
     table, ids = spec(1_000_000, 64, dtype=dtype), spec(256, dtype=jnp.int32)
-    assert step_temporary_bytes(loss_fn, tx, table, ids) < MB
+    assert step_temporary_bytes(loss_fn, rounded_for(dtype, tx), table, ids) < MB
 
 
 @needs_kernels

@@ -16,7 +16,8 @@ def _hold(held, ids):
     batch = Batch(ids, np.ones(len(ids), np.float32))
     location = held_rows.locate(held, batch, None)
     fits = location.size <= len(held.indices)
-    return held_rows.add(held, location, batch, np.float32(1), fits)
+    held, positions = held_rows.add(held, location, batch, np.float32(1), fits)
+    return held_rows.enter(held, location.groups.ids, positions, hashed=True)
 
 
 HOLD = BackEnds(_hold)

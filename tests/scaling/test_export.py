@@ -9,7 +9,7 @@ import pytest
 
 import jaxops
 from jaxops.rows import indexing
-from tests.helpers import assert_identical, dense_op, sparse_op, spec, train_step
+from tests.helpers import assert_identical, dense_op, rounded_for, sparse_op, spec, train_step
 from tests.transforms.exact import runs
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -47,8 +47,12 @@ def collectives(table, ids):
 
 
 def step_of(tx):
-    step = train_step(lambda table, ids: jnp.sin(table[ids]).sum(), tx, True)
-    return lambda table, ids: step(table, tx.init(table), ids)[0]
+    def program(table, ids):
+        own = rounded_for(table.dtype, tx)
+        step = train_step(lambda table, ids: jnp.sin(table[ids]).sum(), own, True)
+        return step(table, own.init(table), ids)[0]
+
+    return program
 
 
 def exact_step(table, ids):
@@ -103,7 +107,7 @@ def states():
     window = jaxops.accumulate_gradients(exact, 2, tables="table", capacity=8)
     return {
         "exact in a window, rounded": jaxops.stochastic_rounding(window).init(params),
-        "rmsprop": jaxops.rmsprop(0.1, momentum=0.9, catch_up=True).init(params),
+        "rmsprop": jaxops.rmsprop(0.1, catch_up=True).init(params),
         "rowwise_adagrad": jaxops.rowwise_adagrad(0.1).init(params),
         "an accumulator": jaxops.conditional_accumulator(params, tables="table", capacity=8),
         "a sparse accumulator": jaxops.sparse_conditional_accumulator((9, 2), capacity=8),

@@ -16,6 +16,7 @@ from tests.helpers import (
     assert_close,
     assert_identical,
     listed,
+    rounded_for,
     run,
     spec,
     step_temporary_bytes,
@@ -148,7 +149,7 @@ def test_no_overflow_reaches_the_optimizer(is_table, dtype, grad_dtype, value, r
         return RowSparse([0], values, (1,)) if is_table else values
 
     tables = {"tables": True, "capacity": 1} if is_table else {}
-    inner, params = jaxops.rmsprop(0.1), jnp.ones(1, dtype)
+    inner, params = rounded_for(dtype, jaxops.rmsprop(0.1)), jnp.ones(1, dtype)
     tx = accumulate_gradients(inner, 2, reduction=reduction, skip_nonfinite=True, **tables)
     new, state = run(tx, params, [grad(value)] * 2)
     held = state.accumulator

@@ -10,7 +10,7 @@ import pytest
 import jaxops
 from jaxops import RowSparse
 from jaxops.transforms.stochastic_rounding import rounds_stochastically
-from tests.helpers import assert_close, count_compiles, is_sparse, normal, run
+from tests.helpers import assert_close, count_compiles, is_sparse, normal, rounded_for, run
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -133,6 +133,7 @@ def test_unknown_extra_args(tx, expected):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_state_is_stable_under_scan(tx, dtype):
     params = jax.tree.map(lambda x: x.astype(dtype), PARAMS)
+    tx = tx if rounds_stochastically(tx.init(params)) else rounded_for(dtype, tx)
 
     def step(state, i):
         grads = {"table": RowSparse(i[None], jnp.ones((1, 2), dtype), (7, 2)), "w": params["w"]}
@@ -141,8 +142,7 @@ def test_state_is_stable_under_scan(tx, dtype):
 
     state, updates = jax.eval_shape(lambda: jax.lax.scan(step, tx.init(params), jnp.arange(3)))
     assert types(state) == types(tx.init(params))
-    rounds = rounds_stochastically(state)
-    assert [x.dtype for x in updates] == ["float32" if rounds else dtype] * 2
+    assert [x.dtype for x in updates] == ["float32"] * 2
 
 
 def test_a_donated_step_compiles_once(tx, expected):

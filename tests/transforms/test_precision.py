@@ -41,7 +41,7 @@ def test_the_remedy_learns_as_float32_does(name):
     tx, table = OPTIMIZERS[name], jnp.ones((2, 4096))
     rounded, _ = train(jaxops.stochastic_rounding(tx), table.astype("bfloat16"))
     moved = 1 - train(tx, table)[0][0].mean()
-    assert 1 - rounded[0].astype(float).mean() == pytest.approx(moved, rel=0.03)
+    assert 1 - float(rounded[0].astype(float).mean()) == pytest.approx(float(moved), rel=0.03)
 
 
 def test_the_dtype_is_that_of_the_table_and_not_of_its_gradient():
@@ -81,4 +81,6 @@ def test_a_state_that_was_saved_outside_moves_inside(name):
     actual, state = train(rounded, table, state)
     expected, _ = train(tx, table.astype(float), jax.tree.unflatten(treedef, kept))
     assert optax.tree.get(state.inner_state, "count") == 201
-    assert actual[0].astype(float).mean() == pytest.approx(expected[0].mean(), abs=0.005)
+    assert float(actual[0].astype(float).mean()) == pytest.approx(
+        float(expected[0].mean()), abs=0.005
+    )

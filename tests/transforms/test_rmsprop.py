@@ -13,6 +13,7 @@ from tests.helpers import (
     MB,
     assert_close,
     normal,
+    rounded_for,
     run,
     spec,
     step_temporary_bytes,
@@ -68,9 +69,10 @@ def test_no_slot_is_kept_that_is_not_needed(momentum):
 )
 def test_slots_are_wide_and_updates_have_the_gradient_dtype(dtype, ms, mom):
     tx, ones = jaxops.rmsprop(0.1, momentum=0.9), jnp.ones(3, dtype)
-    updates, state = tx.update([ones, RowSparse([1], ones[:1], (3,))], tx.init([ones, ones]))
+    params = [ones, ones.astype(mom)]  # A table needs 32 bits, though its gradient does not.
+    updates, state = tx.update([ones, RowSparse([1], ones[:1], (3,))], tx.init(params), params)
     assert [x.dtype for x in updates] == [ones.dtype] * 2
-    assert (state.ms[1].dtype, state.mom[1].dtype) == (np.dtype(ms), np.dtype(mom))
+    assert (state.ms[0].dtype, state.mom[0].dtype) == (np.dtype(ms), np.dtype(mom))
     assert_close(updates[1], np.array([0, -0.1, 0]), rtol=2**-8)
 
 
@@ -98,7 +100,7 @@ def test_the_donated_step_needs_no_table_sized_memory(settings, dtype, ids):
         return jnp.tanh(params["embedding"][ids] @ params["w"]).sum()
 
     params = {"embedding": spec(10**6, 64, dtype=dtype), "w": spec(64, 64, dtype=dtype)}
-    tx = jaxops.rmsprop(0.1, **settings)
+    tx = rounded_for(dtype, jaxops.rmsprop(0.1, **settings))
     temporaries = step_temporary_bytes(loss, tx, params, spec(ids, dtype="int32"), "embedding")
     assert temporaries < 2 * MB * ids / 256
 

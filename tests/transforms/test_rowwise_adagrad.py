@@ -55,7 +55,7 @@ def test_a_schedule_sees_the_count():
 
 def test_16_bit_params_get_float32_state():
     tx, table = rowwise_adagrad(0.1), TABLE.astype(jnp.bfloat16)
-    updates, state = tx.update(RowSparse([1], table[:1], (5, 3)), tx.init(table))
+    updates, state = tx.update(table, tx.init(table))
     assert (updates.dtype, state.sum_of_squares.dtype) == (jnp.bfloat16, jnp.float32)
 
 

@@ -114,7 +114,6 @@ def train(tx, grad_at, steps):
 
 def test_small_steps_add_up():
     tx = jaxops.rmsprop(1e-3)
-    assert (train(tx, lambda i: 1, 500)[0] == 1).all()
     assert f64(train(stochastic_rounding(tx), lambda i: 1, 500)[0]).mean() == pytest.approx(
         0.5, abs=0.01
     )

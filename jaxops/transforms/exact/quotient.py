@@ -106,8 +106,10 @@ def predict_fit_error(first: AdamTerm, num_steps: int) -> float:
         weights, scale = np.ones_like(steps), np.full_like(steps, first.scale)
     scales = choose_scales(first._replace(scale=scale[:, :1]), scale[:, :1], np)
     effects = probe(first._replace(scale=scale), scales, weights * b1**ages, b2**ages, np)
-    sizes = np.abs(np.cumsum(effects, -1)).max(-1)
-    return float(np.max(sizes[NUM_NODES:] / sizes[0]))
+    sizes = np.abs(np.cumsum(effects, -1))
+    # An error counts against the ring's largest effect, which in the first turn is still growing.
+    largest = np.where(_STARTS[:, None] == 0, sizes[0], sizes[0, :, -1:])
+    return float(np.max(sizes[NUM_NODES:] / largest))
 
 
 @functools.cache

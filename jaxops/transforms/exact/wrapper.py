@@ -41,6 +41,7 @@ from jaxops.transforms.wrapping import (
     stand_in,
 )
 
+_OTHER = "optax.partition to give the tables another optimizer"
 _GO_OUTSIDE = {
     AccumulateGradientsState: "jaxops.accumulate_gradients(jaxops.exact(...), ...)",
     StochasticRoundingState: "jaxops.stochastic_rounding(jaxops.exact(...))",
@@ -152,6 +153,8 @@ def exact(
         check_state(state, ExactState, "jaxops.exact")
         if params is None and state.rings:
             raise ValueError("exact needs the params: call update(grads, state, params)")
+        if state.rings and find_states(state.inner_state, optax.LookaheadState):
+            raise ValueError(f"exact cannot follow lookahead, which moves every row. Use {_OTHER}")
         for node in find_states(state.inner_state, tuple(_GO_OUTSIDE)).values():
             if state.rings:
                 raise ValueError(
@@ -224,15 +227,14 @@ def _remedy(
     """What to do with an optimizer that was refused. `lazy` is named only if it takes it."""
     if find_states(state.inner_state, (optax.MultiStepsState, optax.ApplyEvery)):
         return f"To accumulate gradients, use {_GO_OUTSIDE[AccumulateGradientsState]}"
-    other = "optax.partition to give the tables another optimizer"
     try:
         with warnings.catch_warnings(action="error", category=UserWarning):
             jax.eval_shape(
                 lambda: lazy(inner).update(grads, state.inner_state, params, **extra_args)
             )
     except (ValueError, UserWarning):
-        return f"Use {other}"
-    return f"Use jaxops.lazy, which leaves idle rows as they are; or {other}"
+        return f"Use {_OTHER}"
+    return f"Use jaxops.lazy, which leaves idle rows as they are; or {_OTHER}"
 
 
 def _with_rings(state: ExactState) -> ExactState:

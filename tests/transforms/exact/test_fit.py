@@ -14,6 +14,10 @@ from tests.transforms.exact.runs import batches, start
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
+# The error grows with the time that a row may rest, and so with the table.
+LARGE = start(20_000)
+
+
 def exact(inner):
     return jaxops.exact(inner, "table")
 
@@ -37,23 +41,31 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_rates_that_do_not_fit_are_refused_however_they_are_given(way):
     with pytest.raises(ValueError, match=r"b1 = 0.9 and b2 = 0.8, .* lower b1 or raise b2"):
-        WAYS[way](0.9, 0.8).init(start())
-    assert jax.tree.leaves(WAYS[way](0.9, 0.95).init(start()))
+        WAYS[way](0.9, 0.8).init(LARGE)
+    assert jax.tree.leaves(WAYS[way](0.9, 0.95).init(LARGE))
 
 
 def test_they_are_refused_while_init_is_traced():
     with pytest.raises(ValueError, match="lower b1 or raise b2"):
-        jax.eval_shape(exact(adam(0.9, 0.8)).init, start())
+        jax.eval_shape(exact(adam(0.9, 0.8)).init, LARGE)
 
 
 @jax.jit
 @checkify.checkify
 def measured(b1, b2):
     """Traced rates are unknown to `init`."""
-    return runs.train(exact(adam(b1, b2)), start(), batches(60))[1].fit_error
+    return runs.train(exact(adam(b1, b2)), LARGE, batches(120))[1].fit_error
 
 
-RATES = [(0.9, 0.999), (0.9, 0.95), (0.95, 0.999), (0.5, 0.9), (0.9, 0.8), (0.99, 0.6), (0.9, 0.85)]
+RATES = [
+    (0.9, 0.999),
+    (0.9, 0.95),
+    (0.95, 0.999),
+    (0.5, 0.9),
+    (0.9, 0.8),
+    (0.99, 0.999),
+    (0.9, 0.88),
+]
 
 
 @pytest.mark.parametrize(("b1", "b2"), RATES)
@@ -61,11 +73,11 @@ def test_the_refusal_agrees_with_the_measured_error_and_with_checkify(b1, b2):
     problem, fit_error = measured(b1, b2)
     if fit_error < 1e-3:
         assert problem.get() is None
-        assert exact(adam(b1, b2)).init(start()).fit_error == 0
+        assert exact(adam(b1, b2)).init(LARGE).fit_error == 0
     else:
         assert "fit_error" in problem.get()
         with pytest.raises(ValueError, match="lower b1"):
-            exact(adam(b1, b2)).init(start())
+            exact(adam(b1, b2)).init(LARGE)
 
 
 @pytest.mark.sweep

@@ -165,7 +165,7 @@ def test_a_16_bit_table_keeps_a_decay_that_is_under_its_rounding(dtype):
         (optax.chain(EXACT, jaxops.lazy(optax.scale(0.5))), "applied unchanged"),
         (optax.chain(WINDOW, jaxops.rmsprop(0.5)), "applied unchanged"),
         (optax.chain(jaxops.stochastic_rounding(EXACT), EXACT), "applied unchanged"),
-        (optax.apply_if_finite(EXACT, 3), "apply_if_finite inside exact"),
+        (optax.apply_if_finite(EXACT, 3), "apply_if_finite .* inside exact"),
     ],
 )
 def test_the_wrong_order_is_refused_with_the_right_one(tx, remedy):

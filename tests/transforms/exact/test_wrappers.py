@@ -34,7 +34,7 @@ def at_odd_steps(step, **_):
 
 
 # What becomes of the wrapper around `exact`, and inside it: the dense run, or an error's remedy.
-DENSE, INSIDE = "the dense run", r"inside (jaxops\.)?exact"
+DENSE, INSIDE = "the dense run", r"inside (jaxops\.lazy\(\.\.\.\) or )?(jaxops\.)?exact"
 LAZY, PARTITION, WINDOW = "Use jaxops.lazy", "Use optax.partition", "jaxops.accumulate_gradients"
 WRAPPERS = {
     "MultiSteps": (lambda tx: optax.MultiSteps(tx, 3).gradient_transformation(), WINDOW, WINDOW),
@@ -82,7 +82,7 @@ WRAPPERS = {
     "zero_nans": (then(optax.zero_nans()), INSIDE, LAZY),
     "mechanize": (contrib.mechanize, INSIDE, LAZY),
     "reduce_on_plateau": (then(contrib.reduce_on_plateau(patience=2)), INSIDE, DENSE),
-    "sam": (lambda tx: contrib.sam(tx, optax.sgd(0.01)), INSIDE, PARTITION),
+    "sam": (lambda tx: contrib.sam(tx, optax.sgd(0.01)), INSIDE, DENSE),
     "schedule_free": (lambda tx: contrib.schedule_free(tx, 0.01), INSIDE, DENSE),
     "split_real_and_imaginary": (contrib.split_real_and_imaginary, DENSE, DENSE),
     "galore": (lambda tx: contrib.galore(0.01, rank=2, base_optimizer=tx), INSIDE, PARTITION),
