@@ -95,7 +95,8 @@ def differentiate(
 
     for i, table, batch in zip(views, tables.values(), batches, strict=True):
         late_ids = batch.ids + late_zero(_compat.varying_axes(jax.typeof(batch.ids)))
-        batch = batch.replace(ids=late_ids, may_be_stale=is_outside_scope(table, CATCH_UP))
+        may_be_stale = bool(parts[views[i]]) and is_outside_scope(table, CATCH_UP)
+        batch = batch.replace(ids=late_ids, may_be_stale=may_be_stale)
         grads[i] = from_batch(batch, table.shape, table.dtype)
     return (loss, traced.rebuild_aux(aux)), flat.unflatten(grads)
 

@@ -159,7 +159,7 @@ OPTIMIZERS = {
     ),
     "rounding": jaxops.stochastic_rounding(jaxops.rowwise_adagrad(0.1)),
     "accumulated": jaxops.accumulate_gradients(
-        jaxops.rmsprop(0.1), 1, tables=TABLES, capacity=4096, on_overflow="flush"
+        jaxops.rmsprop(0.1), 1, tables=TABLES, capacity=8192
     ),
 }
 

@@ -74,11 +74,11 @@ def with_and_without_the_hint(optimizer, use):
     return hinted, BackEnds(functools.partial(step, tx, jax.jit(use)))
 
 
-def check(optimizer, use, ids, dtype="float32"):
-    table, rows = normal(0, 6000, 8).astype(dtype), normal(1, len(ids), 8).astype(dtype)
+def check(optimizer, use, ids):
+    table, rows = normal(0, 6000, 8), normal(1, len(ids), 8)
     args = table, OPTIMIZERS[optimizer].init(table), ids, rows
     actual, expected = (x(*args) for x in with_and_without_the_hint(optimizer, use))
-    assert_close(actual, expected, atol=1e-6 if dtype == "float32" else 0.04)
+    assert_close(actual, expected, atol=1e-6)
     if KERNELS_RUN:
         assert_same(actual[-1], expected[-1])
 
@@ -88,15 +88,11 @@ def test_every_use_of_the_update_gives_the_same_bits_as_without_the_hint(use):
     check("rowwise", use, np.random.default_rng(0).integers(6000, size=4200, dtype=np.int32))
 
 
-KINDS = [f"{x}, float32" for x in OPTIMIZERS] + ["adamw, bfloat16", "rowwise, float16"]
-
-
-@pytest.mark.parametrize("kind", sweep(KINDS, always=["adamw, float32"]))
+@pytest.mark.parametrize("optimizer", sweep(OPTIMIZERS, always=["adamw"]))
 @given(st.data())
 @settings(max_examples=settings().max_examples // 6)
-def test_so_does_every_optimizer(kind, data):
-    optimizer, dtype = kind.split(", ")
-    check(optimizer, "applied", data.draw(ids_for(6000, 4200)), dtype)
+def test_so_does_every_optimizer(optimizer, data):
+    check(optimizer, "applied", data.draw(ids_for(6000, 4200)))
 
 
 ROUNDED_KINDS = [

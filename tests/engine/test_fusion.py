@@ -52,11 +52,12 @@ def compiled_step(tx, dtype=jnp.float32):
 @pytest.mark.parametrize("name", [*FUSED, "jaxops.rmsprop"])
 def test_a_stock_optimizer_is_one_kernel_with_no_arithmetic_left_to_xla(name, dtype):
     tx = jaxops.lazy(FUSED[name]) if name in FUSED else jaxops.rmsprop(0.1, centered=True)
+    tx = rounded_for(dtype, tx)
     table, ids = spec(10_000, 64, dtype=dtype), spec(300, dtype=jnp.int32)
 
     def update(ids, values, state, table):
         updates, state = tx.update(jaxops.RowSparse(ids, values, table.shape), state, table)
-        return table + updates, state
+        return optax.apply_updates(table, updates), state
 
     args = ids, spec(300, 64, dtype=dtype), jax.eval_shape(tx.init, table), table
     compiled = jax.jit(update, donate_argnums=(2, 3)).lower(*args).compile()

@@ -30,9 +30,10 @@ def test_a_devices_cost_does_not_grow_with_the_mesh(name):
     bag = 16 if name == "rowwise" else 1
     (few, before), (many, after) = costs((name, 8, True, bag), (name, 64, True, bag))
     assert many <= 1.5 * few
-    if name == "accumulated":  # It also gathers one int32 from each device.
-        before.remove(["all-gather", 4 * 8])
-        after.remove(["all-gather", 4 * 64])
+    if name == "accumulated":  # It also gathers an int32 from each device, for each window.
+        for _ in ("the open window", "the next one"):
+            before.remove(["all-gather", 4 * 8])
+            after.remove(["all-gather", 4 * 64])
     else:
         assert many < 64 * MB
     assert sorted(after) == sorted(before)

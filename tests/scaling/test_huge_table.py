@@ -14,11 +14,14 @@ from tests.helpers import KERNELS_RUN, train_step
 @pytest.mark.parametrize("length", [3, 3000])
 @pytest.mark.parametrize(
     "tx",
-    [jaxops.rmsprop(0.5, decay=0), jaxops.lazy(optax.lion(0.5, weight_decay=0))],
+    [
+        jaxops.rmsprop(0.5, decay=0),
+        jaxops.lazy(optax.lion(0.5, weight_decay=0, mu_dtype="float16")),
+    ],
     ids=["rmsprop", "lazy"],
 )
 def test_the_last_rows_of_a_table_of_over_2_to_the_31_values(tx, length):
-    rows = 2**25 + 8
+    tx, rows = jaxops.stochastic_rounding(tx), 2**25 + 8
     table = jnp.zeros((rows, 64), jnp.float16)
     assert table.size > 2**31
     step = jax.jit(train_step(lambda t, ids: t[ids].sum(), tx, True), donate_argnums=(0, 1))

@@ -47,7 +47,7 @@ OPTIMIZERS = {
     "clipped": CLIPPED,
     "lamb": jaxops.lazy(optax.lamb(0.1)),
     "accumulated": accumulated(CLIPPED, reduction="mean"),
-    "flushed": accumulated(jaxops.rmsprop(0.1), BATCH, on_overflow="flush", skip_nonfinite=True),
+    "flushed": accumulated(jaxops.rmsprop(0.1), BATCH, skip_nonfinite=True),
     "held_whole": accumulated(jaxops.rmsprop(0.1), 2 * BATCH + 1),
 }
 

@@ -28,7 +28,6 @@ def accumulate(lr, num_required=2, max_staleness=0):
         tables="table",
         capacity=6,
         max_staleness=max_staleness,
-        on_overflow="flush",
     )
 
 

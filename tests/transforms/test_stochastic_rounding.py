@@ -28,7 +28,7 @@ OPTIMIZERS = {
     "rmsprop": jaxops.rmsprop(0.01, momentum=0.9),
     "rowwise": jaxops.rowwise_adagrad(0.01, weight_decay=0.1),
     "accumulated": jaxops.accumulate_gradients(
-        jaxops.lazy(optax.adamw(0.01)), 1, tables=True, capacity=4, on_overflow="flush"
+        jaxops.lazy(optax.adamw(0.01)), 1, tables=True, capacity=4
     ),
 }
 
