@@ -205,8 +205,9 @@ def missed(ring: Ring, form: Form, stamps: jax.Array, arrays: Sequence[Rows]) ->
 
         def unlisted(j: int) -> Rows:
             """A term that the form lacks. If it is unused, even an infinite value must add 0."""
-            factor = probes[{CONSTANT: count, QUOTIENT: count + 1}.get(j, j)]
-            return jnp.where(entries(factor) == 0, 0, term(j))
+            if j == CONSTANT:
+                return term(j)
+            return jnp.where(entries(probes[count + 1 if j == QUOTIENT else j]) == 0, 0, term(j))
 
         others = [] if k in (form.quotient or ()) else sources(old(k).shape)
         terms = [
