@@ -164,7 +164,7 @@ def changing(form: Form) -> list[int]:
 def missed(ring: Ring, form: Form, stamps: jax.Array, arrays: Sequence[Rows]) -> dict[int, Rows]:
     """What the steps since `stamps` do to these rows: the param's change, and each slot's value.
 
-    An array that stays as it is has no entry.
+    Only the arrays that are `changing` have an entry.
     """
     count, dtype = len(form.terms), ring.probes.dtype
 
