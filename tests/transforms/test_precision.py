@@ -54,6 +54,15 @@ def test_the_dtype_is_that_of_the_table_and_not_of_its_gradient():
     assert optax.apply_updates(table, tx.update(narrow, tx.init(table), table)[0])[1] < 1
 
 
+def test_rounding_another_leaf_does_not_excuse_the_table():
+    parts = {"table": optax.sgd(0.1), "w": jaxops.stochastic_rounding(optax.sgd(0.1))}
+    tx = jaxops.lazy(optax.partition(parts, {x: x for x in parts}))
+    params = {x: jnp.ones(3, "bfloat16") for x in parts}
+    grads = params | {"table": jaxops.RowSparse([1], params["w"][:1], (3,))}
+    with pytest.raises(ValueError, match=r"params\['table'\] is bfloat16"):
+        tx.update(grads, tx.init(params), params)
+
+
 def test_exact_knows_its_table_by_a_dense_gradient_too():
     tx, table = OPTIMIZERS["exact"], jnp.ones(3, "bfloat16")
     with pytest.raises(ValueError, match="stochastic_rounding"):

@@ -89,9 +89,10 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         if any(map(is_sparse, jax.tree.leaves(updates, is_sparse))):
             _refuse_known_states(state)
         updates, params = check_arguments(updates, params)
-        if not rounds_stochastically(state):  # The step says where that goes instead.
-            check_precision(updates, params)
-        return step(updates, state, params, **extra_args)
+        result = step(updates, state, params, **extra_args)
+        # The step comes first, since it has the better error for a misplaced stochastic_rounding.
+        check_precision(updates, params)
+        return result
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
 
