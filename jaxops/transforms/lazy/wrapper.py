@@ -19,7 +19,7 @@ from jaxops.transforms.stochastic_rounding import rounds_stochastically
 from jaxops.transforms.wrapping import check_transformation, find_states, jit_with_extra_args
 
 _ROUND_OUTSIDE = (
-    "stochastic_rounding needs the ids of the rows; use "
+    "Inside lazy, stochastic_rounding lacks the ids of the rows; use "
     "jaxops.stochastic_rounding(jaxops.lazy(...)) instead"
 )
 _NEED_WHOLE_PARAMS = (
@@ -77,8 +77,6 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
             try:
                 return _step_on_rows(inner, grads, state, params, extra_args)
             except MixesRows as reason:
-                if rounds_stochastically(state):
-                    raise ValueError(_ROUND_OUTSIDE) from None
                 raise _refusal(f"it {reason}") from reason.__cause__
 
         return ignoring_integers(inner.init, update, flatten_gradients(grads), state, params)
@@ -89,10 +87,13 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         if any(map(is_sparse, jax.tree.leaves(updates, is_sparse))):
             _refuse_known_states(state)
         updates, params = check_arguments(updates, params)
-        result = step(updates, state, params, **extra_args)
-        # The step comes first, since it has the better error for a misplaced stochastic_rounding.
-        check_precision(updates, params)
-        return result
+        try:
+            check_precision(updates, params)
+        except ValueError as error:
+            if rounds_stochastically(state):
+                raise ValueError(f"{error}. {_ROUND_OUTSIDE}") from None
+            raise
+        return step(updates, state, params, **extra_args)
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
 
