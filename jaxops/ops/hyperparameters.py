@@ -26,7 +26,9 @@ class Hyperparameters(NamedTuple):
         """The record with one more number, which errors call `name`, or else `key`."""
         value, ok = _checks.real_scalar(name or key, x, low, high)
         if ok is None and value == 0 and isinstance(x, jax.Array):
-            value = x  # To `exact`, a plain 0 switches a term off for good, and an array does not.
+            # `exact` leaves no room in its state for a term whose rate is a Python 0. An array may
+            # be another number in the next step, so it must stay an array.
+            value = x
         valid = self.valid if ok is None else ok if self.valid is None else self.valid & ok
         return Hyperparameters(self.values | {key: value}, valid)
 

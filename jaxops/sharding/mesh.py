@@ -138,7 +138,7 @@ def axes_that_may_differ(x: jax.Array) -> tuple[Hashable, ...]:
     varying = _compat.varying_axes(jax.typeof(x))
 
     def is_tracked(axis: Hashable) -> bool:
-        """It is not under `pmap` or `check_vma=False`, where no type says what varies."""
+        """Whether types say what varies along it. Under `pmap` or `check_vma=False`, none do."""
         return axis in _compat.varying_axes(jax.typeof(jax.lax.axis_index(axis)))
 
     manual = jax.sharding.get_abstract_mesh().manual_axes

@@ -8,8 +8,8 @@ of a concrete key array, such as `.real`, fail without the tag, so the second le
 whose methods raise first.
 
 `zeros_like` does work on keys, and would turn every id into row 0. So each key holds a seal, and an
-id whose seal is gone counts as `PAD`. An update from `exact` may not be dropped in that way, so
-there a key of zeros is an error.
+id whose seal is gone counts as `PAD`. An update from `exact` must not be dropped, so making one
+from a zeroed key is an error.
 """
 
 from typing import Any, NoReturn

@@ -96,6 +96,16 @@ def test_the_gradient_that_overflows_opens_the_next_window_whole(reduction):
 
 
 @pytest.mark.sweep
+def test_a_last_gradient_that_overflows_is_applied_by_a_second_flush_of_weight_0():
+    tx, table = accumulate_gradients(SGD, 9, tables=True, capacity=2), jnp.zeros(8)
+    state = tx.init(table)
+    for ids, flush, weight in [([0, 1], False, 1), ([2, 3], True, 1), ([4, 5], True, 0)]:
+        updates, state = tx.update(ones_at(ids), state, table, flush=flush, weight=weight)
+        table = table + updates
+    assert table.tolist() == [-1, -1, -1, -1, 0, 0, 0, 0]
+    assert state.accumulator.num_accumulated == 0
+
+
 def test_only_a_gradient_that_cannot_fit_alone_is_an_error():
     _, state = FLUSHING.update(ones_at([0, 1, 7]), FLUSHING.init(jnp.zeros(8)))
     error, _ = checkify.checkify(flushing_update)(ones_at([2, 3]), state)

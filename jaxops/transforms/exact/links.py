@@ -18,9 +18,14 @@ from jaxops.transforms.exact_state import ExactState, table_path
 from jaxops.transforms.stochastic_rounding import StochasticRoundingState
 from jaxops.transforms.wrapping import find_states
 
-_INJECTING = (optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState)
 # These wrappers hand on every update of the optimizer inside them, and keep nothing of it.
-_HARMLESS = (*_INJECTING, optax.MaskedState, AccumulateGradientsState, StochasticRoundingState)
+_HARMLESS = (
+    optax.InjectHyperparamsState,
+    optax.InjectStatefulHyperparamsState,
+    optax.MaskedState,
+    AccumulateGradientsState,
+    StochasticRoundingState,
+)
 
 
 def locate(state: ExactState, flat: FlatTree) -> list[int]:
@@ -42,13 +47,14 @@ def check_links(opt_state: optax.OptState, params: FlatTree) -> None:
     def visit(path: str, node: PyTree) -> None:
         if isinstance(node, ExactState) or not _exact_states(node):
             return
-        if isinstance(node, optax.PartitionState):  # No two of its parts have a param in common.
+        is_partition = isinstance(node, optax.PartitionState)
+        if is_partition:  # Its parts have no param in common, so each is checked alone.
             path, node = f"{path}.inner_states", node.inner_states
-            children = _children(path, node)
-        elif type(node) in (tuple, list) or isinstance(node, dict):
-            _check_chain(children := _children(path, node), type(node) is not dict, param_paths)
-        else:
-            _check_wrapper(path, node, children := _children(path, node))
+        children = _children(path, node)
+        if type(node) not in (tuple, list) and not isinstance(node, dict):
+            _check_wrapper(path, node, children)
+        elif not is_partition:
+            _check_chain(children, type(node) is not dict, param_paths)
         for child in children.items():
             visit(*child)
 

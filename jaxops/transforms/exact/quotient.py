@@ -85,8 +85,8 @@ def probe(
     unit, share = x / total, (1 - x) * (1 - x + 2 * x * inner / total)
     below = xp.sqrt(scale * nu * share + (xp.sqrt(inside) * unit) ** 2) + outside * unit
     values = mu / xp.maximum(below, 1e-12)
-    with jax.default_matmul_precision("highest"):
-        return xp.tensordot(_to_probes().astype(mu.dtype), values, 1)
+    options = {"precision": "highest"} if xp is jnp else {}
+    return xp.tensordot(_to_probes().astype(mu.dtype), values, 1, **options)
 
 
 @functools.cache
