@@ -1,4 +1,6 @@
+import gc
 import os
+from unittest import mock
 
 import hypothesis
 import jax
@@ -8,9 +10,6 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
-if jax.default_backend() != "cpu":
-    # The references are in float64, and a GPU's float32 product by default keeps only 10 bits.
-    jax.config.update("jax_default_matmul_precision", "highest")
 
 hypothesis.settings.register_profile(
     "local",
@@ -25,11 +24,48 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("local")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--xla-defaults",
+        action="store_true",
+        help="compile every test as a user's program is compiled, which takes up to twice as long",
+    )
+
+
 def pytest_configure(config):
-    """Modules, workers and later runs share their compilations, which are most of the time."""
+    """Compiling is most of the tests' time, so compilations are cheap, and are shared."""
+    if not config.getoption("--xla-defaults"):
+        _start_with_a_quick_compiler()
+    if jax.default_backend() != "cpu":
+        # The references are in float64, and a GPU's float32 product by default keeps only 10 bits.
+        jax.config.update("jax_default_matmul_precision", "highest")
     if hasattr(config, "cache"):
         jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _start_with_a_quick_compiler():
+    """Has XLA spend little time on machine code, since most programs run once, on small arrays."""
+    flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
+    if jax.__version_info__ < (0, 11):  # Later versions have dropped the quicker emitters.
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    # XLA reads its flags once, when it starts. The tests' subprocesses must not inherit them.
+    with mock.patch.dict(os.environ, XLA_FLAGS=" ".join(flags).strip()):
+        jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The collector would scan the imported modules again and again.
+
+
+@pytest.fixture
+def fast_machine_code():
+    """For tests that spend longer on running their programs than on compiling them."""
+    was_disabled = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", was_disabled)
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import math
 import pathlib
 
@@ -75,9 +76,15 @@ def spec(*shape, dtype=jnp.float32):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
+def compiled(lowered):
+    """With the fusions that a user's program gets, on which its memory depends."""
+    has_other_emitters = IS_ON_CPU and jax.__version_info__ < (0, 11)
+    return lowered.compile({"xla_cpu_use_fusion_emitters": True} if has_other_emitters else None)
+
+
 def temporary_bytes(fun, *args, donate=()):
-    compiled = jax.jit(fun, donate_argnums=donate).lower(*args).compile()
-    return compiled.memory_analysis().temp_size_in_bytes
+    lowered = jax.jit(fun, donate_argnums=donate).lower(*args)
+    return compiled(lowered).memory_analysis().temp_size_in_bytes
 
 
 def rounded_for(dtype, tx):
@@ -152,3 +159,15 @@ def sweep(cases, always, ids=None):
         pytest.param(x, id=ids and name, marks=[] if name in always else pytest.mark.sweep)
         for name, x in named
     ]
+
+
+def all_pairs(*settings):
+    """A few rows of the settings' product, in which any two values of two settings still meet."""
+    rows = {
+        row: set(itertools.combinations(enumerate(row), 2)) for row in itertools.product(*settings)
+    }
+    unmet, chosen = set().union(*rows.values()), []
+    while unmet:
+        chosen.append(max(rows, key=lambda row: len(rows[row] & unmet)))
+        unmet -= rows[chosen[-1]]
+    return chosen

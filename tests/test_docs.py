@@ -43,24 +43,24 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
             exec(compile(block, page, "exec"), names)
 
 
-@pytest.mark.parametrize("name", [n for n in jaxops.__all__ if n != "PAD" and "Stat" not in n])
-def test_each_function_has_an_example_that_is_right(name):
-    names = {"jax": jax, "jnp": jnp, "optax": optax, "jaxops": jaxops}
+def assert_example_is_right(function, **names):
+    names |= {"jax": jax, "jnp": jnp, "optax": optax, "jaxops": jaxops}
     runner = doctest.DocTestRunner()
-    for example in doctest.DocTestFinder().find(getattr(jaxops, name), name, globs=names):
+    for example in doctest.DocTestFinder().find(function, globs=names):
         runner.run(example)
     assert runner.tries > 0
     assert runner.failures == 0
 
 
-@pytest.mark.parametrize(
-    ("name", "count"), [("value_and_sparse_grad", 4), ("catch_up", 7), ("reset_rows", 4)]
-)
-def test_the_example_for_nnx_is_right(name, count):
-    names = {"jax": jax, "jnp": jnp, "optax": optax, "nnx": import_nnx(), "jaxops": jaxops}
-    function = getattr(importlib.import_module("jaxops.nnx"), name)
-    (example,) = doctest.DocTestFinder().find(function, globs=names)
-    assert doctest.DocTestRunner().run(example) == (0, count)
+@pytest.mark.parametrize("name", [n for n in jaxops.__all__ if n != "PAD" and "Stat" not in n])
+def test_each_function_has_an_example_that_is_right(name):
+    assert_example_is_right(getattr(jaxops, name))
+
+
+def test_each_function_for_nnx_has_an_example_that_is_right():
+    nnx, module = import_nnx(), importlib.import_module("jaxops.nnx")
+    for name in module.__all__:
+        assert_example_is_right(getattr(module, name), nnx=nnx)
 
 
 def test_the_lookup_rule_on_the_contributing_page_works(monkeypatch):

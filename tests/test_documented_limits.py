@@ -21,6 +21,7 @@ def test_a_trust_ratio_uses_the_touched_rows():
 
 
 # From JAX 0.12.2 on, XLA orders this read before the write by itself.
+@pytest.mark.memory
 @pytest.mark.parametrize(
     ("place", "copies"),
     [("outside", jax.__version_info__ < (0, 12, 2)), ("aux", False), ("new", False)],

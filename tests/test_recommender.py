@@ -6,6 +6,7 @@ import recommender
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
+@pytest.mark.usefixtures("fast_machine_code")
 @pytest.mark.sweep
 def test_on_real_ratings_exact_follows_the_dense_curve_and_lazy_does_not(
     tmp_path, monkeypatch, capsys

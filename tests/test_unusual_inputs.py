@@ -231,6 +231,7 @@ def test_a_step_exports_with_a_symbolic_batch_size(make):
         assert_close(exported.call(TABLE, ids), step(TABLE, ids))
 
 
+@pytest.mark.memory
 @needs_kernels
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2])
 def test_a_float8_table_is_updated_in_place(dtype):

@@ -54,6 +54,7 @@ def test_a_bad_destination_fails_before_training(tmp_path, name, message):
         word_vectors.main([str(tmp_path / "text"), "--save", str(tmp_path / name)])
 
 
+@pytest.mark.usefixtures("fast_machine_code")
 def test_it_learns_which_words_go_together_and_saves_them(tmp_path, capsys):
     rng = np.random.default_rng(0)
     topics = [[topic + letter for letter in "abcdefg"] for topic in "pqrstuvw"]
@@ -73,6 +74,7 @@ def test_it_learns_which_words_go_together_and_saves_them(tmp_path, capsys):
     assert np.array([line.split()[1:] for line in lines], float).shape == (56, 100)
 
 
+@pytest.mark.usefixtures("fast_machine_code")
 @pytest.mark.sweep
 def test_with_subwords_a_misspelt_word_gets_neighbours(tmp_path, capsys):
     rng = np.random.default_rng(0)
@@ -85,6 +87,7 @@ def test_with_subwords_a_misspelt_word_gets_neighbours(tmp_path, capsys):
     assert set(near.split(", ")[:4]) == set(words[::8])
 
 
+@pytest.mark.sweep
 def test_in_one_pass_the_words_of_a_later_text_take_over_the_rows(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(one_pass, "CHUNK", 12_000)
     rng, files, saved = np.random.default_rng(0), [], tmp_path / "vectors"

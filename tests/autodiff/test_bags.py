@@ -1,6 +1,7 @@
 """Pooled lookups in plain JAX equal jax.grad, and make no row for each id."""
 
 import functools
+import re
 
 import flax.linen as nn
 import jax
@@ -18,7 +19,17 @@ from jax.sharding import PartitionSpec as P
 import jaxops
 from tests import strategies
 from tests.back_ends import kernels_in, needs_kernels
-from tests.helpers import assert_close, listed, make_mesh, normal, run, spec, sweep, train_step
+from tests.helpers import (
+    assert_close,
+    compiled,
+    listed,
+    make_mesh,
+    normal,
+    run,
+    spec,
+    sweep,
+    train_step,
+)
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -176,9 +187,10 @@ def test_an_optimizer_gives_the_same_with_bags_as_with_their_expansion(name):
 def compiled_step(form, tx, dtype="float32"):
     params = spec(10**5, 64, dtype=dtype), spec(100, 50)
     step = jax.jit(train_step(loss_of(form), tx, TABLES), donate_argnums=(0, 1))
-    return step.lower(params, jax.eval_shape(tx.init, params), spec(100, 50, dtype="i4")).compile()
+    return compiled(step.lower(params, jax.eval_shape(tx.init, params), spec(100, 50, dtype="i4")))
 
 
+@pytest.mark.memory
 @needs_kernels
 @pytest.mark.parametrize("name", sweep(POOLED, always=["mean", "where", "einsum", "segments"]))
 def test_no_row_is_made_for_each_id(name):
@@ -190,26 +202,20 @@ def test_no_row_is_made_for_each_id(name):
     assert not any(x in step.as_text() for x in ("f32[100,50,64]", "jaxops_merge"))
 
 
+def num_merges(step):
+    """The compiled calls that look for distinct ids: `group`, or an update of an unmerged batch."""
+    is_merged = re.findall(r"jaxops_update_rows.*settings = dense<\[\d+, (\d)", step.as_text())
+    assert len(is_merged) == kernels_in(step).count("update_rows") > 0
+    return kernels_in(step).count("group") + is_merged.count("0")
+
+
 @needs_kernels
 @pytest.mark.parametrize("name", sweep(OPTIMIZERS, always=["rowwise", "clipped"]))
-def test_a_step_merges_its_ids_once(name, monkeypatch):
-    merges = []
-    ffi_lowering = jax.ffi.ffi_lowering
-
-    def recording(target, **options):
-        def lower(ctx, *args, settings, row_axes):
-            on_table = "update" in target or ctx.avals_in[0].shape[:1] == (10**5,)
-            flag = {"jaxops_add_v1": 0, "jaxops_update_rows_v1": 1}.get(target)
-            if "group" in target or (on_table and flag is not None and not settings[flag]):
-                merges.append(target)
-            return ffi_lowering(target, **options)(ctx, *args, settings=settings, row_axes=row_axes)
-
-        return lower
-
-    monkeypatch.setattr(jax.ffi, "ffi_lowering", recording)
-    jax.clear_caches()
-    compiled_step(POOLED["sum"], OPTIMIZERS[name], "bfloat16" if name == "rounding" else "float32")
-    assert len(merges) == 1
+def test_a_step_merges_its_ids_once(name):
+    step = compiled_step(
+        POOLED["sum"], OPTIMIZERS[name], "bfloat16" if name == "rounding" else "float32"
+    )
+    assert num_merges(step) == 1
 
 
 WEIGHTED = {
@@ -222,6 +228,7 @@ LOOPS = {
 }
 
 
+@pytest.mark.memory
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize("bag", sweep(WEIGHTED, always=["plain"]))
 def test_learned_weights_in_control_flow_are_right_and_copy_no_table(bag, loop):

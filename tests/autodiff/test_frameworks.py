@@ -116,6 +116,7 @@ def assert_learns_and_stays_sparse(losses, before, after, temporaries):
     assert temporaries < MB
 
 
+@pytest.mark.memory
 def test_flax_train_state():
     params, apply = linen(rows=ROWS)
     state = TrainState.create(apply_fn=apply, params=params, tx=TX)
@@ -136,6 +137,7 @@ def test_flax_train_state():
     assert_learns_and_stays_sparse(losses, *tables, temporary_bytes(step, state, IDS, donate=0))
 
 
+@pytest.mark.memory
 def test_nnx_optimizer():
     nnx = import_nnx()
     model = nnx_model(ROWS)
@@ -157,6 +159,7 @@ def test_nnx_optimizer():
     assert_learns_and_stays_sparse(losses, before, after, memory.temp_size_in_bytes)
 
 
+@pytest.mark.memory
 def test_equinox_filter_jit():
     model = Equinox(ROWS)
     state, before = TX.init(eqx.filter(model, eqx.is_array)), jnp.copy(model.embedding.weight)

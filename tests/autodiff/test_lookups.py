@@ -246,12 +246,14 @@ TX = jaxops.rmsprop(0.1, momentum=0.9)
 OWN_BYTES = {"dense_use_picks_ids": 4 * 10**6}
 
 
+@pytest.mark.memory
 @pytest.mark.parametrize("name", sweep(READS, always=["index", "take", "scan", "bfloat16_compute"]))
 def test_the_donated_step_copies_no_table(name):
     used = step_temporary_bytes(loss_of(READS[name]), TX, BIG, spec(256, dtype="int32"))
     assert used < OWN_BYTES.get(name, 0) + 2 * MB
 
 
+@pytest.mark.memory
 @pytest.mark.parametrize("tx", [TX, jaxops.lazy(jaxops.rmsprop(0.1))], ids=["rmsprop", "lazy"])
 @pytest.mark.parametrize(
     "loss",

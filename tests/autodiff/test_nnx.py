@@ -74,6 +74,7 @@ def test_aux_new_attributes_and_changed_params_come_back():
     assert model.norm.bias[...].tolist() == [1] * 8
 
 
+@pytest.mark.memory
 def test_it_trains_in_place():
     model = Model(100_000)
     optimizer = nnx.Optimizer(model, jaxops.lazy(optax.adamw(0.05)), wrt=nnx.Param)

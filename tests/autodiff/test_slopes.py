@@ -54,6 +54,7 @@ def test_a_loss_on_a_slope_has_the_gradients_of_jax_grad(name):
     assert listed(ours[1]["table"]) == {1, 2, 4, 7}
 
 
+@pytest.mark.memory
 def test_a_step_on_a_slope_copies_no_table():
     params, ids = {"table": spec(10**6, 8), "layer": spec(8)}, spec(256, 4, dtype="i4")
     tx = jaxops.rmsprop(0.1)

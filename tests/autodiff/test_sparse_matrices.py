@@ -77,6 +77,7 @@ def test_a_loss_on_the_slope_for_the_matrix(name):
     )
 
 
+@pytest.mark.memory
 @needs_kernels
 @pytest.mark.parametrize("kind", ["bcoo", "bcsr"])
 def test_no_row_is_made_for_each_entry(kind):

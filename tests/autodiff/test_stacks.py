@@ -76,6 +76,7 @@ def test_it_equals_jax_grad_and_lists_a_row_for_each_id(name):
     assert (rows.shape, rows.row_axes, rows.values.shape) == ((3, 7, 4), 2, (6, 4))
 
 
+@pytest.mark.memory
 @pytest.mark.parametrize("name", sweep(FORMS, always=COMMON[:4]))
 def test_the_step_makes_nothing_of_a_levels_size(name):
     args = jaxops.lazy(optax.adam(0.1)), spec(4, 2**18, 8), spec(64, 4, dtype="i4")

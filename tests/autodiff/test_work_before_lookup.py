@@ -101,6 +101,7 @@ def test_it_equals_jax_grad_and_lists_the_rows_looked_up(name):
     assert rows.indices.tolist() == [5, 1, jaxops.PAD, 5]
 
 
+@pytest.mark.memory
 @pytest.mark.parametrize("name", sweep(WORK, always=COMMON[:4]))
 def test_it_makes_nothing_of_the_tables_size(name):
     params, ids = (spec(10**6, 32), spec(32, 32)), spec(256, dtype="i4")
@@ -155,6 +156,7 @@ def test_joined_tables_each_list_their_own_rows():
     assert listed(gradient(new_tokens, params, *args)[0]) == {0, 1}
 
 
+@pytest.mark.memory
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_frozen_rows_beside_a_table_are_not_copied(dtype):
     batch = spec(10**6, 64, dtype=dtype), spec(256, dtype="i4")

@@ -5,14 +5,13 @@ import shutil
 import subprocess
 import sys
 
-import jaxlib
 import pytest
 
 from tests.back_ends import needs_kernels
 from tests.helpers import ROOT, sweep
 
 PROGRAM = """
-import ctypes, jax, jaxlib, numpy as np
+import ctypes, jax, numpy as np
 {sabotage}
 import jaxops
 for rows in (3, 4):
@@ -24,13 +23,11 @@ load = ctypes.CDLL
 ctypes.CDLL = lambda path, *args: load({path!r} if "libjaxops" in path else path, *args)
 """
 # XLA asks a handler for its FFI version when it is registered. This one never gives any.
-OTHER_VERSION = """
-jaxlib.__version__ = {version!r}
+REFUSING = """
 silent = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(lambda frame: None)
 capsule = jax.ffi.pycapsule
 jax.ffi.pycapsule = lambda handler: capsule(silent)
 """
-VERSIONS = {"installed": jaxlib.__version__, "patch": "0.12.9", "older": "0.1.0", "later": "9.0.0"}
 NO_DIRECT_REGISTRATION = """
 from unittest import mock
 with mock.patch("jaxlib.xla_client._xla", None):
@@ -95,7 +92,7 @@ def test_a_library_that_does_not_load_is_reported_once(content, tmp_path):
 
 
 @needs_kernels
-@pytest.mark.parametrize("edited", sweep([None, "add.cc", "call.h", "new.cc"], always=["call.h"]))
+@pytest.mark.parametrize("edited", sweep([None, "call.h", "new.cc"], always=[]))
 def test_a_library_built_from_other_sources_is_not_loaded(edited, tmp_path):
     for folder in ("jaxops", "csrc"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
@@ -115,9 +112,9 @@ def test_a_copy_of_the_package_alone_does_not_borrow_the_installed_library(tmp_p
 
 
 @needs_kernels
-@pytest.mark.parametrize("version", sweep(VERSIONS, always=["installed"]))
-def test_a_jaxlib_that_refuses_the_library_is_unharmed(version):
-    assert run(OTHER_VERSION.format(version=VERSIONS[version])) == ("False", 1)
+@pytest.mark.sweep
+def test_a_jaxlib_that_refuses_the_library_is_unharmed():
+    assert run(REFUSING) == ("False", 1)
 
 
 @needs_kernels

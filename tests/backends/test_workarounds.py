@@ -9,6 +9,8 @@ import jaxops
 from tests.back_ends import without_kernels
 from tests.helpers import MB, spec, step_temporary_bytes, temporary_bytes
 
+pytestmark = pytest.mark.memory
+
 TABLE, VECTOR = spec(10**6, 64), spec(10**7)
 
 

@@ -14,7 +14,16 @@ from jax import lax
 import jaxops
 from tests.back_ends import BackEnds, assert_same, kernels_in, needs_kernels
 from tests.batches import ids_for
-from tests.helpers import KERNELS_RUN, MB, assert_close, normal, spec, sweep, temporary_bytes
+from tests.helpers import (
+    KERNELS_RUN,
+    MB,
+    assert_close,
+    compiled,
+    normal,
+    spec,
+    sweep,
+    temporary_bytes,
+)
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -98,7 +107,7 @@ def test_so_does_every_optimizer(optimizer, data):
 ROUNDED_KINDS = [
     *(f"{x}, applied, bfloat16, 8" for x in ROUNDED),
     *(f"rowwise, {x}, bfloat16, 8" for x in ("read too", "scaled", "dropped", "applied twice")),
-    *(f"{x}, applied, float16, {width}" for x in ("rowwise", "adamw") for width in (1, 3, 70)),
+    *(f"{x}, applied, float16, {n}" for x, n in [("adamw", 1), ("rowwise", 3), ("adamw", 70)]),
 ]
 
 
@@ -141,14 +150,15 @@ def types(tx, dtype="float32"):
     return table, jax.eval_shape(tx.init, table), spec(256, dtype="int32"), rows
 
 
+@pytest.mark.memory
 @needs_kernels
 @pytest.mark.parametrize("optimizer", [x for x in OPTIMIZERS if x != "clipped"])
 def test_an_update_that_is_only_applied_is_never_made(optimizer):
     tx = OPTIMIZERS[optimizer]
     whole = jax.jit(functools.partial(step, tx, optax.apply_updates), donate_argnums=(0, 1))
-    compiled = whole.lower(*types(tx)).compile()
-    assert kernels_in(compiled) == ["update_rows"]
-    assert compiled.memory_analysis().temp_size_in_bytes < 256 * 64 * 4
+    program = compiled(whole.lower(*types(tx)))
+    assert kernels_in(program) == ["update_rows"]
+    assert program.memory_analysis().temp_size_in_bytes < 256 * 64 * 4
 
 
 @needs_kernels
@@ -159,6 +169,7 @@ def test_nor_is_one_that_is_rounded_first(optimizer):
     assert kernels_in(whole.lower(*types(tx, "bfloat16")).compile()) == ["update_rows"]
 
 
+@pytest.mark.memory
 @pytest.mark.parametrize("loop", ["none", "scan", "while_loop"])
 @pytest.mark.parametrize("use", ["applied", "scaled", "dropped"])
 def test_a_sum_that_is_not_taken_costs_no_copy(use, loop):

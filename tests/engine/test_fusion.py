@@ -11,6 +11,7 @@ from tests.back_ends import BackEnds, kernels_in, needs_kernels
 from tests.helpers import (
     MB,
     assert_close,
+    compiled,
     normal,
     rounded_for,
     spec,
@@ -44,7 +45,7 @@ def loss_fn(table, ids):
 def compiled_step(tx, dtype=jnp.float32):
     table = spec(10_000, 64, dtype=dtype)
     step = jax.jit(train_step(loss_fn, tx, True), donate_argnums=(0, 1))
-    return step.lower(table, jax.eval_shape(tx.init, table), spec(300, dtype=jnp.int32)).compile()
+    return compiled(step.lower(table, jax.eval_shape(tx.init, table), spec(300, dtype=jnp.int32)))
 
 
 @needs_kernels
@@ -60,9 +61,9 @@ def test_a_stock_optimizer_is_one_kernel_with_no_arithmetic_left_to_xla(name, dt
         return optax.apply_updates(table, updates), state
 
     args = ids, spec(300, 64, dtype=dtype), jax.eval_shape(tx.init, table), table
-    compiled = jax.jit(update, donate_argnums=(2, 3)).lower(*args).compile()
-    assert kernels_in(compiled) == ["update_rows"]
-    results = (line.partition("(%")[0] for line in compiled.as_text().splitlines())
+    program = compiled(jax.jit(update, donate_argnums=(2, 3)).lower(*args))
+    assert kernels_in(program) == ["update_rows"]
+    results = (line.partition("(%")[0] for line in program.as_text().splitlines())
     assert not [x for x in results if "[300,64]" in x and x.endswith("fusion")]
 
 
@@ -74,10 +75,10 @@ def test_a_step_reads_its_rows_and_then_updates_them():
 
 @needs_kernels
 def test_a_global_norm_runs_in_xla_between_native_kernels():
-    compiled = compiled_step(jaxops.lazy(CLIPPED))
-    assert {"group", "merge", "update_rows"} <= set(kernels_in(compiled))
-    assert " scatter(" not in compiled.as_text()
-    assert " gather(" not in compiled.as_text()
+    program = compiled_step(jaxops.lazy(CLIPPED))
+    assert {"group", "merge", "update_rows"} <= set(kernels_in(program))
+    assert " scatter(" not in program.as_text()
+    assert " gather(" not in program.as_text()
 
 
 @needs_kernels
@@ -85,9 +86,9 @@ def test_a_rule_that_no_program_can_express_still_has_native_reads_and_writes():
     def update(grads, state, params):
         return jnp.tanh(grads), jnp.cumsum(state + grads, axis=1)
 
-    compiled = compiled_step(jaxops.lazy(optax.GradientTransformation(jnp.zeros_like, update)))
-    assert " scatter(" not in compiled.as_text()
-    assert " gather(" not in compiled.as_text()
+    program = compiled_step(jaxops.lazy(optax.GradientTransformation(jnp.zeros_like, update)))
+    assert " scatter(" not in program.as_text()
+    assert " gather(" not in program.as_text()
 
 
 @pytest.mark.parametrize("name", sweep([*FUSED, "clipped"], ["adamw", "clipped"]))
@@ -112,6 +113,7 @@ def test_fused_steps_equal_the_stock_optimizer_on_the_listed_rows(name):
         assert_close(result, expected, atol=atol)
 
 
+@pytest.mark.memory
 @needs_kernels
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
@@ -128,14 +130,15 @@ def test_a_donated_step_copies_no_table(tx, dtype):
     assert step_temporary_bytes(loss_fn, rounded_for(dtype, tx), table, ids) < MB
 
 
+@pytest.mark.memory
 @needs_kernels
 def test_the_dense_op_is_one_pass():
     def step(var, ms, mom, grad):
         return jaxops.apply_rms_prop(var, ms, mom, 0.1, 0.9, 0.9, 1e-7, grad)
 
-    compiled = jax.jit(step, donate_argnums=(0, 1, 2)).lower(*[spec(2**20)] * 4).compile()
-    assert kernels_in(compiled) == ["update_whole"]
-    assert compiled.memory_analysis().temp_size_in_bytes < 1024
+    program = compiled(jax.jit(step, donate_argnums=(0, 1, 2)).lower(*[spec(2**20)] * 4))
+    assert kernels_in(program) == ["update_whole"]
+    assert program.memory_analysis().temp_size_in_bytes < 1024
 
 
 @pytest.mark.parametrize("width", sweep([12, 50, 300], always=[50]))

@@ -46,9 +46,13 @@ def stepped(name, grad, arrays):
     return update_table(rule_of(name), Job(Batch(jnp.asarray(IDS), grad), (ROWS,), arrays)).tables
 
 
-@pytest.mark.parametrize("width", sweep([1, 5, 32], always=[32]))
-@pytest.mark.parametrize("name", sweep(PICKS, always=["clipped", "filled"]))
-def test_the_result_is_that_of_plain_jax(name, width):
+# The first three run in the kernel, where the width chooses a path. XLA computes the others.
+CASES = [f"{x}, {n}" for i, x in enumerate(PICKS) for n in ([1, 5, 32] if i < 3 else [32])]
+
+
+@pytest.mark.parametrize("case", sweep(CASES, always=["clipped, 32", "filled, 32"]))
+def test_the_result_is_that_of_plain_jax(case):
+    name, width = case.split(", ")[0], int(case.split(", ")[1])
     grad, arrays = normal(0, LENGTH, width), {"table": normal(1, ROWS, width), "keys": KEYS}
     arrays = jax.tree.map(jnp.asarray, arrays)
     new = rule_of(name)(grad, {key: x[IDS] for key, x in arrays.items()}).rows

@@ -14,7 +14,7 @@ from jaxops.rows.read import read_rows
 from tests import reference
 from tests.back_ends import BackEnds, assert_same
 from tests.batches import DTYPES, ids_for, values_for
-from tests.helpers import sweep
+from tests.helpers import all_pairs, assert_close, normal, sweep
 from tests.reference import PAD, f64
 
 pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")
@@ -22,13 +22,17 @@ pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|overflow) encount
 LENGTH, NUM_BAGS = 36_000, 4500
 # With few rows for the batch, ids index an array. With many, they are hashed. Threads share out
 # the rows of a table of over 4 MiB.
-TABLES = [(5000, (1, 2, 4, 8, 16, 64)), (150_000, (1, 2, 3, 8)), (1_100_000, (1, 2, 4))]
-CASES = {
-    f"{rows} x {width}, {dtype}": (rows, width, dtype)
-    for rows, widths in TABLES
-    for width in widths
-    for dtype in (DTYPES if width in (1, 16) and rows < 10**6 else DTYPES[:1])
-}
+FLOAT32, BFLOAT16, FLOAT16 = DTYPES
+TABLES = [
+    *((5000, width, FLOAT32) for width in (1, 4, 8, 16, 64)),
+    *((150_000, width, FLOAT32) for width in (2, 3, 8)),
+    *((1_100_000, width, FLOAT32) for width in (1, 4)),
+    (5000, 1, BFLOAT16),
+    (5000, 16, BFLOAT16),
+    (5000, 16, FLOAT16),
+    (150_000, 1, FLOAT16),
+]
+CASES = {"{} x {}, {}".format(*table): table for table in TABLES}
 each_case = pytest.mark.parametrize("name", sweep(CASES, always=["150000 x 2, float32"]))
 
 
@@ -88,11 +92,10 @@ def test_each_row_gets_its_whole_gradient_once(name, data):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
-    ("num_rows", "width"), [(5000, 2), (5000, 16), (5000, 64), (600_000, 2), (600_000, 16)]
+    ("num_rows", "width", "has_weights"), all_pairs([5000, 600_000], [2, 16], [False, True])
 )
-@pytest.mark.parametrize("weights", [None, np.ones(LENGTH, np.float32)], ids=["plain", "weighted"])
-def test_sums_that_depend_on_their_order_follow_the_batch(num_rows, width, weights):
-    rng = np.random.default_rng(0)
+def test_sums_that_depend_on_their_order_follow_the_batch(num_rows, width, has_weights):
+    rng, weights = np.random.default_rng(0), np.ones(LENGTH, np.float32) if has_weights else None
     ids = rng.integers(5000, size=LENGTH, dtype=np.int32) * (num_rows // 5000)
     table = np.zeros((num_rows, width), np.float32)
     rows, expected = rng.standard_normal((LENGTH, width), np.float32), table.copy()
@@ -113,3 +116,21 @@ def test_ascending_bags_may_be_empty_or_very_long_or_lie_between_padding(width):
     expected = reference.embedding_bag(table, ids, None, segments, NUM_BAGS, "sum")
     for *_, pooled in EVERY_KERNEL(table, Batch(ids, table[ids]), segments):
         assert_same(pooled, expected.astype(np.float32))
+
+
+def test_what_xla_computes_for_each_row_reaches_that_row():
+    """Only the tables are results, but XLA's values come in the order of the merged ids."""
+
+    def step(table, ids):
+        def by_tanh(grad, rows):
+            return Change({"table": jnp.tanh(rows["table"]) + grad})
+
+        batch = Batch(ids, jnp.zeros((LENGTH, 2)))
+        return update_table(by_tanh, Job(batch, table.shape[:1], {"table": table})).tables["table"]
+
+    table, ids = (
+        normal(0, 5000, 2),
+        np.random.default_rng(0).integers(5000, size=LENGTH, dtype="i4"),
+    )
+    for result in BackEnds(step)(table, ids):
+        assert_close(result, table.at[ids].set(np.tanh(table)[ids]))

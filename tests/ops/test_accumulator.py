@@ -20,6 +20,7 @@ from tests.helpers import (
     as_dict,
     assert_close,
     assert_identical,
+    compiled,
     count_compiles,
     spec,
     temporary_bytes,
@@ -231,6 +232,7 @@ def test_a_traced_int64_step_is_refused_not_wrapped(step):
     assert jax.jit(set_step)(state, np.int64(step)).global_step == 0
 
 
+@pytest.mark.memory
 def test_memory_does_not_depend_on_the_row_count():
     def sizes(num_rows):
         state = sparse_accumulator((num_rows, 16), capacity=1024)
@@ -244,6 +246,7 @@ def test_memory_does_not_depend_on_the_row_count():
     assert sizes(10**4) == sizes(10**8)
 
 
+@pytest.mark.memory
 def test_an_apply_does_no_work_in_proportion_to_what_is_held():
     def temporaries(capacity):
         state = jax.eval_shape(lambda: sparse_accumulator((10**8, 16), capacity=capacity))
@@ -257,7 +260,7 @@ def test_an_apply_does_no_work_in_proportion_to_what_is_held():
 @needs_kernels
 def test_a_traced_take_writes_its_rows_once():
     state = jax.eval_shape(lambda: sparse_accumulator((10**6, 16), capacity=1024))
-    program = jax.jit(take, donate_argnums=0).lower(state, 1).compile().as_text()
+    program = compiled(jax.jit(take, donate_argnums=0).lower(state, 1)).as_text()
     assert not re.search(r"= f32\[1024,16\]\S* fusion", program)
     assert re.search(r"= \(f32\[1024,16\].* custom-call", program)
 

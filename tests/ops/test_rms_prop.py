@@ -264,6 +264,7 @@ def test_ops_have_derivatives(length):
     check_grads(update, (0.1, normal(0, length, 64).astype(float) / length), order=1, eps=1e-6)
 
 
+@pytest.mark.memory
 @pytest.mark.parametrize("width", [1, 64])
 def test_a_scan_of_sparse_steps_does_not_copy_the_table(width):
     def many(state, grads, ids):

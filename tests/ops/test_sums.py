@@ -206,6 +206,7 @@ def test_a_map_sums_half_precision_gradients_in_float32():
     assert jax.grad(total)(jnp.bfloat16(1)).item() == 1024
 
 
+@pytest.mark.memory
 @pytest.mark.parametrize("transform", [lambda f: f, jax.grad], ids=["forward", "backward"])
 def test_a_map_needs_the_same_memory_for_16_and_160_terms(transform):
     def total(w, xs):
@@ -217,6 +218,7 @@ def test_a_map_needs_the_same_memory_for_16_and_160_terms(transform):
     assert few == many
 
 
+@pytest.mark.memory
 @pytest.mark.parametrize("dtype", sweep(["float32", "bfloat16"], always=["float32"]))
 @pytest.mark.parametrize("map_is_inside", [False, True])
 def test_a_map_over_sparse_gradients_never_holds_a_table(map_is_inside, dtype):

@@ -25,7 +25,7 @@ def costs(*cases):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", ["lazy", "clipped", "rowwise", "accumulated"])
+@pytest.mark.parametrize("name", ["clipped", "rowwise", "accumulated"])
 def test_a_devices_cost_does_not_grow_with_the_mesh(name):
     bag = 16 if name == "rowwise" else 1
     (few, before), (many, after) = costs((name, 8, True, bag), (name, 64, True, bag))

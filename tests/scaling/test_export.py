@@ -8,8 +8,18 @@ import optax
 import pytest
 
 import jaxops
-from jaxops.rows import indexing
-from tests.helpers import assert_identical, dense_op, rounded_for, sparse_op, spec, train_step
+from jaxops.jaxpr.equations import bind
+from jaxops.jaxpr.graph import graph_of, open_jit
+from jaxops.rows.indexing import scatter
+from tests.helpers import (
+    all_pairs,
+    assert_identical,
+    dense_op,
+    rounded_for,
+    sparse_op,
+    spec,
+    train_step,
+)
 from tests.transforms.exact import runs
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -69,9 +79,9 @@ PROGRAMS = {f.__name__: f for f in (ops, sums, accumulators, collectives, exact_
 }
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    ("name", "dtype", "platform"), all_pairs(PROGRAMS, ["float32", "bfloat16"], ["cuda", "tpu"])
+)
 def test_it_lowers(name, dtype, platform):
     export = jax.export.export(jax.jit(PROGRAMS[name]), platforms=[platform])
     text = export(spec(10_000, 64, dtype=dtype), IDS).mlir_module()
@@ -93,13 +103,17 @@ def test_every_write_to_a_table_says_that_its_rows_are_distinct(name):
     assert {flag for flag, x in zip(flags, scatters, strict=True) if x == "10000x64xf32"} == {True}
 
 
-def test_the_promise_of_distinct_rows_holds_for_padding_too(monkeypatch):
-    promised = []
+def test_the_promise_of_distinct_rows_holds_for_padding_too():
+    ids, promised = jnp.array([2, jaxops.PAD, -1, jaxops.PAD, 0, -1, 3, 3]), []
 
-    monkeypatch.setattr(indexing, "unravel", lambda ids, _: promised.append(ids.tolist()) or (ids,))
-    ids = jnp.array([2, jaxops.PAD, -1, jaxops.PAD, 0, -1, 3, 3])
-    assert indexing.scatter(jnp.zeros(3), ids, "set", jnp.arange(1.0, 9)).tolist() == [5, 0, 1]
-    assert len(set(promised[0])) == len(ids)
+    def noting_indices(eqn, operands):
+        if eqn.params.get("unique_indices"):
+            promised.extend(operands[1].ravel().tolist())
+        return bind(eqn, operands)
+
+    write = jax.make_jaxpr(lambda: scatter(jnp.zeros(3), ids, "set", jnp.arange(1.0, 9)))()
+    assert graph_of(write).expanded(open_jit).evaluate([], noting_indices)[0].tolist() == [5, 0, 1]
+    assert len(set(promised)) == len(ids)
 
 
 def states():

@@ -11,8 +11,21 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 CASES = cases.all_cases(3000, 4)
 
+# Each of these lowers no operation, and no mix of them, that another case does not.
+REPEATS = {
+    "`apply_rms_prop`",
+    "`lazy(adamw)`, one lookup",
+    "`rmsprop`",
+    "`apply_if_finite(rmsprop)`",
+    "`lazy(apply_if_finite(adamw))`",
+    "`accumulate_gradients(lazy(adamw), 4)`",
+    "bfloat16, rounded `rowwise_adagrad`",
+    "Raw ids, `lazy(adamw)`",
+    "`keep_sharded`, `lazy(adamw)`",
+}
 
-@pytest.mark.parametrize("name", sweep(CASES, always=["`lazy(adamw)`"]))
+
+@pytest.mark.parametrize("name", sweep([x for x in CASES if x not in REPEATS], ["`lazy(adamw)`"]))
 def test_a_step_gives_the_same_run(name):
     case = CASES[name]
     with case.on(jax.devices()):

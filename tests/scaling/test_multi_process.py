@@ -1,3 +1,4 @@
+import functools
 import re
 import socket
 import subprocess
@@ -28,6 +29,7 @@ def run_together(commands):
     return output
 
 
+@functools.cache
 def launch(processes, *flags):
     command = [sys.executable, "examples/multi_process.py", "--coordinator", free_address(), *flags]
     options = [[f"--processes={processes}", f"--index={i}"] for i in range(processes)]

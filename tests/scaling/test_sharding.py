@@ -1,5 +1,6 @@
 """The training step on four devices."""
 
+import functools
 import math
 import re
 
@@ -12,7 +13,16 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from tests.helpers import assert_close, is_sparse, make_mesh, normal, sweep, train_step
+from tests.helpers import (
+    all_pairs,
+    assert_close,
+    compiled,
+    is_sparse,
+    make_mesh,
+    normal,
+    sweep,
+    train_step,
+)
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -40,35 +50,40 @@ def train(step, params, state, place=lambda ids: ids):
     return params, state, loss
 
 
-@pytest.fixture(scope="module", params=sweep(OPTIMIZERS, always=["lazy"]))
-def case(request):
-    tx = OPTIMIZERS[request.param]
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return tx, train(jax.jit(train_step(loss_fn, tx, "table")), PARAMS, tx.init(PARAMS))
+@functools.cache
+def on_one_device(name):
+    tx = OPTIMIZERS[name]
+    return tx, train(jax.jit(train_step(loss_fn, tx, "table")), PARAMS, tx.init(PARAMS))
 
 
-def assert_moves_only_batch_sized_data(compiled):
+@pytest.fixture(params=sweep(OPTIMIZERS, always=["lazy"]))
+def case(request, standard_promotion):
+    return on_one_device(request.param)
+
+
+def assert_moves_only_batch_sized_data(lowered):
+    program = compiled(lowered)
     collectives = r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)"
-    shapes = re.findall(r"\[([\d,]+)\]", " ".join(re.findall(collectives, compiled.as_text())))
+    shapes = re.findall(r"\[([\d,]+)\]", " ".join(re.findall(collectives, program.as_text())))
     assert 0 < max(math.prod(map(int, s.split(","))) for s in shapes) <= 4 * BATCH * WIDTH
-    assert compiled.memory_analysis().temp_size_in_bytes < 4 * SHARD_VALUES / 10
+    assert program.memory_analysis().temp_size_in_bytes < 4 * SHARD_VALUES / 10
 
 
-@pytest.mark.parametrize(
-    "axis_type",
-    sweep([AxisType.Auto, AxisType.Explicit], always=["explicit"], ids=["auto", "explicit"]),
-)
-@pytest.mark.parametrize(
-    ("shape", "table_spec"),
-    [
-        ((4, 1), P("x")),
-        ((4, 1), P(None, "x")),
-        pytest.param((2, 2), P("y", "x"), marks=pytest.mark.sweep),
-    ],
-    ids=["rows", "columns", "both"],
-)
-def test_a_sharded_step_equals_one_device(case, axis_type, shape, table_spec):
-    tx, expected = case
+# The shape of the mesh, and how the table is split over it.
+LAYOUTS = {
+    "rows": ((4, 1), P("x")),
+    "columns": ((4, 1), P(None, "x")),
+    "both": ((2, 2), P("y", "x")),
+}
+SETUPS = [", ".join(x) for x in all_pairs(OPTIMIZERS, LAYOUTS, ["Explicit", "Auto"])]
+
+
+@pytest.mark.memory
+@pytest.mark.parametrize("setup", sweep(SETUPS, always=[x for x in SETUPS if "lazy, rows" in x]))
+def test_a_sharded_step_equals_one_device(setup):
+    name, layout, kind = setup.split(", ")
+    (tx, expected), (shape, table_spec) = on_one_device(name), LAYOUTS[layout]
+    axis_type = AxisType[kind]
     mesh = make_mesh(shape, ("x", "y"), (axis_type,) * 2)
     rows_spec = P("x") if axis_type == AxisType.Explicit else None
     step = train_step(lambda p, ids: loss_fn(p, ids, rows_spec), tx, "table")
@@ -83,7 +98,7 @@ def test_a_sharded_step_equals_one_device(case, axis_type, shape, table_spec):
             return jax.device_put(ids, P("x"))
 
         step = jax.jit(step, donate_argnums=(0, 1))
-        assert_moves_only_batch_sized_data(step.lower(params, state, place(BATCHES[0])).compile())
+        assert_moves_only_batch_sized_data(step.lower(params, state, place(BATCHES[0])))
         result = train(step, params, state, place)
     assert_close(result, expected, atol=1e-5)
     kept = jax.tree.map(lambda x, s: x.sharding.is_equivalent_to(s, x.ndim), result[:2], before)
@@ -142,6 +157,7 @@ def test_lookups_in_control_flow_on_an_explicit_mesh():
         assert_close(grads, expected, atol=1e-5)
 
 
+@pytest.mark.memory
 @pytest.mark.parametrize(
     "style", sweep(["summed_by_grad", "varying", "unchecked"], always=["summed_by_grad"])
 )
@@ -160,7 +176,7 @@ def test_data_parallel_steps_inside_shard_map_equal_one_device(case, style):
     specs = {"in_specs": (P(), P(), P("x")), "out_specs": P(), "check_vma": style != "unchecked"}
     step = jax.jit(jax.shard_map(step, mesh=mesh, **specs), donate_argnums=(0, 1))
     start = jax.device_put(jax.device_get((PARAMS, tx.init(PARAMS))), NamedSharding(mesh, P()))
-    assert_moves_only_batch_sized_data(step.lower(*start, BATCHES[0]).compile())
+    assert_moves_only_batch_sized_data(step.lower(*start, BATCHES[0]))
     assert_close(train(step, *start), expected, atol=1e-5)
 
 

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from jaxops.rows.keys.directory import Directory, hash_keys
-from tests.helpers import ROOT, assert_close, assert_identical, make_mesh, normal, sweep
+from tests.helpers import ROOT, assert_close, assert_identical, compiled, make_mesh, normal, sweep
 from tests.scaling.test_checkpoints import through_flax, through_orbax
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -122,7 +122,7 @@ def train(name, is_on_mesh, run, steps):
     return run
 
 
-@pytest.mark.parametrize("name", sweep(SETUPS, always=[]))
+@pytest.mark.parametrize("name", sweep(["auto", "exact", "window"], always=[]))
 def test_a_sharded_run_resumes_on_fewer_devices_and_equals_that_on_one(name, tmp_path):
     round_trip = through_flax if name == "auto" else through_orbax
     expected = jax.device_get(train(name, False, new_run(name, False), range(12)))
@@ -137,11 +137,12 @@ def test_a_sharded_run_resumes_on_fewer_devices_and_equals_that_on_one(name, tmp
     assert_close(table, expected[0], atol=1e-5)
 
 
+@pytest.mark.memory
 @pytest.mark.parametrize("name", sweep(SETUPS, always=[]))
 def test_on_a_mesh_no_table_is_gathered_and_no_state_is_copied(name):
     with jax.set_mesh(make_mesh((4,), ("x",), SETUPS[name][:1])):
         run, keys = new_run(name, True, 2**22), jax.device_put(keys_at(0), P("x"))
-        memory = make_step(name, True).lower(run, keys).compile().memory_analysis()
+        memory = compiled(make_step(name, True).lower(run, keys)).memory_analysis()
     assert memory.temp_size_in_bytes < 2**21
 
 

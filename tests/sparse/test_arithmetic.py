@@ -40,6 +40,7 @@ def test_it_equals_dense_arithmetic(name, wrap):
     assert jaxops.is_sparse(actual) == ("table" not in name and name != "norm")
 
 
+@pytest.mark.memory
 def test_a_hand_written_step_copies_no_table():
     def step(params, ids, lr):
         grads = jaxops.sparse_grad(lambda p: jnp.sin(p["t"][ids]).sum(), "t")(params)

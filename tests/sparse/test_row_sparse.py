@@ -181,6 +181,7 @@ def test_leafwise_arithmetic_raises_and_names_the_remedy(misuse, source, wrap):
         wrap(misuse)({"table": source()})
 
 
+@pytest.mark.memory
 @pytest.mark.parametrize("dtype", ["float32", "float16", BFLOAT16_IN_PLACE])
 def test_adding_to_a_donated_table_does_not_copy_it(dtype):
     def add(table, ids, values):

@@ -128,6 +128,7 @@ def test_mistakes_are_named():
         accumulate_gradients(optax.sgd, 2)
 
 
+@pytest.mark.memory
 @pytest.mark.parametrize(
     "inner",
     [jaxops.rmsprop(0.1, momentum=0.9, centered=True), jaxops.lazy(optax.adamw(0.1))],

@@ -202,6 +202,7 @@ def test_the_state_claims_no_staleness_bound_that_it_does_not_hold():
         assert jaxops.accumulator_apply_gradient(state.accumulator, 0, 1.0).num_accumulated == 1
 
 
+@pytest.mark.memory
 @pytest.mark.parametrize(
     "inner", [jaxops.rmsprop(0.1), jaxops.lazy(optax.adamw(0.1))], ids=["rmsprop", "lazy"]
 )
@@ -209,3 +210,17 @@ def test_neither_option_copies_a_table(inner):
     tx = accumulate_gradients(inner, 4, tables=True, capacity=512, skip_nonfinite=True)
     table, ids = spec(10**6, 64), spec(256, dtype="int32")
     assert step_temporary_bytes(lambda t, ids: jnp.sin(t[ids]).sum(), tx, table, ids) < 2 * MB
+
+
+@pytest.mark.parametrize(("weight", "is_refused"), [(2.0, False), (np.inf, True), (np.nan, True)])
+def test_a_bag_whose_weight_is_not_finite_is_refused(weight, is_refused):
+    @jax.jit
+    def status(weights):
+        table, ids = jnp.ones((5, 2)), jnp.array([[0, 3]])
+        grad = jaxops.sparse_grad(lambda x: jaxops.embedding_bag(x, ids, weights).sum(), True)(
+            table
+        )
+        held = jaxops.sparse_conditional_accumulator((5, 2), capacity=4, skip_nonfinite=True)
+        return jaxops.accumulator_apply_gradient(held, 0, grad).status
+
+    assert (status(np.float32([[1, weight]])) == AccumulatorStatus.NON_FINITE) == is_refused

@@ -92,6 +92,7 @@ def test_mistakes_are_named():
         jaxops.rmsprop(0.1, momentum=0.9).update(params, tx.init(params))
 
 
+@pytest.mark.memory
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize("dtype", ["float32", BFLOAT16_IN_PLACE])
 @pytest.mark.parametrize("settings", [{}, {"catch_up": True}, {"momentum": 0.9, "centered": True}])

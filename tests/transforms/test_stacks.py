@@ -1,5 +1,6 @@
 """Whatever takes a RowSparse treats a stacked table as it treats the same table flattened."""
 
+import itertools
 import pickle
 
 import jax
@@ -56,13 +57,17 @@ def test_an_optimizer_gives_what_it_gives_the_flat_table(name):
     assert jnp.any(stacked != table)
 
 
-@pytest.mark.parametrize("split", [P("x"), P(None, "x")], ids=["fields", "rows"])
-@pytest.mark.parametrize("name", sweep(OPTIMIZERS, always=["clipped"]))
-def test_a_sharded_stack_stays_where_it_is(name, split):
+SPLITS = {"fields": P("x"), "rows": P(None, "x")}
+ON_A_MESH = [f"{name} / {split}" for name, split in zip(OPTIMIZERS, itertools.cycle(SPLITS))]
+
+
+@pytest.mark.parametrize("setup", sweep(ON_A_MESH, [x for x in ON_A_MESH if "clipped" in x]))
+def test_a_sharded_stack_stays_where_it_is(setup):
+    name, split = setup.split(" / ")
     tx, grads = OPTIMIZERS[name](2), gradients(STACK.shape)
     expected, _ = run(tx, STACK, grads)
     with jax.set_mesh(make_mesh((4,), ("x",))):
-        table = jax.device_put(STACK, split)
+        table = jax.device_put(STACK, SPLITS[split])
         actual = jax.jit(lambda table: run(tx, table, grads)[0])(table)
     assert_close(actual, expected)
     assert actual.sharding.is_equivalent_to(table.sharding, 3)

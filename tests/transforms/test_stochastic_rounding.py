@@ -41,6 +41,7 @@ def edges(dtype):
     cases = [(1, 0.3 * eps), (1, -0.1 * eps), (-3, 21.5 * eps), (2 - eps, 1.5 * eps)]
     cases += [(1, eps / 256), (largest, -0.1 * eps * largest), (-largest, 0.2 * eps * largest)]
     if dtype == "float16":
+        cases.append((1, -(2.0**-25)))  # float32 rounds the sum up to 1, above which gaps double.
         return [*cases, (0, 0.3 * least), (least, -1.4 * least), (float(info.tiny), -0.25 * least)]
     return [*cases, (least, 0.75 * eps * least)]
 
@@ -138,6 +139,7 @@ def test_other_leaves_pass_through():
     assert_identical(new[0], run(tx, params[0], [grads[0]])[0])
 
 
+@pytest.mark.memory
 @pytest.mark.xfail(XLA_COPIES_BFLOAT16, reason="XLA", strict=True)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_no_table_is_copied_or_widened(name):

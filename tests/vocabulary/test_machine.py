@@ -94,6 +94,7 @@ TestMachine.settings = settings(stateful_step_count=30)
 LARGE = {"1": (5001, 1, 7), "2": (5001, 2, 7), "3, with two rows": (3, 3, 1)}
 
 
+@pytest.mark.usefixtures("fast_machine_code")
 @pytest.mark.parametrize("name", sweep(LARGE, always=[]))
 def test_batches_that_threads_share(name):
     pair, rng = Pair(*LARGE[name], clock=2**32 - 5000), np.random.default_rng(0)

@@ -234,6 +234,7 @@ def test_every_back_end_fills_as_a_loop_does(dtype, data, sizes):
         assert_same(result, expected)
 
 
+@pytest.mark.memory
 @pytest.mark.parametrize("name", sweep(["row-wise", "exact", "window"], always=["window"]))
 def test_a_step_on_raw_ids_copies_no_table(name):
     tx = jaxops.rowwise_adagrad(0.1) if name == "row-wise" else jaxops.exact(ADAMW, "table")

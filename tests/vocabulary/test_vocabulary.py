@@ -8,7 +8,7 @@ import pytest
 import jaxops
 from jaxops import PAD, as_keys, vocabulary, vocabulary_admit, vocabulary_find
 from tests.back_ends import kernels_in, needs_kernels, without_kernels
-from tests.helpers import assert_identical, count_compiles, spec, sweep
+from tests.helpers import assert_identical, compiled, count_compiles, spec, sweep
 
 
 def owns(vocab, ids):
@@ -123,13 +123,14 @@ def test_under_jaxs_transformations(x64):
     assert grad.tolist() == np.bincount(expected[0][0], minlength=9).tolist()
 
 
+@pytest.mark.memory
 @pytest.mark.parametrize("min_count", sweep([1, 2], always=[2]))
 @pytest.mark.parametrize("is_plain", [False, True])
 def test_no_array_of_the_state_is_copied(min_count, is_plain):
     vocab = jax.eval_shape(lambda: vocabulary(2**24, min_count=min_count))
     step = jax.jit(lambda *args: vocabulary_admit(*args), donate_argnums=0)
     with without_kernels() if is_plain else jax.default_device(None):
-        memory = step.lower(vocab, spec(999, 2, dtype=jnp.uint32)).compile().memory_analysis()
+        memory = compiled(step.lower(vocab, spec(999, 2, dtype=jnp.uint32))).memory_analysis()
     assert memory.temp_size_in_bytes < vocab.tags.size / 4
     assert memory.alias_size_in_bytes >= sum(x.size * x.dtype.itemsize for x in vocab[:3])
 

@@ -12,7 +12,7 @@ from jax.experimental import io_callback
 import jaxops
 from jaxops import RowSparse
 from tests.generated import define, one_of
-from tests.helpers import run
+from tests.helpers import run, sweep
 from tests.transforms.exact import runs
 from tests.transforms.exact.runs import ROWS, WIDTH, batches, start
 
@@ -83,7 +83,7 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.parametrize("name", sweep(REFUSED, ["lion", "noise", "16-bit slot", "trust ratio"]))
 def test_a_refusal_names_the_operation_and_lazy_only_if_lazy_takes_it(name):
     inner, pattern = REFUSED[name]
     with pytest.raises(ValueError, match=f"exact cannot.*({pattern}).*optax.partition") as refusal:

@@ -259,6 +259,7 @@ def test_random_settings_schedules_and_ids(family, settings, rates, data):
     check_family(family, settings, rates, data)
 
 
+@pytest.mark.usefixtures("fast_machine_code")
 @pytest.mark.parametrize("family", sweep(FAMILIES, always=[]))
 def test_twenty_thousand_steps_with_gradients_of_any_size(family):
     """Most rows are idle for hundreds of the ring's turns. A gradient is about `scale / 16`."""
@@ -269,6 +270,7 @@ def test_twenty_thousand_steps_with_gradients_of_any_size(family):
         check_family(family, settings, restarts, data)
 
 
+@pytest.mark.usefixtures("fast_machine_code")
 @pytest.mark.sweep
 def test_a_decay_that_float32_barely_shows_is_summed_without_bias():
     """`optax.adamw(1e-3)` takes 1e-7 a step. Dense float32 ends 1.5e-4 from the true value."""

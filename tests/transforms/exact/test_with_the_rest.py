@@ -79,6 +79,7 @@ def test_each_kind_of_model_has_its_dense_run(name):
     check(AVERAGED, data=batches(50), loss=loss, **options)
 
 
+@pytest.mark.usefixtures("fast_machine_code")
 @pytest.mark.parametrize("width", sweep([64, 48, 5], always=[]))
 def test_every_back_end_has_the_dense_run(width):
     """Enough rows and ids for a ring of some length, for threads, and for chunks with no kernel."""
@@ -244,6 +245,7 @@ COSTS = {
 }
 
 
+@pytest.mark.memory
 @pytest.mark.parametrize("name", sweep(COSTS, always=["adamw"]))
 def test_a_step_copies_no_table_and_not_even_the_stamps(name):
     tx = COSTS[name]
@@ -254,12 +256,14 @@ def test_a_step_copies_no_table_and_not_even_the_stamps(name):
     assert large < 48 * MB  # The stamps are 61 MB.
 
 
+@pytest.mark.memory
 @pytest.mark.parametrize("dtype", [BFLOAT16_IN_PLACE])
 def test_a_step_copies_no_16_bit_table(dtype):
     tx = jaxops.stochastic_rounding(EXACT)
     assert temporary_bytes(runs.exact_step(tx), *big(tx, dtype=dtype), donate=0) < 16 * MB
 
 
+@pytest.mark.memory
 def test_a_full_catch_up_copies_no_table():
     run, _ = big(COSTS["clipped and averaged"])
     assert temporary_bytes(lambda run: jaxops.catch_up(*run), run, donate=0) < 32 * MB

@@ -245,6 +245,7 @@ def test_a_gradient_for_another_table_is_named():
         tx.update(jax.vmap(lambda _: GRADS)(jnp.ones(2)), tx.init(PARAMS))
 
 
+@pytest.mark.memory
 @pytest.mark.parametrize(
     "name", ["adamw", "adagrad", "lion", "lamb", "optimistic_gradient_descent", "apply_if_finite"]
 )

@@ -159,6 +159,7 @@ ACCEPTED = {
     ),
     "whitening": lambda g: g @ jnp.linalg.cholesky(g.T @ g + jnp.eye(4)),
     "remat": jax.checkpoint(lambda g: g / jnp.linalg.norm(g)),
+    "a negative maximum": lambda g: g * jnp.max(-1 - jnp.sum(g * g, 1) ** -0.5),
     "bitwise": lambda g: g * (1 + jnp.bitwise_xor.reduce((g > 0).ravel())),
     "relu": jax.nn.relu,
 }
