@@ -9,17 +9,18 @@ find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0], end='')"
                 OUTPUT_VARIABLE jaxlib_folder)
 
-file(GLOB sources CONFIGURE_DEPENDS csrc/*.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cc)
 add_library(jaxops MODULE ${sources})
 set_target_properties(jaxops PROPERTIES CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON
                                         CXX_VISIBILITY_PRESET hidden PREFIX lib SUFFIX .so)
+target_include_directories(jaxops PRIVATE csrc)
 target_include_directories(jaxops SYSTEM PRIVATE "${jaxlib_folder}/include")
 # Without contraction every CPU gives the same bits. The other two let loops use vectors.
 target_compile_options(jaxops PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math
                                       -Wall -Wextra)
 
 # A digest of the sources, by which native.py tells that a clone's C++ has changed since the build.
-file(GLOB digested CONFIGURE_DEPENDS csrc/*.cc csrc/*.h)
+file(GLOB_RECURSE digested CONFIGURE_DEPENDS csrc/*.cc csrc/*.h)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${digested})
 foreach(source IN LISTS digested)
   file(SHA256 "${source}" digest)
@@ -41,4 +42,4 @@ if(JAXOPS_SANITIZE)
   target_link_options(jaxops PRIVATE -fsanitize=address,undefined)
 endif()
 
-install(TARGETS jaxops DESTINATION jaxops/backends)
+install(TARGETS jaxops DESTINATION jaxops/backends/cpu)

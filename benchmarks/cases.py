@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import with_jax
+from contenders import with_jax
 from harness import Work
 from jax.sharding import PartitionSpec as P
 

@@ -14,7 +14,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import optax
-import with_jax
+from contenders import with_jax
 from harness import (
     Bags,
     Contender,

@@ -13,7 +13,7 @@ import cases
 import checks
 import jax
 import optax
-import with_jax
+from contenders import with_jax
 from harness import Bags, Contender, Work, describe_machine, donating, header, race, row, show
 
 import jaxops
@@ -27,7 +27,9 @@ def report(name: str, contenders: dict[str, Contender]) -> None:
 
 
 def benchmark(rows: int) -> None:
-    with_torch = importlib.util.find_spec("torch") and importlib.import_module("with_torch")
+    with_torch = importlib.util.find_spec("torch") and importlib.import_module(
+        "contenders.with_torch"
+    )
     if not with_torch:
         print("\nPyTorch is not installed, so it is not timed.")
     work, bags = Work(rows), Bags(rows=rows)

@@ -3,17 +3,13 @@
 import argparse
 import pathlib
 
-import idle_steps
-import overheads
-import raw_ids
-import stacks
-import sweeps
 from harness import describe_machine
+from parts import idle_steps, overheads, raw_ids, stacks, sweeps
 
 
 def main() -> None:
     def against_peers() -> None:
-        import peers  # Only this part needs TensorFlow and PyTorch.
+        from parts import peers  # Only this part needs TensorFlow and PyTorch.
 
         peers.run(args.only)
 

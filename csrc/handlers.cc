@@ -4,8 +4,8 @@
 #include <string>
 #include <utility>
 
-#include "call.h"
-#include "isa.h"
+#include "common/call.h"
+#include "common/isa.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxops {

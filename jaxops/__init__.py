@@ -1,7 +1,7 @@
 """Row-sparse gradients, accumulators and RMSProp for JAX and optax."""
 
 from jaxops.autodiff.sparse_grad import sparse_grad, value_and_sparse_grad
-from jaxops.backends.native import has_kernels
+from jaxops.backends.cpu.library import has_kernels
 from jaxops.ops.accumulate_map import accumulate_map
 from jaxops.ops.accumulate_n import accumulate_n
 from jaxops.ops.accumulate_n import accumulate_n as accumulate_n_v2

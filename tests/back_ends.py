@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.backends import native
+from jaxops.backends.cpu import library as native
 from tests.helpers import IS_ON_CPU, KERNELS_RUN
 
 needs_kernels = pytest.mark.skipif(not KERNELS_RUN, reason="needs the native kernels, on a CPU")

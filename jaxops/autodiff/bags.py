@@ -19,14 +19,14 @@ from jax.extend.core import primitives as p
 from jaxops._types import Eqn, Ids, Rows, Var
 from jaxops.autodiff import chains
 from jaxops.autodiff.chains import Chain, PerId
-from jaxops.autodiff.factors import Origins
+from jaxops.autodiff.id_operands import Origins
 from jaxops.autodiff.pooling import Pooling
 from jaxops.autodiff.rewritten import Views, listing
 from jaxops.autodiff.views import View
-from jaxops.backends.kernel import FLOATS
 from jaxops.jaxpr.graph import Graph, open_jit
 from jaxops.jaxpr.primitives import is_understood
 from jaxops.jaxpr.variables import has_tangent
+from jaxops.lowering.operation import FLOATS
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD, is_row
 from jaxops.rows.runs import sum_by

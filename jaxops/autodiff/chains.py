@@ -20,10 +20,10 @@ from jax import lax
 from jax.extend.core import primitives as p
 
 from jaxops._types import Eqn, Shape, Var
-from jaxops.autodiff.factors import Factor, Origins
 from jaxops.autodiff.gathers import is_of_whole_rows, select_rows
+from jaxops.autodiff.id_operands import Factor, Origins
 from jaxops.autodiff.views import View
-from jaxops.backends.kernel import FLOATS
+from jaxops.lowering.operation import FLOATS
 from jaxops.sharding import mesh
 
 

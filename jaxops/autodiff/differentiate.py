@@ -25,8 +25,8 @@ from jaxops.autodiff.loss import (
 from jaxops.autodiff.reading import materialize
 from jaxops.autodiff.rewritten import Site
 from jaxops.autodiff.views import View
-from jaxops.backends.after import after
-from jaxops.jaxpr.history import CATCH_UP, is_outside_scope
+from jaxops.jaxpr.provenance import CATCH_UP, is_outside_scope
+from jaxops.lowering.after import after
 from jaxops.rows.batch import Batch, collapse, join
 from jaxops.sharding import mesh
 from jaxops.sharding.split import split_of

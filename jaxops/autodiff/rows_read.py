@@ -16,8 +16,8 @@ from jaxops.autodiff.differentiate import site_gradient
 from jaxops.autodiff.rewrite import rewrite
 from jaxops.autodiff.rewritten import DenseUse
 from jaxops.autodiff.views import View
+from jaxops.jaxpr.dead_code import prune
 from jaxops.jaxpr.equations import user_line
-from jaxops.jaxpr.pruning import prune
 from jaxops.rows.batch import Batch, join
 from jaxops.sharding.split import split_of
 

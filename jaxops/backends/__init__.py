@@ -1,1 +1,1 @@
-"""Primitives with native kernels, and the ways round XLA's compilers."""
+"""Kernels for particular platforms."""

@@ -14,10 +14,10 @@ from jax.extend.core import Primitive
 from jax.extend.core import primitives as p
 
 from jaxops._types import Eqn, Shape, Var
-from jaxops.backends.kernel import FLOATS
 from jaxops.engine.vector_program import Instruction, Op, VectorProgram
 from jaxops.jaxpr.graph import Graph
 from jaxops.jaxpr.primitives import Trait, broadcast_axes, has, is_copy, is_understood
+from jaxops.lowering.operation import FLOATS
 
 _Emit = Callable[..., int]
 """Takes an `Op` and its sources, and gives the number of the result."""

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._types import Aval, Eqn, Ids, PyTree, Rows, Table
-from jaxops.backends.after import after
-from jaxops.backends.kernel import Kernel, holds_floats
-from jaxops.engine.encode import encode
+from jaxops.backends.cpu.encode import encode
 from jaxops.engine.vector_program import VectorProgram, run
+from jaxops.lowering.after import after
+from jaxops.lowering.operation import Kernel, holds_floats
 from jaxops.rows.batch import NUM_OPERANDS, Batch
 from jaxops.rows.indexing import PAD, gather, per_row
 from jaxops.rows.merge_all import row_types

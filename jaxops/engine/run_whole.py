@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import jax
 
 from jaxops._types import Aval
-from jaxops.backends.kernel import Kernel, holds_floats
-from jaxops.engine.encode import encode
+from jaxops.backends.cpu.encode import encode
 from jaxops.engine.vector_program import VectorProgram, run
+from jaxops.lowering.operation import Kernel, holds_floats
 
 # Smaller arrays stay in the cache between XLA's passes, and XLA can fuse their neighbours in.
 _MIN_VALUES = 2**15

@@ -14,13 +14,13 @@ from jax import lax
 
 from jaxops import _checks, _compat
 from jaxops._types import Ids, Leaf, PartialShape, PyTree, Rows, Table, Var
-from jaxops.backends.after import after
-from jaxops.backends.kernel import holds_floats
-from jaxops.engine.apply_early import Applied, run_and_offer
+from jaxops.engine.fused_apply import Applied, run_and_offer
 from jaxops.engine.fusion import Fusion, fuse
 from jaxops.engine.run_rows import Rowwise, run_on_rows
 from jaxops.engine.run_whole import run_on_whole
 from jaxops.jaxpr.graph import Graph, graph_of, open_jit
+from jaxops.lowering.after import after
+from jaxops.lowering.operation import holds_floats
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD
 from jaxops.rows.merge import coalesce_all

@@ -25,7 +25,7 @@ from jaxops.rows.round import round_for
 
 
 class Op(enum.IntEnum):
-    """The numbers are those of csrc/program.h. Truth values are 0 and 1."""
+    """The numbers are those of csrc/engine/program.h. Truth values are 0 and 1."""
 
     COPY = 0
     ADD = 1

@@ -24,7 +24,7 @@ from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD, is_row
 from jaxops.sparse import held_rows
 from jaxops.sparse.held_rows import HeldRows, Location
-from jaxops.sparse.hints import jit_keeping_hints
+from jaxops.sparse.hints.packing import jit_keeping_hints
 from jaxops.sparse.row_sparse import (
     Gradient,
     RowSparse,

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
 from jaxops._types import Ids, Leaf, Rows, Table
-from jaxops.backends.running import running_max, running_sum
+from jaxops.lowering.cumulative import running_max, running_sum
 from jaxops.rows.indexing import PAD, gather, is_row, per_row, scatter
 from jaxops.rows.pool import pool, rows_or_zeros
 from jaxops.rows.runs import sum_by

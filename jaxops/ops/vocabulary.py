@@ -1,7 +1,7 @@
 """A vocabulary, which gives raw keys the rows of a table. Pickles name this module and its classes.
 
-`rows/keys/admit.py` has the rules. Its clock counts keys, in a unit that suits the table's size,
-so that counts fade at the same pace whatever the size of a batch.
+`rows/vocabulary/admit.py` has the rules. The clock counts keys, in a unit that suits the table's
+size, so that counts fade at the same pace whatever the size of a batch.
 """
 
 import math
@@ -14,10 +14,10 @@ from jax.typing import ArrayLike
 from jaxops import _checks, _dtypes
 from jaxops._static import exportable
 from jaxops._types import Ids, Keys, Leaf
-from jaxops.rows.keys import directory
-from jaxops.rows.keys.admit import HALF_LIFE, admit
-from jaxops.rows.keys.directory import NUM_SLOTS, Directory
-from jaxops.rows.keys.look_up import look_up
+from jaxops.rows.vocabulary import directory
+from jaxops.rows.vocabulary.admit import HALF_LIFE, admit
+from jaxops.rows.vocabulary.directory import NUM_SLOTS, Directory
+from jaxops.rows.vocabulary.look_up import look_up
 from jaxops.sharding import mesh
 
 # A count's half-life is this many keys for each slot, but no fewer calls than the second number.

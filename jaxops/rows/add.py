@@ -4,7 +4,7 @@ import jax
 
 from jaxops import _dtypes
 from jaxops._types import Ids, Table
-from jaxops.backends.kernel import Kernel, holds_floats
+from jaxops.lowering.operation import Kernel, holds_floats
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import scatter
 from jaxops.rows.merge import coalesce, merge

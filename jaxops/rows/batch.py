@@ -109,7 +109,7 @@ class Batch:
         return Batch(split.spread(self.ids, PAD), split.spread(rows, 0), is_merged=self.is_merged)
 
     def operands(self) -> tuple[jax.Array, ...]:
-        """The arrays that a kernel takes for a batch, in the order of csrc/batch.h."""
+        """The arrays that a kernel takes for a batch, in the order of csrc/merging/batch.h."""
         return self.ids, as_operand(self.bags), as_operand(self.weights), self.values
 
     @staticmethod

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._types import Ids, Rows, Table
-from jaxops.backends.kernel import Kernel, can_move
-from jaxops.backends.running import running_sum
+from jaxops.lowering.cumulative import running_sum
+from jaxops.lowering.operation import Kernel, can_move
 from jaxops.rows.group import group
 from jaxops.rows.indexing import PAD, gather, is_row, scatter
 from jaxops.rows.stacks import count_rows, row_axes_of

@@ -13,8 +13,8 @@ import numpy as np
 from jax import lax
 
 from jaxops._types import Ids
-from jaxops.backends.kernel import Kernel
-from jaxops.backends.running import running_max, running_sum
+from jaxops.lowering.cumulative import running_max, running_sum
+from jaxops.lowering.operation import Kernel
 from jaxops.rows.indexing import PAD, gather, is_row, scatter
 from jaxops.sharding import mesh
 

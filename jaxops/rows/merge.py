@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jaxops import _dtypes
 from jaxops._types import Ids, Rows
-from jaxops.backends.running import running_max
+from jaxops.lowering.cumulative import running_max
 from jaxops.rows.batch import Batch
 from jaxops.rows.group import group
 from jaxops.rows.indexing import PAD, gather, mix, scatter, zero_padding

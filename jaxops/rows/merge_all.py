@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 
 from jaxops import _dtypes
 from jaxops._types import Aval, Ids, Rows
-from jaxops.backends.kernel import Kernel, holds_floats
+from jaxops.lowering.operation import Kernel, holds_floats
 from jaxops.rows.batch import NUM_OPERANDS, Batch
 from jaxops.rows.group import group
 from jaxops.rows.indexing import PAD, gather, is_row, zero_padding

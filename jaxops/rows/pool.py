@@ -10,7 +10,7 @@ from jax.interpreters import ad
 
 from jaxops import _compat, _dtypes
 from jaxops._types import Aval, Ids, Rows, Shape, Table
-from jaxops.backends.kernel import Kernel, holds_floats
+from jaxops.lowering.operation import Kernel, holds_floats
 from jaxops.rows.batch import as_operand, is_given
 from jaxops.rows.indexing import is_row, per_row
 from jaxops.rows.runs import sum_by

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from jaxops._types import Ids, Rows, Table
-from jaxops.backends.kernel import Kernel, can_move
+from jaxops.lowering.operation import Kernel, can_move
 from jaxops.rows.group import group
 from jaxops.rows.indexing import gather
 from jaxops.rows.routing import Round, Shards, routed

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._types import Ids, Rows, Table
-from jaxops.backends.kernel import Kernel, holds_floats
+from jaxops.lowering.operation import Kernel, holds_floats
 from jaxops.rows.indexing import GOLDEN, gather, mix, per_row
 from jaxops.rows.read import read_rows
 from jaxops.rows.stacks import row_axes_of, with_one_row_axis

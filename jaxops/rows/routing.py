@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxops._types import Ids, PyTree, Shape, Table
-from jaxops.backends.running import rank_in_run
+from jaxops.lowering.cumulative import rank_in_run
 from jaxops.rows.indexing import PAD, gather, scatter
 from jaxops.rows.stacks import ravel, unravel
 from jaxops.sharding import mesh

@@ -19,7 +19,7 @@ from jax import lax
 
 from jaxops import _dtypes
 from jaxops._types import Ids, Rows, Table
-from jaxops.backends.kernel import Kernel
+from jaxops.lowering.operation import Kernel
 from jaxops.rows.indexing import PAD, gather, is_row, per_row, scatter
 from jaxops.rows.stacks import count_rows, row_axes_of
 from jaxops.sharding import mesh

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxops import _checks, _dtypes
 from jaxops._types import Leaf, Shaped
-from jaxops.backends.kernel import Kernel, holds_floats
-from jaxops.backends.native import has_kernels
+from jaxops.backends.cpu.library import has_kernels
+from jaxops.lowering.operation import Kernel, holds_floats
 
 # Smaller terms are in the cache, where XLA's own loop is as fast.
 _MIN_VALUES = 2**15

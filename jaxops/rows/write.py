@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._types import Ids, Rows, Table
-from jaxops.backends.kernel import Kernel, can_move
+from jaxops.lowering.operation import Kernel, can_move
 from jaxops.rows.indexing import PAD, is_row, scatter
 from jaxops.rows.routing import Round, Shards, routed
 from jaxops.rows.stacks import row_axes_of

@@ -12,15 +12,15 @@ from jax.typing import DTypeLike
 
 from jaxops._static import exportable
 from jaxops._types import Flag, Ids, Leaf, PartialShape, Rows, Shape
-from jaxops.backends.loops import run_if
-from jaxops.backends.running import running_sum
+from jaxops.lowering.cumulative import running_sum
+from jaxops.lowering.loops import run_if
+from jaxops.rows.accumulator.buckets import EMPTY
+from jaxops.rows.accumulator.drain import drain
+from jaxops.rows.accumulator.find import find, place_in_empty
+from jaxops.rows.accumulator.insert import insert
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch
 from jaxops.rows.group import Groups, group, groups_of_distinct
-from jaxops.rows.hash.buckets import EMPTY
-from jaxops.rows.hash.drain import drain
-from jaxops.rows.hash.find import find, place_in_empty
-from jaxops.rows.hash.insert import insert
 from jaxops.rows.indexing import PAD
 from jaxops.rows.merge import coalesce
 from jaxops.rows.read import read_rows

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks, _dtypes
 from jaxops._types import Leaf, PartialShape, Rows, Shape
-from jaxops.engine.apply_early import Applied
+from jaxops.engine.fused_apply import Applied
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch, expand, join
 from jaxops.rows.merge import coalesce

@@ -33,7 +33,7 @@ from jaxops._types import (
     Shaped,
     Tables,
 )
-from jaxops.backends.loops import run_if
+from jaxops.lowering.loops import run_if
 from jaxops.ops import admission
 from jaxops.ops.accumulator_state import (
     AccumulatorState,
@@ -45,7 +45,7 @@ from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD
 from jaxops.sharding import mesh
 from jaxops.sparse import held_rows
-from jaxops.sparse.hints import Packed, is_packed, pack, unpack
+from jaxops.sparse.hints.packing import Packed, is_packed, pack, unpack
 from jaxops.sparse.row_sparse import (
     FinalUpdate,
     Gradient,

@@ -18,7 +18,7 @@ from jaxops._tree import FlatTree, is_absent
 from jaxops._types import Leaf, Params, Rows, ScalarOrSchedule
 from jaxops.engine.update import ByRow, Change, Job, update_tables
 from jaxops.ops.hyperparameters import Hyperparameters
-from jaxops.sparse.hints import jit_keeping_hints
+from jaxops.sparse.hints.packing import jit_keeping_hints
 from jaxops.sparse.row_sparse import Gradient, RowSparse, batch_of, from_batch, is_sparse
 
 LeafArrays = dict[str, jax.Array]

@@ -26,9 +26,9 @@ from jaxops.sparse import held_rows
 from jaxops.sparse.ids import check_ids
 from jaxops.sparse.row_sparse import unchecked
 from jaxops.sparse.shapes import table_shape
+from jaxops.transforms.analysis.row_axes import MixesRows
+from jaxops.transforms.analysis.slots import SparseLeaf, find_owners
 from jaxops.transforms.exact_state import ExactState, Ring
-from jaxops.transforms.lazy.row_axes import MixesRows
-from jaxops.transforms.lazy.row_state import SparseLeaf, find_owners
 from jaxops.transforms.rmsprop import RMSPropState
 from jaxops.transforms.wrapping import check_transformation
 

@@ -15,7 +15,7 @@ from jaxops import _boxes, _checks, _dtypes
 from jaxops._static import exportable
 from jaxops._tree import FlatTree, is_absent
 from jaxops._types import Leaf, Params, PyTree
-from jaxops.engine.apply_early import Applied, rounding
+from jaxops.engine.fused_apply import Applied, rounding
 from jaxops.rows.merge import merge
 from jaxops.rows.round import make_key, round_rows, round_whole
 from jaxops.rows.stacks import count_rows

@@ -9,7 +9,7 @@ import optax
 from jaxops import _checks
 from jaxops._tree import FlatTree
 from jaxops._types import Leaf, PyTree, TreeDef
-from jaxops.sparse.hints import jit_keeping_hints
+from jaxops.sparse.hints.packing import jit_keeping_hints
 
 OPAQUE: Leaf = object()
 """Tells `optax.tree_map_params` that a part of a state does not mirror the params."""

@@ -204,7 +204,8 @@ def test_no_row_is_made_for_each_id(name):
 
 def num_merges(step):
     """The compiled calls that look for distinct ids: `group`, or an update of an unmerged batch."""
-    is_merged = re.findall(r"jaxops_update_rows.*settings = dense<\[\d+, (\d)", step.as_text())
+    second_setting = r'settings = dense<(?:\[\d+, |"0x\w{17})(\d)'  # A long list is in hex.
+    is_merged = re.findall(f"jaxops_update_rows.*{second_setting}", step.as_text())
     assert len(is_merged) == kernels_in(step).count("update_rows") > 0
     return kernels_in(step).count("group") + is_merged.count("0")
 

@@ -92,7 +92,7 @@ def test_a_library_that_does_not_load_is_reported_once(content, tmp_path):
 
 
 @needs_kernels
-@pytest.mark.parametrize("edited", sweep([None, "call.h", "new.cc"], always=[]))
+@pytest.mark.parametrize("edited", sweep([None, "common/call.h", "new.cc"], always=[]))
 def test_a_library_built_from_other_sources_is_not_loaded(edited, tmp_path):
     for folder in ("jaxops", "csrc"):
         shutil.copytree(ROOT / folder, tmp_path / folder)

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxops.backends import native
-from jaxops.engine.encode import encode
+from jaxops.backends.cpu import library as native
+from jaxops.backends.cpu.encode import encode
 from jaxops.engine.vector_program import Instruction, Op, VectorProgram
 from tests.back_ends import needs_kernels
 from tests.reference import PAD

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxops.rows.accumulator.drain import drain
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch as KernelBatch
-from jaxops.rows.hash.drain import drain
 from jaxops.rows.merge import merge
 from jaxops.rows.read import read_rows
 from jaxops.rows.sum import sum_terms

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxops.backends.running import running_max, running_sum
+from jaxops.lowering.cumulative import running_max, running_sum
 from jaxops.rows.batch import Batch
 from jaxops.rows.merge_all import merge_all
 from jaxops.rows.runs import sum_by

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops.rows.accumulator.drain import drain
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch
-from jaxops.rows.hash.drain import drain
 from jaxops.rows.merge import merge
 from jaxops.rows.pool import pool
 from jaxops.rows.read import read_rows

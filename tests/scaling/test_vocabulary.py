@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from jaxops.rows.keys.directory import Directory, hash_keys
+from jaxops.rows.vocabulary.directory import Directory, hash_keys
 from tests.helpers import ROOT, assert_close, assert_identical, compiled, make_mesh, normal, sweep
 from tests.scaling.test_checkpoints import through_flax, through_orbax
 

@@ -14,7 +14,7 @@ from jaxops._tree import FlatTree
 from jaxops._types import Ids, Params, PyTree, Table
 from jaxops.autodiff.loss import replace
 from jaxops.autodiff.rows_read import DependentIds, Reads
-from jaxops.jaxpr.history import CATCH_UP
+from jaxops.jaxpr.provenance import CATCH_UP
 from jaxops.rows.batch import Batch
 from jaxops.sharding import mesh
 from jaxops.sparse.collectives import gather_batch

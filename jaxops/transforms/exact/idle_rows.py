@@ -27,18 +27,18 @@ from jaxops.jaxpr.dataflow import chosen, dataflow_of, fold
 from jaxops.jaxpr.primitives import IDENTITIES, Trait, broadcast_axes, has, is_copy, is_understood
 from jaxops.jaxpr.variables import is_of, shape_of
 from jaxops.sharding import mesh
-from jaxops.transforms.exact import algebra
-from jaxops.transforms.exact.algebra import Factor, Sum
-from jaxops.transforms.exact_state import CONSTANT
-from jaxops.transforms.lazy.padding import masked_equation
-from jaxops.transforms.lazy.row_axes import (
+from jaxops.transforms.analysis.padding import masked_equation
+from jaxops.transforms.analysis.row_axes import (
     MixesRows,
     RowAxes,
     is_row_wise,
     paired_equations,
     row_axes,
 )
-from jaxops.transforms.lazy.some_rows import Traces
+from jaxops.transforms.analysis.traces import Traces
+from jaxops.transforms.exact import algebra
+from jaxops.transforms.exact.algebra import Factor, Sum
+from jaxops.transforms.exact_state import CONSTANT
 
 
 class Nonlinear(NamedTuple):

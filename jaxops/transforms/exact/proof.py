@@ -17,14 +17,14 @@ from jaxops._types import Shape, Var
 from jaxops.engine.update import Change, Job
 from jaxops.jaxpr.graph import Graph
 from jaxops.jaxpr.primitives import is_copy
+from jaxops.transforms.analysis.row_axes import MixesRows
+from jaxops.transforms.analysis.row_step import RowStep
+from jaxops.transforms.analysis.traces import Traces
 from jaxops.transforms.exact import algebra
 from jaxops.transforms.exact.algebra import Factor, Quotient, Root, Sum
 from jaxops.transforms.exact.idle_rows import IdleRows, Nonlinear, RowType
 from jaxops.transforms.exact.quotient import AdamTerm
 from jaxops.transforms.exact_state import CONSTANT, QUOTIENT
-from jaxops.transforms.lazy.row_axes import MixesRows
-from jaxops.transforms.lazy.row_step import RowStep
-from jaxops.transforms.lazy.some_rows import Traces
 from jaxops.transforms.leafwise import PARAM
 
 

@@ -21,15 +21,15 @@ from jaxops._types import Leaf, Params, PyTree, Shape
 from jaxops.engine.update import Job, Touched
 from jaxops.jaxpr.dataflow import known_results
 from jaxops.sparse.row_sparse import unchecked
+from jaxops.transforms.analysis.integers import ignoring_integers
+from jaxops.transforms.analysis.row_axes import MixesRows
+from jaxops.transforms.analysis.row_step import RowStep, flatten_gradients
+from jaxops.transforms.analysis.traces import trace_update
 from jaxops.transforms.exact.algebra import Factor
 from jaxops.transforms.exact.proof import find_idle_steps
 from jaxops.transforms.exact.quotient import AdamTerm
 from jaxops.transforms.exact.step import form_of
 from jaxops.transforms.exact_state import Form
-from jaxops.transforms.lazy.integers import ignoring_integers
-from jaxops.transforms.lazy.row_axes import MixesRows
-from jaxops.transforms.lazy.row_step import RowStep, flatten_gradients
-from jaxops.transforms.lazy.some_rows import trace_update
 
 _NUM_ROWS = 2
 

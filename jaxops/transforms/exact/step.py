@@ -14,8 +14,8 @@ import optax
 
 from jaxops import _checks, _dtypes
 from jaxops._types import Params, PyTree
-from jaxops.backends.after import after
 from jaxops.engine.update import Change, Job, Touched, update_rows
+from jaxops.lowering.after import after
 from jaxops.rows.indexing import PAD
 from jaxops.sparse.row_sparse import (
     FinalUpdate,
@@ -25,12 +25,12 @@ from jaxops.sparse.row_sparse import (
     from_batch,
     is_sparse,
 )
+from jaxops.transforms.analysis.row_step import RowStep, flatten_gradients
+from jaxops.transforms.analysis.traces import trace_update, update_some_rows
 from jaxops.transforms.exact import quotient, ring
 from jaxops.transforms.exact.proof import IdleStep, find_idle_steps
 from jaxops.transforms.exact.rows import STAMPS
 from jaxops.transforms.exact_state import ExactState, Form, Ring
-from jaxops.transforms.lazy.row_step import RowStep, flatten_gradients
-from jaxops.transforms.lazy.some_rows import trace_update, update_some_rows
 from jaxops.transforms.leafwise import PARAM
 
 

@@ -17,15 +17,15 @@ from jaxops.sharding import mesh
 from jaxops.sparse.row_sparse import RowSparse, from_batch, is_sparse
 from jaxops.sparse.shapes import table_shape
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState
+from jaxops.transforms.analysis.integers import ignoring_integers
+from jaxops.transforms.analysis.row_axes import MixesRows
+from jaxops.transforms.analysis.row_step import check_arguments, flatten_gradients
 from jaxops.transforms.exact import quotient
 from jaxops.transforms.exact.links import locate
 from jaxops.transforms.exact.rehearsal import rehearse
 from jaxops.transforms.exact.ring import new_ring
 from jaxops.transforms.exact.step import exact_step
 from jaxops.transforms.exact_state import ExactState, Form, Ring, table_path
-from jaxops.transforms.lazy.integers import ignoring_integers
-from jaxops.transforms.lazy.row_axes import MixesRows
-from jaxops.transforms.lazy.row_step import check_arguments, flatten_gradients
 from jaxops.transforms.lazy.wrapper import lazy
 from jaxops.transforms.precision import check_precision
 from jaxops.transforms.reminder import remind_of_catch_up

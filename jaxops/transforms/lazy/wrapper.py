@@ -9,11 +9,12 @@ from jaxops._types import Params, PyTree
 from jaxops.engine.update import Change, Touched, update_rows
 from jaxops.sparse.row_sparse import is_sparse
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState
+from jaxops.transforms.analysis.integers import ignoring_integers
+from jaxops.transforms.analysis.row_axes import MixesRows
+from jaxops.transforms.analysis.row_step import RowStep, check_arguments, flatten_gradients
+from jaxops.transforms.analysis.traces import trace_update, update_some_rows
 from jaxops.transforms.exact_state import ExactState
-from jaxops.transforms.lazy.integers import ignoring_integers
-from jaxops.transforms.lazy.row_axes import MixesRows
-from jaxops.transforms.lazy.row_step import RowStep, check_arguments, flatten_gradients
-from jaxops.transforms.lazy.some_rows import check_history, trace_update, update_some_rows
+from jaxops.transforms.lazy.across_steps import check_across_steps
 from jaxops.transforms.precision import check_precision
 from jaxops.transforms.stochastic_rounding import rounds_stochastically
 from jaxops.transforms.wrapping import check_transformation, find_states, jit_with_extra_args
@@ -116,7 +117,7 @@ def _step_on_rows(
     def rule(touched: list[Touched]) -> tuple[list[Change], PyTree]:
         traces = trace_update(lambda *x: inner.update(*x, **extra_args), step.arguments(touched))
         result = update_some_rows(traces)
-        check_history(traces)
+        check_across_steps(traces)
         return step.changes(result)
 
     return step.results(*update_rows(rule, step.jobs))

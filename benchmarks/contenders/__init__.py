@@ -1,0 +1,1 @@
+"""The same work written with each library, ready for `harness.race`."""

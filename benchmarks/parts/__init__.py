@@ -1,0 +1,1 @@
+"""The parts of `run.py`, each of which prints one or more tables."""

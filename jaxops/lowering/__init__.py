@@ -1,0 +1,1 @@
+"""Primitives with native kernels, and the ways round XLA's compilers."""

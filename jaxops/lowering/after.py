@@ -1,0 +1,46 @@
+"""Ordering a write to a table after the reads of it.
+
+XLA updates a table in place only if every read of the old table is certain to come before the
+write. Otherwise it copies the table. Nothing in a program's data flow need force that order, so we
+add a false dependence: the ids of the write are computed from the results of the reads. Off
+the CPU, an `optimization_barrier` does that for free. The CPU compiler drops barriers too early.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops import _compat
+from jaxops._types import Ids, PyTree
+from jaxops.lowering.operation import Kernel
+
+
+def after(ids: Ids, earlier: PyTree) -> Ids:
+    """`ids` unchanged, but such that a write at them has to wait for every array in `earlier`."""
+    axes = _compat.varying_axes(jax.typeof(ids))
+    arrays = [
+        lax.stop_gradient(x)
+        for x in jax.tree.leaves(earlier)
+        if isinstance(x, jax.Array)
+        and (jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool)
+        and x.size != 0
+        and _compat.varying_axes(jax.typeof(x)) <= axes
+    ]
+    return _KERNEL(ids, *arrays)[0] if arrays else ids
+
+
+def _reference(ids: Ids, *earlier: jax.Array) -> list[Ids]:
+    for x in earlier:
+        total = jnp.sum(x.real.astype(jnp.float32))
+        # This adds 0, but XLA cannot prove that.
+        ids = ids + ((total < 0) & (total > 0)).astype(ids.dtype)
+    return [ids]
+
+
+_KERNEL = Kernel(
+    "after",
+    reference=_reference,
+    result_types=lambda ids, *earlier: [ids],
+    off_cpu=lambda ids, *earlier: lax.optimization_barrier([ids, *earlier])[:1],
+    in_place=lambda *_: {0: 0},
+)

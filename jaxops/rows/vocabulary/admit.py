@@ -1,0 +1,130 @@
+"""Giving rows to new keys.
+
+A vocabulary is one `Directory` of the keys that own a row, and with a `min_count`, a second one of
+the keys that wait for a row, with their counts. Both have the same buckets. In one call:
+
+1. Each key that owns a row is stamped, which keeps it from being evicted.
+2. Each other key adds its occurrences to what is left of its count.
+3. Those that reach `min_count` take the rows of their bucket's empty or oldest slots, in order of
+   their values, for as long as there are any. They leave the waiting list.
+4. The rest stay on that list, or enter it in the same way.
+
+So the result does not depend on the order of the batch. The reference sorts it by bucket and key,
+which makes each of those steps an operation on whole arrays.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._types import Aval, Ids, Keys
+from jaxops.lowering.after import after
+from jaxops.lowering.cumulative import running_max
+from jaxops.lowering.operation import Kernel
+from jaxops.rows.indexing import PAD, gather, scatter
+from jaxops.rows.vocabulary import look_up
+from jaxops.rows.vocabulary.directory import Directory
+
+HALF_LIFE = 2**15
+"""A count halves each time that the clock runs this far without its key being seen."""
+
+
+class Admitted(NamedTuple):
+    rows: Ids
+    fresh: Ids
+    totals: jax.Array
+    """The numbers of distinct keys that were admitted, were evicted, and are left with no row."""
+    arrays: list[jax.Array]
+    """The new keys, tags and stamps, and then those of any waiting list, and its counts."""
+
+
+def admit(
+    own: Directory, waiting: tuple[jax.Array, ...], keys: Keys, where: jax.Array, now: jax.Array
+) -> Admitted:
+    """`waiting` is empty, or has that list's keys, tags, stamps and counts, and `min_count`."""
+    rows, fresh, totals, *arrays = _KERNEL(keys, where, now, *own, *waiting)
+    return Admitted(rows, fresh, totals, arrays)
+
+
+class _Sorted(NamedTuple):
+    """A batch in order of buckets and keys. The last of each run of equal keys stands for it."""
+
+    keys: Keys
+    buckets: Ids
+    counts: jax.Array
+    """The length of the run that ends here; 0 for any other position, and for a masked key."""
+    firsts: Ids
+    """The first position of the key in the batch as it was given."""
+
+
+def _sort(own: Directory, keys: Keys, where: jax.Array) -> _Sorted:
+    positions, end = lax.iota(jnp.int32, keys.shape[0]), len(own.tags)
+    buckets = jnp.where(where, own.bucket_of(keys), end)
+    buckets, high, low, origins = lax.sort((buckets, keys[:, 1], keys[:, 0], positions), num_keys=3)
+    is_start = positions == 0
+    for x in (buckets, high, low):
+        is_start |= x != jnp.roll(x, 1)
+    starts = running_max(jnp.where(is_start, positions, 0))
+    counts = jnp.where(jnp.roll(is_start, -1) & (buckets != end), positions - starts + 1, 0)
+    keys = jnp.stack([low, high], 1)
+    return _Sorted(keys, jnp.minimum(buckets, end - 1), counts, gather(origins, starts))
+
+
+def _reference(keys: Keys, where: jax.Array, now: jax.Array, *state: jax.Array) -> list[jax.Array]:
+    own = Directory(*state[:4])
+    batch = _sort(own, keys, where)
+    found = jnp.where(batch.counts > 0, own.find(batch.keys), PAD)
+    own, is_new = own.touch(found, now), (batch.counts > 0) & (found == PAD)
+    if waiting := state[4:]:
+        places, waiting_arrays = _after_waiting(own, batch, is_new, now, *waiting)
+    else:
+        places, waiting_arrays = own.make_room(batch.buckets, is_new, now), []
+    is_admitted = places != PAD
+    is_eviction = is_admitted & (gather(own.tags, places, 2) != 0)
+    outcomes = jnp.stack([is_admitted, is_eviction, is_new & ~is_admitted])
+    totals = outcomes.sum(1, jnp.int32)
+    own = own.enter(after(places, totals), batch.keys, now)
+    firsts = jnp.where(is_admitted, batch.firsts, PAD)
+    fresh = scatter(jnp.full_like(places, PAD), firsts, "set", own.row_of(places))
+    return [look_up.reference(own, keys), fresh, totals, *own[:3], *waiting_arrays]
+
+
+def _after_waiting(
+    own: Directory, batch: _Sorted, is_new: jax.Array, now: jax.Array, *state: jax.Array
+) -> tuple[Ids, list[jax.Array]]:
+    """The places in `own` of the new keys that are admitted, and the new waiting list."""
+    keys, tags, stamps, all_counts, min_count = state
+    waiting = Directory(keys, tags, stamps, jnp.int32(tags.size))
+    held = jnp.where(is_new, waiting.find(batch.keys), PAD)
+    halvings = jnp.minimum((now - gather(stamps, held, 2)) // HALF_LIFE, 31).astype(jnp.int32)
+    counts = jnp.where(held == PAD, 0, gather(all_counts, held, 2) >> halvings)
+    counts += jnp.minimum(batch.counts, min_count - counts)
+    places = own.make_room(batch.buckets, is_new & (counts >= min_count), now)
+
+    waits = is_new & (places == PAD)
+    held = after(held, counts)
+    waiting = waiting.remove(jnp.where(waits, PAD, held)).touch(jnp.where(waits, held, PAD), now)
+    entered = waiting.make_room(batch.buckets, waits & (held == PAD), now)
+    held = jnp.where(waits, jnp.minimum(held, entered), PAD)
+    waiting = waiting.enter(held, batch.keys, now)
+    return places, [*waiting[:3], scatter(all_counts, held, "set", counts)]
+
+
+def _changed(state: tuple[Aval, ...]) -> list[int]:
+    """The positions of its arrays, which leaves out `num_slots` and `min_count`."""
+    return [i for i, x in enumerate(state) if x.ndim]
+
+
+def _result_types(keys: Aval, where: Aval, now: Aval, *state: Aval) -> list[Aval]:
+    ids = where.update(dtype=jnp.dtype(jnp.int32))
+    return [ids, ids, ids.update(shape=(3,)), *(state[i] for i in _changed(state))]
+
+
+_KERNEL = Kernel(
+    "admit",
+    reference=_reference,
+    result_types=_result_types,
+    in_place=lambda keys, where, now, *state: {3 + i: 3 + k for k, i in enumerate(_changed(state))},
+)

@@ -1,0 +1,27 @@
+"""Finding the rows of keys."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._types import Ids, Keys
+from jaxops.lowering.operation import Kernel
+from jaxops.rows.indexing import PAD
+from jaxops.rows.vocabulary.directory import Directory, hash_keys
+
+
+def look_up(own: Directory, keys: Keys) -> Ids:
+    """Each key's own row, or else one of those past the directory's slots, by its hash."""
+    return _KERNEL(keys, *own)[0]
+
+
+def reference(own: Directory, keys: Keys) -> Ids:
+    rows, num_shared = own.row_of(own.find(keys)), len(own.keys) - own.num_slots
+    shared = hash_keys(keys)[1] % jnp.asarray(num_shared, jnp.uint32)
+    return jnp.where(rows == PAD, own.num_slots + shared.astype(jnp.int32), rows)
+
+
+_KERNEL = Kernel(
+    "look_up",
+    reference=lambda keys, *own: [reference(Directory(*own), keys)],
+    result_types=lambda keys, *own: [jax.core.ShapedArray(keys.shape[:1], jnp.int32)],
+)

@@ -1,0 +1,1 @@
+"""What a jaxpr shows of an optimizer."""
