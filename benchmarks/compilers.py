@@ -96,8 +96,8 @@ def register(prefix: str, path: pathlib.Path) -> None:
 
 def on_build(prefix: str, contender: Contender) -> Contender:
     """The contender, after a first call that compiles it with that build's kernels."""
-    lowering = jax.ffi.ffi_lowering
-    with mock.patch.object(jax.ffi, "ffi_lowering", lambda x, **kw: lowering(prefix + x, **kw)):
+    call = jax.ffi.ffi_call
+    with mock.patch.object(jax.ffi, "ffi_call", lambda x, *a, **kw: call(prefix + x, *a, **kw)):
         contender.call(next(contender.inputs))
     return contender
 

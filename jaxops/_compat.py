@@ -141,10 +141,10 @@ def register_pruning(primitive: Primitive, prune: Callable[[Eqn, list[bool]], Eq
     partial_eval.dce_rules[primitive] = rule
 
 
-def xla_registration() -> Callable[..., None]:
-    """The function beneath `jax.ffi.register_ffi_target`, which registers with XLA at once.
+def register_with_xla(name: str, handler: object) -> None:
+    """As `jax.ffi.register_ffi_target` for the CPU, but at once, with no queue.
 
     Raises:
-        AttributeError: If jaxlib has moved it.
+        AttributeError: If jaxlib has moved the function.
     """
-    return xla_client._xla.register_custom_call_target
+    xla_client._xla.register_custom_call_target(name, handler, platform="cpu", api_version=1)

@@ -9,6 +9,8 @@ from jaxops._types import Flag
 
 INT32_MIN = -(2**31)
 INT32_MAX = 2**31 - 1
+KERNEL_FLOATS = frozenset(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
+"""The dtypes that kernels and vector programs take. They compute in float32."""
 
 
 def is_inexact(dtype: DTypeLike) -> bool:

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.backends.cpu import library as native
+from jaxops.backends.cpu import library
 from tests.helpers import IS_ON_CPU, KERNELS_RUN
 
 needs_kernels = pytest.mark.skipif(not KERNELS_RUN, reason="needs the native kernels, on a CPU")
 
 
 def without_kernels():
-    return mock.patch.object(native, "provides", return_value=False)
+    return mock.patch.object(library, "provides", return_value=False)
 
 
 def as_for_a_gpu(fun, static_argnums=()):
@@ -36,14 +36,14 @@ def as_for_a_gpu(fun, static_argnums=()):
 
 @contextlib.contextmanager
 def on_a_cpu_with(*, vector_bytes, threads):
-    library = native.library()
-    library.jaxops_limit_vectors(vector_bytes)
-    library.jaxops_set_num_threads(threads)
+    loaded = library.library()
+    loaded.jaxops_limit_vectors(vector_bytes)
+    loaded.jaxops_set_num_threads(threads)
     try:
         yield
     finally:
-        library.jaxops_limit_vectors(64)
-        library.jaxops_set_num_threads(0)
+        loaded.jaxops_limit_vectors(64)
+        loaded.jaxops_set_num_threads(0)
 
 
 def kernels_in(program):

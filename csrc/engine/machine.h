@@ -170,7 +170,7 @@ class Machine {
         case Op::kRoundFloat16: WITH_VALUES(RoundToFloat16(isa, a)); break;
         case Op::kCopy:
         case Op::kRowSum:
-        case Op::kSpread:
+        case Op::kBroadcast:
         case Op::kLookUp:
         case Op::kRoundAtRandom:
         case Op::kEnd: break;

@@ -7,7 +7,7 @@
 
 namespace jaxops {
 
-// The numbers are those of vector_program.py and encode.py. Truth values are 0 and 1.
+// The numbers are those of encode.py. Truth values are 0 and 1.
 enum class Op : int64_t {
   kCopy = 0,
   kAdd = 1,
@@ -31,7 +31,7 @@ enum class Op : int64_t {
   kRoundBfloat16 = 19,
   kRoundFloat16 = 20,
   kRowSum = 21,
-  kSpread = 22,
+  kBroadcast = 22,
   kLookUp = 23,
   // In these, the last source has one value a row. Rows must have a multiple of kRowUnit values, so
   // that no vector spans two.

@@ -1,9 +1,9 @@
-// (batch, tables..., operands...; num_rows, is_merged, lists_ids, program)
+// (batch, tables..., operands...; num_rows, is_merged, keeps_order, program)
 // -> (distinct ids, tables..., update)
 //
 // For a block of distinct rows at a time: sums their values, reads them, runs the program and
 // writes them. A table or an operand may have one value a row, and an operand one row for all.
-// The update's rows past the distinct ids are not written. Without `lists_ids`, the ids may not be.
+// The update's rows past the distinct ids are not written. Without `keeps_order`, no ids are.
 
 #include "common/pages.h"
 #include "engine/machine.h"
@@ -135,12 +135,13 @@ void UpdateRows(const Call& call) {
   const Program program(call, {Batch::kNumArgs - 1, 1, 3});
   const Batch batch(call, 0);
   const int64_t count = batch.count, num_rows = call.settings[0], width = program.inputs[0].width;
-  const bool is_merged = call.settings[1], lists_ids = call.settings[2];
+  const bool is_merged = call.settings[1], keeps_order = call.settings[2];
   CheckShapes(program, count, num_rows, width);
+  Require(keeps_order || !NeedsOrder(program), "rows that are listed by position need their order");
   int32_t* const ids = call.results[0].ints(count);
 
-  Merged merged(call, batch, num_rows, is_merged, lists_ids || NeedsOrder(program));
-  if (lists_ids) std::copy(merged.ids().begin(), merged.ids().end(), ids);
+  Merged merged(call, batch, num_rows, is_merged, keeps_order);
+  if (keeps_order) std::copy(merged.ids().begin(), merged.ids().end(), ids);
   if (!program.outputs.empty() && program.outputs.back().table < 0)
     PreferHugePages(program.outputs.back().array);
   std::vector<Machine> machines =

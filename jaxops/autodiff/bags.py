@@ -16,6 +16,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.extend.core import primitives as p
 
+from jaxops._dtypes import KERNEL_FLOATS
 from jaxops._types import Eqn, Ids, Rows, Var
 from jaxops.autodiff import chains
 from jaxops.autodiff.chains import Chain, PerId
@@ -26,7 +27,6 @@ from jaxops.autodiff.views import View
 from jaxops.jaxpr.graph import Graph, open_jit
 from jaxops.jaxpr.primitives import is_understood
 from jaxops.jaxpr.variables import has_tangent
-from jaxops.lowering.operation import FLOATS
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD, is_row
 from jaxops.rows.runs import sum_by
@@ -171,7 +171,7 @@ def _dot(origins: Origins, chain: Chain, eqn: Eqn, at: int) -> Eqn | None:
     # A `Precision` only sets a minimum, which a float32 sum meets. A `DotAlgorithm` prescribes how
     # the operands are rounded, so that product is left to JAX.
     has_algorithm = not isinstance(eqn.params["precision"], tuple | None)
-    if has_algorithm or not {other.aval.dtype, eqn.outvars[0].aval.dtype} <= FLOATS:
+    if has_algorithm or not {other.aval.dtype, eqn.outvars[0].aval.dtype} <= KERNEL_FLOATS:
         return None
     sizes = tuple(size if axis in own else 1 for axis, size in enumerate(chain.batch))
     order = (*(axis for _, axis in sorted(zip(own, theirs, strict=True))), *spare)

@@ -19,11 +19,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import primitives as p
 
+from jaxops._dtypes import KERNEL_FLOATS
 from jaxops._types import Eqn, Shape, Var
 from jaxops.autodiff.gathers import is_of_whole_rows, select_rows
 from jaxops.autodiff.id_operands import Factor, Origins
 from jaxops.autodiff.views import View
-from jaxops.lowering.operation import FLOATS
 from jaxops.sharding import mesh
 
 
@@ -110,7 +110,9 @@ def start(eqn: Eqn, view: View) -> Chain | None:
     batch, heights = indices.aval.shape[:-1], eqn.params["slice_sizes"][: view.row_axes]
     if set(heights) != {1} or result.aval.shape != (*batch, *view.row_shape):
         return None
-    if table.aval.dtype not in FLOATS or not all(type(n) is int and n for n in result.aval.shape):
+    if table.aval.dtype not in KERNEL_FLOATS or not all(
+        type(n) is int and n for n in result.aval.shape
+    ):
         return None
     if mesh.is_sharded(result.aval) or view.num_rows < 2:
         return None

@@ -49,7 +49,7 @@ def _jit(rewrite: Rewrite, eqn: Eqn, views: Views, live: Sequence[bool]) -> Rewr
     def placed(values: Sequence[Operand], shardings: Sequence[object]) -> list[Operand]:
         return [
             lax.with_sharding_constraint(x, sharding)
-            if _is_a_hint(sharding) and not isinstance(x, View)
+            if _is_a_constraint(sharding) and not isinstance(x, View)
             else x
             for x, sharding in zip(values, shardings, strict=True)
         ]
@@ -190,7 +190,7 @@ def rule_for(eqn: Eqn) -> Callable[..., Rewritten] | None:
     return _RULES.get(_compat.primitive_of(eqn))
 
 
-def _is_a_hint(sharding: object) -> bool:
+def _is_a_constraint(sharding: object) -> bool:
     """Whether it tells the compiler something that the types do not."""
     return isinstance(sharding, NamedSharding) and not sharding.mesh.explicit_axes
 

@@ -111,7 +111,7 @@ _RULES: dict[str, tuple[Callable[[Eqn], _Function | None], int]] = {
     "bcoo_dot_general": (_bcoo_product, 2),
     "bcsr_dot_general": (_bcsr_product, 3),
     "bcoo_dot_general_sampled": (_bcoo_sampled, 1),
-    pool.KERNEL.primitive.name: (_reference(pool.KERNEL.reference), 0),
+    pool.POOL.primitive.name: (_reference(pool.POOL.reference), 0),
     pool.DOTS.primitive.name: (_reference(pool.DOTS.reference), 0),
-    read.KERNEL.primitive.name: (_reference(read.by_indexing), 0),
+    read.READ.primitive.name: (_reference(read.by_indexing), 0),
 }

@@ -42,7 +42,7 @@ from jaxops.autodiff.views import View
 from jaxops.jaxpr import equations
 from jaxops.jaxpr.graph import Graph, graph_of
 from jaxops.rows.batch import is_given
-from jaxops.rows.pool import KERNEL as POOL
+from jaxops.rows.pool import POOL
 from jaxops.sharding import mesh
 
 

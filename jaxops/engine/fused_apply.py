@@ -1,82 +1,54 @@
-"""Adding an update to its table in the kernel that computes it, while each row is in the cache.
+"""Adding an update to its table in the same visit to each row that computes the update.
 
-optax leaves that to `apply_updates`, which comes later, and which the user may give another table,
-or a scaled update, or never call. So the engine only *offers* the sum, as one more result. The
-update carries it as a hint, and `table + update` takes it if both are those that it was made from.
+optax leaves that addition to `apply_updates`, which comes later, and which the user may give
+another table, or a scaled update, or never call. So the engine only *offers* the sum, as one more
+result. `sparse/hints/` takes the offer to `table + update`.
 
-The offer is a kernel and then an addition, just as without it. JAX's dead-code pass knows which
-results were wanted. If the sum is one, a CPU makes one kernel of the two, and if not, the addition
-is dropped. Where that pass does not reach, as in the body of a `while_loop`, XLA drops it instead.
-
-`stochastic_rounding` changes the update on its way, so the sum that it wants is another. It says so
-with `rounding`, around the optimizer, since no argument can take its key through a user's chain.
+As it is traced, the operation is an update followed by an addition. JAX's dead-code elimination
+then shows which results are used. If the sum is, the addition joins the vector program, on every
+platform. If not, the addition is dropped. Where that pass does not reach, as in the body of a
+`while_loop`, the two steps stay apart, and XLA drops an unused one.
 """
 
-import contextlib
-import contextvars
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from jaxops._types import Eqn, Leaf, Table
+from jaxops._types import Eqn, Table
 from jaxops.engine import run_rows
-from jaxops.engine.run_rows import Rowwise, Written
-from jaxops.lowering.operation import Kernel
+from jaxops.engine.run_rows import NUM_MERGED, UPDATE_ROWS, Rowwise, Written
+from jaxops.lowering.operation import ALL_PLATFORMS, Implementation, Needs, Operation
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import NUM_OPERANDS, Batch
 from jaxops.rows.round import round_rows
 
-_FIRST_TABLE = run_rows.NUM_SPARED + NUM_OPERANDS
 _T = TypeVar("_T")
 
 
-_KEYS: contextvars.ContextVar[Mapping[int, jax.Array | None]] = contextvars.ContextVar("keys")
+def run_and_apply(work: Rowwise, table: Table, key: jax.Array | None) -> tuple[Written, Table]:
+    """`run_on_rows`, and the table plus the update. The program must not store that table.
 
-
-class Applied(NamedTuple):
-    """A table, and that table plus an update."""
-
-    before: Table
-    after: Table
-    is_rounded: bool = False
-    """Whether the update was first rounded, with the table's `rounding_key`."""
-
-
-@contextlib.contextmanager
-def rounding(tables: Sequence[Leaf], keys: Sequence[jax.Array | None]) -> Iterator[None]:
-    """Within this, what is offered for each table that has a key is rounded with it."""
-    token = _KEYS.set(dict(zip(map(id, tables), keys, strict=True)))
-    try:
-        yield
-    finally:
-        _KEYS.reset(token)
-
-
-def rounding_key(table: Leaf) -> jax.Array | None:
-    return _KEYS.get({}).get(id(table))
-
-
-def run_and_offer(work: Rowwise, table: Table) -> tuple[Written, Applied]:
-    """`run_on_rows`, and the table plus the update. The program must not store that table."""
-    target = next((i for i, x in enumerate(work.tables) if x is table), len(work.tables))
-    key = rounding_key(table)
-    *results, after = _OFFER(
+    With a `key`, the sum is rounded stochastically.
+    """
+    position = next((i for i, x in enumerate(work.tables) if x is table), len(work.tables))
+    *results, applied = UPDATE_AND_APPLY(
         table,
         jnp.int32(0) if key is None else key,
         *work.args,
-        offer=_Offer(target, is_rounded=key is not None),
+        apply=_Apply(position, at_random=key is not None),
         **work.params,
     )
-    return Written.of(work.program, results), Applied(table, after, key is not None)
+    return Written.of(work.program, results), applied
 
 
-class _Offer(NamedTuple):
-    target: int
-    """The table's position among the program's, or their number if it is not one of them."""
-    is_rounded: bool
-    is_taken: bool = False
+class _Apply(NamedTuple):
+    position: int
+    """That of the table among the program's, or their number if it is not one of them."""
+    at_random: bool
+    is_used: bool = False
+    """Whether dead-code elimination has found that the sum is used."""
     has_update: bool = True
     """Whether the update is still a result. The sum always is the last."""
 
@@ -84,59 +56,61 @@ class _Offer(NamedTuple):
         return [*(written if self.has_update else written[:-1]), applied]
 
 
-def _in_two(
-    table: Table, key: jax.Array, *args: jax.Array, offer: _Offer, **params: Any
+def _in_two_visits(
+    table: Table, key: jax.Array, *args: jax.Array, apply: _Apply, **params: Any
 ) -> list[jax.Array]:
-    written = run_rows.KERNEL(*args, **params | {"lists_ids": True})
+    written = UPDATE_ROWS(*args, **params | {"keeps_order": True})
     ids, update = written[0], written[-1]
-    if offer.is_rounded:
+    if apply.at_random:
         update = round_rows(table, ids, update.astype(jnp.float32), key)
-    return offer.results(written, add_rows(table, Batch(ids, update, is_merged=True)))
+    return apply.results(written, add_rows(table, Batch(ids, update, is_merged=True)))
 
 
-def _in_one(
-    table: Table, key: jax.Array, *args: jax.Array, offer: _Offer, **params: Any
+def _in_one_visit(
+    table: Table, key: jax.Array, *args: jax.Array, apply: _Apply, **params: Any
 ) -> list[jax.Array]:
-    if not offer.is_taken:
-        return _in_two(table, key, *args, offer=offer, **params)
     program = params["program"]
 
     def after_tables(x: jax.Array) -> tuple[jax.Array, ...]:
-        at = _FIRST_TABLE + program.num_tables
+        at = NUM_MERGED + NUM_OPERANDS + program.num_tables
         return *args[:at], x, *args[at:]
 
-    if offer.target == program.num_tables:
+    if apply.position == program.num_tables:
         program, args = program.with_spare_table(), after_tables(table)
-    if offer.is_rounded:
-        program, args = program.rounding_update_into(offer.target), after_tables(key)
-    else:
-        program = program.adding_update_to(offer.target)
-    program = program if offer.has_update else program._replace(update=None)
+    if apply.at_random:
+        args = after_tables(key)
+    program = program.adding_update_to(apply.position, at_random=apply.at_random)
+    program = program if apply.has_update else program._replace(update=None)
     ids, (*stores, applied), update = Written.of(
-        program, run_rows.KERNEL(*args, **params | {"program": program})
+        program, UPDATE_ROWS(*args, **params | {"program": program})
     )
     return [ids, *stores, *([] if update is None else [update]), applied]
 
 
 def _prune(eqn: Eqn, is_used: list[bool]) -> Eqn:
     params, (*written, applied) = dict(eqn.params), eqn.outvars
-    offer = params.pop("offer")
-    if not is_used[-1] and offer.has_update:
+    old = params.pop("apply")
+    if not is_used[-1] and old.has_update:
         plain = {"invars": eqn.invars[2:], "outvars": written, "params": params}
-        return run_rows.prune(
-            eqn.replace(primitive=run_rows.KERNEL.primitive, **plain), is_used[:-1]
-        )
-    taken = offer._replace(is_taken=True, has_update=offer.has_update and is_used[-2])
-    outvars = taken.results(written, applied) if offer.has_update else eqn.outvars
-    return eqn.replace(outvars=outvars, params=params | {"offer": taken, "lists_ids": is_used[0]})
+        return run_rows.prune(eqn.replace(primitive=UPDATE_ROWS.primitive, **plain), is_used[:-1])
+    new = old._replace(is_used=True, has_update=old.has_update and is_used[-2])
+    program = params["program"] if new.has_update else params["program"]._replace(update=None)
+    return eqn.replace(
+        outvars=new.results(written, applied) if old.has_update else eqn.outvars,
+        params=params | {"apply": new, "keeps_order": is_used[0] or program.depends_on_order},
+    )
 
 
-_OFFER = Kernel(
-    "offer",
-    reference=_in_two,
-    result_types=lambda table, key, *avals, offer, **params: offer.results(
-        run_rows.KERNEL.result_types(*avals, **params), table.update(weak_type=False)
+UPDATE_AND_APPLY = Operation(
+    "update_and_apply",
+    reference=_in_two_visits,
+    result_types=lambda table, key, *avals, apply, **params: apply.results(
+        UPDATE_ROWS.result_types(*avals, **params), table.update(weak_type=False)
     ),
-    on_cpu=_in_one,
     prune=_prune,
+)
+UPDATE_AND_APPLY.add(
+    Implementation(
+        ALL_PLATFORMS, _in_one_visit, lambda *_, apply, **__: apply.is_used, Needs.WHOLE_ARRAYS
+    )
 )

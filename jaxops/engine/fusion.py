@@ -13,11 +13,11 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.extend.core import primitives as p
 
+from jaxops._dtypes import KERNEL_FLOATS
 from jaxops._types import Eqn, Shape, Var
-from jaxops.engine.vector_program import Instruction, Op, VectorProgram
+from jaxops.engine.vector_program import Extent, Instruction, Op, VectorProgram, extent_of
 from jaxops.jaxpr.graph import Graph
 from jaxops.jaxpr.primitives import Trait, broadcast_axes, has, is_copy, is_understood
-from jaxops.lowering.operation import FLOATS
 
 _Emit = Callable[..., int]
 """Takes an `Op` and its sources, and gives the number of the result."""
@@ -99,14 +99,14 @@ def fuse(
     Without `has_rows`, the arrays are whole, and the program may only be elementwise.
     """
     shape = grad.aval.shape
-    if grad.aval.dtype not in FLOATS or not shape:
+    if grad.aval.dtype not in KERNEL_FLOATS or not shape:
         return None
 
     def fits(var: Var) -> bool:
         own = var.aval.shape
         if var.aval.dtype == jnp.int32 and has_rows:
             return own[:1] in ((), shape[:1]) and set(own[1:]) <= {1}
-        if not (var.aval.dtype in FLOATS or var.aval.dtype == bool):
+        if not (var.aval.dtype in KERNEL_FLOATS or var.aval.dtype == bool):
             return False
         if own in ((), shape) or not has_rows:
             return own in ((), shape)
@@ -154,10 +154,12 @@ def fuse(
         (i, writer.stored(stores[name])) for i, name in enumerate(names) if name in stores
     )
     returned = (writer.stored(update), update.aval.dtype) if update else None
-    operands += lists
-    code = tuple(writer.instructions)
-    program = VectorProgram(len(names), len(operands), code, stored, returned, len(lists))
-    return Fusion(program, names, operands)
+    extents = [extent_of(x.aval.shape, shape) for x in inputs + operands]
+    extents += [Extent.LIST] * len(lists)
+    program = VectorProgram(
+        tuple(extents), len(names), tuple(writer.instructions), stored, returned
+    )
+    return Fusion(program, names, [*operands, *lists])
 
 
 def _is_expressible(graph: Graph, eqn: Eqn, fits: Callable[[Var], bool], shape: Shape) -> bool:

@@ -1,7 +1,11 @@
 """Merging ids, reading their rows, running a vector program and writing the rows, as one step.
 
-The native kernel takes a block of rows through all four while it is in the cache. The reference
-does the same in plain JAX, in an order that lets XLA update each table in place.
+A kernel takes a block of rows through all four while it is in the cache. The reference does the
+same in plain JAX, in an order that lets XLA update each table in place.
+
+The operation gets its batch twice: merged, and as it came. An implementation uses whichever suits
+it, and XLA deletes a merge that nothing reads. One that merges for itself may visit the rows in any
+order, and so on many threads, unless `keeps_order` says that the order of the merged ids shows.
 """
 
 import math
@@ -13,10 +17,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._types import Aval, Eqn, Ids, PyTree, Rows, Table
-from jaxops.backends.cpu.encode import encode
-from jaxops.engine.vector_program import VectorProgram, run
+from jaxops.engine.vector_program import Extent, VectorProgram, run
 from jaxops.lowering.after import after
-from jaxops.lowering.operation import Kernel, holds_floats
+from jaxops.lowering.operation import Implementation, Needs, Operation
 from jaxops.rows.batch import NUM_OPERANDS, Batch
 from jaxops.rows.indexing import PAD, gather, per_row
 from jaxops.rows.merge_all import row_types
@@ -24,10 +27,11 @@ from jaxops.rows.read import read_rows
 from jaxops.rows.write import write_rows
 from jaxops.sharding import mesh
 
-# Without the native kernel, a CPU updates rows this many values at a time, so that they stay in
+# Without its kernel, a CPU updates rows this many values at a time, so that they stay in
 # the cache between the program's passes, and so that the padding left by a merge is skipped.
 _CHUNK_VALUES = 2**15
-NUM_SPARED = 2
+NUM_MERGED = 2
+"""The operation's first arrays are the merged ids and their sums. The batch as it came follows."""
 
 
 class Rowwise(NamedTuple):
@@ -36,10 +40,9 @@ class Rowwise(NamedTuple):
     program: VectorProgram
     batch: Batch
     merged: Batch
-    """The native kernel merges `batch` itself, and every other form takes this."""
     tables: Sequence[Table]
     operands: Sequence[jax.Array]
-    """One that has rows has them in the order of the merged ids."""
+    """An operand that has rows has them in the order of the merged ids."""
     num_rows: int | None
     row_axes: int = 1
 
@@ -55,7 +58,7 @@ class Rowwise(NamedTuple):
             "num_rows": self.num_rows,
             "row_axes": self.row_axes,
             "is_merged": self.batch.is_merged,
-            "lists_ids": True,
+            "keeps_order": True,
         }
 
 
@@ -72,7 +75,7 @@ class Written(NamedTuple):
 
 
 def run_on_rows(work: Rowwise) -> Written:
-    return Written.of(work.program, KERNEL(*work.args, **work.params))
+    return Written.of(work.program, UPDATE_ROWS(*work.args, **work.params))
 
 
 def _on_merged(update: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
@@ -123,8 +126,7 @@ def _in_chunks(
     length, chunk = ids.shape[0], max(_CHUNK_VALUES // max(math.prod(values.shape[1:]), 1), 2)
     if jax.export.is_symbolic_dim(length) or length <= 2 * chunk or mesh.is_on_mesh(values):
         return _at_once(program, row_axes, ids, values, *arrays)
-    tables, first_list = list(arrays[: program.num_tables]), len(arrays) - program.num_lists
-    operands, lists = arrays[program.num_tables : first_list], arrays[first_list:]
+    tables, operands = arrays[: program.num_tables], arrays[program.num_tables :]
 
     def step(i: jax.Array, carry: PyTree) -> PyTree:
         changed, update = carry
@@ -132,13 +134,18 @@ def _in_chunks(
         start = jnp.minimum(i * chunk, length - chunk)
         is_new = start + jnp.arange(chunk, dtype=start.dtype) >= i * chunk
 
-        def part(x: jax.Array) -> jax.Array:
-            return lax.dynamic_slice_in_dim(x, start, chunk) if x.shape[:1] == (length,) else x
+        def part(x: jax.Array, extent: Extent = Extent.PER_ROW) -> jax.Array:
+            return lax.dynamic_slice_in_dim(x, start, chunk) if Extent.PER_ROW in extent else x
 
         current = [changed.get(table, x) for table, x in enumerate(tables)]
         own_ids = jnp.where(is_new, part(ids), PAD)
         _, *results = _at_once(
-            program, row_axes, own_ids, part(values), *current, *map(part, operands), *lists
+            program,
+            row_axes,
+            own_ids,
+            part(values),
+            *current,
+            *map(part, operands, program.operands),
         )
         if update is not None:
             rows = jnp.where(per_row(is_new, update), results.pop(), part(update))
@@ -147,17 +154,21 @@ def _in_chunks(
 
     stored = [table for table, _ in program.stores]
     zeros = program.update and jnp.zeros(values.shape, program.update[1])
-    num_chunks = -(-jnp.sum(ids != PAD, dtype=jnp.int32) // chunk)
+    end = jnp.max(jnp.where(ids == PAD, 0, lax.iota(jnp.int32, length) + 1))
+    num_chunks = -(-end // chunk)
     changed, update = lax.fori_loop(0, num_chunks, step, ({i: tables[i] for i in stored}, zeros))
     return [ids, *(changed[table] for table in stored), *([] if update is None else [update])]
 
 
 def prune(eqn: Eqn, is_used: list[bool]) -> Eqn:
-    """Drops an update that nothing reads. With the ids unread too, the rows may be in any order."""
+    """Drops an update that nothing reads, and the order of the rows if nothing can see it."""
     program, outvars = eqn.params["program"], eqn.outvars
     if program.update and program.stores and not is_used[-1]:
         program, outvars = program._replace(update=None), outvars[:-1]
-    params = eqn.params | {"program": program, "lists_ids": is_used[0]}
+    params = eqn.params | {
+        "program": program,
+        "keeps_order": is_used[0] or program.depends_on_order,
+    }
     return eqn.replace(outvars=outvars, params=params)
 
 
@@ -171,36 +182,10 @@ def _result_types(
     return types
 
 
-def _settings(
-    *avals: Aval,
-    program: VectorProgram,
-    num_rows: int | None,
-    is_merged: bool,
-    lists_ids: bool,
-    row_axes: int,
-) -> list[int]:
-    inputs = list(avals[NUM_OPERANDS - 1 :])
-    for i in range(1, 1 + program.num_tables):
-        inputs[i] = jax.core.ShapedArray(inputs[i].shape[row_axes - 1 :], inputs[i].dtype)
-    return [PAD if num_rows is None else num_rows, is_merged, lists_ids, *encode(program, inputs)]
-
-
-KERNEL = Kernel(
+UPDATE_ROWS = Operation(
     "update_rows",
     reference=_on_merged(_at_once),
     result_types=_result_types,
-    accepts=lambda ids, bags, weights, values, *arrays, **_: (
-        holds_floats(values, *(x for x in arrays if x.dtype != jnp.int32)) and ids.size > 0
-    ),
-    in_place=lambda *_, program, **__: {
-        NUM_OPERANDS + table: 1 + i for i, (table, _) in enumerate(program.stores)
-    },
-    settings=_settings,
-    stacks=lambda *_, program, row_axes, **__: {
-        NUM_OPERANDS + table: row_axes for table in range(program.num_tables)
-    },
-    num_spared=NUM_SPARED,
     prune=prune,
-    version=3,
-    on_cpu=_on_merged(_in_chunks),
 )
+UPDATE_ROWS.add(Implementation("cpu", _on_merged(_in_chunks), needs=Needs.WHOLE_ARRAYS))

@@ -1,15 +1,21 @@
 """Vector programs: an optimizer's row-wise arithmetic, as a list of float32 instructions.
 
-No optimizer is written in C++. Its arithmetic is handed to the kernel as data, and a small machine
-there runs it on a few rows at a time. With the gradient as value 0, a table as 1 and a rate as 2:
+No optimizer is written in C++. Its arithmetic is handed to a back end as data. With the gradient as
+value 0, a table as 1 and a learning rate as 2, SGD is:
 
     3 = MUL 0 2
     4 = SUB 1 3    and table 0 stores value 4
+
+Each value also has an *extent*, which says along which axes it varies. Value 2 is a scalar here,
+and the rest are full. A back end needs that to compute a row's own numbers only once for the row.
 
 `run` below defines what a program means.
 """
 
 import enum
+import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -24,35 +30,59 @@ from jaxops.rows.indexing import gather
 from jaxops.rows.round import round_for
 
 
-class Op(enum.IntEnum):
-    """The numbers are those of csrc/engine/program.h. Truth values are 0 and 1."""
+class Op(enum.Enum):
+    """Truth values are 0 and 1."""
 
-    COPY = 0
-    ADD = 1
-    SUB = 2
-    MUL = 3
-    DIV = 4
-    MAX = 5
-    MIN = 6
-    NEG = 7
-    ABS = 8
-    SIGN = 9
-    SQRT = 10
-    RSQRT = 11
-    EQ = 12
-    NE = 13
-    LT = 14
-    LE = 15
-    NOT = 16
-    IS_FINITE = 17
-    SELECT = 18
+    COPY = enum.auto()
+    ADD = enum.auto()
+    SUB = enum.auto()
+    MUL = enum.auto()
+    DIV = enum.auto()
+    MAX = enum.auto()
+    MIN = enum.auto()
+    NEG = enum.auto()
+    ABS = enum.auto()
+    SIGN = enum.auto()
+    SQRT = enum.auto()
+    RSQRT = enum.auto()
+    EQ = enum.auto()
+    NE = enum.auto()
+    LT = enum.auto()
+    LE = enum.auto()
+    NOT = enum.auto()
+    IS_FINITE = enum.auto()
+    SELECT = enum.auto()
     """Its second source where the first is 0, and else its third."""
-    ROUND_BFLOAT16 = 19
-    ROUND_FLOAT16 = 20
-    ROW_SUM = 21
+    ROUND_BFLOAT16 = enum.auto()
+    ROUND_FLOAT16 = enum.auto()
+    ROW_SUM = enum.auto()
     """Its source must be the result of an instruction."""
-    LOOK_UP = 23
+    LOOK_UP = enum.auto()
     """The entry of its second source, a list, at its first. An index out of range is clipped."""
+    ROUND_AT_RANDOM = enum.auto()
+    """Takes an update that an instruction gave, a 16-bit table and an int32 key. It changes the
+    update so that its sum with the table is a 16-bit value, as `rows/round.py` defines."""
+
+
+class Extent(enum.Flag):
+    """The axes along which a value varies. If rows have one value each, a table is `FULL`."""
+
+    SCALAR = 0
+    PER_ROW = 1
+    """One number for each row."""
+    PER_COLUMN = 2
+    """One row, which all the rows share."""
+    FULL = PER_ROW | PER_COLUMN
+    LIST = 4
+    """A float32 vector of any length, for `LOOK_UP`."""
+
+
+def extent_of(shape: Shape, grad: Shape) -> Extent:
+    """That of an input that is no list, given the shape of the gradient's rows."""
+    if math.prod(shape) == 1:
+        return Extent.SCALAR
+    rows = Extent.PER_ROW if shape[0] == grad[0] else Extent.SCALAR
+    return rows | Extent.PER_COLUMN if math.prod(shape[1:]) == math.prod(grad[1:]) else rows
 
 
 class Instruction(NamedTuple):
@@ -63,56 +93,70 @@ class Instruction(NamedTuple):
 class VectorProgram(NamedTuple):
     """Values are numbered: the gradient, the tables, the operands, then each instruction's result.
 
-    A table or an operand may have one value a row. An operand may be a scalar, or one row for all.
-    One that is int32 can only be copied, or used to look up.
+    An input that is int32 can only be copied, looked up with, or used as a key.
     """
 
+    inputs: tuple[Extent, ...]
+    """The extents of the gradient, the tables and the operands."""
     num_tables: int
-    num_operands: int
     instructions: tuple[Instruction, ...]
     stores: tuple[tuple[int, int], ...]
     """Each table that changes, and the result of an instruction that it gets."""
     update: tuple[int, np.dtype] | None
     """The result to return for each row, and its dtype."""
-    num_lists: int = 0
-    """How many of the last operands are float32 lists for `LOOK_UP`, and have no rows."""
-    rounds_last_store: bool = False
-    """Whether that store's value is an update, to be added to its 16-bit table with stochastic
-    rounding. The first operand is then the key."""
 
     @property
     def num_inputs(self) -> int:
-        return 1 + self.num_tables + self.num_operands
+        return len(self.inputs)
+
+    @property
+    def operands(self) -> tuple[Extent, ...]:
+        return self.inputs[1 + self.num_tables :]
+
+    @property
+    def extents(self) -> list[Extent]:
+        """The extent of every value, by its number."""
+        extents = list(self.inputs)
+        for op, sources in self.instructions:
+            joined = functools.reduce(operator.or_, (extents[i] for i in sources)) & Extent.FULL
+            extents.append(Extent.PER_ROW if op is Op.ROW_SUM else joined)
+        return extents
+
+    @property
+    def depends_on_order(self) -> bool:
+        """Whether an operand or a result lists its rows by position, and not by id."""
+        return self.update is not None or any(Extent.PER_ROW in x for x in self.operands)
 
     def with_spare_table(self) -> "VectorProgram":
         """The same program, with one more table after its own, which it does not use."""
-        return self._with_room()._replace(num_tables=self.num_tables + 1)
+        return self._with_input(Extent.FULL)._replace(num_tables=self.num_tables + 1)
 
-    def adding_update_to(self, table: int) -> "VectorProgram":
-        """The same program, with a last store that adds the update to this table."""
-        assert self.update is not None
-        return self._replace(
-            instructions=(*self.instructions, Instruction(Op.ADD, (self.update[0], 1 + table))),
-            stores=(*self.stores, (table, self.num_inputs + len(self.instructions))),
-        )
+    def adding_update_to(self, table: int, *, at_random: bool) -> "VectorProgram":
+        """The same program, with a last store that adds the update to this table.
 
-    def rounding_update_into(self, table: int) -> "VectorProgram":
-        """`adding_update_to`, with stochastic rounding, and with its key for a first operand."""
-        moved = self._with_room()
-        assert moved.update is not None
-        return moved._replace(
-            num_operands=self.num_operands + 1,
-            stores=(*moved.stores, (table, moved.update[0])),
-            rounds_last_store=True,
-        )
+        With `at_random` the sum is rounded stochastically, and its key is a new first operand.
+        """
+        program = self._with_input(Extent.SCALAR) if at_random else self
+        assert program.update is not None
+        step = program.update[0]
+        if at_random:
+            program, step = program._then(Op.ROUND_AT_RANDOM, step, 1 + table, 1 + self.num_tables)
+        program, total = program._then(Op.ADD, step, 1 + table)
+        return program._replace(stores=(*program.stores, (table, total)))
 
-    def _with_room(self) -> "VectorProgram":
-        """With the values numbered as if there were one more input, right after the tables."""
+    def _then(self, op: Op, *sources: int) -> tuple["VectorProgram", int]:
+        """The program with one more instruction, and the number of its result."""
+        longer = self._replace(instructions=(*self.instructions, Instruction(op, sources)))
+        return longer, self.num_inputs + len(self.instructions)
+
+    def _with_input(self, extent: Extent) -> "VectorProgram":
+        """The program with one more input, right after the tables."""
 
         def moved(index: int) -> int:
             return index + (index > self.num_tables)
 
         return self._replace(
+            inputs=(*self.inputs[: 1 + self.num_tables], extent, *self.operands),
             instructions=tuple(
                 Instruction(op, tuple(map(moved, x))) for op, x in self.instructions
             ),
@@ -167,7 +211,8 @@ def run(
 ) -> tuple[list[Rows], Rows | None]:
     """In plain JAX, the new rows for each of the program's stores, and its update.
 
-    Each instruction's result goes through `passing`, with its number. Rounding needs the `ids`.
+    Each instruction's result goes through `passing`, with its number. `ROUND_AT_RANDOM` needs the
+    `ids`.
     """
 
     def with_rank(x: jax.Array, rank: int) -> jax.Array:
@@ -182,13 +227,13 @@ def run(
     values = [wide(with_rank(x, grad.ndim)) for x in (grad, *rows, *operands)]
     for op, sources in program.instructions:
         args = [values[i] for i in sources]
-        if op is Op.ROW_SUM:
-            args = [jnp.broadcast_to(args[0], grad.shape)]
-        values.append(passing(len(values), wide(_MEANINGS[op](*args))))
+        if op in (Op.ROW_SUM, Op.ROUND_AT_RANDOM):
+            args[0] = jnp.broadcast_to(args[0], grad.shape)
+        if op is Op.ROUND_AT_RANDOM:
+            assert ids is not None
+            value = round_for(rows[sources[1] - 1], ids, args[0], args[2])
+        else:
+            value = _MEANINGS[op](*args)
+        values.append(passing(len(values), wide(value)))
     new = [result(index, rows[table].shape, rows[table].dtype) for table, index in program.stores]
-    if program.rounds_last_store:
-        assert ids is not None
-        table, index = program.stores[-1]
-        step = round_for(rows[table], ids, result(index, grad.shape, jnp.float32), operands[0])
-        new[-1] = (wide(rows[table]) + step).astype(rows[table].dtype)
     return new, program.update and result(program.update[0], grad.shape, program.update[1])

@@ -1,1 +1,1 @@
-"""Primitives with native kernels, and the ways round XLA's compilers."""
+"""Choosing an implementation when a program is lowered, and working around XLA's compilers."""

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxops import _compat
 from jaxops._types import Ids, PyTree
-from jaxops.lowering.operation import Kernel
+from jaxops.lowering.operation import ACCELERATORS, Implementation, Operation
 
 
 def after(ids: Ids, earlier: PyTree) -> Ids:
@@ -26,7 +26,7 @@ def after(ids: Ids, earlier: PyTree) -> Ids:
         and x.size != 0
         and _compat.varying_axes(jax.typeof(x)) <= axes
     ]
-    return _KERNEL(ids, *arrays)[0] if arrays else ids
+    return AFTER(ids, *arrays)[0] if arrays else ids
 
 
 def _reference(ids: Ids, *earlier: jax.Array) -> list[Ids]:
@@ -37,10 +37,13 @@ def _reference(ids: Ids, *earlier: jax.Array) -> list[Ids]:
     return [ids]
 
 
-_KERNEL = Kernel(
+def _by_barrier(ids: Ids, *earlier: jax.Array) -> list[Ids]:
+    return lax.optimization_barrier([ids, *earlier])[:1]
+
+
+AFTER = Operation(
     "after",
     reference=_reference,
     result_types=lambda ids, *earlier: [ids],
-    off_cpu=lambda ids, *earlier: lax.optimization_barrier([ids, *earlier])[:1],
-    in_place=lambda *_: {0: 0},
 )
+AFTER.add(Implementation(ACCELERATORS, _by_barrier))

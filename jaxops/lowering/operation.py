@@ -1,82 +1,85 @@
-"""Making a JAX primitive of a plain-JAX reference and a native kernel.
+"""An operation with several implementations, of which the lowering picks one.
 
 Which code should run is known only when a program is lowered: the same trace may go to one CPU, to
-a mesh, to a GPU or into an export. So each row operation is a primitive, whose lowering rule picks
-the native kernel where that can run, and else a form in plain JAX that suits the platform.
-Derivatives and batching come from that too, so a new operation works under every transformation.
+a mesh, to a GPU or into an export. So each row operation is a JAX primitive. It has a *reference*
+in plain JAX, which defines its result, and a list of faster implementations:
+
+    FIND = Operation("find", reference=by_hashing, result_types=...)
+    FIND.add(Implementation(ACCELERATORS, by_binary_search))
+    FIND.add(Implementation("cpu", call_kernel, accepts=is_int32, needs=Needs.THIS_PROCESS))
+
+The lowering takes the implementation that was added last among those that fit, and else the
+reference. Derivatives and batching come from plain JAX, so a new implementation needs no rules.
 """
 
 import dataclasses
+import enum
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxops import _compat
-from jaxops._types import Aval, Eqn, Shaped
-from jaxops.backends.cpu import library as native
+from jaxops._types import Aval, Eqn
 from jaxops.sharding import mesh
 
-FLOATS = frozenset(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
-"""The dtypes that the native kernels compute with."""
+ACCELERATORS = "accelerators"
+"""Stands for every platform but the CPU."""
+ALL_PLATFORMS = "all"
+
+Function = Callable[..., Sequence[jax.Array]]
+"""Takes an operation's arrays and then its keywords, and gives its results."""
 
 
-def holds_floats(*avals: Shaped) -> bool:
-    """Whether a native kernel can compute with all of these, and has anything to do."""
-    return all(x.dtype in FLOATS and math.prod(x.shape) > 0 for x in avals)
+class Needs(enum.IntEnum):
+    """What an implementation needs of the program around it. Each includes the one before."""
+
+    NOTHING = 0
+    """It is plain JAX, which may be differentiated, mapped, partitioned and exported."""
+    WHOLE_ARRAYS = 1
+    """No array may be split over devices. It is never differentiated or mapped."""
+    THIS_PROCESS = 2
+    """It calls a kernel, which an exported program could not find."""
 
 
-def can_move(table: Aval) -> bool:
-    """Whether a native kernel can copy rows of the table."""
-    is_float8 = jnp.issubdtype(table.dtype, jnp.floating) and jnp.finfo(table.dtype).bits == 8
-    return (table.dtype in FLOATS or table.dtype == jnp.int32 or is_float8) and math.prod(
-        table.shape
-    ) > 0
+class Implementation(NamedTuple):
+    platform: str
+    """JAX's name for it, such as "cpu" or "cuda", or else `ACCELERATORS` or `ALL_PLATFORMS`."""
+    run: Function
+    """It is traced, and gives the reference's results, but for the order of its sums."""
+    accepts: Callable[..., bool] = lambda *_, **__: True
+    """Given the arrays' types and the keywords, whether `run` is right and worth calling."""
+    needs: Needs = Needs.NOTHING
+
+    def serves(self, platform: str) -> bool:
+        is_in_group = self.platform == ACCELERATORS and platform != "cpu"
+        return is_in_group or self.platform in (platform, ALL_PLATFORMS)
 
 
 @dataclasses.dataclass
-class Kernel:
-    """An operation that is called with arrays and hashable keywords, and returns a list of arrays.
-
-    Each function below takes the same arguments: the arrays or their types, then the keywords.
-    """
+class Operation:
+    """It is called with arrays and hashable keywords, and returns a list of arrays."""
 
     name: str
-    reference: Callable[..., Sequence[jax.Array]]
-    """Defines the operation. It is what runs, unless one of the other forms suits better."""
+    reference: Function
     result_types: Callable[..., Sequence[Aval]]
-    """What the reference returns off a mesh, without the cost of tracing it."""
-    accepts: Callable[..., bool] = lambda *_, **__: True
-    """Whether the native kernel, if there is one, is right and worth calling for these types."""
-    in_place: Callable[..., Mapping[int, int]] = lambda *_, **__: {}
-    """For each argument that the native kernel overwrites, the result that it becomes."""
-    settings: Callable[..., Sequence[int]] = lambda *_, **__: ()
-    """The integers that the native kernel gets beside the arrays."""
-    stacks: Callable[..., Mapping[int, int]] = lambda *_, **__: {}
-    """For each argument that is a table, how many of its axes count rows, if that may be over 1.
-    XLA would copy a table that was reshaped on its way to being overwritten."""
-    on_cpu: Callable[..., Sequence[jax.Array]] | None = None
-    """Equals the reference, but suits XLA's CPU compiler better. It needs no derivative."""
-    off_cpu: Callable[..., Sequence[jax.Array]] | None = None
-    """Equals the reference, but for the order of its sums, and suits a GPU or a TPU better."""
-    num_spared: int = 0
-    """How many leading arguments the native kernel, and the functions that describe it, do not get.
-    They hold work that it does faster itself, and which XLA then deletes."""
+    """Given the arrays' types and the keywords, the reference's types off a mesh. Tracing the
+    reference would give the same, more slowly."""
     transposes: Mapping[int, Callable[..., jax.Array]] = dataclasses.field(default_factory=dict)
     """For arguments that the results are linear in, a cheaper transpose than the reference's. It
     takes the cotangents first."""
     prune: Callable[[Eqn, list[bool]], Eqn] | None = None
     """Given which of an equation's results are used, a cheaper equation that still has those."""
-    version: int = 1
-    """The number in the native kernel's name in csrc/handlers.cc."""
 
     def __post_init__(self) -> None:
+        self.implementations: list[Implementation] = []
+        self._platforms: list[str] = []
         primitive = self.primitive = Primitive(f"jaxops_{self.name}")
         primitive.multiple_results = True
         primitive.def_impl(self._run_anywhere)
@@ -84,55 +87,63 @@ class Kernel:
         ad.primitive_jvps[primitive] = self._jvp
         ad.primitive_transposes[primitive] = self._transpose
         batching.primitive_batchers[primitive] = self._batch
-        mlir.register_lowering(primitive, mlir.lower_fun(self._run_off_cpu))
-        mlir.register_lowering(primitive, self._lower_on_cpu, platform="cpu")
+        mlir.register_lowering(primitive, functools.partial(self._lower, ACCELERATORS))
+        self._lower_apart("cpu")
         if self.prune:
             _compat.register_pruning(primitive, self.prune)
+
+    def add(self, implementation: Implementation) -> None:
+        """Puts it ahead of those that the operation has."""
+        self.implementations.insert(0, implementation)
+        if implementation.platform not in (ACCELERATORS, ALL_PLATFORMS, *self._platforms):
+            self._lower_apart(implementation.platform)
+
+    def has_kernel(self, *avals: Aval, **params: object) -> bool:
+        """Whether some platform has a kernel for these types."""
+        kernels = (x for x in self.implementations if x.needs is Needs.THIS_PROCESS)
+        return any(x.accepts(*avals, **params) for x in kernels)
 
     def __call__(self, *args: jax.Array, **params: object) -> list[jax.Array]:
         if any(map(mesh.is_sharded, args)):
             return self._run_anywhere(*args, **params)
         return self.primitive.bind(*args, **params)
 
-    def _run_reference(self, *args: jax.Array, **params: object) -> list[jax.Array]:
-        return list(self.reference(*map(jnp.asarray, args), **params))
+    def _lower_apart(self, platform: str) -> None:
+        """Gives the platform a lowering rule of its own, apart from that of `ACCELERATORS`."""
+        self._platforms.append(platform)
+        mlir.register_lowering(self.primitive, functools.partial(self._lower, platform), platform)
 
-    def _run_off_cpu(self, *args: jax.Array, **params: object) -> list[jax.Array]:
-        return list((self.off_cpu or self.reference)(*map(jnp.asarray, args), **params))
+    def _choose(
+        self, platform: str, met: Needs, avals: Sequence[Any], params: Mapping[str, object]
+    ) -> Function:
+        fitting = (x for x in self.implementations if x.serves(platform) and x.needs <= met)
+        return next((x.run for x in fitting if x.accepts(*avals, **params)), self.reference)
+
+    def _lower(
+        self, platform: str, ctx: mlir.LoweringRuleContext, *args: object, **params: object
+    ) -> Any:
+        chosen = self._choose(
+            platform, _needs_met(ctx.module_context, platform), ctx.avals_in, params
+        )
+        return mlir.lower_fun(functools.partial(_run, chosen))(ctx, *args, **params)
 
     def _run_anywhere(self, *args: jax.Array, **params: object) -> list[jax.Array]:
-        """In plain JAX, with the choice of form still left to the lowering."""
-        if self.off_cpu is None:
-            return self._run_reference(*args, **params)
-        return jax.lax.platform_dependent(
-            cpu=lambda: self._run_reference(*args, **params),
-            default=lambda: self._run_off_cpu(*args, **params),
+        """In plain JAX, with the choice of a platform's implementation left to the lowering."""
+        avals = list(map(jax.typeof, args))
+        default, *others = (
+            self._choose(x, Needs.NOTHING, avals, params) for x in (ACCELERATORS, *self._platforms)
         )
+        branches = {
+            platform: functools.partial(_run, run, *args, **params)
+            for platform, run in zip([*self._platforms, "default"], [*others, default], strict=True)
+            if run is not default or platform == "default"
+        }
+        return lax.platform_dependent(**branches) if len(branches) > 1 else branches["default"]()
 
     def _abstract_eval(self, *avals: Aval, **params: object) -> Sequence[Aval]:
         if all(aval.sharding.mesh.empty for aval in avals):
             return list(self.result_types(*avals, **params))
-        return jax.make_jaxpr(functools.partial(self._run_reference, **params))(*avals).out_avals
-
-    def _lower_on_cpu(self, ctx: mlir.LoweringRuleContext, *args: object, **params: object) -> Any:
-        module = ctx.module_context
-        if not _has_whole_arrays(module.axis_context):
-            return mlir.lower_fun(self._run_reference)(ctx, *args, **params)
-        target = f"jaxops_{self.name}_v{self.version}"
-        # An exported program must run where jaxops is not installed.
-        stays_here = not module.lowering_parameters.for_export and [*module.platforms] == ["cpu"]
-        avals = ctx.avals_in[self.num_spared :]
-        if not (stays_here and self.accepts(*avals, **params) and native.provides(target)):
-            return mlir.lower_fun(self.on_cpu or self._run_reference)(ctx, *args, **params)
-        ctx, args = ctx.replace(avals_in=avals), args[self.num_spared :]
-        aliases = dict(self.in_place(*avals, **params))
-        settings = np.array(self.settings(*avals, **params), np.int64)
-        stacks = self.stacks(*avals, **params)
-        row_axes = [stacks.get(i, 1) for i in range(len(args))] + [1] * len(ctx.avals_out)
-        for arg, result in aliases.items():
-            row_axes[len(args) + result] = row_axes[arg]
-        lower = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases)
-        return lower(ctx, *args, settings=settings, row_axes=np.array(row_axes, np.int64))
+        return jax.make_jaxpr(functools.partial(_run, self.reference, **params))(*avals).out_avals
 
     def _as_function_of(
         self, positions: Sequence[int], args: Sequence[jax.Array], params: Mapping[str, object]
@@ -185,10 +196,21 @@ class Kernel:
         return results, [0 if i in mapped else None for i in range(len(results))]
 
 
+def _run(function: Function, /, *args: jax.Array, **params: object) -> list[jax.Array]:
+    return list(function(*map(jnp.asarray, args), **params))
+
+
+def _needs_met(module: mlir.ModuleContext, platform: str) -> Needs:
+    if not _has_whole_arrays(module.axis_context):
+        return Needs.NOTHING
+    stays_here = not module.lowering_parameters.for_export and [*module.platforms] == [platform]
+    return Needs.THIS_PROCESS if stays_here else Needs.WHOLE_ARRAYS
+
+
 def _has_whole_arrays(context: mlir.AxisContext) -> bool:
     """Whether no array is split over devices.
 
-    XLA cannot see into a native call, so it would gather a split table on one device for it.
+    XLA cannot see into a kernel, so it would gather a split table on one device for it.
     """
     if isinstance(context, mlir.SPMDAxisContext):
         return set(context.manual_axes) == set(context.mesh.axis_names)
@@ -202,12 +224,12 @@ def _is_zero(tangent: jax.Array) -> bool:
 def _mapped_positions(values: list[jax.Array]) -> list[int]:
     """Which of the values the innermost `vmap` maps over."""
     positions: list[int] = []
-    probe = jax.custom_batching.custom_vmap(lambda values: values)
+    spy = jax.custom_batching.custom_vmap(lambda values: values)
 
-    @probe.def_vmap
+    @spy.def_vmap
     def _(size: int, is_mapped: list[list[bool]], values: list[jax.Array]) -> tuple[list, list]:
         positions[:] = np.flatnonzero(is_mapped[0]).tolist()
         return values, is_mapped[0]
 
-    probe(list(map(jax.lax.stop_gradient, values)))
+    spy(list(map(jax.lax.stop_gradient, values)))
     return positions

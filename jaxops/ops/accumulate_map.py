@@ -24,7 +24,8 @@ from jaxops.jaxpr.closures import trace_open
 from jaxops.jaxpr.compare import are_identical
 from jaxops.jaxpr.wide_tangent import wide_tangent
 from jaxops.sharding import mesh
-from jaxops.sparse.row_sparse import Gradient, RowSparse, is_sparse, unchecked
+from jaxops.sparse.gradients import Gradient
+from jaxops.sparse.row_sparse import RowSparse, is_sparse, unchecked
 
 
 def accumulate_map(fn: Callable[[PyTree], PyTree], xs: PyTree) -> PyTree:

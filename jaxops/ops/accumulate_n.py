@@ -12,8 +12,9 @@ from jax import lax
 from jaxops import _checks, _dtypes
 from jaxops._tree import FlatTree
 from jaxops._types import Leaf, PartialShape, PyTree
-from jaxops.rows.sum import is_native, sum_terms
-from jaxops.sparse.row_sparse import RowSparse, check_gradient, concatenate, is_sparse, unbatched
+from jaxops.rows.sum import has_kernel, sum_terms
+from jaxops.sparse.gradients import check_gradient
+from jaxops.sparse.row_sparse import RowSparse, concatenate, is_sparse, unbatched
 
 # Terms that already exist are added this many at a time, by a kernel that reads each once.
 _TERMS_PER_PASS = 64
@@ -88,8 +89,8 @@ def _terms_at_a_time(inputs: Sequence[PyTree]) -> int:
     if len(inputs) > _LONG_LIST:
         return _TERMS_PER_LOOP
     is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(inputs))
-    has_kernel = not is_traced and any(map(is_native, jax.tree.leaves(inputs[:1])))
-    return _TERMS_PER_PASS if has_kernel else _TERMS_PER_CALL
+    is_one_pass = not is_traced and any(map(has_kernel, jax.tree.leaves(inputs[:1])))
+    return _TERMS_PER_PASS if is_one_pass else _TERMS_PER_CALL
 
 
 class _Sum:

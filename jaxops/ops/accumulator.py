@@ -15,10 +15,10 @@ from jaxops.ops import admission
 from jaxops.ops.accumulator_state import AccumulatorState
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD
+from jaxops.sparse.gradients import Gradient
 from jaxops.sparse.held_rows import HeldRows, row_axes
 from jaxops.sparse.hints.packing import jit_keeping_hints
 from jaxops.sparse.ids import check_ids
-from jaxops.sparse.row_sparse import Gradient
 from jaxops.sparse.shapes import check_rows
 
 

@@ -23,16 +23,10 @@ from jaxops.ops.accumulator_state import AccumulatorState, AccumulatorStatus, Re
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD, is_row
 from jaxops.sparse import held_rows
+from jaxops.sparse.gradients import Gradient, check_gradient
 from jaxops.sparse.held_rows import HeldRows, Location
 from jaxops.sparse.hints.packing import jit_keeping_hints
-from jaxops.sparse.row_sparse import (
-    Gradient,
-    RowSparse,
-    batch_of,
-    check_gradient,
-    from_padded,
-    is_sparse,
-)
+from jaxops.sparse.row_sparse import RowSparse, batch_of, from_padded, is_sparse
 
 _OVERFLOW = "the gradient's rows do not fit in the accumulator; raise capacity, or take more often"
 

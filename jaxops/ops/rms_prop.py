@@ -10,12 +10,14 @@ from jaxops import _checks, _dtypes
 from jaxops._static import exportable
 from jaxops._tree import FlatTree, is_absent
 from jaxops._types import Leaf, PyTree, Rows
-from jaxops.engine.update import Change, Job, update_table, update_whole
+from jaxops.engine.rule import Change, Job
+from jaxops.engine.update import update_table, update_whole
 from jaxops.ops.hyperparameters import Hyperparameters
 from jaxops.ops.rms_prop_rule import Slots, check_hyperparameters, rms_prop_step
 from jaxops.rows.batch import Batch
 from jaxops.rows.stacks import row_axes_of
-from jaxops.sparse.row_sparse import batch_of, check_gradient, is_sparse
+from jaxops.sparse.gradients import check_gradient
+from jaxops.sparse.row_sparse import batch_of, is_sparse
 from jaxops.sparse.shapes import check_rows, table_shape
 
 

@@ -4,10 +4,10 @@ import jax
 
 from jaxops import _dtypes
 from jaxops._types import Ids, Table
-from jaxops.lowering.operation import Kernel, holds_floats
+from jaxops.lowering.operation import Operation
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import scatter
-from jaxops.rows.merge import coalesce, merge
+from jaxops.rows.merge import merge, merge_with_zeros
 from jaxops.rows.read import read_rows
 from jaxops.rows.routing import Round, Shards, routed
 from jaxops.rows.runs import scatter_add
@@ -22,7 +22,7 @@ def add_rows(table: Table, batch: Batch) -> Table:
     row_axes = row_axes_of(table, batch.values)
     if split := shared_split(batch.ids, [table], row_axes):
         return _routed(Shards.of(split, table, row_axes), table, batch.spread(split))
-    return _KERNEL(table, *batch.operands(), is_merged=batch.is_merged)[0]
+    return ADD(table, *batch.operands(), is_merged=batch.is_merged)[0]
 
 
 @routed(lambda shards, table, batch: _reference(table, *batch.operands(), is_merged=False)[0])
@@ -46,17 +46,13 @@ def _reference(table: Table, *operands: jax.Array, is_merged: bool) -> list[Tabl
             return [scatter(table, ids, "add", rows, are_distinct=True)]
         return [scatter_add(table, ids, rows)]
     row_axes = row_axes_of(table, batch.values)
-    merged = coalesce(batch, count_rows(table.shape, row_axes))
+    merged = merge_with_zeros(batch, count_rows(table.shape, row_axes))
     old = read_rows(table, merged.ids, row_axes).astype(merged.values.dtype)
     return [write_rows(table, merged.ids, old + merged.values)]
 
 
-_KERNEL = Kernel(
+ADD = Operation(
     "add",
     reference=_reference,
     result_types=lambda table, *_, is_merged: [table],
-    accepts=lambda table, ids, *rest, is_merged: holds_floats(table, rest[-1]) and ids.size > 0,
-    stacks=lambda table, *batch, is_merged: {0: row_axes_of(table, batch[-1])},
-    in_place=lambda *_, is_merged: {0: 0},
-    settings=lambda *_, is_merged: [is_merged],
 )

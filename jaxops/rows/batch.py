@@ -39,8 +39,8 @@ class Batch:
     weights: jax.Array | None = None
     """For each id, a float32 factor of its row."""
     is_merged: bool = dataclasses.field(default=False, metadata={"static": True})
-    """Whether the ids are distinct rows of the table, and then `PAD`. In a batch that is split over
-    devices, `PAD` may be anywhere."""
+    """Whether each id is `PAD`, or a row of the table that no other id names. A merge on one CPU
+    puts every `PAD` last, which its kernels rely on. Elsewhere, `PAD` may be in any position."""
     may_be_stale: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether `sparse_grad` made it, from a table that had not been through `catch_up`."""
 

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxops._types import Ids, Rows, Table
 from jaxops.lowering.cumulative import running_sum
-from jaxops.lowering.operation import Kernel, can_move
+from jaxops.lowering.operation import Operation
 from jaxops.rows.group import group
 from jaxops.rows.indexing import PAD, gather, is_row, scatter
 from jaxops.rows.stacks import count_rows, row_axes_of
@@ -22,32 +22,28 @@ def fill_rows(tables: Sequence[Table], ids: Ids, values: Sequence[Rows]) -> list
 
     Of repeats, the last wins.
     """
-    return _KERNEL(ids, *tables, *(x.astype(t.dtype) for t, x in zip(tables, values, strict=True)))
+    return FILL(ids, *tables, *(x.astype(t.dtype) for t, x in zip(tables, values, strict=True)))
 
 
-def _pairs(arrays: Sequence[_T]) -> list[tuple[_T, _T]]:
-    """Each table with its values."""
+def with_values(arrays: Sequence[_T]) -> list[tuple[_T, _T]]:
+    """Each table with its values, given all the tables and then all the values."""
     return list(zip(arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :], strict=True))
 
 
 def _reference(ids: Ids, *arrays: jax.Array) -> list[Table]:
     backwards, from_end = group(ids[::-1], None), lax.iota(jnp.int32, ids.shape[0])
     last = ids.shape[0] - 1 - scatter(jnp.full_like(ids, PAD), backwards.target, "min", from_end)
-    first, rows = _pairs(arrays)[0]
+    first, rows = with_values(arrays)[0]
     num_rows = count_rows(first.shape, row_axes_of(first, rows))
     turns = gather(running_sum(is_row(ids, num_rows)) - 1, last)
     return [
         scatter(table, backwards.ids, "set", gather(values, turns % values.shape[0]))
-        for table, values in _pairs(arrays)
+        for table, values in with_values(arrays)
     ]
 
 
-_KERNEL = Kernel(
+FILL = Operation(
     "fill",
-    version=2,
     reference=_reference,
-    result_types=lambda ids, *arrays: [table for table, _ in _pairs(arrays)],
-    accepts=lambda ids, *arrays: all(map(can_move, arrays)),
-    stacks=lambda ids, *arrays: {i: row_axes_of(*x) for i, x in enumerate(_pairs(arrays), 1)},
-    in_place=lambda ids, *arrays: {1 + i: i for i in range(len(arrays) // 2)},
+    result_types=lambda ids, *arrays: [table for table, _ in with_values(arrays)],
 )

@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxops._types import Ids
 from jaxops.lowering.cumulative import running_max, running_sum
-from jaxops.lowering.operation import Kernel
+from jaxops.lowering.operation import Operation
 from jaxops.rows.indexing import PAD, gather, is_row, scatter
 from jaxops.sharding import mesh
 
@@ -28,7 +28,7 @@ class Groups(NamedTuple):
 
 
 def group(ids: Ids, num_rows: int | None) -> Groups:
-    return Groups(*_KERNEL(ids, num_rows=PAD if num_rows is None else num_rows))
+    return Groups(*GROUP(ids, num_rows=PAD if num_rows is None else num_rows))
 
 
 def groups_of_distinct(ids: Ids) -> Groups:
@@ -83,9 +83,8 @@ def first_by_sorting(ids: Ids) -> Ids:
     return scatter(jnp.zeros_like(ids), origin, "set", gather(origin, run_start))
 
 
-_KERNEL = Kernel(
+GROUP = Operation(
     "group",
     reference=_reference,
     result_types=lambda ids, num_rows: [ids, ids, ids.update(shape=())],
-    settings=lambda ids, num_rows: [num_rows],
 )

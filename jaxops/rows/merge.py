@@ -29,8 +29,8 @@ def merge(batch: Batch, num_rows: int | None, split: Split | None = None) -> Bat
     Args:
         batch: If it is merged already, it is only moved to where `split` wants it.
         num_rows: The table's number of rows, if that is known.
-        split: With None, every device gets all the ids, in order of first appearance, and then
-            `PAD`. Otherwise each id is left on the first device that lists it.
+        split: With None, every device gets all the ids, in an order that suits the platform.
+            Otherwise each id is left on the first device that lists it.
     """
     if split:
         batch = batch.spread(split)
@@ -43,7 +43,7 @@ def merge(batch: Batch, num_rows: int | None, split: Split | None = None) -> Bat
     return merge_all([batch], [num_rows])[0]
 
 
-def coalesce(batch: Batch, num_rows: int | None, split: Split | None = None) -> Batch:
+def merge_with_zeros(batch: Batch, num_rows: int | None, split: Split | None = None) -> Batch:
     """`merge`, for a caller that also reads the padding: its rows are 0, in float32 or wider."""
     merged = merge(batch, num_rows, split)
     if not batch.is_merged:  # New sums are so already.
@@ -51,14 +51,16 @@ def coalesce(batch: Batch, num_rows: int | None, split: Split | None = None) -> 
     return merged.replace(values=zero_padding(merged.ids, _dtypes.widen(merged.values)))
 
 
-def coalesce_all(
+def merge_each(
     batches: Sequence[Batch], nums_rows: Sequence[int | None], splits: Sequence[Split | None]
 ) -> list[Batch]:
-    """`coalesce` of each. Off the CPU, batches of one type share their launches."""
+    """`merge_with_zeros` of each. Off the CPU, batches of one type share their launches."""
     whole = [i for i, x in enumerate(batches) if not (splits[i] or x.is_merged)]
     merged = merge_all([batches[i] for i in whole], [nums_rows[i] for i in whole])
     done = dict(zip(whole, merged, strict=True))
-    return [done.get(i) or coalesce(x, nums_rows[i], splits[i]) for i, x in enumerate(batches)]
+    return [
+        done.get(i) or merge_with_zeros(x, nums_rows[i], splits[i]) for i, x in enumerate(batches)
+    ]
 
 
 # In the routed form, a pair is distinct ids and their sums.

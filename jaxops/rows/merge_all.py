@@ -3,11 +3,14 @@
 A CPU finds the distinct ids by hashing, and then sums their rows. Other platforms sort, as
 `runs.py` says. Each step of that is a launch, which costs more than its work does. So batches of
 one type are stacked, and a model's many tables share one merge.
+
+Hashing lists the ids in order of first appearance at no cost. After a sort, that order takes a
+second sort and another pass over the rows, so it is made only for a caller that asks for it.
 """
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
@@ -18,7 +21,7 @@ from jax.typing import DTypeLike
 
 from jaxops import _dtypes
 from jaxops._types import Aval, Ids, Rows
-from jaxops.lowering.operation import Kernel, holds_floats
+from jaxops.lowering.operation import ACCELERATORS, Implementation, Operation
 from jaxops.rows.batch import NUM_OPERANDS, Batch
 from jaxops.rows.group import group
 from jaxops.rows.indexing import PAD, gather, is_row, zero_padding
@@ -29,16 +32,21 @@ _Counts = tuple[int | None, ...]
 _T = TypeVar("_T")
 
 
-def merge_all(batches: Sequence[Batch], nums_rows: Sequence[int | None]) -> list[Batch]:
-    """For each, its distinct rows in order of first appearance, then `PAD` with zeros."""
+def merge_all(
+    batches: Sequence[Batch], nums_rows: Sequence[int | None], *, in_order: bool = False
+) -> list[Batch]:
+    """For each batch, its distinct rows, and `PAD` with zeros in the other positions.
+
+    With `in_order`, the rows come first, in order of first appearance.
+    """
     operands = [x for batch in batches for x in batch.operands()]
-    results = _MERGE_ALL(*operands, nums_rows=tuple(nums_rows)) if batches else []
+    results = MERGE_ALL(*operands, nums_rows=tuple(nums_rows), in_order=in_order) if batches else []
     return [Batch(ids, sums, is_merged=True) for ids, sums in _chunks(results, 2)]
 
 
 def sum_groups(batch: Batch) -> Rows:
     """As many rows as there are ids, each with the sum of the batch's rows that have it for id."""
-    return _SUM(*batch.operands())[0]
+    return SUM_GROUPS(*batch.operands())[0]
 
 
 def row_types(ids: Aval, values: Aval, dtype: DTypeLike) -> Aval:
@@ -54,7 +62,7 @@ def _rows(batch: Batch) -> Rows:
     return _dtypes.widen(mesh.replicate(batch.rows()))
 
 
-def _by_grouping(*operands: jax.Array, nums_rows: _Counts) -> list[jax.Array]:
+def _by_grouping(*operands: jax.Array, nums_rows: _Counts, in_order: bool) -> list[jax.Array]:
     results = []
     for own, num_rows in zip(_chunks(operands, NUM_OPERANDS), nums_rows, strict=True):
         groups = group(own[0], num_rows)
@@ -62,36 +70,44 @@ def _by_grouping(*operands: jax.Array, nums_rows: _Counts) -> list[jax.Array]:
     return results
 
 
-@jax.jit(static_argnames="nums_rows")
-def _by_sorting(*operands: jax.Array, nums_rows: _Counts) -> list[jax.Array]:
+@jax.jit(static_argnames=("nums_rows", "in_order"))
+def _by_sorting(*operands: jax.Array, nums_rows: _Counts, in_order: bool) -> list[jax.Array]:
     alike = collections.defaultdict[tuple[Aval, ...], dict[int, Batch]](dict)
     for i, (ids, *rest) in enumerate(_chunks(operands, NUM_OPERANDS)):
         batch = Batch.of(jnp.where(is_row(ids, nums_rows[i]), ids, PAD), *rest)
         alike[tuple(map(jax.typeof, (ids, *rest)))][i] = jax.tree.map(mesh.replicate, batch)
     results: dict[int, Sequence[jax.Array]] = {}
+    merge_one = _by_first_appearance if in_order else _by_id
     for batches in alike.values():
-        results |= zip(batches, _side_by_side(list(batches.values())), strict=True)
+        results |= zip(batches, _side_by_side(merge_one, list(batches.values())), strict=True)
     return [x for i in sorted(results) for x in results[i]]
 
 
-def _side_by_side(batches: list[Batch]) -> list[tuple[Ids, Rows]]:
+def _side_by_side(
+    merge_one: Callable[[Batch], tuple[Ids, Rows]], batches: list[Batch]
+) -> list[tuple[Ids, Rows]]:
     if len(batches) == 1:
-        return [_sorted_merge(*batches)]
+        return [merge_one(*batches)]
     # The barriers keep the shared work out of each table's own kernels. Those are then all alike,
     # and compile once, provided that a table's position in the stack is not a constant in them.
     stack = lax.optimization_barrier(jax.tree.map(lambda *x: jnp.stack(x), *batches))
-    merged = lax.optimization_barrier(jax.vmap(_sorted_merge)(stack))
+    merged = lax.optimization_barrier(jax.vmap(merge_one)(stack))
     positions = lax.optimization_barrier(list(np.arange(len(batches), dtype=np.uint32)))
     take = functools.partial(lax.dynamic_index_in_dim, keepdims=False)
     return [(take(merged[0], i), take(merged[1], i)) for i in positions]
 
 
-def _sorted_merge(batch: Batch) -> tuple[Ids, Rows]:
+def _by_id(batch: Batch) -> tuple[Ids, Rows]:
+    runs = sum_runs(batch.ids, _rows(batch), None)
+    return runs.ids, zero_padding(runs.ids, runs.sums)
+
+
+def _by_first_appearance(batch: Batch) -> tuple[Ids, Rows]:
     runs = sum_runs(batch.ids, _rows(batch), None)
     # A second sort puts the starts of the runs in order of first appearance.
-    is_start, places = runs.ids != PAD, lax.iota(jnp.int32, runs.ids.shape[0])
+    is_start, positions = runs.ids != PAD, lax.iota(jnp.int32, runs.ids.shape[0])
     firsts, starts = lax.sort_key_val(
-        jnp.where(is_start, runs.origins, PAD), jnp.where(is_start, places, 0), is_stable=False
+        jnp.where(is_start, runs.origins, PAD), jnp.where(is_start, positions, 0), is_stable=False
     )
     ids = jnp.where(firsts == PAD, PAD, gather(runs.ids, starts))
     return ids, zero_padding(ids, gather(runs.sums, starts))
@@ -101,17 +117,16 @@ def _sum_type(ids: Aval, bags: Aval, weights: Aval, values: Aval) -> Aval:
     return row_types(ids, values, _dtypes.wide(values.dtype))
 
 
-_SUM = Kernel(
+SUM_GROUPS = Operation(
     "merge",
     reference=lambda ids, *rest: [sum_by(ids, _rows(Batch.of(ids, *rest)), ids.shape[0])],
     result_types=lambda *operands: [_sum_type(*operands)],
-    accepts=lambda target, bags, weights, values: holds_floats(values) and target.size > 0,
 )
-_MERGE_ALL = Kernel(
+MERGE_ALL = Operation(
     "merge_all",
     reference=_by_grouping,
-    result_types=lambda *operands, nums_rows: [
+    result_types=lambda *operands, **_: [
         x for own in _chunks(operands, NUM_OPERANDS) for x in (own[0], _sum_type(*own))
     ],
-    off_cpu=_by_sorting,
 )
+MERGE_ALL.add(Implementation(ACCELERATORS, _by_sorting))

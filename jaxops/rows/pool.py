@@ -1,6 +1,5 @@
 """Summing the rows of each bag of ids, without a row for each id in between."""
 
-import math
 from collections.abc import Sequence
 
 import jax
@@ -10,7 +9,7 @@ from jax.interpreters import ad
 
 from jaxops import _compat, _dtypes
 from jaxops._types import Aval, Ids, Rows, Shape, Table
-from jaxops.lowering.operation import Kernel, holds_floats
+from jaxops.lowering.operation import Operation
 from jaxops.rows.batch import as_operand, is_given
 from jaxops.rows.indexing import is_row, per_row
 from jaxops.rows.runs import sum_by
@@ -34,7 +33,7 @@ def pool(
     given = (jax.typeof(x) for x in (table, ids, bags, weights) if x is not None)
     axes = frozenset().union(*map(_compat.varying_axes, given))
     weights = None if weights is None else mesh.vary(weights, axes)
-    return KERNEL(table, ids, as_operand(bags), as_operand(weights), num_bags=num_bags)[0]
+    return POOL(table, ids, as_operand(bags), as_operand(weights), num_bags=num_bags)[0]
 
 
 def rows_or_zeros(table: Table, ids: Ids) -> Rows:
@@ -74,16 +73,8 @@ def _dots(
     return list(pull_back(rows))
 
 
-def _bags_shape(ids: Aval, num_bags: int | None) -> Shape:
+def bags_shape(ids: Aval, num_bags: int | None) -> Shape:
     return ids.shape[:-1] if num_bags is None else (num_bags,)
-
-
-def _settings(table: Aval, ids: Aval, *_: Aval, num_bags: int | None) -> list[int]:
-    return [math.prod(_bags_shape(ids, num_bags)), math.prod(table.shape[1:])]
-
-
-def _accepts(table: Aval, ids: Aval, *_: Aval, num_bags: int | None) -> bool:
-    return holds_floats(table) and ids.size > 0 and num_bags != 0
 
 
 def _transpose_weights(
@@ -92,26 +83,22 @@ def _transpose_weights(
     return DOTS(*args[:3], ad.instantiate_zeros(cotangents[0]), num_bags=num_bags)[0]
 
 
-KERNEL = Kernel(
+POOL = Operation(
     "pool",
     reference=_pool,
     result_types=lambda table, ids, *_, num_bags: [
         table.update(
-            shape=(*_bags_shape(ids, num_bags), *table.shape[1:]),
+            shape=(*bags_shape(ids, num_bags), *table.shape[1:]),
             dtype=_dtypes.wide(table.dtype),
             weak_type=False,
         )
     ],
-    accepts=_accepts,
-    settings=_settings,
     transposes={3: _transpose_weights},
 )
-DOTS = Kernel(
+DOTS = Operation(
     "dots",
     reference=_dots,
     result_types=lambda table, ids, bags, rows, num_bags: [
         ids.update(dtype=_dtypes.real(rows.dtype), weak_type=False)
     ],
-    accepts=_accepts,
-    settings=_settings,
 )

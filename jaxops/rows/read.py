@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from jaxops._types import Ids, Rows, Table
-from jaxops.lowering.operation import Kernel, can_move
+from jaxops.lowering.operation import Operation
 from jaxops.rows.group import group
 from jaxops.rows.indexing import gather
 from jaxops.rows.routing import Round, Shards, routed
@@ -18,7 +18,7 @@ def read_rows(table: Table, ids: Ids, row_axes: int = 1) -> Rows:
         return _routed(Shards.of(split, table, row_axes), table, ids)
     if row_axes > 1 and mesh.is_sharded(table):
         return gather(table, ids, row_axes)
-    return KERNEL(with_one_row_axis(table, row_axes), ids)[0]
+    return READ(with_one_row_axis(table, row_axes), ids)[0]
 
 
 @routed(lambda shards, table, ids: gather(table, mesh.replicate(ids), len(shards.id_shape)))
@@ -41,9 +41,8 @@ def by_indexing(table: Table, ids: Ids) -> Rows:
     return table.at[ids].get(mode="clip", wrap_negative_indices=False)
 
 
-KERNEL = Kernel(
+READ = Operation(
     "read",
     reference=lambda table, ids: [gather(table, ids)],
     result_types=lambda table, ids: [table.update(shape=(*ids.shape, *table.shape[1:]))],
-    accepts=lambda table, ids: can_move(table),
 )

@@ -19,7 +19,7 @@ from jax import lax
 
 from jaxops import _dtypes
 from jaxops._types import Ids, Rows, Table
-from jaxops.lowering.operation import Kernel
+from jaxops.lowering.operation import ACCELERATORS, Implementation, Operation
 from jaxops.rows.indexing import PAD, gather, is_row, per_row, scatter
 from jaxops.rows.stacks import count_rows, row_axes_of
 from jaxops.sharding import mesh
@@ -76,7 +76,7 @@ def scatter_add(table: Table, ids: Ids, rows: Rows) -> Table:
     """Adds rows whose ids may repeat, with the same bits in every run and on every device."""
     if not (_dtypes.is_inexact(table.dtype) and ids.size):
         return scatter(table, ids, "add", rows)
-    return _KERNEL(table, ids, rows)[0]
+    return SCATTER_ADD(table, ids, rows)[0]
 
 
 def sum_by(ids: Ids, rows: Rows, count: int) -> Rows:
@@ -90,9 +90,9 @@ def _by_runs(table: Table, ids: Ids, rows: Rows) -> list[Table]:
     return [scatter(table, runs.ids, "add", runs.sums, are_distinct=True)]
 
 
-_KERNEL = Kernel(
+SCATTER_ADD = Operation(
     "scatter_add",
     reference=lambda table, ids, rows: [scatter(table, ids, "add", rows)],
     result_types=lambda table, ids, rows: [table],
-    off_cpu=_by_runs,
 )
+SCATTER_ADD.add(Implementation(ACCELERATORS, _by_runs))

@@ -11,7 +11,7 @@ from typing import cast
 import jax
 from jax import lax
 
-from jaxops._types import Ids, PartialShape, Rows, Shape, Table
+from jaxops._types import Ids, PartialShape, Shape, Shaped, Table
 from jaxops.sharding import mesh
 
 
@@ -20,7 +20,7 @@ def count_rows(shape: PartialShape, row_axes: int) -> int | None:
     return None if shape[0] is None else math.prod(cast(Shape, shape[:row_axes]))
 
 
-def row_axes_of(table: Table, rows: Rows) -> int:
+def row_axes_of(table: Shaped, rows: Shaped) -> int:
     """The number of the table's axes that the first axis of `rows` stands for."""
     return table.ndim - rows.ndim + 1
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._types import Ids, Rows, Table
-from jaxops.lowering.operation import Kernel, can_move
+from jaxops.lowering.operation import Operation
 from jaxops.rows.indexing import PAD, is_row, scatter
 from jaxops.rows.routing import Round, Shards, routed
 from jaxops.rows.stacks import row_axes_of
@@ -17,7 +17,7 @@ def write_rows(table: Table, ids: Ids, rows: Rows) -> Table:
     rows, row_axes = rows.astype(table.dtype), row_axes_of(table, rows)
     if split := shared_split(ids, [table], row_axes):
         return _routed(Shards.of(split, table, row_axes), table, ids, split.spread(rows, 0))
-    return _KERNEL(table, ids, rows)[0]
+    return WRITE(table, ids, rows)[0]
 
 
 @routed(lambda shards, table, ids, rows: scatter(table, mesh.replicate(ids), "set", rows))
@@ -31,11 +31,8 @@ def _routed(shards: Shards, table: Table, ids: Ids, rows: Rows) -> Table:
     return shards.split.map(on_each_device, jax.typeof(table).sharding.spec)(table, ids, rows)
 
 
-_KERNEL = Kernel(
+WRITE = Operation(
     "write",
     reference=lambda table, ids, rows: [scatter(table, ids, "set", rows)],
     result_types=lambda table, ids, rows: [table],
-    accepts=lambda table, ids, rows: can_move(table),
-    stacks=lambda table, ids, rows: {0: row_axes_of(table, rows)},
-    in_place=lambda *_: {0: 0},
 )

@@ -11,7 +11,8 @@ from jaxops._tree import FlatTree
 from jaxops._types import Leaf, PyTree
 from jaxops.rows.batch import Batch, collapse
 from jaxops.sharding import mesh
-from jaxops.sparse.row_sparse import Gradient, batch_of, from_batch, is_sparse, unbatched
+from jaxops.sparse.gradients import Gradient
+from jaxops.sparse.row_sparse import batch_of, from_batch, is_sparse, unbatched
 
 
 def psum(grads: PyTree, axis_name: Hashable) -> PyTree:

@@ -65,7 +65,7 @@ class _Tripwire(np.ndarray):
         return self if np.dtype(dtype) == self.dtype else refuse()
 
 
-class Hinted(type):
+class WithRemedy(type):
     """Puts the remedy in the class's repr.
 
     A transform with state, such as `optax.adam`, fails before it reaches a guard: JAX finds a

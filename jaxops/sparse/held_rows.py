@@ -22,7 +22,7 @@ from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch
 from jaxops.rows.group import Groups, group, groups_of_distinct
 from jaxops.rows.indexing import PAD
-from jaxops.rows.merge import coalesce
+from jaxops.rows.merge import merge_with_zeros
 from jaxops.rows.read import read_rows
 from jaxops.rows.stacks import count_rows
 from jaxops.rows.write import write_rows
@@ -83,7 +83,7 @@ def empty(
 def arranged(held: HeldRows, batch: Batch, num_rows: int | None) -> Batch:
     """The same sum, in the form that `locate` and `add` take."""
     if (split := split_of(held.indices)) and batch.ids.size:
-        return coalesce(batch, num_rows, split)
+        return merge_with_zeros(batch, num_rows, split)
     return jax.tree.map(mesh.replicate, batch)
 
 

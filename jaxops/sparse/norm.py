@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxops import _checks, _dtypes
 from jaxops._tree import FlatTree
 from jaxops._types import Leaf, PyTree
-from jaxops.rows.merge import coalesce
+from jaxops.rows.merge import merge_with_zeros
 from jaxops.rows.stacks import count_rows
 from jaxops.sharding.split import split_of
 from jaxops.sparse.row_sparse import batch_of, is_sparse, unbatched
@@ -32,7 +32,7 @@ def global_norm(tree: PyTree) -> jax.Array:
     def squares(path: str, x: Leaf) -> jax.Array:
         if is_sparse(x):
             batch = batch_of(unbatched(f"tree{path}", x))
-            x = coalesce(batch, count_rows(x.shape, x.row_axes), split_of(batch.ids)).values
+            x = merge_with_zeros(batch, count_rows(x.shape, x.row_axes), split_of(batch.ids)).values
         x = jnp.asarray(_checks.as_array(f"tree{path}", x))
         x = _dtypes.widen(x) if _dtypes.is_inexact(x.dtype) else x.astype(float)
         return jnp.sum(_dtypes.abs_sq(x))

@@ -1,10 +1,8 @@
 """The row-sparse array."""
 
-import dataclasses
 import operator
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeAlias, TypeGuard, overload
+from typing import Any, NoReturn, TypeGuard, overload
 
 import jax
 import jax.numpy as jnp
@@ -14,40 +12,21 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks, _dtypes
 from jaxops._types import Leaf, PartialShape, Rows, Shape
-from jaxops.engine.fused_apply import Applied
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch, expand, join
-from jaxops.rows.merge import coalesce
+from jaxops.rows.merge_all import merge_all
 from jaxops.rows.stacks import count_rows
 from jaxops.sparse import guard
+from jaxops.sparse.hints import registry
+from jaxops.sparse.hints.registry import Hint, Offer
 from jaxops.sparse.ids import check_ids
 from jaxops.sparse.shapes import check_rows, table_shape
 
 _LEAF_KEYS = tuple(map(GetAttrKey, ("_tripwire", "_guard", "indices", "values")))
 
 
-@dataclasses.dataclass(eq=False)
-class _Hint:
-    """A cheaper form of a traced `RowSparse`. Where that is used, XLA deletes `values`.
-
-    It is no part of the pytree, so it can be lost. That costs time, and changes a result only by
-    rounding: a 16-bit gradient is rounded in `values`, and may be float32 here.
-    """
-
-    leaves: tuple[Leaf, ...]
-    shape: PartialShape
-    """What the batch says of its ids is true only for a table of this shape."""
-    batch: Batch
-    applied: Applied | None
-
-
-# A tree map flattens and rebuilds a RowSparse. If its leaves are the very same, it finds its hint
-# again here, by the identity of its values.
-_HINTS: weakref.WeakValueDictionary[int, _Hint] = weakref.WeakValueDictionary()
-
-
 @jax.tree_util.register_pytree_with_keys_class
-class RowSparse(metaclass=guard.Hinted):
+class RowSparse(metaclass=guard.WithRemedy):
     """An array that is zero outside the listed rows: TensorFlow's `IndexedSlices`.
 
     `table + rows` adds the rows to a dense table, which is all that `optax.apply_updates` needs.
@@ -93,7 +72,7 @@ class RowSparse(metaclass=guard.Hinted):
         self._indices, self._values = jnp.asarray(ids), jnp.asarray(rows)
         self._guards = guard.new_guards(ids.shape)
         self._known_ids: jax.Array | None = self._indices
-        self._hint: _Hint | None = None
+        self._hint: Hint | None = None
 
     @property
     def indices(self) -> jax.Array:
@@ -168,14 +147,14 @@ class RowSparse(metaclass=guard.Hinted):
                 raise TypeError(f"cannot add rows of dtypes {self.dtype} and {other.dtype}")
             return concatenate([self, unbatched("rows", other)])
         table = _checks.as_array("table", other)
-        _check_shape("rows", self, "table", table.shape)
+        check_fits("rows", self, "table", table.shape)
         _checks.on_device("table", table)
         if _dtypes.is_inexact(table.dtype):
             _checks.same_kind("rows", self.dtype, "table", table.dtype)
         elif table.dtype != self.dtype:
             raise TypeError(f"rows has dtype {self.dtype}, but table has {table.dtype}")
-        if (applied := applied_of(self)) and applied.before is other and not applied.is_rounded:
-            return applied.after
+        if (offer := offer_of(self)) and offer.table is other and not offer.is_rounded:
+            return offer.result
         return _add_rows(table, batch_of(self))
 
     __radd__ = __add__
@@ -209,7 +188,7 @@ class RowSparse(metaclass=guard.Hinted):
         own = batch.values.astype(_dtypes.wide(values.dtype))
         own = op(own, *(jnp.asarray(x, own.dtype) for x in by))
         batch = batch.replace(values=own.astype(values.dtype) if batch.is_plain else own)
-        return from_batch(batch, self.shape, values.dtype)
+        return from_batch(batch, self.shape, values.dtype, rounding_key=self._hint.rounding_key)
 
     def __array__(self, *args: object, **kwargs: object) -> np.ndarray:
         raise TypeError("a RowSparse is not converted implicitly; call .to_dense()")
@@ -236,9 +215,7 @@ class RowSparse(metaclass=guard.Hinted):
         rows = object.__new__(cls)
         tripwire, key, rows._indices, rows._values = leaves
         rows._guards, rows._shape = guard.rearm(tripwire, key), shape
-        hint = _HINTS.get(id(rows._values))
-        is_same = hint and hint.shape == shape and all(map(operator.is_, hint.leaves, leaves))
-        rows._hint = hint if is_same else None
+        rows._hint = registry.find(leaves, shape)
         rows._known_ids = rows._indices if rows._hint else None
         return rows
 
@@ -269,10 +246,6 @@ def as_kind(kind: type[RowSparse], rows: RowSparse) -> RowSparse:
     return result
 
 
-Gradient: TypeAlias = jax.Array | RowSparse
-"""One checked leaf of a gradient or an update."""
-
-
 def is_sparse(x: object) -> TypeGuard[RowSparse]:
     """Whether `x` is a `RowSparse`. As `is_leaf`, it has a tree map take each one whole.
 
@@ -293,23 +266,22 @@ def unchecked(indices: jax.Array, values: jax.Array, shape: PartialShape) -> Row
 
 
 def from_batch(
-    batch: Batch, shape: PartialShape, dtype: DTypeLike, applied: Applied | None = None
+    batch: Batch,
+    shape: PartialShape,
+    dtype: DTypeLike,
+    offer: Offer | None = None,
+    rounding_key: jax.Array | None = None,
 ) -> RowSparse:
-    return _hinted(unchecked(batch.ids, expand(batch, jnp.dtype(dtype)), shape), batch, applied)
+    """A `RowSparse` that has the batch, and the last two arguments, for its hint."""
+    rows = unchecked(batch.ids, expand(batch, jnp.dtype(dtype)), shape)
+    rows._hint = registry.register(Hint(*rows.tree_flatten(), batch, offer, rounding_key))
+    return rows
 
 
 def from_padded(batch: Batch, shape: PartialShape) -> RowSparse:
-    """`from_batch`, for one that has a row for each id, and 0 for `PAD`."""
-    return _hinted(unchecked(batch.ids, batch.values, shape), batch)
-
-
-def _hinted(rows: RowSparse, batch: Batch, applied: Applied | None = None) -> RowSparse:
-    # Concrete arrays can be donated, and a hint would hold memory beside them.
-    if isinstance(rows.values, jax.core.Tracer):
-        if rows.shape[0] is None:
-            # It may yet be added to a table that lacks some of its rows, which a merge must drop.
-            batch = batch.replace(is_merged=False)
-        rows._hint = _HINTS[id(rows.values)] = _Hint(*rows.tree_flatten(), batch, applied)
+    """`from_batch`, for a batch that has a row for each id, and 0 for `PAD`."""
+    rows = unchecked(batch.ids, batch.values, shape)
+    rows._hint = registry.register(Hint(*rows.tree_flatten(), batch))
     return rows
 
 
@@ -321,8 +293,12 @@ def batch_of(rows: RowSparse) -> Batch:
     return rows._hint.batch if rows._hint else Batch(rows.indices, rows.values)
 
 
-def applied_of(rows: RowSparse) -> Applied | None:
-    return rows._hint.applied if rows._hint else None
+def offer_of(rows: RowSparse) -> Offer | None:
+    return rows._hint.offer if rows._hint else None
+
+
+def rounding_key_of(rows: RowSparse) -> jax.Array | None:
+    return rows._hint.rounding_key if rows._hint else None
 
 
 def concatenate(parts: Sequence[RowSparse]) -> RowSparse:
@@ -338,28 +314,16 @@ def concatenate(parts: Sequence[RowSparse]) -> RowSparse:
     return unchecked(batch.ids, batch.values, shape)
 
 
-def check_gradient(
-    name: str, grad: Leaf, owner: str, shape: PartialShape, like: DTypeLike | None = None
-) -> Gradient:
-    """A dense or row-sparse gradient, checked against the shape of `owner`."""
-    if isinstance(grad, FinalUpdate):
-        raise ValueError(f"{name} is {guard.FINAL}")
-    return _check_shape(
-        name, grad if is_sparse(grad) else _checks.as_array(name, grad, like), owner, shape
-    )
-
-
-def _check_shape(name: str, grad: Gradient, owner: str, shape: PartialShape) -> Gradient:
-    if is_sparse(grad) and shape:
-        own, row = grad.shape[grad.row_axes :], shape[grad.row_axes :]
-        if own != row:
-            raise ValueError(f"{name} has rows of shape {own}, but {owner} has {row}")
-    _checks.same_shape(name, grad.shape, owner, shape)
-    if is_sparse(grad):
-        unbatched(name, grad)
-        if grad.shape[0] is None:
-            check_ids(f"{name}.indices", grad.indices, shape[0])
-    return grad
+def check_fits(name: str, rows: RowSparse, owner: str, shape: PartialShape) -> RowSparse:
+    """Checks the rows against the shape of the table `owner`."""
+    own, row = rows.shape[rows.row_axes :], shape[rows.row_axes :]
+    if shape and own != row:
+        raise ValueError(f"{name} has rows of shape {own}, but {owner} has {row}")
+    _checks.same_shape(name, rows.shape, owner, shape)
+    unbatched(name, rows)
+    if rows.shape[0] is None:
+        check_ids(f"{name}.indices", rows.indices, shape[0])
+    return rows
 
 
 def unbatched(name: str, rows: RowSparse) -> RowSparse:
@@ -382,5 +346,5 @@ def _to_dense(batch: Batch, shape: Shape, dtype: np.dtype) -> jax.Array:
 
 @jax.jit(static_argnums=(1, 2))
 def _coalesce(batch: Batch, num_rows: int | None, dtype: np.dtype) -> Batch:
-    merged = coalesce(batch, num_rows)
+    (merged,) = merge_all([batch], [num_rows], in_order=True)
     return merged.replace(values=merged.values.astype(dtype))

@@ -45,10 +45,10 @@ from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD
 from jaxops.sharding import mesh
 from jaxops.sparse import held_rows
+from jaxops.sparse.gradients import Gradient
 from jaxops.sparse.hints.packing import Packed, is_packed, pack, unpack
 from jaxops.sparse.row_sparse import (
     FinalUpdate,
-    Gradient,
     RowSparse,
     as_kind,
     batch_of,

@@ -16,10 +16,13 @@ import optax
 from jaxops import _checks
 from jaxops._tree import FlatTree, is_absent
 from jaxops._types import Leaf, Params, Rows, ScalarOrSchedule
-from jaxops.engine.update import ByRow, Change, Job, update_tables
+from jaxops.engine.rule import ByRow, Change, Job
+from jaxops.engine.update import update_tables
 from jaxops.ops.hyperparameters import Hyperparameters
+from jaxops.sparse.gradients import Gradient
+from jaxops.sparse.hints.jobs import job_for, update_from
 from jaxops.sparse.hints.packing import jit_keeping_hints
-from jaxops.sparse.row_sparse import Gradient, RowSparse, batch_of, from_batch, is_sparse
+from jaxops.sparse.row_sparse import RowSparse, is_sparse
 
 LeafArrays = dict[str, jax.Array]
 """One leaf's slots by name, and perhaps its param."""
@@ -70,16 +73,16 @@ def update_leaves(
     """The new count, and each leaf's update and new slots. A leaf with no gradient is unchanged.
 
     `rule` must be a module's own function, since each new one is compiled anew. `params` are as the
-    user gave them, and serve only as each job's hint.
+    user gave them, and serve only as each job's target.
     """
     # Called outside the jit, a schedule is neither traced once for good nor kept alive by a cache.
     rate = learning_rate(count) if callable(learning_rate) else None
     return _update_leaves(
-        hyper, rate, count, grads, arrays, _hints(grads, arrays, params), rule=rule
+        hyper, rate, count, grads, arrays, _targets(grads, arrays, params), rule=rule
     )
 
 
-def _hints(
+def _targets(
     grads: Sequence[Gradient | None], arrays: Sequence[LeafArrays], params: Params
 ) -> list[Leaf]:
     """Each table's param, unless it is among its arrays. A wrong one would merely go unused."""
@@ -99,7 +102,7 @@ def _update_leaves(
     count: jax.Array,
     grads: Sequence[Gradient | None],
     arrays: Sequence[LeafArrays],
-    hints: Sequence[Leaf],
+    targets: Sequence[Leaf],
     *,
     rule: RowRule,
 ) -> tuple[jax.Array, list[Gradient | None], list[LeafArrays]]:
@@ -109,14 +112,14 @@ def _update_leaves(
     def rule_for(grad: Gradient) -> ByRow:
         return functools.partial(rule, Settings(hyper, count, grad.dtype))
 
-    def job(grad: RowSparse, old: LeafArrays, hint: Leaf) -> Job:
+    def job(grad: RowSparse, old: LeafArrays, target: Leaf) -> Job:
         # The arrays agree in their row axes, whereas the gradient may not know its row count.
         id_shape = next(iter(old.values())).shape[: grad.row_axes]
-        return Job(batch_of(grad), id_shape, old, old.get(PARAM, hint))
+        return job_for(grad, id_shape, old, old.get(PARAM, target))
 
     tables = {i: grad for i, grad in enumerate(grads) if is_sparse(grad)}
-    jobs = [job(grad, arrays[i], hints[i]) for i, grad in tables.items()]
-    updated = iter(update_tables(list(map(rule_for, tables.values())), jobs))
+    jobs = [job(grad, arrays[i], targets[i]) for i, grad in tables.items()]
+    done = zip(update_tables(list(map(rule_for, tables.values())), jobs), jobs, strict=True)
 
     def result(grad: Gradient | None, old: LeafArrays) -> tuple[Gradient | None, LeafArrays]:
         if grad is None or is_absent(grad):
@@ -124,9 +127,8 @@ def _update_leaves(
         if not isinstance(grad, RowSparse):
             change = rule_for(grad)(grad, old)
             return change.update, change.rows
-        new, batch, applied = next(updated)
-        assert batch is not None
-        return from_batch(batch, grad.shape, grad.dtype, applied), new
+        updated, own = next(done)
+        return update_from(updated, own, grad, grad.dtype), updated.tables
 
     results = list(map(result, grads, arrays))
     # Returning the param from a jit would copy it.

@@ -11,11 +11,12 @@ from jaxops import _checks, _dtypes
 from jaxops._static import exportable
 from jaxops._tree import FlatTree, check_row_axes, is_absent, pick_row_axes
 from jaxops._types import Leaf, Params, PyTree, RowAxesSpec, Rows, ScalarOrSchedule
-from jaxops.engine.update import Change
+from jaxops.engine.rule import Change
 from jaxops.ops.rms_prop_rule import Slots, check_hyperparameters, rms_prop_step
 from jaxops.rows.indexing import per_row
 from jaxops.sharding import mesh
-from jaxops.sparse.row_sparse import Gradient, check_gradient, is_sparse
+from jaxops.sparse.gradients import Gradient, check_gradient
+from jaxops.sparse.row_sparse import is_sparse
 from jaxops.transforms import leafwise
 from jaxops.transforms.precision import check_precision
 from jaxops.transforms.wrapping import check_state

@@ -11,11 +11,12 @@ from jaxops import _boxes, _checks, _dtypes
 from jaxops._static import exportable
 from jaxops._tree import FlatTree, is_absent
 from jaxops._types import Leaf, Params, PyTree, Rows, ScalarOrSchedule, Shape
-from jaxops.engine.update import Change
+from jaxops.engine.rule import Change
 from jaxops.ops.hyperparameters import Hyperparameters
 from jaxops.rows.indexing import per_row
 from jaxops.sharding import mesh
-from jaxops.sparse.row_sparse import Gradient, check_gradient, is_sparse
+from jaxops.sparse.gradients import Gradient, check_gradient
+from jaxops.sparse.row_sparse import is_sparse
 from jaxops.transforms import leafwise
 from jaxops.transforms.leafwise import PARAM, LeafArrays
 from jaxops.transforms.precision import check_precision

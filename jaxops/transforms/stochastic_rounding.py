@@ -15,21 +15,13 @@ from jaxops import _boxes, _checks, _dtypes
 from jaxops._static import exportable
 from jaxops._tree import FlatTree, is_absent
 from jaxops._types import Leaf, Params, PyTree
-from jaxops.engine.fused_apply import Applied, rounding
 from jaxops.rows.merge import merge
 from jaxops.rows.round import make_key, round_rows, round_whole
 from jaxops.rows.stacks import count_rows
 from jaxops.sharding.split import shared_split
-from jaxops.sparse.row_sparse import (
-    Gradient,
-    RowSparse,
-    applied_of,
-    as_kind,
-    batch_of,
-    check_gradient,
-    from_batch,
-    is_sparse,
-)
+from jaxops.sparse.gradients import Gradient, check_gradient
+from jaxops.sparse.hints.registry import Offer
+from jaxops.sparse.row_sparse import RowSparse, as_kind, batch_of, from_batch, is_sparse, offer_of
 from jaxops.transforms.widened import Widened, is_widened
 from jaxops.transforms.wrapping import (
     check_state,
@@ -100,16 +92,14 @@ def stochastic_rounding(
         pairs = list(zip(flat.flatten("updates", grads), flat.leaves, strict=True))
         key = make_key(seed, state.count)
         keys = [make_key(key, i) if _is_narrow(x) else None for i, x in enumerate(flat.leaves)]
-        with rounding(flat.leaves, keys):
-            updates, inner_state = inner.update(
-                flat.unflatten(_wide(grad) if _is_narrow(x) else grad for grad, x in pairs),
-                state.inner_state,
-                flat.unflatten(
-                    Widened(x) if is_sparse(grad) and _is_narrow(x) else _wide(x)
-                    for grad, x in pairs
-                ),
-                **extra_args,
-            )
+        updates, inner_state = inner.update(
+            flat.unflatten(map(_wide_gradient, (grad for grad, _ in pairs), keys)),
+            state.inner_state,
+            flat.unflatten(
+                Widened(x) if is_sparse(grad) and _is_narrow(x) else _wide(x) for grad, x in pairs
+            ),
+            **extra_args,
+        )
         updates = map(_round, flat.leaves, flat.flatten("inner's updates", updates), keys)
         return flat.unflatten(updates), StochasticRoundingState(state.count + 1, inner_state)
 
@@ -144,11 +134,16 @@ def _is_narrow(x: Leaf) -> bool:
 def _wide(x: Leaf) -> Leaf:
     if not _is_narrow(x):
         return x
-    if is_sparse(x):
-        return from_batch(batch_of(x), x.shape, jnp.float32)
     if isinstance(x, jax.ShapeDtypeStruct):
         return x.update(dtype=jnp.float32)
     return _dtypes.widen(_boxes.unboxed(x))
+
+
+def _wide_gradient(grad: Leaf, key: jax.Array | None) -> Leaf:
+    """`key` is None unless the param has 16 bits. The engine's offer is rounded with it."""
+    if key is None or not is_sparse(grad):
+        return grad if key is None else _wide(grad)
+    return from_batch(batch_of(grad), grad.shape, _dtypes.wide(grad.dtype), rounding_key=key)
 
 
 def _round(param: Leaf, update: Gradient, key: jax.Array | None) -> Gradient:
@@ -159,8 +154,8 @@ def _round(param: Leaf, update: Gradient, key: jax.Array | None) -> Gradient:
     batch, num_rows = batch_of(update), count_rows(param.shape, update.row_axes)
     merged = merge(batch, num_rows, shared_split(batch.ids, [param], update.row_axes))
     rounded = round_rows(param, merged.ids, merged.values.astype(jnp.float32), key)
-    offer, applied = applied_of(update), None
-    if offer and offer.is_rounded and offer.before is param:
-        applied = Applied(param, offer.after)
-    rows = from_batch(merged.replace(values=rounded), param.shape, jnp.float32, applied)
+    offer = offer_of(update)
+    is_ours = offer and offer.is_rounded and offer.table is param
+    offer = Offer(param, offer.result) if offer and is_ours else None
+    rows = from_batch(merged.replace(values=rounded), param.shape, jnp.float32, offer)
     return as_kind(type(update), rows)

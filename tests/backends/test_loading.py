@@ -119,8 +119,8 @@ def test_a_jaxlib_that_refuses_the_library_is_unharmed():
 
 @needs_kernels
 @pytest.mark.sweep
-def test_a_jaxlib_that_has_moved_its_own_registration_gets_the_kernels_later():
-    assert run(NO_DIRECT_REGISTRATION) == ("True", 0)
+def test_a_jaxlib_that_has_moved_its_own_registration_runs_in_plain_jax():
+    assert run(NO_DIRECT_REGISTRATION) == ("False", 1)
 
 
 @needs_kernels

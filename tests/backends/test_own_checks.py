@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxops.backends.cpu import library as native
+from jaxops.backends.cpu import library
 from jaxops.backends.cpu.encode import encode
-from jaxops.engine.vector_program import Instruction, Op, VectorProgram
+from jaxops.engine.vector_program import Extent, Instruction, Op, VectorProgram
 from tests.back_ends import needs_kernels
 from tests.reference import PAD
 
@@ -26,8 +26,8 @@ def ints(*values):
 IDS, ONE, EMPTY, HELD = ints(2, 0, PAD), np.int32(1), ints(*[PAD] * 16), ints(*[PAD] * 4)
 TABLE, ROWS = floats(5, 4), floats(3, 4)
 BATCH = [IDS, IDS, floats(3), floats(2, 4)]
-ADD_TO_TABLE = VectorProgram(1, 0, (Instruction(Op.ADD, (0, 1)),), ((0, 2),), None)
-CODE = encode(ADD_TO_TABLE._replace(update=(2, ROWS.dtype)), [ROWS, TABLE])
+ADD_TO_TABLE = VectorProgram((Extent.FULL,) * 2, 1, (Instruction(Op.ADD, (0, 1)),), ((0, 2),), None)
+CODE = encode(ADD_TO_TABLE._replace(update=(2, ROWS.dtype)), width=4)
 KEYS, TAGS = np.ones((3, 2), np.uint32), np.zeros((1, 64), np.uint8)
 OWN = [np.zeros((64, 2), np.uint32), TAGS, TAGS.astype(np.uint32)]
 WAITING = [*OWN, TAGS.astype(np.int32)]
@@ -53,13 +53,13 @@ CALLS = {
     "round": ([TABLE.astype(np.float16), IDS, ROWS, ONE], [ROWS], [], {2: 0}),
     "sum": ([ROWS, ROWS], [ROWS], [], {}),
     "update_rows": ([*BATCH, TABLE], [IDS, TABLE, ROWS], [5, 0, 1, *CODE], {4: 1}),
-    "update_whole": ([TABLE, TABLE], [TABLE], encode(ADD_TO_TABLE, [TABLE, TABLE]), {1: 0}),
+    "update_whole": ([TABLE, TABLE], [TABLE], encode(ADD_TO_TABLE, width=4), {1: 0}),
     "write": ([TABLE, IDS, ROWS], [TABLE], [], {0: 0}),
 }
 
 
 def call(name, args, results, settings, aliases):
-    (target,) = (x for x in native._targets() if x.rpartition("_")[0] == f"jaxops_{name}")
+    (target,) = (x for x in library._targets() if x.rpartition("_")[0] == f"jaxops_{name}")
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
     kernel = jax.ffi.ffi_call(target, types, input_output_aliases=aliases)
     # Results come back through the host, so that an error has to surface here.
@@ -73,7 +73,7 @@ def assert_refused(*args, match=""):
 
 
 def test_every_kernel_that_touches_memory_is_listed():
-    names = {x.removeprefix("jaxops_").rpartition("_")[0] for x in native._targets()}
+    names = {x.removeprefix("jaxops_").rpartition("_")[0] for x in library._targets()}
     assert names == {*CALLS, "after"}
 
 
@@ -110,10 +110,16 @@ def test_a_damaged_program_is_refused(position):
         assert_refused("update_rows", args, results, damaged, aliases)
 
 
+def test_an_update_is_not_written_in_just_any_order():
+    args, results, settings, aliases = CALLS["update_rows"]
+    assert_refused("update_rows", args, results, [5, 0, 0, *settings[3:]], aliases, match="order")
+
+
 def test_rounding_needs_a_16_bit_table_and_an_integer_key():
-    program = ADD_TO_TABLE._replace(stores=(), update=(2, ROWS.dtype)).rounding_update_into(0)
+    program = ADD_TO_TABLE._replace(stores=(), update=(2, ROWS.dtype))
+    program = program.adding_update_to(0, at_random=True)
     narrow = TABLE.astype(np.float16)
-    settings = [5, 0, 1, *encode(program._replace(update=None), [ROWS, narrow, ONE])]
+    settings = [5, 0, 1, *encode(program._replace(update=None), width=4)]
 
     def arguments(table, key):
         return "update_rows", [*BATCH, table, key], [IDS, table], settings, {4: 1}

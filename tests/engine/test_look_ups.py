@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.engine.update import Change, Job, update_table
+from jaxops.engine.rule import Change, Job
+from jaxops.engine.update import update_table
 from jaxops.rows.batch import Batch
 from tests.back_ends import BackEnds, kernels_in, needs_kernels
 from tests.helpers import assert_close, assert_identical, normal, sweep

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxops.engine.update import Change, Job, update_table
+from jaxops.engine.rule import Change, Job
+from jaxops.engine.update import update_table
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch
 from jaxops.rows.pool import pool

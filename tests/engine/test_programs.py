@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from jaxops.engine.run_rows import Rowwise, run_on_rows
 from jaxops.engine.run_whole import run_on_whole
-from jaxops.engine.vector_program import Instruction, Op, VectorProgram
+from jaxops.engine.vector_program import Extent, Instruction, Op, VectorProgram, extent_of
 from jaxops.rows.batch import Batch as KernelBatch
 from jaxops.rows.indexing import zero_padding
-from jaxops.rows.merge import merge
+from jaxops.rows.merge_all import merge_all
 from tests.back_ends import BackEnds, assert_same, kernels_in, needs_kernels
 from tests.batches import DTYPES, SIZES, batches, merged, padded, values_for
 from tests.helpers import sweep
@@ -51,16 +51,30 @@ MEANINGS = {
 }
 
 
+def for_inputs(program, *shapes):
+    """The program, with the extents of inputs of these shapes. The first is the gradient's."""
+    lists = {sources[1] for op, sources in program.instructions if op is Op.LOOK_UP}
+    inputs = (Extent.LIST if i in lists else extent_of(x, shapes[0]) for i, x in enumerate(shapes))
+    return program._replace(inputs=tuple(inputs))
+
+
+def on_whole(program, grad, arrays, operands):
+    program = for_inputs(program, *(x.shape for x in (grad, *arrays, *operands)))
+    return run_on_whole(program, grad, arrays, operands)
+
+
 def on_rows(program, ids, values, tables, operands):
-    batch = KernelBatch(ids, values)
+    batch, rows = KernelBatch(ids, values), [(len(ids), *x.shape[1:]) for x in tables]
+    program = for_inputs(program, values.shape, *rows, *(x.shape for x in operands))
+    merged_batches = merge_all([batch], [len(tables[0])], in_order=True)
     ids, stored, update = run_on_rows(
-        Rowwise(program, batch, merge(batch, len(tables[0])), tables, operands, len(tables[0]))
+        Rowwise(program, batch, *merged_batches, tables, operands, len(tables[0]))
     )
     return ids, stored, None if update is None else zero_padding(ids, update)
 
 
 ON_ROWS = BackEnds(on_rows, 0)
-ON_WHOLE = BackEnds(run_on_whole, 0)
+ON_WHOLE = BackEnds(on_whole, 0)
 
 
 def evaluate(program, inputs, shape):
@@ -110,7 +124,7 @@ def check_on_rows(program, batch, tables, operands):
 
 
 def test_every_operation_has_a_meaning_here():
-    assert set(MEANINGS) == set(Op) - {Op.LOOK_UP}  # That has a test of its own.
+    assert set(MEANINGS) == set(Op) - {Op.LOOK_UP, Op.ROUND_AT_RANDOM}  # Those have own tests.
 
 
 @pytest.mark.parametrize(
@@ -119,7 +133,9 @@ def test_every_operation_has_a_meaning_here():
 def test_each_operation_on_every_combination_of_special_values(op):
     special = [0, -0.0, 1, -1, 0.3, -2.5, 1.00390625, 65520, 1e-7, 1e15, np.inf, -np.inf, np.nan]
     inputs = [np.resize(x, 2**15 + 5).astype(np.float32) for x in np.meshgrid(*[special] * 3)]
-    program = VectorProgram(2, 0, (Instruction(op, (0, 1, 2)[: MEANINGS[op][0]]),), ((0, 3),), None)
+    program = VectorProgram(
+        (), 2, (Instruction(op, (0, 1, 2)[: MEANINGS[op][0]]),), ((0, 3),), None
+    )
     expected = evaluate(program, inputs, inputs[0].shape)[-1].astype(np.float32)
     for (result,) in ON_WHOLE(program, inputs[0], inputs[1:], []):
         np.testing.assert_allclose(result, expected, rtol=3e-7)
@@ -127,8 +143,8 @@ def test_each_operation_on_every_combination_of_special_values(op):
 
 # With s and t the tables: s = a * s + |g|; t = t + sum(g); update = g * scale / sqrt(s + 1) + bias.
 SAMPLE = VectorProgram(
+    inputs=(),
     num_tables=2,
-    num_operands=4,
     instructions=tuple(
         Instruction(op, tuple(sources))
         for op, *sources in [
@@ -179,7 +195,7 @@ def programs(draw, num_tables, has_rows):
     changed = draw(st.sets(st.integers(0, num_tables - 1), min_size=1))
     stores = tuple((table, draw(results)) for table in sorted(changed))
     update = draw(st.none() | st.tuples(results, st.sampled_from(DTYPES))) if has_rows else None
-    return VectorProgram(num_tables, 1, tuple(instructions), stores, update)
+    return VectorProgram((), num_tables, tuple(instructions), stores, update)
 
 
 @given(programs(2, has_rows=True), st.sampled_from(DTYPES), st.data())
@@ -216,7 +232,7 @@ def test_random_sums_and_products_with_values_that_are_looked_up_by_row(row, dat
         values[6 + len(instructions)] = value
         instructions.append(Instruction(op, tuple(sources)))
     stored, last = data.draw(st.sampled_from(sorted(values)[2:])), max(values)
-    program = VectorProgram(2, 3, tuple(instructions), ((0, stored), (1, 6)), (last, FLOAT32), 2)
+    program = VectorProgram((), 2, tuple(instructions), ((0, stored), (1, 6)), (last, FLOAT32))
     new_table, new_keys = table.copy(), keys.copy()
     new_table[ids], new_keys[ids] = values[stored], 2**24 + 3
     for _, tables, update in ON_ROWS(
@@ -242,8 +258,8 @@ def test_random_programs_on_whole_arrays(program, shape, data):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_these_tests_reach_the_kernels(dtype):
     ones = functools.partial(np.ones, dtype=dtype)
-    program = VectorProgram(1, 0, (Instruction(Op.ADD, (0, 1)),), ((0, 2),), None)
-    on_rows = ON_ROWS.native.lower(program, np.zeros(2, np.int32), ones(2), [ones(9)], [])
-    assert kernels_in(on_rows.compile()) == ["update_rows"]
-    on_whole = ON_WHOLE.native.lower(program, ones(2**15), [ones(2**15)], [])
-    assert kernels_in(on_whole) == ["update_whole"]
+    program = VectorProgram((), 1, (Instruction(Op.ADD, (0, 1)),), ((0, 2),), None)
+    rows = ON_ROWS.native.lower(program, np.zeros(2, np.int32), ones(2), [ones(9)], [])
+    assert kernels_in(rows.compile()) == ["update_rows"]
+    whole = ON_WHOLE.native.lower(program, ones(2**15), [ones(2**15)], [])
+    assert kernels_in(whole) == ["update_whole"]

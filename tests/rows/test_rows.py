@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jaxops.rows.accumulator.drain import drain
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch as KernelBatch
-from jaxops.rows.merge import merge
+from jaxops.rows.merge_all import merge_all
 from jaxops.rows.read import read_rows
 from jaxops.rows.sum import sum_terms
 from jaxops.rows.write import write_rows
@@ -23,7 +23,7 @@ each_dtype = pytest.mark.parametrize("dtype", sweep(DTYPES, DTYPES[:1]), ids=str
 
 READ, WRITE = BackEnds(read_rows), BackEnds(write_rows)
 ADD = BackEnds(lambda table, ids, rows: add_rows(table, KernelBatch(ids, rows)))
-MERGE = BackEnds(lambda ids, rows, num_rows: merge(KernelBatch(ids, rows), num_rows), 2)
+MERGE = BackEnds(lambda ids, rows, n: merge_all([KernelBatch(ids, rows)], [n], in_order=True)[0], 2)
 DRAIN, SUM = BackEnds(drain, 3), BackEnds(sum_terms, 1)
 
 

@@ -3,10 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import jaxops
 from jaxops.lowering.cumulative import running_max, running_sum
 from jaxops.rows.batch import Batch
 from jaxops.rows.merge_all import merge_all
@@ -15,7 +17,8 @@ from tests.back_ends import BackEnds, as_for_a_gpu, assert_same
 from tests.helpers import assert_close, normal, spec, sweep
 from tests.reference import PAD
 
-SUM_BY, MERGE_ALL = as_for_a_gpu(sum_by, 2), BackEnds(merge_all, 1)
+SUM_BY = as_for_a_gpu(sum_by, 2)
+MERGE_ALL = BackEnds(lambda *args: merge_all(*args[:2], in_order=args[2]), (1, 2))
 
 
 def sums_of(ids, rows, count):
@@ -59,9 +62,10 @@ def test_it_has_the_derivative_and_the_batching_of_a_plain_sum():
     assert_close(actual, slopes(lambda i, x: jax.ops.segment_sum(x, i, 3))(rows, ids), atol=1e-5)
 
 
+@pytest.mark.parametrize("in_order", [True, False])
 @given(st.integers(0, 2**16))
 @settings(max_examples=5)
-def test_batches_that_share_a_merge_keep_their_own_rows_and_their_own_limits(seed):
+def test_batches_that_share_a_merge_keep_their_own_rows_and_their_own_limits(in_order, seed):
     rng, nums_rows = np.random.default_rng(seed), (9, 30, 20, None, 30)
 
     def batch(length, num_bags=None):
@@ -70,14 +74,33 @@ def test_batches_that_share_a_merge_keep_their_own_rows_and_their_own_limits(see
         return Batch(ids, values, num_bags and rng.integers(num_bags, size=length, dtype=np.int32))
 
     batches = [batch(50), batch(50, 7), batch(40), batch(50), batch(50, 7)]
-    for results in MERGE_ALL(batches, nums_rows):
+    for results in MERGE_ALL(batches, nums_rows, in_order):
         for given_batch, count, result in zip(batches, nums_rows, results, strict=True):
             ids, values, bags = given_batch.ids, given_batch.values, given_batch.bags
             distinct = [x for x in dict.fromkeys(ids.tolist()) if 0 <= x < (count or PAD)]
-            sums = sums_of(ids, values if bags is None else values[bags], 33)[distinct]
-            missing = len(ids) - len(distinct)
-            assert result.ids.tolist() == distinct + [PAD] * missing
-            assert_same(result.values, np.pad(sums, [(0, missing), (0, 0)]))
+            expected, listed = distinct + [PAD] * (len(ids) - len(distinct)), result.ids.tolist()
+            assert listed == expected if in_order else sorted(listed) == sorted(expected)
+            sums = sums_of(ids, values if bags is None else values[bags], 34)
+            assert_same(result.values, sums[np.minimum(result.ids, 33)])  # Row 33 is zero.
+
+
+def test_only_coalesce_pays_for_the_order_of_first_appearance():
+    tx, table = jaxops.lazy(optax.sgd(1.0)), jnp.zeros(9)
+
+    def update(ids):
+        return tx.update(jaxops.RowSparse(ids, jnp.ones(5), (9,)), tx.init(table), table)[0]
+
+    def num_sorts(fun):
+        export = jax.export.export(jax.jit(fun), platforms=["cuda"])
+        return export(ids).mlir_module().count("stablehlo.sort")
+
+    ids = np.int32([7, 3, 3, 7, 8])
+    assert num_sorts(lambda ids: update(ids).values) == 1
+    listed, merged = as_for_a_gpu(
+        lambda ids: (update(ids).indices, update(ids).coalesce().indices)
+    )(ids)
+    assert merged.tolist() == [x for x in listed.tolist() if x != PAD] + [PAD] * 2
+    assert sorted(merged.tolist()) == [3, 7, 8, PAD, PAD]
 
 
 @pytest.mark.parametrize("length", sweep([0, 1, 128, 129, 16_384, 16_513], always=[16_513]))

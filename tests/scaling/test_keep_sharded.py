@@ -15,7 +15,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from jaxops import PAD, RowSparse
-from jaxops.engine.update import Job, update_table
+from jaxops.engine.rule import Job
+from jaxops.engine.update import update_table
 from jaxops.rows.batch import Batch
 from tests import reference
 from tests.helpers import assert_close, listed, make_mesh, normal, run, sweep, train_step

@@ -1,59 +1,57 @@
-"""Writing a vector program as the integers that csrc/engine/program.h reads.
+"""Translating a vector program into the integers that csrc/engine/program.h reads.
 
-This is the back end of a tiny compiler. It first decides which values have one number a row, so
-that those are computed once a row. It then joins each instruction to the one before where it can,
-and gives registers to the values that are left.
+The machine that runs them has registers that hold either a number for each row of a block, or one
+for each value. So a value with one number a row is broadcast where it meets a full one. Then each
+instruction is joined to the one before where it can be, and the values that are left get registers.
 """
 
 import collections
 import enum
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxops._types import Aval
-from jaxops.engine.vector_program import Instruction, Op, VectorProgram
+from jaxops.engine.vector_program import Extent, Instruction, Op, VectorProgram
+
+_Code = enum.IntEnum(
+    "_Code",
+    """
+    COPY ADD SUB MUL DIV MAX MIN NEG ABS SIGN SQRT RSQRT EQ NE LT LE NOT IS_FINITE SELECT
+    ROUND_BFLOAT16 ROUND_FLOAT16 ROW_SUM BROADCAST LOOK_UP ADD_BY_ROW MUL_BY_ROW MUL_THEN_ADD_BY_ROW
+    ROUND_AT_RANDOM
+    """,
+    start=0,
+)
+"""The machine's operations, in the order of program.h. It has each `Op`, and four of its own."""
 
 _NO_REGISTER = -1
 _PER_ROW_FLAG = 32
-# These operations are the machine's alone. The first repeats one value a row along each row.
-_SPREAD = 22
-# The others do so with their last source, if a row's width is a multiple of _ROW_UNIT.
-_BY_ROW = {Op.ADD: 24, Op.MUL: 25}
-_MUL_THEN_ADD_BY_ROW = 26
+# These broadcast their last source as they go, if a row's width is a multiple of _ROW_UNIT.
+_BY_ROW = {Op.ADD: _Code.ADD_BY_ROW, Op.MUL: _Code.MUL_BY_ROW}
 _ROW_UNIT = 16
-# This one takes an update, its 16-bit table and a key.
-_ROUND_AT_RANDOM = 27
-_STAND_ALONE = {Op.ROW_SUM, _SPREAD, Op.LOOK_UP, _ROUND_AT_RANDOM}
+_STAND_ALONE = {_Code.ROW_SUM, _Code.BROADCAST, _Code.LOOK_UP, _Code.ROUND_AT_RANDOM}
 """These run by themselves on a whole block, from a register to a register."""
 
 
-class _Extent(enum.IntEnum):
-    UNIFORM = 0
-    PER_ROW = 1
-    PER_VALUE = 2
-
-
 class _MachineOp(NamedTuple):
-    op: int
+    op: _Code
     sources: tuple[int, ...]
     is_per_row: bool
     result: int
 
 
-def encode(program: VectorProgram, inputs: Sequence[Aval]) -> list[int]:
-    """`inputs` are the types of the gradient, the tables and the operands.
+def encode(program: VectorProgram, width: int) -> list[int]:
+    """`width` is the number of values in a row.
 
     The machine holds each result for the next instruction to start from, so a value gets a register
     only if something else uses it. The register is used again once the value is dead.
     """
     first = program.num_inputs
-    steps, outputs = _lay_out(program, inputs)
+    steps, outputs = _translated(program, width)
     steps = _chained(steps, [index for _, index in outputs])
     last_use = {i: at for at, step in enumerate(steps) for i in step.sources}
     last_use |= {index: len(steps) for _, index in outputs}
-    # Each chunk reads a value by row from the start of its register, so none may overwrite that.
-    by_row = {*_BY_ROW.values(), _MUL_THEN_ADD_BY_ROW}
+    # Every chunk reads a by-row source from the start of its register, so that is never reused.
+    by_row = {*_BY_ROW.values(), _Code.MUL_THEN_ADD_BY_ROW}
     last_use |= {step.sources[-1]: len(steps) for step in steps if step.op in by_row}
 
     registers = {i: i for i in (_NO_REGISTER, *range(first))}
@@ -80,78 +78,62 @@ def _chained(steps: list[_MachineOp], outputs: list[int]) -> list[_MachineOp]:
     chained = steps[:1]
     for step in steps[1:]:
         before, sources = chained[-1], step.sources
-        if step.op in (Op.ADD, Op.MUL) and sources[1] == before.result:
+        if step.op in (_Code.ADD, _Code.MUL) and sources[1] == before.result:
             sources = sources[::-1]
         is_alike = before.is_per_row == step.is_per_row and not {before.op, step.op} & _STAND_ALONE
         if not (is_alike and sources[0] == before.result):
             chained.append(step)
-        elif (before.op, step.op, uses[before.result]) == (Op.MUL, _BY_ROW[Op.ADD], 1):
+        elif (before.op, step.op, uses[before.result]) == (_Code.MUL, _Code.ADD_BY_ROW, 1):
             # This pair is a step of Horner's rule, for a polynomial that differs from row to row.
             chained[-1] = step._replace(
-                op=_MUL_THEN_ADD_BY_ROW, sources=(*before.sources, sources[1])
+                op=_Code.MUL_THEN_ADD_BY_ROW, sources=(*before.sources, sources[1])
             )
         else:
             chained.append(step._replace(sources=(_NO_REGISTER, *sources[1:])))
     return chained
 
 
-def _per_row_first(
-    program: VectorProgram, extents: Sequence[_Extent]
-) -> list[tuple[int, Instruction]]:
-    """The numbered instructions, led by those that need only inputs with one value a row.
+def _per_row_first(program: VectorProgram) -> list[tuple[int, Instruction]]:
+    """The numbered instructions, led by those that need no input with columns.
 
     The others can then run in one pass over each chunk.
     """
-    is_late = [x == _Extent.PER_VALUE for x in extents]
+    is_late = [Extent.PER_COLUMN in x for x in program.inputs]
     for op, sources in program.instructions:
         is_late.append(op is Op.ROW_SUM or any(is_late[i] for i in sources))
     return sorted(enumerate(program.instructions, program.num_inputs), key=lambda x: is_late[x[0]])
 
 
-def _lay_out(
-    program: VectorProgram, inputs: Sequence[Aval]
+def _translated(
+    program: VectorProgram, width: int
 ) -> tuple[list[_MachineOp], list[tuple[int, int]]]:
-    """The steps and outputs, with arithmetic on one value a row done once for each row."""
-    widths = [math.prod(x.shape[1:]) for x in inputs]
-    extents = [_Extent.PER_ROW if x < widths[0] else _Extent.PER_VALUE for x in widths]
-    for i in range(1 + program.num_tables, program.num_inputs):
-        if math.prod(inputs[i].shape) == 1 or i >= program.num_inputs - program.num_lists:
-            extents[i] = _Extent.UNIFORM
-    steps: list[_MachineOp] = []
-    numbers, spread = {i: i for i in range(program.num_inputs)}, dict[int, int]()
+    """The steps, and for each output its table and its value. The update's table is -1."""
+    extents, steps = program.extents, list[_MachineOp]()
+    broadcasts: dict[int, int] = {}
 
-    def emit(op: int, sources: Sequence[int], extent: _Extent) -> int:
-        is_per_row = extent == _Extent.PER_ROW and op is not Op.ROW_SUM
-        steps.append(_MachineOp(op, tuple(sources), is_per_row, len(extents)))
-        extents.append(extent)
-        return len(extents) - 1
+    def with_columns(i: int) -> int:
+        """The value, or for one with a number for each row, a new value that is its broadcast."""
+        if extents[i] == Extent.PER_ROW and i not in broadcasts:
+            broadcasts[i] = len(extents) + len(broadcasts)
+            steps.append(_MachineOp(_Code.BROADCAST, (i,), False, broadcasts[i]))
+        return broadcasts.get(i, i)
 
-    def per_value(i: int) -> int:
-        if extents[i] == _Extent.PER_ROW and i not in spread:
-            spread[i] = emit(_SPREAD, [i], _Extent.PER_VALUE)
-        return spread.get(i, i)
+    def translate(op: Op, sources: Sequence[int], result: int) -> _MachineOp:
+        code, is_per_row = _Code[op.name], extents[result] == Extent.PER_ROW
+        if op is not Op.ROW_SUM and Extent.PER_COLUMN not in extents[result]:
+            return _MachineOp(code, tuple(sources), is_per_row, result)
+        by_row = [i for i in sources if extents[i] == Extent.PER_ROW]
+        if op in _BY_ROW and by_row and width % _ROW_UNIT == 0:
+            others = (i for i in sources if i not in by_row)
+            return _MachineOp(_BY_ROW[op], (*others, *by_row), False, result)
+        return _MachineOp(code, tuple(map(with_columns, sources)), False, result)
 
-    def translate(op: Op, sources: list[int]) -> int:
-        if op is Op.ROW_SUM:
-            return emit(op, [per_value(sources[0])], _Extent.PER_ROW)
-        own = [extents[i] for i in sources]
-        if max(own) < _Extent.PER_VALUE:
-            return emit(op, sources, max(own))
-        if op in _BY_ROW and _Extent.PER_ROW in own and widths[0] % _ROW_UNIT == 0:
-            return emit(_BY_ROW[op], sorted(sources, key=lambda i: -extents[i]), max(own))
-        return emit(op, list(map(per_value, sources)), max(own))
-
-    for index, (op, named) in _per_row_first(program, extents):
-        numbers[index] = translate(op, [numbers[i] for i in named])
+    for result, (op, sources) in _per_row_first(program):
+        steps.append(translate(op, sources, result))
     outputs = [
-        (table, numbers[i] if extents[1 + table] == _Extent.PER_ROW else per_value(numbers[i]))
+        (table, i if extents[1 + table] == Extent.PER_ROW else with_columns(i))
         for table, i in program.stores
     ]
-    if program.rounds_last_store:
-        table, update = outputs[-1]
-        sources = update, 1 + table, 1 + program.num_tables
-        rounded = emit(_ROUND_AT_RANDOM, sources, _Extent.PER_VALUE)
-        outputs[-1] = table, emit(Op.ADD, [rounded, 1 + table], _Extent.PER_VALUE)
     if program.update:
-        outputs.append((-1, per_value(numbers[program.update[0]])))
+        outputs.append((-1, with_columns(program.update[0])))
     return steps, outputs

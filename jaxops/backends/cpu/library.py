@@ -5,7 +5,6 @@ stop JAX. And a clone borrows the installed library, which may have been built f
 the library carries a digest of its sources.
 """
 
-import contextlib
 import ctypes
 import functools
 import hashlib
@@ -13,14 +12,12 @@ import itertools
 import logging
 import os
 import pathlib
-from collections.abc import Callable
 from importlib.metadata import distribution
 
 import jax
 
 from jaxops import _compat
 
-_IS_WANTED = os.environ.get("JAXOPS_KERNELS") != "0"
 _ROOT = pathlib.Path(__file__).parents[3]
 _LIBRARY = "jaxops/backends/cpu/libjaxops.so"
 
@@ -30,8 +27,7 @@ def has_kernels() -> bool:
 
     Results are the same either way, up to rounding. It is False if jaxops was installed without a
     C++ compiler, if jaxlib cannot load the kernels, or if the environment variable
-    `JAXOPS_KERNELS` was 0 when jaxops was imported. Like `jax.devices`, it may start JAX's back
-    ends, so call it after `jax.distributed.initialize`.
+    `JAXOPS_KERNELS` was 0 when jaxops was imported.
 
     Examples:
         >>> isinstance(jaxops.has_kernels(), bool)
@@ -71,45 +67,35 @@ def _digest(sources: pathlib.Path) -> str:
     return hashlib.sha256(";".join(digests).encode()).hexdigest()
 
 
-def _register(register: Callable[..., None]) -> frozenset[str]:
-    names = []
-    for index in itertools.takewhile(library().jaxops_name, itertools.count()):
-        names.append(library().jaxops_name(index).decode())
-        handler = jax.ffi.pycapsule(library().jaxops_handler(index))
-        register(names[-1], handler, platform="cpu", api_version=1)
-    return frozenset(names)
+def _register() -> frozenset[str] | str:
+    """The names of the kernels, which XLA can then call, or else the reason why there are none.
 
-
-_FAILURES = (ImportError, OSError, AttributeError, RuntimeError, TypeError, ValueError)
-
-
-def _register_on_import() -> frozenset[str]:
-    """Registers with XLA itself, which starts no back end, and where a refusal is an exception.
-
-    `jax.ffi` queues a registration until the CPU back end starts, and a refusal then stops it for
-    good. Registering at the first lowering is too late for an executable that is deserialized.
+    `jax.ffi` would queue each one until JAX's CPU client starts, and a refusal would then stop that
+    client for good. XLA's own function starts nothing, and its refusal is an ordinary exception.
     """
-    with contextlib.suppress(*_FAILURES):
-        return _register(_compat.xla_registration())
-    return frozenset()
+    names = []
+    try:
+        for index in itertools.takewhile(library().jaxops_name, itertools.count()):
+            names.append(library().jaxops_name(index).decode())
+            _compat.register_with_xla(names[-1], jax.ffi.pycapsule(library().jaxops_handler(index)))
+    except (ImportError, OSError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+        return str(error)
+    return frozenset(names)
 
 
 @functools.cache
 def _targets() -> frozenset[str]:
-    if _REGISTERED or not _IS_WANTED:
+    """The warning waits for this first use, since a program on a GPU never needs the kernels."""
+    if not isinstance(_REGISTERED, str):
         return _REGISTERED
-    try:
-        # Once the back end has started, the public way is safe too.
-        jax.devices("cpu")
-        return _register(jax.ffi.register_ffi_target)
-    except _FAILURES as error:
-        logging.getLogger("jaxops").warning(
-            "jaxops is running in plain JAX, which is slower on a CPU, because its native kernels "
-            "did not load (%s). Install it again with a C++17 compiler at hand, or set "
-            "JAXOPS_KERNELS=0 to silence this.",
-            error,
-        )
-        return frozenset()
+    logging.getLogger("jaxops").warning(
+        "jaxops is running in plain JAX, which is slower on a CPU, because its native kernels "
+        "did not load (%s). Install it again with a C++17 compiler at hand, or set "
+        "JAXOPS_KERNELS=0 to silence this.",
+        _REGISTERED,
+    )
+    return frozenset()
 
 
-_REGISTERED = _register_on_import() if _IS_WANTED else frozenset()
+# The first lowering would be too late for an executable that is deserialized, and never lowered.
+_REGISTERED = _register() if os.environ.get("JAXOPS_KERNELS") != "0" else frozenset[str]()

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._types import Rows
-from jaxops.lowering.operation import Kernel, holds_floats
+from jaxops.lowering.operation import Operation
 from jaxops.rows.indexing import per_row
 
 
 def drain(sums: Rows, divisors: jax.Array, count: jax.Array, dtype: np.dtype) -> tuple[Rows, Rows]:
     """`sums` with its first `count` rows zeroed, and those rows over their divisors, then zeros."""
-    sums, means = _KERNEL(sums, divisors.astype(sums.dtype), count, dtype=dtype)
+    sums, means = DRAIN(sums, divisors.astype(sums.dtype), count, dtype=dtype)
     return sums, means
 
 
@@ -23,10 +23,8 @@ def _reference(
     return jnp.where(is_taken, 0, sums), jnp.where(is_taken, means, 0).astype(dtype)
 
 
-_KERNEL = Kernel(
+DRAIN = Operation(
     "drain",
     reference=_reference,
     result_types=lambda sums, divisors, count, dtype: [sums, sums.update(dtype=dtype)],
-    accepts=lambda sums, divisors, count, dtype: holds_floats(sums, sums.update(dtype=dtype)),
-    in_place=lambda *_, dtype: {0: 0},
 )

@@ -6,7 +6,7 @@ from jax import lax
 
 from jaxops._types import Ids
 from jaxops.lowering.cumulative import running_sum
-from jaxops.lowering.operation import Kernel
+from jaxops.lowering.operation import ACCELERATORS, Implementation, Operation
 from jaxops.rows.accumulator.buckets import EMPTY, probe_sequence
 from jaxops.rows.indexing import PAD, gather, scatter
 from jaxops.rows.read import read_rows
@@ -18,7 +18,7 @@ def find(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids,
 
     New ids follow the first `size`, in order unless they are split over devices. `PAD` gets `PAD`.
     """
-    positions, new_size = _KERNEL(buckets, held, size, ids)
+    positions, new_size = FIND(buckets, held, size, ids)
     return positions, new_size
 
 
@@ -86,9 +86,9 @@ def _ranks(is_new: jax.Array) -> jax.Array:
     return split.map(on_each_device)(is_new)
 
 
-_KERNEL = Kernel(
+FIND = Operation(
     "find",
     reference=_by_probing,
     result_types=lambda buckets, held, size, ids: [ids, size],
-    off_cpu=_by_search,
 )
+FIND.add(Implementation(ACCELERATORS, _by_search))

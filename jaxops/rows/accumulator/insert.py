@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._types import Ids
-from jaxops.lowering.operation import Kernel
+from jaxops.lowering.operation import Operation
 from jaxops.rows.accumulator.buckets import probe_sequence
 from jaxops.rows.group import group
 from jaxops.rows.indexing import PAD, scatter
@@ -20,7 +20,7 @@ def insert(buckets: jax.Array, held: Ids, ids: Ids, positions: Ids) -> tuple[jax
 
     Positions must be higher than those in use, and on one device, ascend.
     """
-    buckets, held = _KERNEL(buckets, held, ids, positions)
+    buckets, held = INSERT(buckets, held, ids, positions)
     return buckets, held
 
 
@@ -55,9 +55,8 @@ def _lower(buckets: jax.Array, at: Ids, positions: Ids) -> jax.Array:
     return split.map(on_each_device)(buckets, at, positions)
 
 
-_KERNEL = Kernel(
+INSERT = Operation(
     "insert",
     reference=_reference,
     result_types=lambda buckets, held, ids, positions: [buckets, held],
-    in_place=lambda *_: {0: 0, 1: 1},
 )

@@ -22,7 +22,7 @@ from jax import lax
 from jaxops._types import Aval, Ids, Keys
 from jaxops.lowering.after import after
 from jaxops.lowering.cumulative import running_max
-from jaxops.lowering.operation import Kernel
+from jaxops.lowering.operation import Operation
 from jaxops.rows.indexing import PAD, gather, scatter
 from jaxops.rows.vocabulary import look_up
 from jaxops.rows.vocabulary.directory import Directory
@@ -44,7 +44,7 @@ def admit(
     own: Directory, waiting: tuple[jax.Array, ...], keys: Keys, where: jax.Array, now: jax.Array
 ) -> Admitted:
     """`waiting` is empty, or has that list's keys, tags, stamps and counts, and `min_count`."""
-    rows, fresh, totals, *arrays = _KERNEL(keys, where, now, *own, *waiting)
+    rows, fresh, totals, *arrays = ADMIT(keys, where, now, *own, *waiting)
     return Admitted(rows, fresh, totals, arrays)
 
 
@@ -112,19 +112,18 @@ def _after_waiting(
     return places, [*waiting[:3], scatter(all_counts, held, "set", counts)]
 
 
-def _changed(state: tuple[Aval, ...]) -> list[int]:
-    """The positions of its arrays, which leaves out `num_slots` and `min_count`."""
+def changed_arrays(state: tuple[Aval, ...]) -> list[int]:
+    """The positions of the arrays that a call changes: all but `num_slots` and `min_count`."""
     return [i for i, x in enumerate(state) if x.ndim]
 
 
 def _result_types(keys: Aval, where: Aval, now: Aval, *state: Aval) -> list[Aval]:
     ids = where.update(dtype=jnp.dtype(jnp.int32))
-    return [ids, ids, ids.update(shape=(3,)), *(state[i] for i in _changed(state))]
+    return [ids, ids, ids.update(shape=(3,)), *(state[i] for i in changed_arrays(state))]
 
 
-_KERNEL = Kernel(
+ADMIT = Operation(
     "admit",
     reference=_reference,
     result_types=_result_types,
-    in_place=lambda keys, where, now, *state: {3 + i: 3 + k for k, i in enumerate(_changed(state))},
 )

@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._types import Ids, Keys
-from jaxops.lowering.operation import Kernel
+from jaxops.lowering.operation import Operation
 from jaxops.rows.indexing import PAD
 from jaxops.rows.vocabulary.directory import Directory, hash_keys
 
 
 def look_up(own: Directory, keys: Keys) -> Ids:
     """Each key's own row, or else one of those past the directory's slots, by its hash."""
-    return _KERNEL(keys, *own)[0]
+    return LOOK_UP(keys, *own)[0]
 
 
 def reference(own: Directory, keys: Keys) -> Ids:
@@ -20,7 +20,7 @@ def reference(own: Directory, keys: Keys) -> Ids:
     return jnp.where(rows == PAD, own.num_slots + shared.astype(jnp.int32), rows)
 
 
-_KERNEL = Kernel(
+LOOK_UP = Operation(
     "look_up",
     reference=lambda keys, *own: [reference(Directory(*own), keys)],
     result_types=lambda keys, *own: [jax.core.ShapedArray(keys.shape[:1], jnp.int32)],

@@ -1,8 +1,7 @@
-"""Taking the batch behind each `RowSparse` through `jit` and loops, which would drop it.
+"""Taking hints through our own `jit`s and loops, which would drop them.
 
-A `RowSparse` must show a row for each id, so it carries its cheaper `Batch` as a hint, outside its
-pytree. A `jit` passes only leaves. So at our own boundaries, each hinted one is swapped for a
-`Packed`, whose leaves are the batch's, and is swapped back on the other side.
+A `jit` passes only a pytree's leaves. So on the way in, each `RowSparse` that has a hint is swapped
+for a `Packed`, whose leaves are the hint's arrays, and on the other side it is swapped back.
 """
 
 import dataclasses
@@ -12,17 +11,18 @@ import jax
 import numpy as np
 
 from jaxops._types import Leaf, PartialShape, PyTree, Table
-from jaxops.engine.fused_apply import Applied, rounding, rounding_key
 from jaxops.rows.batch import Batch
+from jaxops.sparse.hints.registry import Offer
 from jaxops.sparse.row_sparse import (
     RowSparse,
-    applied_of,
     as_kind,
     batch_of,
     from_batch,
     from_padded,
     has_hint,
     is_sparse,
+    offer_of,
+    rounding_key_of,
 )
 
 
@@ -35,9 +35,11 @@ class Packed:
     shape: PartialShape = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
     kind: type[RowSparse] = dataclasses.field(metadata={"static": True})
-    applied: Table | None = None
-    """For a result, its sum with one of the arguments' leaves."""
-    applied_to: int | None = dataclasses.field(default=None, metadata={"static": True})
+    rounding_key: jax.Array | None
+    offered: Table | None = None
+    """The result in its offer."""
+    offered_for: int | None = dataclasses.field(default=None, metadata={"static": True})
+    """The position of the offer's table among the leaves of the function's arguments."""
     is_rounded: bool = dataclasses.field(default=False, metadata={"static": True})
     is_padded: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether the batch's values are the `RowSparse`'s own, so that they need no expanding."""
@@ -48,15 +50,20 @@ def is_packed(x: Leaf) -> bool:
 
 
 def pack(tree: PyTree, arguments: PyTree = ()) -> PyTree:
-    """For a function's results, give this and `unpack` its packed arguments, on their own sides."""
+    """The tree, with a `Packed` for each hinted `RowSparse`.
+
+    An offer is kept only if the tree is a function's result, and the offer's table is among that
+    function's packed `arguments`. Pass them as the function sees them, and to `unpack` as the
+    caller sees them.
+    """
     positions = {id(x): i for i, x in enumerate(jax.tree.leaves(arguments))}
 
     def packed(x: Leaf) -> Leaf:
         if not has_hint(x):
             return x
-        parts, applied = (batch_of(x), x.shape, x.dtype, type(x)), applied_of(x)
-        if applied and id(applied.before) in positions:
-            return Packed(*parts, applied.after, positions[id(applied.before)], applied.is_rounded)
+        parts, offer = (batch_of(x), x.shape, x.dtype, type(x), rounding_key_of(x)), offer_of(x)
+        if offer and id(offer.table) in positions:
+            return Packed(*parts, offer.result, positions[id(offer.table)], offer.is_rounded)
         return Packed(*parts, is_padded=batch_of(x).values is x.values)
 
     return jax.tree.map(packed, tree, is_leaf=is_sparse)
@@ -70,12 +77,10 @@ def unpack(tree: PyTree, arguments: PyTree = ()) -> PyTree:
             return x
         if x.is_padded:
             return as_kind(x.kind, from_padded(x.batch, x.shape))
-        # A NumPy array is not the same table for being the same object.
-        before = None if x.applied_to is None else leaves[x.applied_to]
-        applied = (
-            Applied(before, x.applied, x.is_rounded) if isinstance(before, jax.Array) else None
-        )
-        return as_kind(x.kind, from_batch(x.batch, x.shape, x.dtype, applied))
+        table = None if x.offered_for is None else leaves[x.offered_for]
+        # A NumPy array may be changed in place, so its identity would not vouch for its values.
+        offer = Offer(table, x.offered, x.is_rounded) if isinstance(table, jax.Array) else None
+        return as_kind(x.kind, from_batch(x.batch, x.shape, x.dtype, offer, x.rounding_key))
 
     return jax.tree.map(restore, tree, is_leaf=lambda x: is_packed(x) or is_sparse(x))
 
@@ -87,15 +92,13 @@ def jit_keeping_hints(
     plain = jit(fun)
 
     @jit
-    def packed(keys: list[jax.Array | None], /, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        with rounding(jax.tree.leaves(args), keys):
-            return pack(fun(*unpack(args), **kwargs), args)
+    def packed(*args: PyTree, **kwargs: PyTree) -> PyTree:
+        return pack(fun(*unpack(args), **kwargs), args)
 
     def call(*args: PyTree, **kwargs: PyTree) -> PyTree:
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args)):
             args = pack(args)
-            keys = list(map(rounding_key, jax.tree.leaves(args)))
-            return unpack(packed(keys, *args, **kwargs), args)
+            return unpack(packed(*args, **kwargs), args)
         return plain(*args, **kwargs)
 
     return call

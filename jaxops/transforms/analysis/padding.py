@@ -89,7 +89,7 @@ def masked_equation(eqn: Eqn, longer: Eqn, tables: _Tables) -> _Function | None:
     if verdict is None and all(axes in inputs and axes for axes in outputs):
         warnings.warn(
             f"lazy cannot see what {name} does at {equations.user_line([eqn])}. It is given the "
-            "touched rows in no set order, and then padding, so the result is right only if it "
+            "touched rows in no set order, among padding, so the result is right only if it "
             "treats each row on its own",
             stacklevel=1,
         )

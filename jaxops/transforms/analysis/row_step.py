@@ -20,8 +20,10 @@ from jax.tree_util import KeyPath, keystr
 from jaxops import _boxes, _checks
 from jaxops._tree import FlatTree
 from jaxops._types import Aval, Leaf, Params, PyTree, Rows, Shape, Table
-from jaxops.engine.update import Change, Job, Touched, Updated
-from jaxops.sparse.row_sparse import batch_of, check_gradient, from_batch, is_sparse
+from jaxops.engine.rule import Change, Job, Touched, Updated
+from jaxops.sparse.gradients import check_gradient
+from jaxops.sparse.hints.jobs import job_for, update_from
+from jaxops.sparse.row_sparse import is_sparse
 from jaxops.transforms.analysis.padding import Padded
 from jaxops.transforms.analysis.slots import SparseLeaf, find_owners
 from jaxops.transforms.analysis.traces import Arguments
@@ -79,7 +81,7 @@ class RowStep:
             if self.owners.get(path) is table:
                 _checks.same_shape(f"state{path}", slot.shape[: len(id_shape)], name, id_shape)
                 id_shape, arrays[path] = slot.shape[: len(id_shape)], slot
-        return Job(batch_of(table.grad), id_shape, arrays, arrays.get(PARAM))
+        return job_for(table.grad, id_shape, arrays, arrays.get(PARAM))
 
     def arguments(self, touched: Sequence[Touched]) -> Arguments:
         """What the optimizer is given, for these rows of each job."""
@@ -129,14 +131,13 @@ class RowStep:
         dense_updates = [None if i in self.tables else x for i, x in enumerate(updates)]
         return list(changes.values()), (dense_updates, state)
 
-    def results(self, jobs: Sequence[Updated], rest: PyTree) -> tuple[PyTree, optax.OptState]:
+    def results(self, done: Sequence[Updated], rest: PyTree) -> tuple[PyTree, optax.OptState]:
         """The updates and the new state, from the engine's results and the rest of `changes`."""
         updates, state = rest
         written: dict[str, Table] = {}
-        for (i, table), updated in zip(self.tables.items(), jobs, strict=True):
+        for (i, table), job, updated in zip(self.tables.items(), self.jobs, done, strict=True):
             assert updated.update is not None
-            dtype = updated.update.dtype
-            updates[i] = from_batch(updated.update, table.grad.shape, dtype, updated.applied)
+            updates[i] = update_from(updated, job, table.grad, updated.update.dtype)
             written |= updated.tables
         state = jax.tree.map_with_path(lambda keys, x: written.get(keystr(keys), x), state)
         return self.grads.unflatten(updates), state

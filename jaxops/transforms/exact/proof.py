@@ -14,7 +14,7 @@ from jax.extend.core import primitives as p
 from jaxops import _dtypes
 from jaxops._tree import FlatTree
 from jaxops._types import Shape, Var
-from jaxops.engine.update import Change, Job
+from jaxops.engine.rule import Change, Job
 from jaxops.jaxpr.graph import Graph
 from jaxops.jaxpr.primitives import is_copy
 from jaxops.transforms.analysis.row_axes import MixesRows

@@ -18,7 +18,7 @@ import optax
 from jaxops import _boxes, _dtypes
 from jaxops._tree import FlatTree
 from jaxops._types import Leaf, Params, PyTree, Shape
-from jaxops.engine.update import Job, Touched
+from jaxops.engine.rule import Job, Touched
 from jaxops.jaxpr.dataflow import known_results
 from jaxops.sparse.row_sparse import unchecked
 from jaxops.transforms.analysis.integers import ignoring_integers

@@ -11,7 +11,8 @@ from jax import lax
 
 from jaxops import _dtypes
 from jaxops._types import Ids, Rows, Table
-from jaxops.engine.update import Change, Job, update_table
+from jaxops.engine.rule import Change, Job
+from jaxops.engine.update import update_table
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD

@@ -14,7 +14,8 @@ import optax
 
 from jaxops import _checks, _dtypes
 from jaxops._types import Params, PyTree
-from jaxops.engine.update import Change, Job, Touched, update_rows
+from jaxops.engine.rule import Change, Job, Touched
+from jaxops.engine.update import update_rows
 from jaxops.lowering.after import after
 from jaxops.rows.indexing import PAD
 from jaxops.sparse.row_sparse import (
@@ -24,6 +25,7 @@ from jaxops.sparse.row_sparse import (
     batch_of,
     from_batch,
     is_sparse,
+    rounding_key_of,
 )
 from jaxops.transforms.analysis.row_step import RowStep, flatten_gradients
 from jaxops.transforms.analysis.traces import trace_update, update_some_rows
@@ -94,7 +96,8 @@ def _with_sweep(grad: RowSparse, own: Ring, form: Form) -> tuple[RowSparse, jax.
     if form.moves_param:
         count = jnp.sum(ring.stale_rows(own, batch.ids) != PAD, dtype=jnp.int32)
         batch = batch.replace(ids=after(batch.ids, count))
-    return from_batch(batch.with_zero_rows(ring.sweep(own)), grad.shape, grad.dtype), count
+    batch = batch.with_zero_rows(ring.sweep(own))
+    return from_batch(batch, grad.shape, grad.dtype, rounding_key=rounding_key_of(grad)), count
 
 
 def _caught_up(seen: Touched, job: Job, own: Ring, form: Form) -> tuple[Touched, jax.Array | None]:

@@ -6,7 +6,8 @@ import jax
 import optax
 
 from jaxops._types import Params, PyTree
-from jaxops.engine.update import Change, Touched, update_rows
+from jaxops.engine.rule import Change, Touched
+from jaxops.engine.update import update_rows
 from jaxops.sparse.row_sparse import is_sparse
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState
 from jaxops.transforms.analysis.integers import ignoring_integers

@@ -1,0 +1,82 @@
+"""An operation runs its latest implementation that suits the platform, types and program."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import jaxops
+from jaxops.engine.run_rows import UPDATE_ROWS
+from jaxops.lowering.operation import ACCELERATORS, Implementation, Needs, Operation
+from tests.helpers import make_mesh, spec
+
+
+def times(factor):
+    return lambda x: [factor * x]
+
+
+@pytest.fixture(scope="module")
+def marked():
+    """An operation whose implementations differ, so that its result shows which one ran."""
+    operation = Operation("marked", reference=times(11), result_types=lambda x: [x])
+    operation.add(Implementation(ACCELERATORS, times(22)))
+    operation.add(Implementation("cpu", times(33), needs=Needs.WHOLE_ARRAYS))
+    operation.add(Implementation("cuda", times(44), lambda x: x.size > 4, Needs.THIS_PROCESS))
+    return lambda x: operation(x)[0]
+
+
+def factors_in(text):
+    return [x for x in (11, 22, 33, 44) if f"dense<{x / 10:f}e+01>" in text]
+
+
+def lowered_for(platform, fun, *args):
+    return jax.jit(fun).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.mark.parametrize(
+    ("platform", "size", "factor"),
+    [("cpu", 8, 33), ("cuda", 8, 44), ("cuda", 4, 22), ("tpu", 8, 22)],
+)
+def test_the_platform_and_the_types_choose(marked, platform, size, factor):
+    assert factors_in(lowered_for(platform, marked, spec(size))) == [factor]
+
+
+@pytest.mark.parametrize(("platform", "factor"), [("cpu", 33), ("cuda", 22)])
+def test_an_export_gets_no_kernel(marked, platform, factor):
+    exported = jax.export.export(jax.jit(marked), platforms=[platform])(spec(8))
+    assert factors_in(exported.mlir_module()) == [factor]
+
+
+@pytest.mark.parametrize(("platform", "factor"), [("cpu", 11), ("cuda", 22)])
+def test_a_derivative_and_a_map_get_one_that_needs_nothing(marked, platform, factor):
+    for fun in (jax.grad(lambda x: marked(x).sum()), jax.vmap(marked)):
+        assert factors_in(lowered_for(platform, fun, spec(8, 8))) == [factor]
+
+
+def test_so_does_an_array_that_is_split_over_devices(marked):
+    with jax.set_mesh(make_mesh((4,), ("x",))):
+        result = jax.jit(marked)(jax.device_put(np.ones(8, np.float32), P("x")))
+    assert result.tolist() == [11 if jax.default_backend() == "cpu" else 22] * 8
+
+
+@pytest.mark.parametrize("reads_update", [False, True])
+def test_a_new_back_end_is_told_to_share_the_visit_and_whether_order_shows(
+    reads_update, monkeypatch
+):
+    calls, tx = [], jaxops.lazy(optax.sgd(0.1, momentum=0.9))
+
+    def kernel(*args, program, keeps_order, **params):
+        calls.append((len(program.stores), program.update is not None, keeps_order))
+        return UPDATE_ROWS.reference(*args, program=program, **params)
+
+    def step(table, state, ids):
+        grad = jaxops.RowSparse(ids, jnp.ones((5, 4)), table.shape)
+        update, state = tx.update(grad, state, table)
+        return table + update, state, update.values if reads_update else None
+
+    monkeypatch.setattr(UPDATE_ROWS, "implementations", list(UPDATE_ROWS.implementations))
+    UPDATE_ROWS.add(Implementation("cuda", kernel, needs=Needs.THIS_PROCESS))
+    lowered_for("cuda", step, spec(9, 4), jax.eval_shape(tx.init, spec(9, 4)), spec(5, dtype="i4"))
+    assert calls == [(2, reads_update, reads_update)]  # It stores the momentum and the table.
