@@ -37,7 +37,7 @@ if(JAXOPS_WERROR)
   target_compile_options(jaxops PRIVATE -Werror)
 endif()
 if(JAXOPS_SANITIZE)
-  target_compile_options(jaxops PRIVATE -O1 -g -fsanitize=address,undefined
+  target_compile_options(jaxops PRIVATE -O2 -g1 -fsanitize=address,undefined
                                         -fno-sanitize-recover=all)
   target_link_options(jaxops PRIVATE -fsanitize=address,undefined)
 endif()

@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import models
 import numpy as np
 import optax
-from contenders import with_jax
 from harness import Work
 from jax.sharding import PartitionSpec as P
 
@@ -21,8 +21,8 @@ import jaxops
 WIDTH, NUM_IDS = Work.width, Work.ids
 TOLERANCE = 0.02
 """For `distance`. A last bit that differs can move a 16-bit value by a whole step."""
-ADAMW = optax.adamw(with_jax.LR)
-HYPER = with_jax.LR, with_jax.RHO, with_jax.MOMENTUM, with_jax.EPSILON
+ADAMW = optax.adamw(models.LR)
+HYPER = models.LR, models.RHO, models.MOMENTUM, models.EPSILON
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,73 +66,33 @@ def distance(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
     return float(np.max([np.linalg.norm(a - b) / (np.linalg.norm(b) or 1) for a, b in pairs]))
 
 
-def _lookups(params: Any, ids: jax.Array) -> jax.Array:
-    left, right = (params["table"][x].astype(float) for x in jnp.split(ids, 2))
-    return with_jax.score(left, right, params["layer"])
-
-
-def _scored(rows: jax.Array, params: Any) -> jax.Array:
-    return jax.nn.softplus(rows.astype(float) @ params["layer"]).mean()
-
-
-def _one_lookup(params: Any, ids: jax.Array) -> jax.Array:
-    return _scored(params["table"][ids], params)
-
-
-def _bags(params: Any, ids: jax.Array) -> jax.Array:
-    return _scored(params["table"][ids].astype(float).sum(1), params)
-
-
-def _ragged_bags(params: Any, ids: jax.Array) -> jax.Array:
-    offsets = jnp.sort(ids[::16] % len(ids))
-    return _scored(jaxops.embedding_bag(params["table"], ids, offsets=offsets), params)
-
-
-def _fields(params: Any, ids: jax.Array) -> jax.Array:
-    return _scored(params["table"][jnp.arange(len(ids))[:, None], ids], params)
-
-
-def _many_tables(params: Any, ids: jax.Array) -> jax.Array:
-    pooled = [table[own].sum(1) for table, own in zip(params["table"], ids, strict=True)]
-    return _scored(jnp.stack(pooled, 1), params)
-
-
-def _split_lookups(params: Any, ids: jax.Array) -> jax.Array:
-    return _scored(params["table"].at[ids].get(out_sharding=P("x")), params)
-
-
 def _training(
     tx: Any,
     peer: Any,
     shape: tuple[int, ...],
-    loss_fn: Any = _lookups,
+    loss_fn: Any = models.pairs,
     ids: tuple[int, ...] = (NUM_IDS,),
     dtype: str = "float32",
     num_tables: int = 0,
     is_exact: bool = False,
     **options: Any,
 ) -> Case:
-    is_on_mesh = loss_fn is _split_lookups
+    is_on_mesh = loss_fn is models.split_lookups
 
     def table(seed: int) -> jax.Array:
         sharding = P("x") if options.get("keep_sharded") else None
         return 0.1 * jax.random.normal(jax.random.key(seed), shape, dtype, out_sharding=sharding)
 
-    def case(tx: Any, grad_fn: Any, catches_up: bool) -> Case:
+    def case(tx: Any, sparse: bool) -> Case:
         def init() -> Any:
             tables = list(map(table, range(num_tables))) or table(0)
             params = {"table": tables, "layer": jnp.eye(WIDTH)}
             return params, tx.init(params)
 
-        def step(state: Any, ids: jax.Array) -> Any:
-            params, opt_state = jaxops.catch_up(*state, loss_fn, ids) if catches_up else state
-            updates, opt_state = tx.update(grad_fn(params, ids), opt_state, params)
-            return optax.apply_updates(params, updates), opt_state
-
+        step = models.make_step(tx, sparse, loss_fn, catches_up=is_exact and sparse, **options)
         return Case(init, step, ids, shape[-2], is_on_mesh=is_on_mesh)
 
-    sparse = case(tx, jaxops.sparse_grad(loss_fn, "table", **options), is_exact)
-    return dataclasses.replace(sparse, dense=case(peer, jax.grad(loss_fn), False))
+    return dataclasses.replace(case(tx, True), dense=case(peer, False))
 
 
 def _ops(rows: int) -> dict[str, Case]:
@@ -190,9 +150,9 @@ def _with_raw_ids(case: Case, tx: Any, min_count: int) -> Case:
 
 def all_cases(rows: int, num_devices: int) -> dict[str, Case]:
     """For a table of `rows` rows, which on a mesh are spread over `num_devices`."""
-    adagrad, rmsprop = optax.adagrad(with_jax.LR), with_jax.dense_rmsprop()
+    adagrad, rmsprop = optax.adagrad(models.LR), models.dense_rmsprop()
     lazy, exact = jaxops.lazy(ADAMW), jaxops.exact(ADAMW, "table")
-    rowwise = jaxops.rowwise_adagrad(with_jax.LR)
+    rowwise = jaxops.rowwise_adagrad(models.LR)
     clipped = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)
     rounded, multi_steps = jaxops.stochastic_rounding, optax.MultiSteps(ADAMW, 4)
     finite = functools.partial(optax.apply_if_finite, max_consecutive_errors=3)
@@ -202,21 +162,25 @@ def all_cases(rows: int, num_devices: int) -> dict[str, Case]:
     one = functools.partial(_training, shape=(rows, WIDTH))
     narrow = functools.partial(one, dtype="bfloat16")
     many = functools.partial(
-        _training, shape=(rows // 10, WIDTH), loss_fn=_many_tables, ids=(26, 1024, 4), num_tables=26
+        _training,
+        shape=(rows // 10, WIDTH),
+        loss_fn=models.many_tables,
+        ids=(26, 1024, 4),
+        num_tables=26,
     )
     split = functools.partial(
         _training,
         shape=(rows - rows % num_devices, WIDTH),
-        loss_fn=_split_lookups,
+        loss_fn=models.split_lookups,
         ids=(num_devices * NUM_IDS,),
     )
     return _ops(rows) | {
         "`lazy(adamw)`": one(lazy, ADAMW),
-        "`lazy(adamw)`, one lookup": one(lazy, ADAMW, loss_fn=_one_lookup),
+        "`lazy(adamw)`, one lookup": one(lazy, ADAMW, loss_fn=models.one_lookup),
         "`exact(adamw)`": one(exact, ADAMW, is_exact=True),
-        "`rmsprop`": one(with_jax.sparse_rmsprop(), rmsprop),
+        "`rmsprop`": one(models.sparse_rmsprop(), rmsprop),
         "`lazy`, clipped": one(jaxops.lazy(clipped), clipped),
-        "`apply_if_finite(rmsprop)`": one(finite(with_jax.sparse_rmsprop()), finite(rmsprop)),
+        "`apply_if_finite(rmsprop)`": one(finite(models.sparse_rmsprop()), finite(rmsprop)),
         "`lazy(apply_if_finite(adamw))`": one(jaxops.lazy(finite(ADAMW)), finite(ADAMW)),
         "`exact(apply_if_finite(adamw))`": one(
             jaxops.exact(finite(ADAMW), "table"), finite(ADAMW), is_exact=True
@@ -229,16 +193,18 @@ def all_cases(rows: int, num_devices: int) -> dict[str, Case]:
             window(rounded(rowwise)), optax.MultiSteps(adagrad, 4)
         ),
         "float16, rounded `exact(adamw)`": one(
-            rounded(exact), optax.adamw(with_jax.LR, eps=1e-4), dtype="float16", is_exact=True
+            rounded(exact), optax.adamw(models.LR, eps=1e-4), dtype="float16", is_exact=True
         ),
-        "512 bags of 16, `rowwise_adagrad`": one(rowwise, adagrad, loss_fn=_bags, ids=(512, 16)),
-        "Ragged bags, `rowwise_adagrad`": one(rowwise, adagrad, loss_fn=_ragged_bags),
+        "512 bags of 16, `rowwise_adagrad`": one(
+            rowwise, adagrad, loss_fn=models.bags, ids=(512, 16)
+        ),
+        "Ragged bags, `rowwise_adagrad`": one(rowwise, adagrad, loss_fn=models.ragged_bags),
         "Raw ids, `lazy(adamw)`": _with_raw_ids(one(lazy, ADAMW), lazy, 1),
         "Raw ids with `min_count`, `exact(adamw)`": _with_raw_ids(
             one(exact, ADAMW, is_exact=True), exact, 2
         ),
         "A stack of 8, `lazy(adamw)`": _training(
-            lazy, ADAMW, (8, rows // 8, WIDTH), _fields, (8, NUM_IDS // 8), row_axes=2
+            lazy, ADAMW, (8, rows // 8, WIDTH), models.fields, (8, NUM_IDS // 8), row_axes=2
         ),
         "26 tables, `rowwise_adagrad`": many(rowwise, adagrad),
         "A replica on each device, `lazy(adamw)`": split(lazy, ADAMW),

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import models
 import numpy as np
 import optax
 from harness import Work, header, normal, row
@@ -37,17 +38,11 @@ def gradient(table: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 def trained(tx: Any, table: Any = TABLE, loss: Any = loss, **options: Any) -> jax.Array:
-    @jax.jit(donate_argnums=(0, 1))
-    def step(table: jax.Array, state: Any, ids: jax.Array) -> Any:
-        grads = jaxops.sparse_grad(loss, True, **options)(table, ids)
-        updates, state = tx.update(grads, state, table)
-        return optax.apply_updates(table, updates), state
-
-    table = jnp.array(table)
-    state = tx.init(table)
+    step = jax.jit(models.make_step(tx, True, loss, tables=True, **options), donate_argnums=0)
+    state = jnp.array(table), tx.init(jnp.array(table))
     for ids in BATCHES:
-        table, state = step(table, state, ids)
-    return table
+        state = step(state, ids)
+    return state[0]
 
 
 def expected(rule: Callable[..., tuple[np.ndarray, ...]], *slots: float) -> np.ndarray:

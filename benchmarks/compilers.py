@@ -13,6 +13,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import models
 import optax
 from contenders import with_jax
 from harness import (
@@ -55,7 +56,7 @@ def sums() -> Contender:
     return Contender(lambda _: add(terms).block_until_ready())
 
 
-ADAMW, ROWWISE = optax.adamw(with_jax.LR), with_jax.adagrad(rowwise=True)
+ADAMW, ROWWISE = optax.adamw(models.LR), with_jax.adagrad(rowwise=True)
 CLIPPED = optax.chain(optax.clip(1.0), optax.clip_by_global_norm(1.0), ADAMW)
 CASES: dict[str, Callable[[], Contender]] = {
     "Sparse op": lambda: with_jax.sparse_op(Work()),
@@ -64,7 +65,7 @@ CASES: dict[str, Callable[[], Contender]] = {
     "Rounded `rmsprop` on float16, with no model": lambda: updates(
         Work(), jaxops.stochastic_rounding(jaxops.rmsprop(0.01)), "float16"
     ),
-    "Step, `rmsprop`": lambda: with_jax.training(Work(), with_jax.sparse_rmsprop()),
+    "Step, `rmsprop`": lambda: with_jax.training(Work(), models.sparse_rmsprop()),
     "Bags, `rowwise_adagrad`": lambda: with_jax.recommender(Bags(), ROWWISE),
     "Bags in bfloat16, with `stochastic_rounding`": lambda: with_jax.recommender(
         Bags(), jaxops.stochastic_rounding(ROWWISE), "bfloat16"

@@ -6,10 +6,11 @@ Each device has 1,000,000 x 64 values of the table, and 8,192 ids.
 import argparse
 import math
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import models
 import optax
 from harness import Work, header, row
 from jax.sharding import PartitionSpec as P
@@ -51,18 +52,12 @@ def cost(name: str, devices: int, keep_sharded: bool = False, bag: int = 1) -> C
         return jnp.sin(table.at[ids].get(out_sharding=P("x")).sum(1)).sum()
 
     tx = optimizer(name, devices)
-    sparse_grad = jaxops.sparse_grad(loss, True, keep_sharded=keep_sharded)
-
-    def step(table: jax.Array, state: Any, ids: jax.Array) -> Any:
-        grads = (jax.grad(loss) if name == "optax" else sparse_grad)(table, ids)
-        updates, state = tx.update(grads, state, table)
-        return optax.apply_updates(table, updates), state
-
+    step = models.make_step(tx, name != "optax", loss, tables=True, keep_sharded=keep_sharded)
     with jax.set_mesh(jax.make_mesh((devices,), ("x",), devices=jax.devices()[:devices])):
         table = jax.ShapeDtypeStruct((devices * WORK.rows, WORK.width), "float32", sharding=P("x"))
         ids = jax.ShapeDtypeStruct((devices * WORK.ids // bag, bag), "int32", sharding=P("x"))
-        args = table, jax.eval_shape(tx.init, table), ids
-        compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*args).compile()
+        args = (table, jax.eval_shape(tx.init, table)), ids
+        compiled = jax.jit(step, donate_argnums=0).lower(*args).compile()
     found = re.findall(_COLLECTIVE, compiled.as_text())
     sizes = [(kind, _bytes(types)) for types, kind in found]
     return Cost(compiled.memory_analysis().temp_size_in_bytes, sizes)

@@ -12,6 +12,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch share
 import cases
 import checks
 import jax
+import models
 import optax
 from contenders import with_jax
 from harness import Bags, Contender, Work, describe_machine, donating, header, race, row, show
@@ -33,7 +34,7 @@ def benchmark(rows: int) -> None:
     if not with_torch:
         print("\nPyTorch is not installed, so it is not timed.")
     work, bags = Work(rows), Bags(rows=rows)
-    adam, adagrad = optax.adam(with_jax.LR), optax.adagrad(with_jax.LR)
+    adam, adagrad = optax.adam(models.LR), optax.adagrad(models.LR)
     header(f"Steps on {rows:,} x 64", "Work", "jaxops, ms", "Peer", "Peer, ms", "Speed-up")
 
     contenders = {

@@ -1,5 +1,6 @@
 """Row-sparse gradients, accumulators and RMSProp for JAX and optax."""
 
+from jaxops import _old_pickles, backends  # noqa: F401
 from jaxops.autodiff.sparse_grad import sparse_grad, value_and_sparse_grad
 from jaxops.backends.cpu.library import has_kernels
 from jaxops.ops.accumulate_map import accumulate_map

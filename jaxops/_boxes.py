@@ -1,4 +1,4 @@
-"""Params that are no arrays, but hold one in a type of their own, as flax's hijax variables do."""
+"""Boxes: params that hold an array in a JAX type of their own, as flax's hijax variables do."""
 
 from collections.abc import Callable
 

@@ -7,7 +7,7 @@ traced, `checkify` reports it, and the caller must see to it that nothing is cor
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,7 @@ def is_array(x: object) -> bool:
 
 
 def on_host(x: np.ndarray) -> jax.Array:
-    """A NumPy array that stands in for a JAX one, until the `jit` that it is passed to converts it.
+    """The NumPy array itself, typed as a JAX array. The `jit` that it is passed to converts it.
 
     Checks leave NumPy input as it is, since converting it would be a computation of its own.
     """
@@ -40,16 +40,9 @@ def on_host(x: np.ndarray) -> jax.Array:
 
 def report(ok: Flag, message: str) -> None:
     """Fails under `checkify` unless all of `ok` holds, and costs nothing otherwise."""
-    ok, check = jnp.all(ok), _debug_check(message)
-    config: Any = jax.config
-    if config.jax_enable_checks or config.jax_disable_jit:
-        return check(ok)
     # debug_check compiles to nothing, but declares an effect, and a function with an effect loses
     # jit's fast dispatch. checkify finds the check without the declaration.
-    (call,) = jax.make_jaxpr(check)(ok).eqns
-    call.primitive.bind(
-        ok, **call.params | {"jaxpr": _compat.without_effects(call.params["jaxpr"])}
-    )
+    _compat.call_without_effects(_debug_check(message), jnp.all(ok))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -110,7 +103,7 @@ def _scalar(name: str, x: Leaf, kinds: tuple[type, ...], expected: str) -> jax.A
 def real_scalar(
     name: str, x: Leaf, low: float = -np.inf, high: float = np.inf
 ) -> tuple[Scalar, jax.Array | None]:
-    """A finite number in [low, high], and whether it is one (None if that is certain)."""
+    """`x`, and whether it is finite and in [low, high]. A concrete `x` raises, or gives None."""
     x = _scalar(name, x, (jnp.floating, jnp.integer), "a real number")
     rule = f"{name} must be finite" + (f" and in [{low:g}, {high:g}]" if low > -np.inf else "")
     if is_traced(x):
@@ -125,7 +118,7 @@ def real_scalar(
 
 
 def int32_scalar(name: str, x: Leaf, low: int = _dtypes.INT32_MIN) -> tuple[Scalar, Flag]:
-    """An int32 of at least `low`, and whether it is one."""
+    """`x` as an int32, and whether it fits and is at least `low`. A concrete `x` raises if not."""
     x = _scalar(name, x, (jnp.integer,), "an integer")
     rule = f"{name} must be in [{low}, {_dtypes.INT32_MAX}]"
     if is_traced(x):
@@ -207,7 +200,7 @@ def summable(name: str, dtype: DTypeLike) -> None:
 
 
 def same_kind(name: str, dtype: DTypeLike, other: str, expected: DTypeLike) -> None:
-    """Both real floats or both complex, of any width."""
+    """Checks that both dtypes are real floats, or both are complex. Their widths may differ."""
     if not _dtypes.is_inexact(dtype) or _dtypes.is_complex(dtype) != _dtypes.is_complex(expected):
         raise TypeError(f"{name} has dtype {dtype}, but {other} has {expected}")
 

@@ -9,6 +9,7 @@ functions here make it look like the classic equation that it replaces.
 """
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,9 +34,17 @@ def open_jaxpr(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[jax.Array]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
+def call_without_effects(jitted: Callable[[jax.Array], None], x: jax.Array) -> None:
+    """Calls a jitted function, but declares that it has no effects, where JAX allows that."""
+    config: Any = jax.config
+    if config.jax_enable_checks or config.jax_disable_jit:
+        return jitted(x)
+    (call,) = jax.make_jaxpr(jitted)(x).eqns
+    call.primitive.bind(x, **call.params | {"jaxpr": _without_effects(call.params["jaxpr"])})
+
+
 @functools.lru_cache(maxsize=1024)
-def without_effects(closed: Jaxpr) -> Jaxpr:
-    """The same jaxpr, declared to have no effects."""
+def _without_effects(closed: Jaxpr) -> Jaxpr:
     jaxpr = closed.jaxpr.replace(effects=frozenset())
     return jaxpr if closed.jaxpr is closed else closed.replace(jaxpr=jaxpr)
 
@@ -105,7 +114,7 @@ def trace_of(x: object) -> object:
 
 
 def is_staged(x: object) -> bool:
-    """Whether it is a variable of a jaxpr that is being traced, as under `jit` or in a loop."""
+    """Whether `x` is a variable of a jaxpr that is being traced, as under `jit` or in a loop."""
     return isinstance(x, partial_eval.DynamicJaxprTracer)
 
 
@@ -115,13 +124,29 @@ def maker_of(x: Any) -> tuple[Eqn | None, Sequence[Leaf]]:
     return eqn, eqn.in_tracers if eqn else ()
 
 
-def literal_of(x: Any) -> object:
-    """The number that a staged value stands for; None unless it is a literal."""
-    return getattr(x.val, "val", None) if is_staged(x) else None
+def is_zeros(x: Leaf) -> bool:
+    """Whether a staged value is known to be a broadcast of a literal 0, as from `zeros_like`."""
+    eqn, operands = maker_of(x)
+    if eqn is None or eqn.primitive is not p.broadcast_in_dim_p or not is_staged(operands[0]):
+        return False
+    return getattr(operands[0].val, "val", None) == 0
+
+
+def on_numpy_conversion(key: jax.Array, handler: Callable[..., Any]) -> None:
+    """Has `np.asarray` call `handler` for this concrete key array, and for no other."""
+    key.__array__ = handler  # type: ignore[method-assign]  # NumPy looks on the instance first.
+
+
+def missing_keywords(error: Exception) -> set[str]:
+    """The arguments whose absence raised the error. Python names them only in its message."""
+    if isinstance(error, KeyError):  # As from `extra_args["value"]`.
+        return {key for key in error.args if isinstance(key, str)}
+    found = re.search(r"missing \d+ required [\w-]+ arguments?: (.*)", str(error))
+    return set(re.findall(r"'(\w+)'", found[1])) if found else set()
 
 
 def is_typing_error(error: Exception) -> bool:
-    """Whether it is a way in which JAX refuses to give an operation's result a type.
+    """Whether the error is JAX's refusal to give an operation's result a type.
 
     JAX exports neither of the classes for shardings, and they derive from plain `Exception`.
     """

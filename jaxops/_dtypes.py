@@ -55,5 +55,5 @@ def increment(count: jax.Array, when: Flag = True) -> jax.Array:
 
 
 def add_to_count(count: jax.Array, amount: jax.Array) -> jax.Array:
-    """As `increment`, by any amount that is not negative."""
+    """Adds an amount that is not negative to an int32 counter, stopping at the largest int32."""
     return count + jnp.minimum(amount, INT32_MAX - count)

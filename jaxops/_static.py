@@ -39,7 +39,7 @@ class Static(_NoFields):
 def static(value: Hashable) -> Static:
     name = f"Static[{value}]"  # JAX quotes it when two structures differ.
     record = type(name, (Static,), {"value": value})
-    # Symbolic shapes from two scopes differ but print alike, and then the name is taken.
+    # Symbolic shapes from two scopes differ but print alike, so the name may be registered already.
     with contextlib.suppress(ValueError):
         exportable(record)
     return record()

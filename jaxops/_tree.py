@@ -31,7 +31,7 @@ class FlatTree:
         self.leaves = [leaf for _, leaf in items]
 
     def flatten(self, name: str, tree: PyTree) -> list[Leaf]:
-        """What `tree` holds in the place of each leaf."""
+        """For each leaf of this tree, the subtree that `tree` has at the same path."""
         try:
             return self.treedef.flatten_up_to(tree)
         except (ValueError, TypeError) as error:
@@ -98,7 +98,7 @@ def check_row_axes(row_axes: RowAxesSpec) -> RowAxesSpec:
 
 
 def pick_by_name(argument: str, entries: Mapping[str, object], flat: FlatTree) -> list[list[str]]:
-    """For each leaf, the names of those entries that are key names in its path."""
+    """For each leaf, the keys of `entries` that appear in the leaf's path."""
     keys = [key_names(path) for path in flat.keys]
     for name in entries:
         if keys and not (any(str(name) in path for path in keys) or flat.is_partial):

@@ -48,7 +48,10 @@ def test_a_library_is_imported_by_one_layer(library, layer):
 @pytest.mark.parametrize(
     ("pattern", "home"),
     [
-        (r"\w\._trace\b|\._xla\b|\"_prim\"|jax\._src|\.lo_ty\b", "_compat.py"),
+        (
+            r"\w\._trace\b|\._xla\b|\"_prim\"|jax\._src|\.lo_ty\b|\.__array__ =|effects=frozenset",
+            "_compat.py",
+        ),
         (r"broadcast_dimensions", "jaxpr/primitives.py"),
         (r"core\.Literal|core import .*Literal", "jaxpr/graph.py"),
     ],
@@ -68,3 +71,10 @@ def test_every_file_that_the_architecture_page_names_exists():
     missing = {x for x in named if not any(f"/{file}".endswith(f"/{x}") for file in files)}
     assert len(named) > 30
     assert missing == {"rows/name.py", "csrc/name.cc"}
+
+
+def test_lazy_and_exact_share_only_what_is_in_analysis():
+    for path, source in SOURCES.items():
+        for package in ("lazy", "exact"):
+            inside = [x for x in imports(source) if x.startswith(f"jaxops.transforms.{package}.")]
+            assert package in path.parts or all(x.count(".") == 3 for x in inside), path

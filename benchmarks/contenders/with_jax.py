@@ -1,7 +1,6 @@
 """Contenders written in JAX: jaxops, and optax beside it."""
 
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,44 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from harness import Bags, Contender, Work, donating, normal, on_device
+from models import EPSILON, LR, MOMENTUM, RHO, init_params, make_step
 
 import jaxops
 
-LR, RHO, MOMENTUM, EPSILON = 0.01, 0.9, 0.9, 1e-10
 FIRST_SUM_OF_SQUARES = 0.1
 DENSE_SIZE = 2**24
-
-
-def sparse_rmsprop() -> optax.GradientTransformation:
-    return jaxops.rmsprop(LR, momentum=MOMENTUM)
-
-
-def dense_rmsprop() -> optax.GradientTransformation:
-    return optax.rmsprop(LR, RHO, EPSILON, initial_scale=1, momentum=MOMENTUM)
-
-
-def score(left: jax.Array, right: jax.Array, layer: jax.Array) -> jax.Array:
-    return jax.nn.softplus(jnp.sum((left @ layer) * right, axis=1)).mean()
-
-
-def loss_fn(params: Any, ids: jax.Array) -> jax.Array:
-    left, right = jnp.split(ids, 2)
-    return score(params["table"][left], params["table"][right], params["layer"])
-
-
-def init_params(work: Work) -> dict[str, np.ndarray]:
-    return {"table": work.table(), "layer": normal(work.width, work.width) / work.width**0.5}
-
-
-def make_step(tx: Any, sparse: bool, loss_fn: Any = loss_fn) -> Callable[[Any, Any], Any]:
-    grad_fn = jaxops.sparse_grad(loss_fn, "table") if sparse else jax.grad(loss_fn)
-
-    def step(state: Any, ids: jax.Array) -> Any:
-        params, opt_state = state
-        updates, opt_state = tx.update(grad_fn(params, ids), opt_state, params)
-        return optax.apply_updates(params, updates), opt_state
-
-    return step
 
 
 def training(work: Work, tx: Any, sparse: bool = True, checked: bool = False) -> Contender:

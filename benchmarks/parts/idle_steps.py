@@ -4,13 +4,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import models
 import optax
 from contenders import with_jax
 from harness import Contender, Work, compare_pairs, donating, on_device
 
 import jaxops
 
-ADAMW = optax.adamw(with_jax.LR)
+ADAMW = optax.adamw(models.LR)
 
 
 def weight_average(decay: float = 0.999) -> optax.GradientTransformation:
@@ -22,12 +23,8 @@ def weight_average(decay: float = 0.999) -> optax.GradientTransformation:
 
 
 def exact(work: Work, inner: optax.GradientTransformation, checked: bool = False) -> Contender:
-    tx, params = jaxops.exact(inner, "table"), on_device(with_jax.init_params(work))
-    plain = with_jax.make_step(tx, sparse=True)
-
-    def step(state: Any, ids: jax.Array) -> Any:
-        return plain(jaxops.catch_up(*state, with_jax.loss_fn, ids), ids)
-
+    tx, params = jaxops.exact(inner, "table"), on_device(models.init_params(work))
+    step = models.make_step(tx, catches_up=True)
     result = (lambda state: jaxops.catch_up(*state)[0]["table"]) if checked else None
     return donating(step, (params, tx.init(params)), work.batches(), result)
 

@@ -5,27 +5,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import models
 import numpy as np
 import optax
-from contenders import with_jax
 from harness import Contender, Work, against_target, header, normal, on_device, race, row, show
 
 import jaxops
 
 WORK = Work()
-ADAM = optax.adam(with_jax.LR)
+ADAM = optax.adam(models.LR)
 
 
 def memory() -> None:
     header("Peak memory of the step, by XLA's analysis", "Step", "State, MB", "Temporaries, MB")
-    params = jax.eval_shape(lambda x: x, with_jax.init_params(WORK))
+    params = jax.eval_shape(lambda x: x, models.init_params(WORK))
     for name, tx, sparse in [
-        ("`jaxops.rmsprop`", with_jax.sparse_rmsprop(), True),
-        ("`optax.rmsprop`", with_jax.dense_rmsprop(), False),
+        ("`jaxops.rmsprop`", models.sparse_rmsprop(), True),
+        ("`optax.rmsprop`", models.dense_rmsprop(), False),
         ("`lazy(optax.adam)`", jaxops.lazy(ADAM), True),
         ("`optax.adam`", ADAM, False),
     ]:
-        step = jax.jit(with_jax.make_step(tx, sparse), donate_argnums=0)
+        step = jax.jit(models.make_step(tx, sparse), donate_argnums=0)
         state = params, jax.eval_shape(tx.init, params)
         sizes = step.lower(state, next(WORK.batches())).compile().memory_analysis()
         row(
@@ -52,7 +52,7 @@ def compile_time() -> None:
     header("Compiling an update of 500 leaves, one a table", "Optimizer", "jaxops, s", "optax, s")
     accumulate = jaxops.accumulate_gradients(jaxops.lazy(ADAM), 8, tables="table", capacity=2048)
     for name, ours, theirs in [
-        ("RMSProp", with_jax.sparse_rmsprop(), with_jax.dense_rmsprop()),
+        ("RMSProp", models.sparse_rmsprop(), models.dense_rmsprop()),
         ("Adam", jaxops.lazy(ADAM), ADAM),
         ("Accumulated Adam", accumulate, optax.MultiSteps(ADAM, 8)),
     ]:
@@ -71,7 +71,7 @@ def compile_many_tables() -> None:
         state = params, jax.eval_shape(tx.init, params)
         jax.clear_caches()
         start = time.perf_counter()
-        step = jax.jit(with_jax.make_step(tx, sparse, loss_fn), donate_argnums=0)
+        step = jax.jit(models.make_step(tx, sparse, loss_fn), donate_argnums=0)
         step.lower(state, np.zeros((count, 256), np.int32)).compile()
         return time.perf_counter() - start
 
@@ -96,7 +96,7 @@ def eager_calls() -> None:
         ("The standard table", table, rows, rows.to_dense(), 1),
     ]:
         contenders = {
-            "jaxops": update(with_jax.sparse_rmsprop(), params, ours),
-            "optax": update(with_jax.dense_rmsprop(), params, theirs),
+            "jaxops": update(models.sparse_rmsprop(), params, ours),
+            "optax": update(models.dense_rmsprop(), params, theirs),
         }
         row(name, *map(show, race(contenders, calls).values()))

@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Callable
 from typing import NamedTuple
 
+import models
 import optax
 from contenders import with_jax, with_tensorflow
 from harness import Bags, Contender, Work, against_target, header, normal, race, row, show
@@ -20,14 +21,14 @@ def sparse_op(work: Work) -> Contenders:
 
 def rmsprop_step() -> Contenders:
     return {
-        "jaxops": with_jax.training(WORK, with_jax.sparse_rmsprop(), checked=True),
-        "`optax.rmsprop`": with_jax.training(WORK, with_jax.dense_rmsprop(), sparse=False),
+        "jaxops": with_jax.training(WORK, models.sparse_rmsprop(), checked=True),
+        "`optax.rmsprop`": with_jax.training(WORK, models.dense_rmsprop(), sparse=False),
         "TensorFlow v1 optimizer": with_tensorflow.training(WORK),
     }
 
 
 def lazy_against_optax() -> Contenders:
-    tx = optax.adamw(with_jax.LR)
+    tx = optax.adamw(models.LR)
     return {
         "jaxops": with_jax.training(WORK, jaxops.lazy(tx)),
         "`optax.adamw`": with_jax.training(WORK, tx, sparse=False),
@@ -38,7 +39,7 @@ def lazy_against_torch() -> Contenders:
     from contenders import with_torch  # A large install, which only this row needs.
 
     return {
-        "jaxops": with_jax.training(WORK, jaxops.lazy(optax.adam(with_jax.LR))),
+        "jaxops": with_jax.training(WORK, jaxops.lazy(optax.adam(models.LR))),
         "PyTorch `SparseAdam`": with_torch.training(WORK),
     }
 
@@ -68,7 +69,7 @@ def more_bags() -> Contenders:
 
 def against_itself(work: Work, name: str, other: Work) -> Contenders:
     works = {"jaxops": work, name: other}
-    return {key: with_jax.training(x, with_jax.sparse_rmsprop()) for key, x in works.items()}
+    return {key: with_jax.training(x, models.sparse_rmsprop()) for key, x in works.items()}
 
 
 def accumulator() -> Contenders:
@@ -82,7 +83,7 @@ def dense_op() -> Contenders:
     return {
         "jaxops": with_jax.dense_op(),
         "TensorFlow": with_tensorflow.dense_op(),
-        "optax": with_jax.dense_updates(with_jax.dense_rmsprop()),
+        "optax": with_jax.dense_updates(models.dense_rmsprop()),
     }
 
 
@@ -91,7 +92,7 @@ def micro_steps() -> Contenders:
         one = with_jax.dense_updates(tx, 2**22)
         return Contender(lambda grad: [one.call(grad) for _ in range(8)], one.inputs, one.result)
 
-    inner = optax.adam(with_jax.LR)
+    inner = optax.adam(models.LR)
     return {
         "jaxops": window(jaxops.accumulate_gradients(inner, 8)),
         "`optax.MultiSteps`": window(optax.MultiSteps(inner, 8)),

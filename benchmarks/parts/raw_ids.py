@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import models
 import numpy as np
 from contenders import with_jax
 from harness import Bags, Contender, Work, compare_pairs, donating, normal, on_device
@@ -62,7 +63,7 @@ def bags(admits: bool) -> Contender:
     def loss_fn(params: Any, rows: jax.Array) -> jax.Array:
         return jnp.sum((params["table"][rows].sum(1) - targets) ** 2)
 
-    train = with_jax.make_step(tx, True, loss_fn)
+    train = models.make_step(tx, True, loss_fn)
 
     def step(state: Any, keys: jax.Array) -> Any:
         rows, vocab, fresh = jaxops.vocabulary_admit(state[1], keys)

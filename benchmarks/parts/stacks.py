@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import models
 import numpy as np
 import optax
-from contenders import with_jax
 from harness import (
     Contender,
     Work,
@@ -47,17 +46,13 @@ FORMS: dict[str, tuple[Form, Form]] = {
 
 def contender(shape: tuple[int, int, int], batch: int, form: Form, row_axes: int) -> Contender:
     levels, rows, width = shape
-    tx, layer = jaxops.lazy(optax.adam(with_jax.LR)), normal(levels * width, 16, seed=1)
+    tx, layer = jaxops.lazy(optax.adam(models.LR)), normal(levels * width, 16, seed=1)
 
     def loss(table: jax.Array, ids: jax.Array) -> jax.Array:
         found = form(table, ids if row_axes == 2 else ids + rows * jnp.arange(levels))
         return jnp.mean(jnp.tanh(found.reshape(batch, -1) @ layer) ** 2)
 
-    def step(state: Any, ids: jax.Array) -> Any:
-        grads = jaxops.sparse_grad(loss, True, row_axes=row_axes)(state[0], ids)
-        updates, opt_state = tx.update(grads, state[1], state[0])
-        return optax.apply_updates(state[0], updates), opt_state
-
+    step = models.make_step(tx, True, loss, tables=True, row_axes=row_axes)
     table = on_device(0.1 * normal(*shape).reshape(shape if row_axes == 2 else (-1, width)))
     batches = (x.reshape(batch, levels) for x in Work(rows, ids=batch * levels).batches())
     return donating(step, (table, tx.init(table)), batches)
@@ -85,14 +80,9 @@ def grid(rows: int, sparse: bool) -> Contender:
         features = (table[levels, ids] * weights).sum(2).reshape(len(ids), -1)
         return jnp.mean(jnp.tanh(features @ layer) ** 2)
 
-    adam = optax.adam(with_jax.LR)
+    adam = optax.adam(models.LR)
     tx = jaxops.lazy(adam) if sparse else adam
-    grad_fn = jaxops.sparse_grad(loss, True, row_axes=2) if sparse else jax.grad(loss)
-
-    def step(state: Any, ids: jax.Array) -> Any:
-        updates, opt_state = tx.update(grad_fn(state[0], ids), state[1], state[0])
-        return optax.apply_updates(state[0], updates), opt_state
-
+    step = models.make_step(tx, sparse, loss, tables=True, row_axes=2)
     table, rng = on_device(0.1 * normal(12, rows, 2)), np.random.default_rng(0)
     batches = (rng.integers(rows, size=shape, dtype=np.int32) for _ in itertools.count())
     return donating(step, (table, tx.init(table)), batches)

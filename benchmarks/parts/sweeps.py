@@ -5,6 +5,7 @@ import pathlib
 from typing import Any
 
 import jax
+import models
 import numpy as np
 import optax
 from contenders import with_jax
@@ -16,8 +17,8 @@ WORK = Work()
 
 
 def _beside_optax(work: Work, calls: int = 3) -> dict[str, np.ndarray]:
-    ours = with_jax.training(work, with_jax.sparse_rmsprop())
-    dense = with_jax.training(work, with_jax.dense_rmsprop(), sparse=False)
+    ours = with_jax.training(work, models.sparse_rmsprop())
+    dense = with_jax.training(work, models.dense_rmsprop(), sparse=False)
     return race({"jaxops": ours, "optax": dense}, calls)
 
 
@@ -30,12 +31,12 @@ def _against_optax(loss_fn: Any, params: Any, inputs: Any, wrap: Any = lambda st
     def contender(tx: Any, sparse: bool) -> Contender:
         start = on_device(params)
         return donating(
-            wrap(with_jax.make_step(tx, sparse, loss_fn)), (start, tx.init(start)), inputs()
+            wrap(models.make_step(tx, sparse, loss_fn)), (start, tx.init(start)), inputs()
         )
 
     ours, dense = (
-        contender(with_jax.sparse_rmsprop(), True),
-        contender(with_jax.dense_rmsprop(), False),
+        contender(models.sparse_rmsprop(), True),
+        contender(models.dense_rmsprop(), False),
     )
     return {"jaxops": ours, "optax": dense}
 
@@ -53,10 +54,10 @@ def variations() -> None:
 
     def many_tables(params: Any, ids: jax.Array) -> jax.Array:
         tables = zip(params["table"], ids, strict=True)
-        return sum(with_jax.loss_fn(params | {"table": table}, i) for table, i in tables)
+        return sum(models.pairs(params | {"table": table}, i) for table, i in tables)
 
     work = Work(rows=100_000, ids=2048)
-    params = with_jax.init_params(work) | {"table": [work.table()] * 26}
+    params = models.init_params(work) | {"table": [work.table()] * 26}
     contenders = _against_optax(many_tables, params, lambda: work.stacks(26))
     _report("26 tables of 100,000 rows, 2,048 ids each", race(contenders, 3))
 
@@ -65,8 +66,8 @@ def inside_scan() -> None:
     """Some XLA releases make a row update in a loop cost the whole table; only timing shows it."""
 
     def scanned(work: Work) -> Contender:
-        tx, params = with_jax.sparse_rmsprop(), on_device(with_jax.init_params(work))
-        step = with_jax.make_step(tx, sparse=True)
+        tx, params = models.sparse_rmsprop(), on_device(models.init_params(work))
+        step = models.make_step(tx, sparse=True)
 
         def steps(state: Any, stack: jax.Array) -> Any:
             return jax.lax.scan(lambda state, ids: (step(state, ids), None), state, stack)[0]
@@ -81,27 +82,25 @@ def inside_scan() -> None:
 
 def table_independence() -> None:
     """Steps that should not slow down with the table. A memory analysis cannot show that."""
-    adam = jaxops.lazy(optax.adam(with_jax.LR))
+    adam = jaxops.lazy(optax.adam(models.LR))
     accumulated = jaxops.accumulate_gradients(adam, 2, tables="table", capacity=2 * WORK.ids)
 
     def scanned_loss(params: Any, ids: jax.Array) -> jax.Array:
-        return jax.lax.map(lambda part: with_jax.loss_fn(params, part), ids.reshape(8, -1)).sum()
+        return jax.lax.map(lambda part: models.pairs(params, part), ids.reshape(8, -1)).sum()
 
     def contender(rows: int, tx: Any, dtype: str, loss_fn: Any) -> Contender:
-        params = on_device(
-            jax.tree.map(lambda x: x.astype(dtype), with_jax.init_params(Work(rows)))
-        )
-        step = with_jax.make_step(tx, True, loss_fn)
+        params = on_device(jax.tree.map(lambda x: x.astype(dtype), models.init_params(Work(rows))))
+        step = models.make_step(tx, True, loss_fn)
         return donating(step, (params, tx.init(params)), Work(rows).batches())
 
-    rounded = jaxops.stochastic_rounding(with_jax.sparse_rmsprop())
+    rounded = jaxops.stochastic_rounding(models.sparse_rmsprop())
     header("Other steps at two table sizes", "Step", "100,000 rows, ms", "1,000,000 rows, ms")
     for name, case in {
-        "`catch_up`": (jaxops.rmsprop(with_jax.LR, catch_up=True), "float32", with_jax.loss_fn),
-        "`accumulate_gradients(lazy(adam), 2)`": (accumulated, "float32", with_jax.loss_fn),
-        "Lookups inside `scan`": (with_jax.sparse_rmsprop(), "float32", scanned_loss),
-        "float16 params, rounded": (rounded, "float16", with_jax.loss_fn),
-        "bfloat16 params, rounded": (rounded, "bfloat16", with_jax.loss_fn),
+        "`catch_up`": (jaxops.rmsprop(models.LR, catch_up=True), "float32", models.pairs),
+        "`accumulate_gradients(lazy(adam), 2)`": (accumulated, "float32", models.pairs),
+        "Lookups inside `scan`": (models.sparse_rmsprop(), "float32", scanned_loss),
+        "float16 params, rounded": (rounded, "float16", models.pairs),
+        "bfloat16 params, rounded": (rounded, "bfloat16", models.pairs),
     }.items():
         times = race({rows: contender(rows, *case) for rows in (100_000, 1_000_000)}, 4)
         row(name, *map(show, times.values()))
@@ -109,8 +108,8 @@ def table_independence() -> None:
 
 def stages() -> None:
     """Programs that each add one stage to the last, so that differences give the split."""
-    params = on_device(with_jax.init_params(WORK))
-    grad_fn = jaxops.sparse_grad(with_jax.loss_fn, "table")
+    params = on_device(models.init_params(WORK))
+    grad_fn = jaxops.sparse_grad(models.pairs, "table")
     look_up = jaxops.value_and_sparse_grad(lambda t, ids: (0.0, t[ids]), True, has_aux=True)
 
     def stage(compute: Any) -> Contender:
@@ -124,7 +123,7 @@ def stages() -> None:
             "Lookup": stage(lambda p, ids: look_up(p["table"], ids)[0][1]),
             "Model, forward and backward": stage(lambda p, ids: grad_fn(p, ids)["table"].values),
             "Merging, updating and adding the rows": with_jax.training(
-                WORK, with_jax.sparse_rmsprop()
+                WORK, models.sparse_rmsprop()
             ),
         },
         30,

@@ -21,7 +21,7 @@ void Find(const Call& call) {
       positions[i] = kPad;
       continue;
     }
-    const int32_t found = buckets.Probe(id, [&](int32_t at) {
+    const int32_t found = buckets.Search(id, [&](int32_t at) {
       Require(at >= 0 && at < capacity, "the accumulator's state is corrupt: wrong bucket");
       return held[at] == id;
     });

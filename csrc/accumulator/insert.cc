@@ -14,7 +14,7 @@ void Insert(const Call& call) {
   for (int64_t i = 0; i < count; ++i) {
     if (positions[i] == kPad) continue;
     Require(positions[i] >= 0 && positions[i] < capacity, "a position is out of range");
-    buckets.Probe(ids[i], [](int32_t) { return false; }) = positions[i];
+    buckets.Search(ids[i], [](int32_t) { return false; }) = positions[i];
     held[positions[i]] = ids[i];
   }
 }

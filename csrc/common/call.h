@@ -26,8 +26,8 @@ inline void Prefetch(const void* start, int64_t bytes) {
   }
 }
 
-// Kernels compute with the first three, and can only move any of the float8 types. The three after
-// that are for a vocabulary.
+// Kernels compute with float32, bfloat16 and float16, and only copy float8. A vocabulary also uses
+// uint32, uint8 and bool.
 enum class Type { kFloat32, kBfloat16, kFloat16, kInt32, kFloat8, kUint32, kUint8, kBool, kOther };
 
 // A row-major array, with its row axes folded into `rows` and the rest into `width`.

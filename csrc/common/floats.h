@@ -48,7 +48,8 @@ inline uint16_t ToFloat16(float x) {
   return static_cast<uint16_t>(half | (bits >> 16 & 0x8000));
 }
 
-// These convert as many float16 values as the instruction set has a quicker way for.
+// These convert the leading float16 values with the instruction set's own instruction, if it has
+// one, and return how many they converted.
 template <bool kAdd>
 int64_t WidenFloat16(Portable, float*, const uint16_t*, int64_t) {
   return 0;

@@ -9,8 +9,8 @@
 namespace jaxops {
 
 // Code gets an instruction set by being inlined into `WithAvx2` or `WithAvx512`. GCC's `flatten`
-// reaches every call beneath those, but Clang's only the first, so each function with a loop says
-// so.
+// reaches every call beneath those, but Clang's only the first, so each function with a loop is
+// marked `JAXOPS_INLINE`.
 #if defined(__clang__)
 #define JAXOPS_INLINE __attribute__((always_inline))
 #else

@@ -27,7 +27,7 @@ class Machine {
         num_chunks_((block_values + kChunk - 1) / kChunk),
         stride_((num_chunks_ | 1) * kChunk),
         storage_(1, program.num_registers * stride_),
-        places_(program.num_registers * num_chunks_),
+        addresses_(program.num_registers * num_chunks_),
         rows_(num_chunks_ * kChunk / kRowUnit) {
     for (size_t i = 0; i < rows_.size(); ++i)
       rows_[i] = i * kRowUnit / std::max<int64_t>(program.inputs[0].width, 1);
@@ -51,7 +51,7 @@ class Machine {
 
   // Makes the program read a chunk of an input where it lies, which saves copying it to a register.
   void Point(int64_t index, int64_t chunk, void* values) {
-    places_[chunk * program_.num_registers + index] = static_cast<float*>(values);
+    addresses_[chunk * program_.num_registers + index] = static_cast<float*>(values);
   }
 
   // Runs on `rows` rows of `width`, which have these `ids` unless the program needs no rows. Calls
@@ -102,7 +102,7 @@ class Machine {
     using Lanes = typename Isa::Lanes;
     constexpr int kLanes = sizeof(Lanes) / sizeof(float);
     Lanes held[kChunk / kLanes] = {};
-    float* const* places = &places_[chunk * program_.num_registers];
+    float* const* addresses = &addresses_[chunk * program_.num_registers];
     const float* const registers = Register(0);
     const int64_t stride = stride_;
     int64_t rows[kChunk / kRowUnit];
@@ -137,10 +137,10 @@ class Machine {
 
     for (; step != end; ++step) {
       if (step->sources[0] != kNoRegister) {
-        float* first = places[step->sources[0]];
+        float* first = addresses[step->sources[0]];
         COMBINE(=, first);
       }
-      float* b = places[step->sources[1]];
+      float* b = addresses[step->sources[1]];
       switch (step->op) {
         case Op::kAdd: COMBINE(+=, b); break;
         case Op::kSub: COMBINE(-=, b); break;
@@ -165,7 +165,7 @@ class Machine {
         case Op::kLt: MAP(a[i] < b[i] ? 1.0f : 0.0f); break;
         case Op::kLe: MAP(a[i] <= b[i] ? 1.0f : 0.0f); break;
         case Op::kIsFinite: MAP(std::fabs(a[i]) < INFINITY ? 1.0f : 0.0f); break;
-        case Op::kSelect: WITH_VALUES(Select(a, b, places[step->sources[2]])); break;
+        case Op::kSelect: WITH_VALUES(Select(a, b, addresses[step->sources[2]])); break;
         case Op::kRoundBfloat16: MAP(FromBfloat16(ToBfloat16(a[i]))); break;
         case Op::kRoundFloat16: WITH_VALUES(RoundToFloat16(isa, a)); break;
         case Op::kCopy:
@@ -176,7 +176,7 @@ class Machine {
         case Op::kEnd: break;
       }
       if (step->result != kNoRegister) {
-        float* result = places[step->result];
+        float* result = addresses[step->result];
         SAVE(result);
       }
     }
@@ -235,12 +235,12 @@ class Machine {
 
   const Program& program_;
   int64_t num_chunks_;
-  // An odd number of chunks, or the same chunk of every register would compete for a few cache
-  // sets.
+  // The distance between registers is an odd number of chunks. Otherwise the same chunk of every
+  // register would compete for a few cache sets.
   int64_t stride_;
   Scratch storage_;
-  std::vector<float*> places_;  // For each chunk, where each register's values are.
-  std::vector<int64_t> rows_;   // For each kRowUnit values of the block, their row.
+  std::vector<float*> addresses_;  // For each chunk, where each register's values are.
+  std::vector<int64_t> rows_;      // For each kRowUnit values of the block, their row.
 };
 
 inline std::vector<Machine> MakeMachines(int64_t count, const Program& program,

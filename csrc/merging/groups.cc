@@ -19,10 +19,11 @@ uint64_t Salt() {
   return salt;
 }
 
-// `place_of(i)` is where the position of `ids[i]` among the distinct ones is kept, -1 at first.
-template <class PlaceOf>
+// Numbers the distinct ids in order of first appearance. `number_of(i)` is a reference to the
+// number of `ids[i]`, which is -1 until that id is seen.
+template <class NumberOf>
 int32_t Number(const int32_t* ids, int64_t count, int64_t num_rows, int32_t* distinct,
-               int32_t* target, PlaceOf place_of) {
+               int32_t* target, NumberOf number_of) {
   const auto end = static_cast<uint32_t>(std::min<int64_t>(num_rows, kPad));
   int32_t size = 0;
   for (int64_t i = 0; i < count; ++i) {
@@ -32,9 +33,9 @@ int32_t Number(const int32_t* ids, int64_t count, int64_t num_rows, int32_t* dis
       continue;
     }
     // No CPU can predict whether an id is new, so nothing branches on that.
-    int32_t& place = place_of(i);
-    const int32_t old = place, is_new = old >> 31;
-    target[i] = place = (old & ~is_new) | (size & is_new);
+    int32_t& number = number_of(i);
+    const int32_t old = number, is_new = old >> 31;
+    target[i] = number = (old & ~is_new) | (size & is_new);
     distinct[size] = id;
     size -= is_new;
   }
@@ -44,9 +45,9 @@ int32_t Number(const int32_t* ids, int64_t count, int64_t num_rows, int32_t* dis
 
 }  // namespace
 
-int32_t FindDistinct(const int32_t* ids, int64_t count, int64_t num_rows, Places& places,
+int32_t FindDistinct(const int32_t* ids, int64_t count, int64_t num_rows, DenseIndex& index,
                      int32_t* distinct, int32_t* target) {
-  if (int32_t* const by_id = places.data()) {
+  if (int32_t* const by_id = index.data()) {
     return Number(ids, count, num_rows, distinct, target,
                   [=](int64_t i) -> int32_t& { return by_id[ids[i]]; });
   }
@@ -71,7 +72,7 @@ int32_t FindDistinct(const int32_t* ids, int64_t count, int64_t num_rows, Places
 
 Members::Members(const int32_t* target, int64_t count, int64_t size)
     : starts_(size + 3), positions_(count + kAhead) {
-  // Positions of no group make one more, at the end.
+  // Positions that belong to no group go into an extra group at the end.
   const auto group_of = [=](int64_t i) {
     return target[i] >= 0 && target[i] < size ? target[i] : size;
   };
@@ -100,10 +101,10 @@ Groups::Groups(const Batch& batch, int64_t num_rows)
   Collect(target);
 }
 
-Groups::Groups(const Batch& batch, int64_t num_rows, Places& places)
+Groups::Groups(const Batch& batch, int64_t num_rows, DenseIndex& index)
     : ids(batch.count), batch_(batch) {
   std::vector<int32_t> target(batch.count);
-  size = FindDistinct(batch.ids, batch.count, num_rows, places, ids.data(), target.data());
+  size = FindDistinct(batch.ids, batch.count, num_rows, index, ids.data(), target.data());
   Collect(target);
 }
 

@@ -16,22 +16,22 @@ namespace jaxops {
 
 // If a table has few rows for its batch, each row's position among the distinct ids is kept in an
 // array, which is quicker than a hash table. The parts of one batch can share it.
-class Places {
+class DenseIndex {
  public:
-  Places(int64_t count, int64_t num_rows) {
+  DenseIndex(int64_t count, int64_t num_rows) {
     if (count > 0 && num_rows <= 4 * count)
-      std::fill_n(&places_.emplace(num_rows + 1)[0], num_rows, -1);
+      std::fill_n(&numbers_.emplace(num_rows + 1)[0], num_rows, -1);
   }
 
-  int32_t* data() { return places_ ? &(*places_)[0] : nullptr; }
+  int32_t* data() { return numbers_ ? &(*numbers_)[0] : nullptr; }
 
  private:
-  std::optional<Workspace<int32_t>> places_;
+  std::optional<Workspace<int32_t>> numbers_;
 };
 
 // Writes the distinct ids below `num_rows` in order of first appearance, and each id's position
 // among them, both with kPad where there is none. Returns their number.
-int32_t FindDistinct(const int32_t* ids, int64_t count, int64_t num_rows, Places& places,
+int32_t FindDistinct(const int32_t* ids, int64_t count, int64_t num_rows, DenseIndex& index,
                      int32_t* distinct, int32_t* target);
 
 // Ids that are merged already are distinct, and end at the first that names no row.
@@ -72,12 +72,12 @@ class Groups {
  public:
   // For a batch that is merged already.
   Groups(const Batch& batch, int64_t num_rows);
-  Groups(const Batch& batch, int64_t num_rows, Places& places);
+  Groups(const Batch& batch, int64_t num_rows, DenseIndex& index);
 
   static Groups Of(const Batch& batch, int64_t num_rows, bool is_merged) {
     if (is_merged) return {batch, num_rows};
-    Places places(batch.count, num_rows);
-    return {batch, num_rows, places};
+    DenseIndex index(batch.count, num_rows);
+    return {batch, num_rows, index};
   }
 
   // Writes the sums of the groups in [begin, end), end to end.

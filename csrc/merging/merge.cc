@@ -1,4 +1,4 @@
-// (batch, with each id's target in its place) -> float32 sums of the rows by target
+// (batch, whose ids are the targets of a `group`) -> float32 sums of the rows by target
 
 #include "common/pages.h"
 #include "merging/groups.h"

@@ -1,7 +1,7 @@
 // A batch's distinct ids and their sums, shared out among threads.
 //
-// Only one thread can put the ids in order of first appearance. Where nothing needs that order, a
-// large batch is dealt into parts, and each thread merges those that it takes.
+// Only one thread can put the ids in order of first appearance. Where the caller does not need that
+// order, a large batch is dealt into parts, and each thread merges those that it takes.
 
 #pragma once
 
@@ -20,7 +20,7 @@ class Merged {
         parts_(whole_ ? std::nullopt : std::optional<Parts>(std::in_place, call, batch, num_rows)),
         plan_(whole_ ? Plan(call, whole_->size, RowsPerTask(batch.values.width))
                      : Plan::OfLarge(parts_->size(), call.num_threads)),
-        places_(whole_ ? 0 : batch.count, num_rows) {}
+        index_(whole_ ? 0 : batch.count, num_rows) {}
 
   int64_t num_workers() const { return plan_.num_workers; }
 
@@ -34,7 +34,7 @@ class Merged {
     ParallelFor(
         call, plan_, [&](auto isa, int64_t worker, int64_t begin, int64_t end) JAXOPS_INLINE {
           std::optional<Groups> part;
-          if (parts_) part.emplace(parts_->Get(begin, buffers[worker]), num_rows_, places_);
+          if (parts_) part.emplace(parts_->Get(begin, buffers[worker]), num_rows_, index_);
           body(isa, worker, part ? *part : *whole_, part ? 0 : begin, part ? part->size : end);
         });
   }
@@ -44,7 +44,7 @@ class Merged {
   std::optional<Groups> whole_;
   std::optional<Parts> parts_;
   Plan plan_;
-  Places places_;
+  DenseIndex index_;
 };
 
 }  // namespace jaxops

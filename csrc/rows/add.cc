@@ -27,7 +27,7 @@ void AddNarrowDirectly(const Call& call, const Array& table, const Batch& batch)
   });
 }
 
-// In the batch's order, so only distinct rows can be shared among threads.
+// Adds in the batch's order. Threads share the work only if the ids are distinct.
 void AddNarrow(const Call& call, const Array& table, const Batch& batch, bool is_merged) {
   const int64_t count = is_merged ? CountDistinct(batch.ids, batch.count, table.rows) : batch.count;
   const Plan plan(call, count, is_merged ? 4 * RowsPerTask(table.width) : count + 1);

@@ -7,7 +7,8 @@
 
 namespace jaxops {
 
-// Owners gain only by overlapping cache misses, so a table that fits the cache gets one.
+// Several threads gain only by overlapping their cache misses, so one thread owns all of a table
+// that fits the cache.
 inline bool HasManyOwners(const Array& table) { return table.rows * table.row_bytes() > 4 << 20; }
 
 // Calls `body(isa, i, later)` for each position i whose id names a row. `later` is a position that

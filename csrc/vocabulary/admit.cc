@@ -70,8 +70,8 @@ struct Admission {
     for (size_t i = 3; i < call.results.size(); ++i) call.InPlace(i < 6 ? i : i + 1, i);
     if (call.args.size() == 7) return;
     const int64_t num_buckets = own.num_buckets();
-    waiting = {Directory(call, 7, num_buckets * kNumSlots),
-               call.args[10].values<int32_t>(Type::kInt32, num_buckets, kNumSlots),
+    waiting = {Directory(call, 7, num_buckets * kNumWays),
+               call.args[10].values<int32_t>(Type::kInt32, num_buckets, kNumWays),
                *call.args[11].ints(1)};
   }
 
@@ -83,20 +83,20 @@ struct Admission {
     std::fill(fresh + begin, fresh + end, kPad);
     for (int64_t first = begin; first < end; first += kBlock) {
       const int length = static_cast<int>(std::min<int64_t>(kBlock, end - first));
-      uint32_t places[kBlock];
-      own.FindBlock(isa, keys + first, length, rows + first, places);
-      // Threads may stamp one slot at once. Writing only once keeps them from fighting over it.
+      uint32_t entries[kBlock];
+      own.FindBlock(isa, keys + first, length, rows + first, entries);
+      // Threads may stamp one way at once. Writing only once keeps them from fighting over it.
       int num_unstamped = 0;
       for (int k = 0; k < length; ++k) {
         const bool is_used = where[first + k], is_found = rows[first + k] != kPad;
-        const uint32_t stamp = __atomic_load_n(&own.stamp(places[k]), __ATOMIC_RELAXED);
-        places[num_unstamped] = places[k];
+        const uint32_t stamp = __atomic_load_n(&own.stamp(entries[k]), __ATOMIC_RELAXED);
+        entries[num_unstamped] = entries[k];
         num_unstamped += is_used & is_found & (stamp != now);
         positions[size] = static_cast<int32_t>(first + k);
         size += is_used & !is_found;
       }
       for (int k = 0; k < num_unstamped; ++k) {
-        __atomic_store_n(&own.stamp(places[k]), now, __ATOMIC_RELAXED);
+        __atomic_store_n(&own.stamp(entries[k]), now, __ATOMIC_RELAXED);
       }
     }
     Miss misses[kLength];
@@ -110,43 +110,43 @@ struct Admission {
   // Each part's buckets are divided among its cells, in order.
   uint64_t CellOf(const Miss& miss) const { return miss.hash.bucket * cells_per_bucket >> 32; }
 
-  // Settles the key whose positions are those of [first, last), but for entering the waiting list.
+  // Admits the key that all of [first, last) are misses of, or leaves it on a shared row. A key
+  // that is new to the waiting list enters it later.
   template <class Isa>
   JAXOPS_INLINE void Settle(Isa isa, Miss* first, Miss* last, Totals& totals) const {
     const Hash hash = first->hash;
-    const int held = waiting ? waiting->directory.Find(isa, hash, first->key) : kNoSlot;
+    const int held = waiting ? waiting->directory.Find(isa, hash, first->key) : kNoWay;
     int64_t seen = last - first;
-    if (held != kNoSlot) {
-      const uint32_t place = Directory::Place(hash.bucket, held);
-      const uint32_t halvings = (now - waiting->directory.stamp(place)) / kHalfLife;
-      seen += waiting->counts[place] >> std::min(halvings, 31u);
+    if (held != kNoWay) {
+      const uint32_t entry = Directory::Entry(hash.bucket, held);
+      const uint32_t halvings = (now - waiting->directory.stamp(entry)) / kHalfLife;
+      seen += waiting->counts[entry] >> std::min(halvings, 31u);
     }
-    const int slot =
-        !waiting || seen >= waiting->min_count ? own.Oldest(hash.bucket, now) : kNoSlot;
-    const int32_t row = own.Row(hash, slot);
+    const int way = !waiting || seen >= waiting->min_count ? own.Oldest(hash.bucket, now) : kNoWay;
+    const int32_t row = own.Row(hash, way);
     for (const Miss* miss = first; miss != last; ++miss) rows[miss->position] = row;
-    if (slot != kNoSlot) {
+    if (way != kNoWay) {
       ++totals.admitted;
-      totals.evicted += own.tag(hash.bucket, slot) != 0;
-      own.Enter(hash, slot, first->key, now);
+      totals.evicted += own.tag(hash.bucket, way) != 0;
+      own.Enter(hash, way, first->key, now);
       fresh[first->position] = row;
-      if (held != kNoSlot) waiting->directory.tag(hash.bucket, held) = 0;
+      if (held != kNoWay) waiting->directory.tag(hash.bucket, held) = 0;
       return;
     }
     ++totals.on_shared;
     if (!waiting) return;
     first->count = static_cast<int32_t>(std::min<int64_t>(seen, waiting->min_count));
-    if (held != kNoSlot) Wait(*first, held);
+    if (held != kNoWay) Wait(*first, held);
   }
 
-  void Wait(Miss& miss, int slot) const {
-    waiting->directory.Enter(miss.hash, slot, miss.key, now);
-    waiting->counts[Directory::Place(miss.hash.bucket, slot)] = std::exchange(miss.count, 0);
+  void Wait(Miss& miss, int way) const {
+    waiting->directory.Enter(miss.hash, way, miss.key, now);
+    waiting->counts[Directory::Entry(miss.hash.bucket, way)] = std::exchange(miss.count, 0);
   }
 
   template <class Isa>
   JAXOPS_INLINE Totals SettlePart(Isa isa, const std::vector<Miss>& unsorted) const {
-    // Few cells have more than one miss, so that little is left to compare.
+    // A counting sort by cell does most of the sorting, since few cells have more than one miss.
     std::vector<Miss> misses(unsorted.size());
     int32_t starts[kCellsInPart + 2];
     Deal(unsorted.data(), unsorted.size(), misses.data(), starts, kCellsInPart,
@@ -165,11 +165,11 @@ struct Admission {
       while (last != sorted && last->key.value() == first->key.value()) ++last;
       Settle(isa, first, last, totals);
     }
-    // Only now is it known which slots of the waiting list are free, and which are in use.
+    // Only now is it known which ways of the waiting list are free, and which are in use.
     for (Miss& miss : misses) {
       if (miss.count == 0) continue;
-      const int slot = waiting->directory.Oldest(miss.hash.bucket, now);
-      if (slot != kNoSlot) Wait(miss, slot);
+      const int way = waiting->directory.Oldest(miss.hash.bucket, now);
+      if (way != kNoWay) Wait(miss, way);
     }
     return totals;
   }

@@ -26,14 +26,14 @@ struct Hash {
   uint32_t bits;  // These give the tag and the shared row.
 };
 
-constexpr int kNumSlots = 64, kNoSlot = -1;
-// So many keys are looked up at a time.
+constexpr int kNumWays = 64, kNoWay = -1;
+// The number of keys that are looked up at a time.
 constexpr int kBlock = 256;
 
-// A bit for each of a bucket's slots that has the tag.
+// A bit for each of a bucket's ways that has the tag.
 JAXOPS_INLINE inline uint64_t Matches(Portable, const uint8_t* tags, uint8_t tag) {
   uint64_t matches = 0;
-  for (int slot = 0; slot < kNumSlots; ++slot) matches |= uint64_t{tags[slot] == tag} << slot;
+  for (int way = 0; way < kNumWays; ++way) matches |= uint64_t{tags[way] == tag} << way;
   return matches;
 }
 
@@ -51,22 +51,22 @@ JAXOPS_AVX2 inline uint64_t Matches(Avx2, const uint8_t* tags, uint8_t tag) {
 class Directory {
  public:
   // The keys, tags and stamps are consecutive arguments.
-  Directory(const Call& call, size_t first, int64_t num_slots) {
+  Directory(const Call& call, size_t first, int64_t capacity) {
     const int64_t num_rows = call.args[first].rows, num_buckets = call.args[first + 1].rows;
-    Require(num_slots > 0 && num_slots <= num_rows && num_rows <= kPad &&
-                num_buckets == (num_slots + kNumSlots - 1) / kNumSlots,
-            "the vocabulary's state is corrupt: wrong number of slots");
+    Require(capacity > 0 && capacity <= num_rows && num_rows <= kPad &&
+                num_buckets == (capacity + kNumWays - 1) / kNumWays,
+            "the vocabulary's state is corrupt: wrong capacity");
     keys_ = call.args[first].values<Key>(Type::kUint32, num_rows, 2);
-    tags_ = call.args[first + 1].values<uint8_t>(Type::kUint8, num_buckets, kNumSlots);
-    stamps_ = call.args[first + 2].values<uint32_t>(Type::kUint32, num_buckets, kNumSlots);
+    tags_ = call.args[first + 1].values<uint8_t>(Type::kUint8, num_buckets, kNumWays);
+    stamps_ = call.args[first + 2].values<uint32_t>(Type::kUint32, num_buckets, kNumWays);
     num_buckets_ = static_cast<uint32_t>(num_buckets);
-    num_slots_ = static_cast<uint32_t>(num_slots);
-    num_shared_ = static_cast<uint32_t>(num_rows - num_slots);
-    size_ = num_slots_ / num_buckets_;
-    num_larger_ = num_slots_ % num_buckets_;
+    capacity_ = static_cast<uint32_t>(capacity);
+    num_shared_ = static_cast<uint32_t>(num_rows - capacity);
+    size_ = capacity_ / num_buckets_;
+    num_larger_ = capacity_ % num_buckets_;
   }
 
-  // The directory of the keys that own rows, whose number of slots is a fourth argument.
+  // The directory of the keys that own rows, whose capacity is a fourth argument.
   static Directory OfOwners(const Call& call, size_t first) {
     const Directory own(call, first, *call.args[first + 3].ints(1));
     Require(own.num_shared_ > 0, "the vocabulary's state is corrupt: no row is shared");
@@ -80,31 +80,31 @@ class Directory {
     return {static_cast<uint32_t>(uint64_t{first} * num_buckets_ >> 32), Mix(first + high)};
   }
 
-  static uint32_t Place(uint32_t bucket, int slot) { return bucket * kNumSlots + slot; }
+  static uint32_t Entry(uint32_t bucket, int way) { return bucket * kNumWays + way; }
 
-  // The row of the slot, or for kNoSlot, the key's shared row.
-  int32_t Row(Hash hash, int slot) const {
-    return static_cast<int32_t>(slot == kNoSlot ? num_slots_ + hash.bits % num_shared_
-                                                : Start(hash.bucket) + slot);
+  // The row of the way, or for kNoWay, the key's shared row.
+  int32_t Row(Hash hash, int way) const {
+    return static_cast<int32_t>(way == kNoWay ? capacity_ + hash.bits % num_shared_
+                                              : Start(hash.bucket) + way);
   }
 
-  uint8_t& tag(uint32_t bucket, int slot) const { return tags_[Place(bucket, slot)]; }
-  uint32_t& stamp(uint32_t place) const { return stamps_[place]; }
+  uint8_t& tag(uint32_t bucket, int way) const { return tags_[Entry(bucket, way)]; }
+  uint32_t& stamp(uint32_t entry) const { return stamps_[entry]; }
 
   template <class Isa>
   JAXOPS_INLINE int Find(Isa isa, Hash hash, Key key) const {
     return FindAmong(Candidates(isa, hash), hash.bucket, key);
   }
 
-  // Writes the own rows of up to kBlock keys, with kPad for none. Also writes their places, if that
-  // is not null, and prefetches their stamps.
+  // Writes the own rows of up to kBlock keys, with kPad for none. Also writes their entries, if
+  // that is not null, and prefetches their stamps.
   //
   // All keys go through each of the reads that may miss the cache before the next, so that those
-  // overlap. No CPU can predict which are in the first slot with their tag, so nothing branches on
-  // it.
+  // overlap. No CPU can predict whether a key is in the first way that has its tag, so nothing
+  // branches on that.
   template <class Isa>
   JAXOPS_INLINE void FindBlock(Isa isa, const Key* keys, int count, int32_t* rows,
-                               uint32_t* places) const {
+                               uint32_t* entries) const {
     uint32_t buckets[kBlock], bits[kBlock], starts[kBlock];
     for (int i = 0; i < count; ++i) {
       const Hash hash = HashOf(keys[i]);
@@ -116,10 +116,10 @@ class Directory {
     for (int i = 0; i < count; ++i) {
       if (i + kAhead < count) Prefetch(&tag(buckets[i + kAhead], 0), 1);
       candidates[i] = Candidates(isa, {buckets[i], bits[i]});
-      const int slot = __builtin_ctzll(candidates[i] | (candidates[i] == 0));
-      rows[i] = static_cast<int32_t>(starts[i] + slot);
+      const int way = __builtin_ctzll(candidates[i] | (candidates[i] == 0));
+      rows[i] = static_cast<int32_t>(starts[i] + way);
       Prefetch(keys_ + rows[i], 1);
-      if (places) Prefetch(stamps_ + (places[i] = Place(buckets[i], slot)), 1);
+      if (entries) Prefetch(stamps_ + (entries[i] = Entry(buckets[i], way)), 1);
     }
     int others[kBlock], num_others = 0;
     for (int i = 0; i < count; ++i) {
@@ -128,9 +128,9 @@ class Directory {
     }
     for (int k = 0; k < num_others; ++k) {
       const int i = others[k];
-      const int slot = FindAmong(candidates[i] & (candidates[i] - 1), buckets[i], keys[i]);
-      rows[i] = slot == kNoSlot ? kPad : static_cast<int32_t>(starts[i] + slot);
-      if (places) places[i] = Place(buckets[i], std::max(slot, 0));
+      const int way = FindAmong(candidates[i] & (candidates[i] - 1), buckets[i], keys[i]);
+      rows[i] = way == kNoWay ? kPad : static_cast<int32_t>(starts[i] + way);
+      if (entries) entries[i] = Entry(buckets[i], std::max(way, 0));
     }
   }
 
@@ -139,35 +139,35 @@ class Directory {
   JAXOPS_INLINE void LookUpBlock(Isa isa, const Key* keys, int count, int32_t* rows) const {
     FindBlock(isa, keys, count, rows, nullptr);
     for (int i = 0; i < count; ++i) {
-      if (rows[i] == kPad) rows[i] = Row(HashOf(keys[i]), kNoSlot);
+      if (rows[i] == kPad) rows[i] = Row(HashOf(keys[i]), kNoWay);
     }
   }
 
-  // The bucket's first empty slot, or else the longest unused; kNoSlot if all were used `now`.
+  // The bucket's first empty way, or else the longest unused; kNoWay if all were used `now`.
   JAXOPS_INLINE int Oldest(uint32_t bucket, uint32_t now) const {
     const uint8_t* tags = &tag(bucket, 0);
-    const uint32_t* stamps = &stamp(Place(bucket, 0));
+    const uint32_t* stamps = &stamp(Entry(bucket, 0));
     const uint32_t size = Size(bucket);
-    uint32_t ages[kNumSlots], most = 0, first = kNumSlots;
-    for (uint32_t slot = 0; slot < kNumSlots; ++slot) {
-      ages[slot] = ((now - stamps[slot]) | -uint32_t{tags[slot] == 0}) & -uint32_t{slot < size};
-      most = std::max(most, ages[slot]);
+    uint32_t ages[kNumWays], most = 0, first = kNumWays;
+    for (uint32_t way = 0; way < kNumWays; ++way) {
+      ages[way] = ((now - stamps[way]) | -uint32_t{tags[way] == 0}) & -uint32_t{way < size};
+      most = std::max(most, ages[way]);
     }
-    for (uint32_t slot = 0; slot < kNumSlots; ++slot) {
-      first = std::min(first, slot | -uint32_t{ages[slot] != most});
+    for (uint32_t way = 0; way < kNumWays; ++way) {
+      first = std::min(first, way | -uint32_t{ages[way] != most});
     }
-    return most == 0 ? kNoSlot : static_cast<int>(first);
+    return most == 0 ? kNoWay : static_cast<int>(first);
   }
 
-  void Enter(Hash hash, int slot, Key key, uint32_t now) const {
-    keys_[Start(hash.bucket) + slot] = key;
-    tag(hash.bucket, slot) = hash.tag();
-    stamp(Place(hash.bucket, slot)) = now;
+  void Enter(Hash hash, int way, Key key, uint32_t now) const {
+    keys_[Start(hash.bucket) + way] = key;
+    tag(hash.bucket, way) = hash.tag();
+    stamp(Entry(hash.bucket, way)) = now;
   }
 
   void PrefetchBucket(uint32_t bucket) const {
-    Prefetch(&tag(bucket, 0), kNumSlots);
-    Prefetch(&stamp(Place(bucket, 0)), kNumSlots * sizeof(uint32_t));
+    Prefetch(&tag(bucket, 0), kNumWays);
+    Prefetch(&stamp(Entry(bucket, 0)), kNumWays * sizeof(uint32_t));
   }
 
  private:
@@ -176,23 +176,23 @@ class Directory {
 
   template <class Isa>
   JAXOPS_INLINE uint64_t Candidates(Isa isa, Hash hash) const {
-    // A corrupt state could have a tag in a slot that has no row.
-    const uint64_t exist = ~uint64_t{0} >> (kNumSlots - Size(hash.bucket));
+    // A corrupt state could have a tag in a way that has no row.
+    const uint64_t exist = ~uint64_t{0} >> (kNumWays - Size(hash.bucket));
     return Matches(isa, &tag(hash.bucket, 0), hash.tag()) & exist;
   }
 
   JAXOPS_INLINE int FindAmong(uint64_t candidates, uint32_t bucket, Key key) const {
     for (; candidates; candidates &= candidates - 1) {
-      const int slot = __builtin_ctzll(candidates);
-      if (keys_[Start(bucket) + slot].value() == key.value()) return slot;
+      const int way = __builtin_ctzll(candidates);
+      if (keys_[Start(bucket) + way].value() == key.value()) return way;
     }
-    return kNoSlot;
+    return kNoWay;
   }
 
   Key* keys_;
   uint8_t* tags_;
   uint32_t* stamps_;
-  uint32_t num_buckets_, num_slots_, num_shared_, size_, num_larger_;
+  uint32_t num_buckets_, capacity_, num_shared_, size_, num_larger_;
 };
 
 }  // namespace jaxops

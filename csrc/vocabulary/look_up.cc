@@ -1,4 +1,4 @@
-// (keys, the directory's keys, tags, stamps and number of slots) -> rows
+// (keys, the directory's keys, tags, stamps and capacity) -> rows
 
 #include "vocabulary/directory.h"
 

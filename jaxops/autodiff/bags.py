@@ -1,7 +1,8 @@
 """Finding the lookups that a model pools, such as `(table[ids] * weights[..., None]).sum(1)`.
 
-A bag is a gather of whole rows, then links that each treat a row as one number, then a sum over
-ids. Where nothing else uses the values in between, one equation takes the place of them all.
+A bag is a gather of whole rows, then any number of *links*, which scale or mask each row as a
+whole, and then a sum over ids. Where nothing else uses the values in between, one equation takes
+the place of them all.
 """
 
 import collections
@@ -32,7 +33,10 @@ from jaxops.rows.indexing import PAD, is_row
 from jaxops.rows.runs import sum_by
 
 bag_p = Primitive("jaxops_bag")
-"""Never bound. Its operands are the table and what the plan among its parameters takes."""
+"""Stands for a whole bag in a graph, and never runs.
+
+Its operands are the table, and then the arguments of its parameter `plan`.
+"""
 
 _Follow = Callable[[Eqn, View], Views]
 """Gives the plain views that an equation makes of its first operand."""
@@ -95,7 +99,10 @@ class _Finder:
 def _bag(
     chain: Chain, eqn: Eqn, others: Sequence[Var], num_bags: int, plan: Callable[..., Pooling]
 ) -> Eqn:
-    """`plan` takes what the chain gives, and the values of `others`."""
+    """The `bag_p` for a chain and the sum `eqn` that ends it.
+
+    `plan` takes the chain's `PerId`, and then the values of `others`.
+    """
     operands = (*chain.operands, *others)
 
     def run(*values: jax.Array) -> Pooling:
@@ -108,9 +115,12 @@ def _bag(
 
 
 def _listed(chain: Chain, x: PerId, bags: Ids) -> Batch:
-    """A row that is not read has no bag, and so a gradient of zero.
+    """The ids, bags and weights that the table's gradient lists.
 
-    If it met a weight that is not finite before it was dropped, JAX multiplies that zero to NaN.
+    A row that was masked out has no bag, and so a gradient of zero.
+
+    But if a weight that is not finite multiplied the row before the mask did, JAX's gradient is
+    zero times that weight, or NaN.
     """
     if x.weights is None or not chain.drops_weighted_rows:
         return listing(x.listed, jnp.where(x.is_read, bags, PAD), x.weights)
@@ -129,7 +139,7 @@ def _adding(numbers: jax.Array) -> Callable[[Rows], Rows]:
 
 
 def _along_axes(chain: Chain, eqn: Eqn, kept: Sequence[int], summed: Sequence[int]) -> Eqn | None:
-    """The bag that sums over some axes of the ids, and has the others in the order of `kept`."""
+    """The bag that sums over the `summed` axes of the ids. Its result has the axes `kept`."""
     shape, order = chain.batch, (*kept, *summed)
     num_bags = math.prod(shape[axis] for axis in kept)
     # With one id in each bag there is nothing to gain, and a sum from 0 would turn -0 into +0.

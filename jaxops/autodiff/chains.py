@@ -1,12 +1,13 @@
-"""Following looked-up rows through work that treats each row as one number.
+"""Following looked-up rows through work that scales or masks each row as a whole.
 
 After `jnp.where(mask, table[ids] * weights, 0)`, the value at each id is either its row times a
-weight, or a number that stands instead of the row. A chain computes those few numbers for each id,
-and never the rows.
+weight, or a number that fills the whole row. A chain computes the weight and that number for each
+id, and never the rows.
 
 That changes the order of the arithmetic. With another factor `c`, JAX gives a weight the gradient
 `Σ (g * c) * x`, and a chain gives it `c * Σ g * x`. For an infinite `c`, the first can be NaN where
-the second is not. So beside a factor that is learned, a chain admits only those known to be finite.
+the second is not. So if one factor gets a gradient, a chain admits only other factors that are
+known to be finite.
 """
 
 import dataclasses
@@ -22,7 +23,7 @@ from jax.extend.core import primitives as p
 from jaxops._dtypes import KERNEL_FLOATS
 from jaxops._types import Eqn, Shape, Var
 from jaxops.autodiff.gathers import is_of_whole_rows, select_rows
-from jaxops.autodiff.id_operands import Factor, Origins
+from jaxops.autodiff.id_operands import IdOperand, Origins
 from jaxops.autodiff.views import View
 from jaxops.sharding import mesh
 
@@ -34,9 +35,13 @@ class PerId(NamedTuple):
     listed: jax.Array
     is_read: jax.Array
     instead: jax.Array
-    """0 where the row is read, or the fill value would reach the gradient of every weight."""
+    """The number that fills a masked row.
+
+    It must be 0 where the row is read. A gather's fill value, which is often NaN, would otherwise
+    be multiplied by every weight, and make each weight's gradient NaN.
+    """
     weights: jax.Array | None = None
-    """For a row that is no longer read, those that it met while it was."""
+    """The product of each id's weights. A masked row has only those before its mask."""
 
     def scaled(self, by: jax.Array, op: Callable[..., jax.Array]) -> "PerId":
         # Without the barrier, XLA would turn a product with a mask into a select, which hides NaN.
@@ -68,36 +73,36 @@ class Chain:
     eqns: tuple[Eqn, ...]
     run: Callable[[_Values], PerId]
     is_bounded: bool
-    """Whether none of the numbers so far can be infinite."""
+    """Whether no weight or fill value so far can be infinite."""
     is_learned: bool = False
-    """Whether any of them may get a gradient."""
+    """Whether any weight or fill value so far may get a gradient."""
     has_weights: bool = False
     drops_weighted_rows: bool = False
     """Whether a mask follows a weight."""
 
     def then(
-        self, factors: Sequence[Factor], step: Callable[..., PerId], **changes: Any
+        self, operands: Sequence[IdOperand], step: Callable[..., PerId], **changes: Any
     ) -> "Chain":
         def run(values: _Values) -> PerId:
             return step(
-                self.run(values), *(x.spread(values[x.source], self.batch) for x in factors)
+                self.run(values), *(x.spread(values[x.source], self.batch) for x in operands)
             )
 
-        sources = (*self.operands, *(x.source for x in factors))
+        sources = (*self.operands, *(x.source for x in operands))
         return dataclasses.replace(self, operands=sources, run=run, **changes)
 
-    def scaled(self, factor: Factor, op: Callable[..., jax.Array]) -> "Chain | None":
-        """None if a gradient could then differ from JAX's."""
-        is_finite = factor.is_moderate if op is jnp.divide else factor.is_finite
-        if factor.is_learned and (op is jnp.divide or not self.is_bounded):
+    def scaled(self, operand: IdOperand, op: Callable[..., jax.Array]) -> "Chain | None":
+        """The chain with one more weight; None if a gradient could then differ from JAX's."""
+        is_finite = operand.is_moderate if op is jnp.divide else operand.is_finite
+        if operand.is_learned and (op is jnp.divide or not self.is_bounded):
             return None
         if self.is_learned and not is_finite:
             return None
         return self.then(
-            [factor],
+            [operand],
             lambda x, by: x.scaled(by, op),
             is_bounded=self.is_bounded and is_finite,
-            is_learned=self.is_learned or factor.is_learned,
+            is_learned=self.is_learned or operand.is_learned,
             has_weights=True,
         )
 
@@ -139,25 +144,25 @@ def _reshape(origins: Origins, chain: Chain, eqn: Eqn, at: int) -> Chain | None:
 
 def _scale(origins: Origins, chain: Chain, eqn: Eqn, at: int) -> Chain | None:
     other, shape = eqn.invars[1 - at], eqn.outvars[0].aval.shape
-    factor = origins.factor(other, chain.batch)
-    if not factor or eqn.invars[at].aval.shape != shape:
+    operand = origins.id_operand(other, chain.batch)
+    if not operand or eqn.invars[at].aval.shape != shape:
         return None
     if eqn.primitive is p.div_p:
-        return chain.scaled(factor, jnp.divide) if at == 0 else None
+        return chain.scaled(operand, jnp.divide) if at == 0 else None
     if origins.is_cast_of_bools(other) and other.aval.shape == shape:
         # XLA makes a select of this product, so that 0 times NaN is 0. With 16 bits it may not.
         if other.aval.dtype != jnp.float32:
             return None
         return chain.then(
-            [factor], lambda x, mask: x.masked(mask != 0, 0), drops_weighted_rows=chain.has_weights
+            [operand], lambda x, mask: x.masked(mask != 0, 0), drops_weighted_rows=chain.has_weights
         )
-    return chain.scaled(factor, jnp.multiply)
+    return chain.scaled(operand, jnp.multiply)
 
 
 def _select(origins: Origins, chain: Chain, eqn: Eqn, at: int) -> Chain | None:
     if len(eqn.invars) != 3 or eqn.invars[0].aval.dtype != bool:
         return None
-    which, other = (origins.factor(eqn.invars[i], chain.batch) for i in (0, 3 - at))
+    which, other = (origins.id_operand(eqn.invars[i], chain.batch) for i in (0, 3 - at))
     if not (which and other):
         return None
     return chain.then(
@@ -176,4 +181,4 @@ LINKS = {
     p.div_p: _scale,
     p.select_n_p: _select,
 }
-"""Each takes an equation whose operand number `at` is the chain, and gives a longer one or None."""
+"""Each rule takes an equation whose operand `at` is a chain, and extends the chain if it can."""

@@ -115,7 +115,8 @@ def _scan(rewrite: Rewrite, eqn: Eqn, views: Views, live: Sequence[bool]) -> Rew
         return rewrite(_indexing_stacks(eqn, views), views, live)
     live_inputs, live = liveness.loop_liveness(closed, num_consts, num_carry, live)
 
-    # A table stays a view if it is a constant, or a carry that the body hands on unchanged.
+    # A table stays a view if it is a constant of the loop, or a carry that the body returns
+    # unchanged.
     carry = list(views[num_consts:first_x])
     while True:
         inputs = [*views[:num_consts], *carry, *[None] * (len(views) - first_x)]
@@ -191,7 +192,7 @@ def rule_for(eqn: Eqn) -> Callable[..., Rewritten] | None:
 
 
 def _is_a_constraint(sharding: object) -> bool:
-    """Whether it tells the compiler something that the types do not."""
+    """Whether the sharding tells the compiler something that the arrays' types do not."""
     return isinstance(sharding, NamedSharding) and not sharding.mesh.explicit_axes
 
 

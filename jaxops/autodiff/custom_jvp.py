@@ -1,6 +1,7 @@
 """Letting a function with a custom derivative, such as `jax.nn.relu`, wait for a lookup.
 
-Its jaxpr and its rule are both fixed to the table's shape, so both are read as views.
+The function's jaxpr and its derivative rule were both traced for the whole table. To run them on a
+few rows, we turn each into a view, and read that view's rows.
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ from jaxops import _compat
 from jaxops._types import Eqn, Ids, Jaxpr, Rows
 from jaxops.autodiff import row_wise
 from jaxops.autodiff.deferral import MAX_DEPTH, Capture
-from jaxops.autodiff.views import Place, Recipe, Source, View, rows_of
+from jaxops.autodiff.views import Recipe, RowRequest, Source, View, rows_of
 from jaxops.jaxpr import equations
 from jaxops.jaxpr.graph import graph_of, open_jit
 from jaxops.jaxpr.variables import has_tangent, shape_of
@@ -24,9 +25,10 @@ from jaxops.sharding import mesh
 
 
 def recipe_for(eqn: Eqn, output: int, k: int, is_nested: bool = False) -> Recipe | None:
-    """`row_wise.recipe_for`, for these functions too.
+    """`row_wise.recipe_for`, extended to calls of a `custom_jvp` function.
 
-    A rule mostly calls its own function, so the rule of a nested call is read only when it is used.
+    A derivative rule mostly calls its own function again. Tracing the rule of that nested call at
+    once would never end, so it is traced only when JAX asks for it.
     """
     if _compat.primitive_of(eqn) is not p.custom_jvp_call_p:
         return row_wise.recipe_for(eqn, output, k)
@@ -78,7 +80,11 @@ def _trace_tangent(eqn: Eqn, output: int, moving: Sequence[int]) -> Jaxpr:
 def _on_rows(
     closed: Jaxpr, output: int, k: int, has_rows: Sequence[bool]
 ) -> Callable[..., Rows] | None:
-    """From ids, and those rows of the inputs that have rows, to those rows of the output."""
+    """The jaxpr as a function of just some rows; None if it mixes rows.
+
+    The function takes ids, and then each input: its rows at those ids if it `has_rows`, and else
+    all of it. It gives the output's rows at the same ids.
+    """
     graph = graph_of(closed).expanded(open_jit)
     if len(graph.inputs) != len(has_rows) or any(eqn.effects for eqn in graph.eqns):
         return None
@@ -91,9 +97,9 @@ def _on_rows(
             from_rows.update(eqn.outvars)
     capture = Capture(functools.partial(recipe_for, is_nested=True), graph.makers)
     view = capture.view(graph.outputs[output], k, MAX_DEPTH)
-    for leaf, route in view.leaves(only_trained=False):
+    for leaf, index_map in view.leaves(only_trained=False):
         var = capture.variables[leaf]
-        if var in from_rows and (var not in given or route or leaf.row_axes != k):
+        if var in from_rows and (var not in given or index_map or leaf.row_axes != k):
             return None
     beside = {leaf: var for leaf, var in capture.variables.items() if var not in from_rows}
     rest = dataclasses.replace(graph, eqns=others, outputs=list(beside.values()))
@@ -102,14 +108,16 @@ def _on_rows(
         values = rest.evaluate(operands, lambda eqn, x: equations.bind(eqn, [*map(mesh.retype, x)]))
         arrays = dict(zip(beside, map(mesh.retype, values), strict=True))
 
-        def read(leaf: View, place: Place) -> Rows:
+        def read(leaf: View, request: RowRequest) -> Rows:
             if leaf not in arrays:
                 return operands[given[capture.variables[leaf]]]
             array = arrays[leaf]
             return (
-                read_rows(jnp.asarray(array), place.ids, leaf.row_axes) if leaf.row_axes else array
+                read_rows(jnp.asarray(array), request.ids, leaf.row_axes)
+                if leaf.row_axes
+                else array
             )
 
-        return rows_of(view, Place(ids, jnp.ones_like(ids, bool)), read)
+        return rows_of(view, RowRequest(ids, jnp.ones_like(ids, bool)), read)
 
     return run

@@ -19,21 +19,22 @@ from jaxops.rows.indexing import PAD
 
 MAX_DEPTH = 100
 """The longest chain of deferred work. Views are read by recursion, which Python limits."""
-# Work on an array beside a table is deferred this far back, which is enough for a mask or a cast.
-# Going further would compute again what the model needs whole anyway.
+# Work on an array beside a table is deferred for at most this many operations, which is enough for
+# a mask or a cast. Going further would compute again what the model needs whole anyway.
 _DEPTH_BESIDE = 8
 
 
 class Capture:
     """Makes views of the ordinary arrays that a table meets.
 
-    What computes those waits too where it can, or a broadcast mask would be as large as the table.
+    The work that computes such an array is deferred too, where it can be. Otherwise a mask that is
+    broadcast would be as large as the table.
     """
 
     def __init__(self, rule: Rule, makers: Mapping[Var, Eqn]):
         self.rule, self.makers = rule, makers
         self.variables: dict[View, Var] = {}
-        """What each view that has no recipe stands for."""
+        """For each view that has no recipe, the variable that holds its array."""
         self._made: dict[tuple[Var, int], View] = {}
 
     def view(self, var: Var, row_axes: int, depth: int = _DEPTH_BESIDE) -> View:
@@ -57,7 +58,7 @@ class Capture:
         pairs = zip(eqn.invars, recipe.sources, strict=False)
         operands = tuple(self.view(x, source.row_axes, depth - 1) for x, source in pairs)
         view = View(shape_of(var), row_axes, None, recipe, operands, (eqn,), output)
-        return None if view.has_too_many_routes else view
+        return None if view.has_too_many_index_maps else view
 
 
 def defer(
@@ -91,7 +92,11 @@ def _defer_output(
 
 
 def _kept(eqn: Eqn, recipe: Recipe, views: Sequence[View | None]) -> list[View | None] | None:
-    """The views whose rows are what the recipe reads. A frozen one may be made whole instead."""
+    """The operands that can stay views, because the recipe reads them by their own rows.
+
+    Any other is None, and will be made whole. That is allowed only if no gradient reaches a table
+    through it, and otherwise the whole result is None.
+    """
 
     def fits(view: View, source: Source) -> bool:
         # Under vmap, a cond repeats the table for each example and runs both branches. Deferring

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from jaxops import _compat
 from jaxops._types import Jaxpr
 from jaxops.autodiff.rewrite import rewrite
-from jaxops.autodiff.rewritten import DenseUse, Rewritten, TooManyRoutes
+from jaxops.autodiff.rewritten import DenseUse, Rewritten, TooManyIndexMaps
 from jaxops.autodiff.views import View
 from jaxops.jaxpr.equations import user_line
 
@@ -53,10 +53,10 @@ def _rewrite(closed: Jaxpr, tables: Sequence[View]) -> Rewritten:
 def _refusal(closed: Jaxpr, use: DenseUse, names: Sequence[str]) -> str:
     table = use.view.history()[0]
     assert table.table is not None
-    if isinstance(use, TooManyRoutes):
+    if isinstance(use, TooManyIndexMaps):
         return (
             f"the work on {names[table.table]} up to {use.operation} at {user_line(use.eqns)} "
-            "reaches its rows by hundreds of routes, each of which would be a lookup; look the "
+            "moves its ids in hundreds of ways, each of which would be a lookup; look the "
             "rows up first and combine them afterwards, or leave it out of tables"
         )
     work, (first, eqns) = use.work, use.blamed
@@ -79,7 +79,8 @@ def _refusal(closed: Jaxpr, use: DenseUse, names: Sequence[str]) -> str:
 
 def _warn_of_stack(closed: Jaxpr, rewritten: Rewritten, table: View, name: str) -> None:
     row = table.row_shape
-    # A row that is a vector, and no longer than the table is tall, is hardly a table of its own.
+    # A stack looks like a table whose rows are matrices, or are vectors longer than the number of
+    # rows.
     if not (len(row) > 1 or (row and row[0] > table.num_rows)):
         return
     size, whole = _gradient_size(rewritten, table), math.prod(table.shape)
@@ -96,14 +97,14 @@ def _warn_of_stack(closed: Jaxpr, rewritten: Rewritten, table: View, name: str) 
 
 
 def _gradient_size(rewritten: Rewritten, table: View) -> int | None:
-    """None if it is symbolic."""
+    """The number of values in the table's gradient; None if that is symbolic."""
     counts = (x.num_ids * math.prod(x.lengths) for x in rewritten.sites if x.table is table)
     size = sum(counts) * math.prod(table.row_shape)
     return size if isinstance(size, int) else None
 
 
 def _best_row_axes(closed: Jaxpr, table: View) -> tuple[int, int] | None:
-    """The smallest gradient that another `row_axes` would give the table, and that number."""
+    """The size of the smallest gradient that another `row_axes` gives, and that `row_axes`."""
     options = []
     for row_axes in set(range(1, len(table.shape) + 1)) - {table.row_axes}:
         other = View(table.shape, row_axes, table.table)

@@ -84,7 +84,7 @@ def differentiate(
 
     @functools.cache
     def late_zero(axes: Axes) -> jax.Array:
-        """Holds the update of a table back until all that read the old one is done."""
+        """A zero that depends on every read of the old tables, so that their writes wait."""
         results = (
             loss if returns_loss else None,
             aux,

@@ -64,9 +64,9 @@ def _bcoo_product(eqn: Eqn) -> _Function | None:
         terms = rows * per_row(data.ravel().astype(result.dtype), rows)
         if not kept:
             return terms.sum(0)
-        places = [jnp.where(at[i] < 0, at[i] + shape[i], at[i]) for i in kept]
-        is_inside = functools.reduce(jnp.logical_and, map(is_row, places, sizes))
-        bags = jnp.where(is_inside, ravel(places, sizes), -1)
+        coordinates = [jnp.where(at[i] < 0, at[i] + shape[i], at[i]) for i in kept]
+        is_inside = functools.reduce(jnp.logical_and, map(is_row, coordinates, sizes))
+        bags = jnp.where(is_inside, ravel(coordinates, sizes), -1)
         return jax.ops.segment_sum(terms, bags, math.prod(sizes)).reshape(result.shape)
 
     return product if is_understood(eqn) else None
@@ -94,9 +94,9 @@ def _bcoo_sampled(eqn: Eqn) -> _Function | None:
         return None
 
     def dots(left: jax.Array, table: Table, indices: jax.Array) -> jax.Array:
-        *places, ids = _coordinates(jnp.empty(result.shape), indices)
+        *coordinates, ids = _coordinates(jnp.empty(result.shape), indices)
         rows = _rows_at(table, [ids]).astype(result.dtype)
-        others = jnp.broadcast_to(_rows_at(left, places).astype(result.dtype), rows.shape)
+        others = jnp.broadcast_to(_rows_at(left, coordinates).astype(result.dtype), rows.shape)
         return jnp.sum(others * rows, range(result.ndim, rows.ndim))
 
     return dots if is_understood(eqn) else None

@@ -23,7 +23,7 @@ _Mode = lax.GatherScatterMode
 
 
 def picks_rows(count: int, num_rows: int) -> bool:
-    """Whether reading `count` rows on end is a lookup, and not a use of the whole table."""
+    """Whether reading `count` consecutive rows is a lookup, and not a use of the whole table."""
     return count < num_rows or num_rows <= 1
 
 
@@ -34,7 +34,7 @@ def is_known(eqn: Eqn) -> bool:
 
 
 def window_axes(eqn: Eqn) -> dict[int, int]:
-    """For each axis of the result that is one of the operand's, that axis."""
+    """For each axis of the result that is a slice of the operand, the operand's axis."""
     numbers = eqn.params["dimension_numbers"]
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     kept = (axis for axis in range(eqn.invars[0].aval.ndim) if axis not in dropped)
@@ -46,7 +46,8 @@ def starts(
 ) -> tuple[list[jax.Array], jax.Array]:
     """Where each window starts on each axis, in range, and whether it was in range already.
 
-    If `indices` are only some of the equation's, `batch` has their positions among those.
+    If `indices` are only some of the equation's indices, `batch` has their coordinates in the whole
+    array of indices.
     """
     numbers, sizes = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
     shape, (indices, _) = eqn.invars[0].aval.shape, _dtypes.to_int32(indices)
@@ -105,7 +106,7 @@ class Selection(NamedTuple):
 
 
 def select_rows(eqn: Eqn, indices: jax.Array, row_axes: int) -> Selection:
-    """For a gather of one whole row for each index."""
+    """The rows that a gather reads, given that it takes one whole row for each index."""
     positions, is_inside = starts(eqn, indices)
     ids = ravel(positions[:row_axes], eqn.invars[0].aval.shape[:row_axes])
     listed = jnp.where(is_trained(eqn, is_inside), ids, PAD)

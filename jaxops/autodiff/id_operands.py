@@ -1,8 +1,8 @@
 """What can be known, while tracing, of an operand that weighs or masks looked-up rows.
 
 In `rows * weights[..., None]`, the operand has one number for each id, though it may have been
-broadcast along the rows by then. We go back through such copies to find those numbers, and to learn
-whether they are certain to be finite, which `chains.py` needs to know.
+broadcast along the rows by then. We go back through such broadcasts and casts to find the numbers,
+and to learn whether they are certain to be finite, which `chains.py` needs to know.
 """
 
 import math
@@ -21,7 +21,7 @@ from jaxops.jaxpr.primitives import broadcast_axes, is_copy, is_understood
 _SMALLEST, _LARGEST = 2.0**-32, 2.0**32
 
 
-class Factor(NamedTuple):
+class IdOperand(NamedTuple):
     """An operand that has one number for each id."""
 
     source: Var
@@ -32,9 +32,9 @@ class Factor(NamedTuple):
     constant: float | None
     """The number that all of its entries are, if that is known."""
     is_whole: bool
-    """Whether it was made of bools or integers."""
+    """Whether it was cast from bools or integers, and so is finite."""
     order: tuple[int, ...] | None = None
-    """The source's axes in the order of those of the ids, if they are not in it already."""
+    """The permutation that puts the source's axes in the ids' order, if they need one."""
 
     @property
     def is_moderate(self) -> bool:
@@ -58,8 +58,8 @@ class Origins(NamedTuple):
     learned: Container[Var]
     """The variables that may get a gradient."""
 
-    def factor(self, var: Var, batch: Shape) -> Factor | None:
-        """For an operand of the rows of ids of shape `batch`; None if it varies along a row."""
+    def id_operand(self, var: Var, batch: Shape) -> IdOperand | None:
+        """Describes what meets the rows of ids of shape `batch`; None if it varies in a row."""
         shape, rank = var.aval.shape, len(batch)
         if set(shape[rank:]) <= {1}:
             return self.describe(var, shape[:rank])
@@ -72,10 +72,10 @@ class Origins(NamedTuple):
             return None
         return self.describe(source, tuple(sizes.get(axis, 1) for axis in range(rank)))
 
-    def describe(self, var: Var, shape: Shape) -> Factor:
+    def describe(self, var: Var, shape: Shape) -> IdOperand:
         first = self._before_copies(var)
         is_whole = not jnp.issubdtype(first.aval.dtype, jnp.inexact)
-        return Factor(var, shape, var in self.learned, self.graph.number(first), is_whole)
+        return IdOperand(var, shape, var in self.learned, self.graph.number(first), is_whole)
 
     def is_cast_of_bools(self, var: Var) -> bool:
         maker = self._maker(var)
@@ -92,7 +92,7 @@ class Origins(NamedTuple):
         return maker if maker is not None and is_understood(maker) else None
 
     def _before_copies(self, var: Var) -> Var:
-        """Goes back through broadcasts and casts, to a value that is no float at the furthest."""
+        """Goes back through broadcasts and casts, and stops at the first value that is no float."""
         while jnp.issubdtype(var.aval.dtype, jnp.floating):
             maker = self._maker(var)
             if maker is None or not is_copy(maker):

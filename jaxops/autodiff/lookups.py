@@ -1,8 +1,8 @@
 """Rules for the operations that read rows of a table.
 
-A rule is given an equation whose first operand is a table, and how many leading axes of that make
-up a row's id. It says which rows the operation reads, and how to get its result from those alone.
-It returns None if the operation is no lookup.
+A rule is given an equation whose first operand is a table, and how many leading axes of the table
+make up a row's id. It says which rows the operation reads, and how to get its result from those
+rows alone. It returns None if the operation is no lookup.
 """
 
 import math
@@ -32,14 +32,14 @@ class Read(NamedTuple):
     ids: Ids
     """The rows to read, all in range."""
     is_listed: jax.Array
-    """False for those whose gradient the operation drops."""
+    """For each id, False if the operation drops its row's gradient."""
     finish: Callable[[Rows], jax.Array]
 
 
 class Lookup(NamedTuple):
     num_ids: int
     plan: Callable[..., Read]
-    """Takes the operands after the table."""
+    """Given the equation's operands after the table, says which rows to read."""
 
 
 _Rule = Callable[[Eqn, int], Lookup | None]

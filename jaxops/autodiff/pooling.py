@@ -15,7 +15,7 @@ from jaxops import _compat
 from jaxops._types import Eqn, Ids, Rows, Table
 from jaxops.autodiff.reading import materialize
 from jaxops.autodiff.rewritten import Arrays, Operand, Outcome, Rewritten, Site, listing
-from jaxops.autodiff.views import Place, View, move
+from jaxops.autodiff.views import RowRequest, View, move
 from jaxops.rows.batch import Batch, from_operand, is_given
 from jaxops.rows.indexing import PAD, is_row
 from jaxops.rows.pool import pool
@@ -30,10 +30,10 @@ class Pooling(NamedTuple):
     weights: jax.Array | None
     bags: Ids | None
     finish: Callable[[Rows], Rows]
-    """From a row for each bag to the result, but for its shape and dtype."""
+    """Turns the bags' sums into the equation's result, which is then only reshaped and cast."""
     listing: Batch
     dropped: Ids | None = None
-    """Like `ids`, the rows that were multiplied by their weights and then masked out."""
+    """In the shape of `ids`, the rows that were multiplied by their weights and then masked out."""
 
 
 def pooled_lookup(
@@ -76,15 +76,19 @@ def _discarded(table: Table, ids: Ids, weights: jax.Array) -> Rows:
 
 
 def _in_table(view: View, arrays: Arrays, ids: Ids) -> Ids:
-    """Ids of a plain view as those of its table."""
-    start = place = Place(ids.ravel(), is_row(ids.ravel(), view.num_rows))
+    """The ids in the table itself of these rows of a plain view."""
+    start = request = RowRequest(ids.ravel(), is_row(ids.ravel(), view.num_rows))
     for step in view.history()[:0:-1]:
-        place = move(step, 0, place, [arrays[x] for x in step.operands[1:]])
-    return ids if place is start else jnp.where(place.is_listed, place.ids, PAD).reshape(ids.shape)
+        request = move(step, 0, request, [arrays[x] for x in step.operands[1:]])
+    return (
+        ids
+        if request is start
+        else jnp.where(request.is_listed, request.ids, PAD).reshape(ids.shape)
+    )
 
 
 def pool_call(eqn: Eqn, view: View, is_live: bool) -> Rewritten:
-    """For the primitive that `embedding_bag` binds."""
+    """`pooled_lookup` for the `pool` operation, which `embedding_bag` calls."""
     table, ids, _, weights = (var.aval for var in eqn.invars)
     is_ragged = eqn.params["num_bags"] is not None
     num_bags = eqn.params["num_bags"] if is_ragged else math.prod(ids.shape[:-1])

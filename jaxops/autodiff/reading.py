@@ -1,7 +1,8 @@
 """Reading a view: some of its rows, with a site for each table behind them, or all of it.
 
-A view may draw on several tables, or on one table by several routes, as `table[1:] - table[:-1]`
-does. Each route to a table that gets a gradient is a site of its own.
+A view may draw on several tables, or on one table through several index maps. `table[1:] -
+table[:-1]` has two, `i + 1` and `i`. Each index map into a table that gets a gradient is a site of
+its own.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jaxops import _compat
 from jaxops._types import Axes, Ids, Rows
 from jaxops.autodiff.rewritten import Arrays, Operand, Site, listing
-from jaxops.autodiff.views import Place, Route, View, rows_of
+from jaxops.autodiff.views import IndexMap, RowRequest, View, rows_of
 from jaxops.jaxpr import equations
 from jaxops.jaxpr.wide_tangent import wide_tangent_p
 from jaxops.rows.batch import Batch
@@ -28,40 +29,43 @@ class Reader:
     def __init__(self, view: View, num_ids: int, axes: Axes, is_live: bool):
         self.view, self.axes = view, axes
         has_sites = is_live and not view.is_frozen
-        self._routes = view.leaves(only_trained=True) if has_sites else []
-        self.sites = [Site(table, num_ids, axes) for table, _ in self._routes]
+        self._trained = view.leaves(only_trained=True) if has_sites else []
+        self.sites = [Site(table, num_ids, axes) for table, _ in self._trained]
 
     def read(
         self, arrays: Arrays, ids: Ids, is_listed: jax.Array, zeros: Sequence[Rows]
     ) -> tuple[Rows, list[Batch]]:
         """The rows at `ids`, which are in range, and what each site lists."""
-        own_zeros = dict(zip(self._routes, zeros, strict=True))
-        listed: dict[tuple[View, Route], Batch] = {}
+        own_zeros = dict(zip(self._trained, zeros, strict=True))
+        listed: dict[tuple[View, IndexMap], Batch] = {}
 
-        def read(leaf: View, place: Place) -> Rows:
+        def read(leaf: View, request: RowRequest) -> Rows:
             if not leaf.row_axes:
                 return mesh.retype(arrays[leaf])
-            table, key = jnp.asarray(arrays[leaf]), (leaf, place.route)
-            for eqn in place.transfers:
+            table, key = jnp.asarray(arrays[leaf]), (leaf, request.index_map)
+            for eqn in request.transfers:
                 with equations.context_of(eqn):
                     (table,) = equations.bind(eqn, [table])
-            ids = place.ids, jnp.where(place.is_listed | leaf.lists_every_read, place.ids, PAD)
-            place_ids = leaf.split.placed if leaf.split else mesh.retype
+            ids = (
+                request.ids,
+                jnp.where(request.is_listed | leaf.lists_every_read, request.ids, PAD),
+            )
+            on_mesh = leaf.split.placed if leaf.split else mesh.retype
             if leaf.split:
                 ids = leaf.split.padded(ids[0], PAD), leaf.split.padded(ids[1], PAD)
             with mesh.context_of(table):
-                rows = mesh.vary(read_rows(table, place_ids(ids[0]), leaf.row_axes), self.axes)
+                rows = mesh.vary(read_rows(table, on_mesh(ids[0]), leaf.row_axes), self.axes)
                 if key in own_zeros:
                     rows = rows + own_zeros[key]
-                    listed[key] = listing(mesh.vary(place_ids(ids[1]), self.axes))
+                    listed[key] = listing(mesh.vary(on_mesh(ids[1]), self.axes))
             rows = mesh.retype(rows)
-            return rows[: len(place.ids)] if leaf.split else rows
+            return rows[: len(request.ids)] if leaf.split else rows
 
-        rows = rows_of(self.view, Place(ids, is_listed), read)
-        return rows, [listed[key] for key in self._routes]
+        rows = rows_of(self.view, RowRequest(ids, is_listed), read)
+        return rows, [listed[key] for key in self._trained]
 
     def context(self) -> contextlib.AbstractContextManager[object]:
-        """Where rows are to stay split, it leaves their placing to the compiler.
+        """The mesh context to read in. If rows stay split, the compiler decides their sharding.
 
         JAX hands a sharded lookup's ids over in such a context, with no sharding in their type.
         """
@@ -84,7 +88,9 @@ def materialize(arrays: Arrays, values: Sequence[Operand]) -> list[jax.Array]:
             return known[view]
         eqn = view.eqns[-1]
         with equations.context_of(eqn):
-            if view.recipe and view.recipe.is_cut:  # XLA may copy a table that it has to slice.
+            if (
+                view.recipe and view.recipe.is_row_slice
+            ):  # XLA may copy a table that it has to slice.
                 result = eqn.outvars[view.output].aval
                 reader = Reader(view, view.num_rows, _compat.varying_axes(result), is_live=False)
                 known[view] = mesh.retype(reader.read_all(arrays, [])[0], result)

@@ -1,6 +1,6 @@
 """Rewriting a jaxpr, equation by equation, so that its tables are only ever read by row.
 
-An equation that has a view among its operands is offered to each of these in turn:
+An equation that has a view among its operands is tried on each of these in turn:
 
     control_flow   a call, loop or branch is rebuilt around its rewritten body
     pooling        a bag, which `bags.py` has found beforehand, becomes a pooled lookup
@@ -34,7 +34,7 @@ from jaxops.autodiff.rewritten import (
     Operand,
     Outcome,
     Rewritten,
-    TooManyRoutes,
+    TooManyIndexMaps,
     Views,
     split_by_site,
 )
@@ -62,7 +62,11 @@ def rewrite(closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Rewrit
 
 
 class _Rewriter:
-    """One pass. A cut such as `table[:n]` waits, unless an earlier pass found it used whole."""
+    """One pass over the jaxpr.
+
+    A row slice such as `table[:n]` is deferred at first. If something then uses all of it, the pass
+    notes that in `found_whole`, and the next pass reads the slice as a lookup.
+    """
 
     def __init__(self, used_whole: frozenset[Hashable]):
         self.used_whole, self.found_whole = used_whole, set[Hashable]()
@@ -88,13 +92,16 @@ class _Rewriter:
         return not any(eqn.primitive is p.cond_p for eqn in self._callers)
 
     def refuse(self, views: Views, live: Sequence[bool], operation: str) -> None:
-        """Sees to it that no gradient reaches these views, which are about to be made whole."""
+        """Raises if a gradient reaches these views, which are about to be made whole.
+
+        If the gradient goes through a row slice, this only notes the slice for the next pass.
+        """
         trained = [
             x for x, is_live in zip(views, live, strict=True) if x and (is_live or x.is_watched)
         ]
         trained = [x for x in trained if not x.is_frozen]
-        if cuts := frozenset().union(*(x.cuts for x in trained)) - self.used_whole:
-            self.found_whole |= cuts
+        if row_slices := frozenset().union(*(x.row_slices for x in trained)) - self.used_whole:
+            self.found_whole |= row_slices
         elif trained:
             raise DenseUse(trained[0], operation, self._callers)
 
@@ -159,11 +166,11 @@ class _Rewriter:
         return _as_it_is(eqn), eqn.invars
 
     def _can_be_read(self, results: list[View], live: Sequence[bool]) -> bool:
-        """Whether the views have few enough routes. One with no gradient can be made whole."""
+        """Whether the views have few enough index maps. Raises if one with a gradient has not."""
         for view, is_live in zip(results, live, strict=True):
-            if is_live and not view.is_frozen and view.has_too_many_routes:
-                raise TooManyRoutes(view, _compat.name_of(view.eqns[-1]), self._callers)
-        return not any(view.has_too_many_routes for view in results)
+            if is_live and not view.is_frozen and view.has_too_many_index_maps:
+                raise TooManyIndexMaps(view, _compat.name_of(view.eqns[-1]), self._callers)
+        return not any(view.has_too_many_index_maps for view in results)
 
     def _pooled(self, eqn: Eqn, view: View, views: Views, live: Sequence[bool]) -> Rewritten | None:
         if eqn.primitive not in (bag_p, POOL.primitive):
@@ -179,8 +186,8 @@ class _Rewriter:
         return None
 
     def _is_read_at_once(self, view: View) -> bool:
-        is_cut = view.recipe is not None and view.recipe.is_cut
-        return is_cut and (view.num_rows <= 1 or bool(view.cuts & self.used_whole))
+        is_row_slice = view.recipe is not None and view.recipe.is_row_slice
+        return is_row_slice and (view.num_rows <= 1 or bool(view.row_slices & self.used_whole))
 
     def _plain_results(self, eqn: Eqn, view: View) -> list[View | None]:
         """What the equation makes of its first operand, where that is a plain view again."""
@@ -193,7 +200,11 @@ class _Rewriter:
     def _waiting(
         self, eqn: Eqn, results: list[View], beside: list[View], live: Sequence[bool]
     ) -> Rewritten:
-        """Deferred work, which only keeps the arrays `beside`, and reads any cut used whole."""
+        """An equation whose work is deferred.
+
+        It only stores the arrays `beside` the table for a later lookup. But if a result is a row
+        slice that is used whole, it reads that slice now.
+        """
         types = [var.aval for var in eqn.outvars]
         readers = {
             i: Reader(view, view.num_rows, _compat.varying_axes(types[i]), live[i])

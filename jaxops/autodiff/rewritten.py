@@ -23,13 +23,13 @@ from jaxops.sharding import mesh
 
 
 def listing(ids: Ids, bags: Ids | None = None, weights: jax.Array | None = None) -> Batch:
-    """What a site lists: its gradient, but for the values, which the backward pass supplies."""
+    """What a site lists: a `Batch` without its values, which the backward pass supplies."""
     return Batch(ids, cast(Rows, None), bags, weights)
 
 
 Views: TypeAlias = Sequence[View | None]
 Arrays: TypeAlias = dict[View, jax.Array]
-"""The value of each view that has no recipe. Deferred work adds those that it will read."""
+"""The array behind each view that has no recipe. Deferred work adds the ones that it will read."""
 Operand: TypeAlias = jax.Array | View
 Outcome: TypeAlias = tuple[Sequence[Operand], list[Batch]]
 """The results of a `Rewritten`, and what each of its sites lists."""
@@ -60,7 +60,7 @@ class Site(NamedTuple):
         )
 
     def nothing(self) -> Batch:
-        """What it lists in a branch that is not taken."""
+        """What the site lists when it is in a branch that is not taken: only `PAD`."""
         ids = self._full(self.num_ids, (), PAD, jnp.int32)
         weights = jnp.zeros_like(ids, jnp.float32) if self.has_weights else None
         return listing(ids, None if self.num_bags is None else ids, weights)
@@ -98,16 +98,16 @@ class DenseUse(Exception):
 
     @property
     def blamed(self) -> tuple[str, tuple[Eqn, ...]]:
-        """The operation that a user would call the dense use, which is the first of that work."""
+        """The operation that a user would call the dense use: the first step of `work`, if any."""
         work = self.work
         return (_compat.name_of(work[0][-1]), work[0]) if work else (self.operation, self.eqns)
 
 
-class TooManyRoutes(DenseUse):
+class TooManyIndexMaps(DenseUse):
     """Work before a lookup makes each of its rows from too many of the table's."""
 
 
 def split_by_site(parts: Iterable[Rewritten], zeros: Sequence[Rows]) -> list[list[Rows]]:
-    """Deals out the zeros, which are in the order of the sites, to the parts that own those."""
+    """Deals out the zeros, which are in the order of the sites, to the parts that own the sites."""
     remaining = iter(zeros)
     return [[next(remaining) for _ in part.sites] for part in parts]

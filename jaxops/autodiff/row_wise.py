@@ -68,14 +68,14 @@ def _is_numeric(var: Var) -> bool:
 
 
 def _shapes(eqn: Eqn, output: int) -> tuple[Shape, Shape]:
-    """Those of the first operand and of the output."""
+    """The shapes of the first operand and of the output."""
     return shape_of(eqn.invars[0]), shape_of(eqn.outvars[output])
 
 
 def _replayed(
     eqn: Eqn, output: int, k: int, sources: Sequence[Source], **changes: object
 ) -> Recipe:
-    """The operation itself, on rows that are given their rank again."""
+    """The recipe that runs the operation itself, on rows reshaped to the rank of their table."""
 
     def combine(ids: Ids, *operands: jax.Array) -> Rows:
         axes = frozenset().union(*(_compat.varying_axes(jax.typeof(x)) for x in operands))
@@ -90,7 +90,11 @@ def _replayed(
 
 
 def _moved(result: Shape, operand: Shape, to_operand: Callable[..., Sequence[jax.Array]]) -> Source:
-    """`to_operand` maps positions on the result's row axes, and whole operands, to its own."""
+    """The source for an operand whose rows lie at other coordinates than the result's.
+
+    `to_operand` takes coordinates on the result's row axes, and then the operands that are needed
+    whole. It gives coordinates on this operand's row axes.
+    """
 
     def move(ids: Ids, *wholes: jax.Array) -> tuple[Ids, jax.Array]:
         wanted = to_operand(unravel(ids, result), *wholes)
@@ -102,7 +106,7 @@ def _moved(result: Shape, operand: Shape, to_operand: Callable[..., Sequence[jax
 
 
 def _spread(result: Shape, operand: Shape, axes: Sequence[int]) -> Source:
-    """For an operand whose row axes become `axes` of the result's, and are repeated to fill it."""
+    """The source for a broadcast operand, whose row axes become these `axes` of the result."""
     if operand and math.prod(operand) == math.prod(result) and list(axes) == sorted(axes):
         return Source(len(operand))
     if math.prod(operand) == 1:
@@ -196,7 +200,7 @@ def _window(
     starts: Callable[..., Sequence[Any]],
     n: int,
 ) -> Recipe:
-    """A block of the operand. `starts` takes the `n` other operands."""
+    """The recipe for a strided slice. `starts` gives its offsets, from the `n` other operands."""
 
     def to_operand(at: Sequence[jax.Array], *wholes: jax.Array) -> list[jax.Array]:
         return [a + b * c for a, b, c in zip(starts(*wholes), strides, at, strict=False)]
@@ -212,8 +216,8 @@ def _window(
     source = Source(k) if old[:k] == new[:k] else _moved(new[:k], old[:k], to_operand)
     if n == 0 and strides[0] == 1 and old[1:k] == new[1:k]:
         source = source._replace(shift=starts()[0] * math.prod(old[1:k]))
-    is_cut = gathers.picks_rows(new[k - 1], old[k - 1])
-    return Recipe([source, *[_WHOLE] * n], combine, old[k:] == new[k:], is_cut)
+    is_row_slice = gathers.picks_rows(new[k - 1], old[k - 1])
+    return Recipe([source, *[_WHOLE] * n], combine, old[k:] == new[k:], is_row_slice)
 
 
 @_rule(p.slice_p)
@@ -246,8 +250,8 @@ def _part(eqn: Eqn, output: int, k: int) -> Recipe | None:
     return _window(old, new, k, (1,) * len(old), lambda: starts, 0)
 
 
-def _placed(result: Shape, operand: Shape, offsets: Sequence[int]) -> Source:
-    """For an operand that fills a block of the result's rows."""
+def _block_source(result: Shape, operand: Shape, offsets: Sequence[int]) -> Source:
+    """The source for an operand that fills a block of the result's rows, from these offsets on."""
     return _moved(result, operand, lambda at, *_: [a - b for a, b in zip(at, offsets, strict=True)])
 
 
@@ -265,7 +269,7 @@ def _join(eqn: Eqn, output: int, k: int) -> Recipe | None:
     def source(start: int, size: int) -> Source:
         own = (*new[:axis], size, *new[axis + 1 : k])
         offsets = [start if i == axis else 0 for i in range(k)]
-        return _placed(new[:k], own, offsets)._replace(row_axes=k - is_stack)
+        return _block_source(new[:k], own, offsets)._replace(row_axes=k - is_stack)
 
     def combine(ids: Ids, rows: Rows, *others: Rows) -> Rows:
         position = unravel(ids, new[:k])[axis]
@@ -281,7 +285,7 @@ def _pad(eqn: Eqn, output: int, k: int) -> Recipe | None:
     (old, new), widths = _shapes(eqn, output), eqn.params["padding_config"]
     if any(between for _, _, between in widths[:k]):
         return None
-    source = _placed(new[:k], old[:k], [before for before, _, _ in widths[:k]])
+    source = _block_source(new[:k], old[:k], [before for before, _, _ in widths[:k]])
 
     def combine(ids: Ids, rows: Rows, fill: jax.Array) -> Rows:
         assert source.move is not None
@@ -304,7 +308,7 @@ def _product(eqn: Eqn, output: int, k: int) -> Recipe | None:
 
 @_rule(p.gather_p)
 def _gather(eqn: Eqn, output: int, k: int) -> Recipe | None:
-    """One that picks columns, or whole tables of a stack."""
+    """A gather that picks columns, or whole tables of a stack. One that picks rows is a lookup."""
     (old, new), sizes = _shapes(eqn, output), eqn.params["slice_sizes"]
     window, own = gathers.window_axes(eqn), len(old) - len(new) + k
     indexed = eqn.params["dimension_numbers"].start_index_map

@@ -16,7 +16,7 @@ from jaxops.autodiff.differentiate import site_gradient
 from jaxops.autodiff.rewrite import rewrite
 from jaxops.autodiff.rewritten import DenseUse
 from jaxops.autodiff.views import View
-from jaxops.jaxpr.dead_code import prune
+from jaxops.jaxpr.dead_code import without_dead_code
 from jaxops.jaxpr.equations import user_line
 from jaxops.rows.batch import Batch, join
 from jaxops.sharding.split import split_of
@@ -29,7 +29,7 @@ class Reads:
         self, fun: Callable[..., PyTree], tables: Sequence[Table], row_axes: Sequence[int]
     ):
         self.dense: dict[int, str] = {}
-        """For each table that is read whole, where that is."""
+        """For each table that is read whole, the operation and the line that read it."""
 
         def using_results(*tables: Table) -> list[jax.Array]:
             results = [x for x in jax.tree.leaves(fun(*tables)) if _checks.is_traced(x)]
@@ -60,7 +60,7 @@ class Reads:
         Raises:
             DependentIds: If an id comes from rows that are looked up.
         """
-        run, is_used = prune(self._listed, *tables)
+        run, is_used = without_dead_code(self._listed, *tables)
         for position, view in enumerate(self._views):
             if view and is_used[position]:
                 raise DependentIds(position)

@@ -7,7 +7,7 @@ its ids down that graph, and brings the rows back up:
     jnp.tanh(table[1:])[ids]    is read as    jnp.tanh(table[ids + 1])
 
 A view is *frozen* if no gradient reaches a table through it, and *plain* if its rows are a table's
-own. A *cut* is a slice of rows, such as `table[:n]`, which counts as a lookup if it is used whole.
+own. A *row slice*, such as `table[:n]`, counts as a lookup if it is used whole.
 """
 
 import collections
@@ -33,8 +33,11 @@ class Source(NamedTuple):
     row_axes: int
     """With 0, the operand is needed whole."""
     move: Callable[..., tuple[Ids, jax.Array | bool]] | None = None
-    """Takes the result's ids and the whole operands. Gives the operand's ids, all in range, and
-    whether each gets a gradient. None stands for the same ids."""
+    """Maps the result's ids to the operand's; None if they are the same.
+
+    It also takes the operands that are needed whole. It gives ids that are all in range, and
+    whether each gets a gradient.
+    """
     shift: int | None = None
     """The number that `move` adds to each id, if that is all that it does."""
 
@@ -43,25 +46,26 @@ class Recipe(NamedTuple):
     """How to get some rows of an operation's result."""
 
     sources: Sequence[Source]
-    """One for each of the operation's first operands. The result needs none of the others."""
+    """One for each of the operation's leading operands. The rows need no later operand."""
     combine: Callable[..., Rows]
     """Takes the result's ids, and the rows or the whole of each operand."""
     keeps_rows: bool = False
     """Whether each row is one of the first operand's, with its values, gradient and memory."""
-    is_cut: bool = False
+    is_row_slice: bool = False
     """Whether it picks a range of rows, so that using all of its result is still a lookup."""
 
 
-Route: TypeAlias = tuple[tuple["View", int] | int, ...]
-"""The steps that moved the ids on the way to an array, each with the operand that it went to.
+IndexMap: TypeAlias = tuple[tuple["View", int] | int, ...]
+"""How a view's ids become those of an array that it reads, as a list of steps.
 
-Shifts that follow each other stand as their sum, so all ways to one neighbour are one route.
+A step is a view and the position of one of its operands, or else an offset that is added to each
+id. Consecutive offsets are summed, so `(x[1:])[1:]` and `x[2:]` have the same index map.
 """
-_Leaves: TypeAlias = tuple[tuple["View", Route], ...]
+_Leaves: TypeAlias = tuple[tuple["View", IndexMap], ...]
 
-# An array is read once for each route. A view may have more routes than this only if it has as many
-# operations, so that its cost stays linear in the size of the model.
-_MAX_ROUTES = 256
+# An array is read once for each index map. A view may have more index maps than this only if it has
+# as many operations, so that its cost stays linear in the size of the model.
+_MAX_INDEX_MAPS = 256
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -121,27 +125,31 @@ class View:
         return self.recipe.keeps_rows and self.operands[0].is_plain
 
     @functools.cached_property
-    def cuts(self) -> frozenset[Hashable]:
-        """Names for the last cut on each way that a gradient takes to a table."""
-        if self.recipe and self.recipe.is_cut and self.trained:
+    def row_slices(self) -> frozenset[Hashable]:
+        """The row slices that a gradient meets first, on each path from this view to a table.
+
+        Each is named by its table and its equation's parameters, since the next pass of the rewrite
+        makes new views, and has to know the slice again.
+        """
+        if self.recipe and self.recipe.is_row_slice and self.trained:
             eqn = self.eqns[-1]
             name = self.history()[0].table, eqn.primitive, repr(eqn.params), self.output
             return frozenset([name])
-        return frozenset().union(*(x.cuts for x in self.trained.values()))
+        return frozenset().union(*(x.row_slices for x in self.trained.values()))
 
     def history(self) -> list["View"]:
-        """A table that it is trained through, and then each step from that to this."""
+        """A table that this view's gradient reaches, each view between, and last this view."""
         return [*next(iter(self.trained.values())).history(), self] if self.trained else [self]
 
     def leaves(self, *, only_trained: bool) -> _Leaves:
-        """The tables and arrays that it reads, once for each way in which it moves their ids."""
+        """The tables and arrays that it reads, each once for every index map into it."""
         return self._trained_leaves if only_trained else self._all_leaves
 
     @property
-    def has_too_many_routes(self) -> bool:
-        """Whether its steps multiply the routes to an array, as each layer of a stencil can."""
+    def has_too_many_index_maps(self) -> bool:
+        """Whether the index maps into an array have multiplied, as over the layers of a stencil."""
         most = max(collections.Counter(leaf for leaf, _ in self._all_leaves).values(), default=0)
-        return most > _MAX_ROUTES and most > len(self._parts)
+        return most > _MAX_INDEX_MAPS and most > len(self._parts)
 
     @functools.cached_property
     def _all_leaves(self) -> _Leaves:
@@ -159,15 +167,15 @@ class View:
         if self.recipe is None:
             return ((self, ()),)
         found = (
-            (leaf, _joined(_leg(self, i), route))
+            (leaf, _composed(_step_to(self, i), index_map))
             for i in operands
-            for leaf, route in self.operands[i].leaves(only_trained=only_trained)
+            for leaf, index_map in self.operands[i].leaves(only_trained=only_trained)
         )
         return tuple(dict.fromkeys(found))
 
 
-def _leg(view: View, operand: int) -> Route:
-    """The route from a view to one of its operands."""
+def _step_to(view: View, operand: int) -> IndexMap:
+    """The index map from a view to one of its operands."""
     assert view.recipe is not None
     source = view.recipe.sources[operand]
     if source.move is None or source.shift == 0:
@@ -175,63 +183,63 @@ def _leg(view: View, operand: int) -> Route:
     return ((view, operand),) if source.shift is None else (source.shift,)
 
 
-def _joined(first: Route, second: Route) -> Route:
+def _composed(first: IndexMap, second: IndexMap) -> IndexMap:
     if first and second and isinstance(first[-1], int) and isinstance(second[0], int):
         return (*first[:-1], first[-1] + second[0], *second[1:])
     return (*first, *second)
 
 
-class Place(NamedTuple):
+class RowRequest(NamedTuple):
     """The rows to read of a view."""
 
     ids: Ids
     """All in range."""
     is_listed: jax.Array
-    route: Route = ()
+    index_map: IndexMap = ()
     transfers: tuple[Eqn, ...] = ()
     """The `device_put`s that bring the table to the memory in which the model reads it."""
 
 
-def rows_of(view: View, place: Place, read: Callable[[View, Place], Rows]) -> Rows:
+def rows_of(view: View, request: RowRequest, read: Callable[[View, RowRequest], Rows]) -> Rows:
     """Does the view's work on some rows. `read` gives those of a view that has no recipe."""
-    known: dict[tuple[View, Route], Rows] = {}
-    count = place.ids.shape[0]
+    known: dict[tuple[View, IndexMap], Rows] = {}
+    count = request.ids.shape[0]
 
-    def rows(view: View, place: Place) -> Rows:
-        if (view, place.route) in known:
-            return known[view, place.route]
+    def rows(view: View, request: RowRequest) -> Rows:
+        if (view, request.index_map) in known:
+            return known[view, request.index_map]
         if view.recipe is None:
-            result = read(view, place)
+            result = read(view, request)
         else:
-            wholes = {i: read(x, place) for i, x in enumerate(view.operands) if not x.row_axes}
+            wholes = {i: read(x, request) for i, x in enumerate(view.operands) if not x.row_axes}
             operands = [
                 wholes[i]
                 if i in wholes
                 else jnp.reshape(
-                    rows(x, move(view, i, place, list(wholes.values()))),
+                    rows(x, move(view, i, request, list(wholes.values()))),
                     (count, *x.shape[source.row_axes :]),
                 )
                 for i, (x, source) in enumerate(
                     zip(view.operands, view.recipe.sources, strict=True)
                 )
             ]
-            result = view.recipe.combine(place.ids, *operands)
-        known[view, place.route] = result
+            result = view.recipe.combine(request.ids, *operands)
+        known[view, request.index_map] = result
         return result
 
-    return rows(view, place)
+    return rows(view, request)
 
 
-def move(view: View, operand: int, place: Place, wholes: Sequence[jax.Array]) -> Place:
-    """The rows of an operand that go into those of the view at `place`."""
+def move(view: View, operand: int, request: RowRequest, wholes: Sequence[jax.Array]) -> RowRequest:
+    """The rows of an operand that go into those of the view at `request`."""
     assert view.recipe is not None
     if changes_memory(view.eqns[-1]):
-        place = place._replace(transfers=(view.eqns[-1], *place.transfers))
+        request = request._replace(transfers=(view.eqns[-1], *request.transfers))
     if not (to_operand := view.recipe.sources[operand].move):
-        return place
-    ids, is_used = to_operand(place.ids, *wholes)
-    route = _joined(place.route, _leg(view, operand))
-    return Place(ids, place.is_listed & is_used, route, place.transfers)
+        return request
+    ids, is_used = to_operand(request.ids, *wholes)
+    index_map = _composed(request.index_map, _step_to(view, operand))
+    return RowRequest(ids, request.is_listed & is_used, index_map, request.transfers)
 
 
 def changes_memory(eqn: Eqn) -> bool:

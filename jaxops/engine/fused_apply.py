@@ -45,7 +45,7 @@ def run_and_apply(work: Rowwise, table: Table, key: jax.Array | None) -> tuple[W
 
 class _Apply(NamedTuple):
     position: int
-    """That of the table among the program's, or their number if it is not one of them."""
+    """The table's position among the program's tables; one past the last if it is not there."""
     at_random: bool
     is_used: bool = False
     """Whether dead-code elimination has found that the sum is used."""

@@ -169,7 +169,7 @@ def _is_expressible(graph: Graph, eqn: Eqn, fits: Callable[[Var], bool], shape: 
     if not ((primitive in _EXACT or primitive in _ROUNDED) and is_understood(eqn)):
         return False
     first, result = eqn.invars[0].aval, eqn.outvars[0].aval
-    # What is the same for all rows, such as a bias correction, is computed once by XLA.
+    # A value that is the same for all rows, such as a bias correction, is computed once by XLA.
     if not all(map(fits, eqn.invars + eqn.outvars)) or result.shape[:1] != shape[:1]:
         return False
     if any(map(_is_int, eqn.invars + eqn.outvars)) and not has(eqn, Trait.RESHAPES):
@@ -197,7 +197,7 @@ def _is_int(var: Var) -> bool:
 
 
 def _is_look_up(gather: Eqn, shape: Shape) -> bool:
-    """Whether it gives each row one entry of a float32 list, at an index that is clipped."""
+    """Whether the gather gives each row one entry of a float32 list, at a clipped index."""
     (entries, index), result = (var.aval for var in gather.invars), gather.outvars[0].aval
     numbers, sizes = gather.params["dimension_numbers"], gather.params["slice_sizes"]
     return (
@@ -211,7 +211,7 @@ def _is_look_up(gather: Eqn, shape: Shape) -> bool:
 
 
 def _is_mask(graph: Graph, var: Var) -> bool:
-    """Whether it is an array of bools, after any casts and changes of shape."""
+    """Whether the variable is an array of bools, or a cast or a reshape of one."""
     if var.aval.dtype == bool:
         return var.aval.shape != ()
     maker = graph.makers.get(var)

@@ -31,7 +31,7 @@ class Plan(NamedTuple):
 
 
 def make_plan(traced: Traced, seen: PyTree, change: PyTree) -> Plan:
-    """Takes a `Touched` and a `Change` of variables."""
+    """`seen` is a job's `Touched` and `change` its `Change`, with variables in place of arrays."""
     rows = {name: var for name, var in change.rows.items() if var is not seen.rows[name]}
     fusion = None
     if traced.can_fuse:

@@ -73,6 +73,9 @@ class Updated(NamedTuple):
 
 
 Rule = Callable[[list[Touched]], tuple[list[Change], PyTree]]
-"""Also returns anything else that it computes. Padding must not reach that, or the real rows."""
+"""Takes the touched rows of all jobs. Gives a change for each, and anything else that it computes.
+
+The rule must see to it that padding affects neither the real rows nor that second result.
+"""
 ByRow = Callable[[Rows, dict[str, Rows]], Change]
 """A rule for one job's gradient and arrays, which treats each row on its own."""

@@ -26,7 +26,7 @@ from jaxops.sharding.split import Split, shared_split
 
 # A shorter batch is padded to this. JAX broadcasts an axis of size 1 without an operation, so a
 # rule would trace differently for one row than for many.
-_MIN_LENGTH = 2
+MIN_LENGTH = 2
 
 
 def update_rows(rule: Rule, jobs: Sequence[Job]) -> tuple[list[Updated], PyTree]:
@@ -108,7 +108,7 @@ def _touched(job: Job, merged: Batch) -> Touched:
 def padded_length(ids: Ids) -> int:
     """How many rows a rule sees for these ids."""
     length, is_symbolic = ids.shape[0], bool(jax.export.is_symbolic_dim(ids.shape[0]))
-    return length if is_symbolic else max(length, _MIN_LENGTH)
+    return length if is_symbolic else max(length, MIN_LENGTH)
 
 
 def _first(x: jax.Array, length: int) -> jax.Array:

@@ -78,7 +78,7 @@ class Extent(enum.Flag):
 
 
 def extent_of(shape: Shape, grad: Shape) -> Extent:
-    """That of an input that is no list, given the shape of the gradient's rows."""
+    """The extent of an input of this shape, given the gradient's shape. It is never `LIST`."""
     if math.prod(shape) == 1:
         return Extent.SCALAR
     rows = Extent.PER_ROW if shape[0] == grad[0] else Extent.SCALAR

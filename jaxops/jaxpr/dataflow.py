@@ -29,7 +29,7 @@ Number = float | None
 class Dataflow(NamedTuple):
     graph: Graph
     numbers: dict[Var, Number]
-    """For each variable but the inputs."""
+    """The `Number` of each variable but the inputs."""
     callers: dict[Eqn, tuple[Eqn, ...]]
     """For each equation, the calls that it was in, outermost first."""
 
@@ -79,7 +79,7 @@ def chosen(select: Eqn, which: float) -> int:
 
 
 def fold(eqn: Eqn, operands: Sequence[Number]) -> Number:
-    """The number of the equation's result, given those of its operands."""
+    """The `Number` of the equation's result, given the `Number` of each operand."""
     if len(eqn.outvars) != 1 or not is_of(eqn.outvars[0], np.bool_, np.integer, jnp.floating):
         return None
     if (number := _fold(eqn, operands)) is None:
@@ -119,7 +119,7 @@ def dataflow_of(closed: Jaxpr, *, reads_arrays: bool = True) -> Dataflow:
 
 
 def known_results(closed: Jaxpr) -> list[Number]:
-    """The number of each result, also through the functions that schedules are made of."""
+    """The `Number` of each result. This also folds a schedule's `cos`, `exp` and the like."""
     graph, numbers, _ = dataflow_of(closed)
     for eqn in graph.ancestors(graph.outputs):
         operands, result = [numbers.get(var) for var in eqn.invars], eqn.outvars[0]
@@ -172,7 +172,7 @@ class _Opener:
         return [graph.add(select, self)[0] for select in selects]
 
     def _first_of_its_kind(self, graph: Graph, eqn: Eqn) -> Eqn:
-        """An optimizer computes the same scalars again for each leaf. They count as one."""
+        """Common subexpression elimination, for the scalars that an optimizer repeats per leaf."""
         is_plain = eqn.primitive in _ARITHMETIC or eqn.primitive in _LOGIC or is_copy(eqn)
         if not (is_plain and is_scalar(eqn.outvars[0])):
             return eqn

@@ -1,4 +1,4 @@
-"""Computing just what some results of a function need."""
+"""Dead-code elimination, by JAX's own pass, which also reaches into calls, loops and branches."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,9 @@ from jaxops.jaxpr.closures import trace_open
 from jaxops.jaxpr.variables import holds_array
 
 
-def prune(fun: Callable[..., PyTree], *args: jax.Array) -> tuple[Callable[[], PyTree], list[bool]]:
+def without_dead_code(
+    fun: Callable[..., PyTree], *args: jax.Array
+) -> tuple[Callable[[], PyTree], list[bool]]:
     """`fun(*args)` with no dead code, prints or checks, and whether that needs each argument."""
     jaxpr, consts, treedef = trace_open(fun, *args)
     pruned, is_used = partial_eval.dce_jaxpr(_silenced(jaxpr), True)
@@ -24,7 +26,7 @@ def prune(fun: Callable[..., PyTree], *args: jax.Array) -> tuple[Callable[[], Py
 
 
 def _silenced(jaxpr: Jaxpr) -> Jaxpr:
-    """Without the equations that take only arrays and give nothing, which can only report."""
+    """The jaxpr without its prints and checks: equations that take arrays and give nothing."""
     dropped: set[object] = set()
 
     def clean(x: Any) -> Any:

@@ -34,7 +34,8 @@ def bind(eqn: Eqn, args: Sequence[jax.Array], **changes: object) -> list[jax.Arr
 def user_line(nested: Sequence[Eqn], *, or_in: str = "") -> str:
     """The innermost line of the user's code that led to the last of these nested equations.
 
-    So does a line of a transformation's `update` in the library `or_in`, which is then named.
+    A line of a transformation's `update` in the library `or_in` counts too. The result then also
+    names that transformation.
     """
     standard_library = pathlib.Path(contextlib.__file__).parent
     for eqn in reversed(nested):

@@ -117,15 +117,14 @@ class Graph:
 
         Equations that have an effect are run too.
         """
-        needed, eqns = set(wanted), []
-        for eqn in reversed(self.eqns):
-            # An equation with no result is there for an effect, whether or not it declares one.
-            if eqn.effects or not eqn.outvars or not needed.isdisjoint(eqn.outvars):
-                eqns.append(eqn)
-                needed.update(eqn.invars)
+        # An equation with no result is there for an effect, whether or not it declares one.
+        kept = [eqn for eqn in self.eqns if eqn.effects or not eqn.outvars]
+        needed = {*wanted, *(var for eqn in kept for var in eqn.invars)}
+        eqns = sorted({*kept, *self.ancestors(needed)}, key=self.positions.__getitem__)
+        needed.update(var for eqn in eqns for var in eqn.invars)
         given = self.constants | dict(zip(self.inputs, args, strict=True))
         values = {var: value for var, value in given.items() if var in needed}
-        _run(reversed(eqns), values, equations.bind)
+        _run(eqns, values, equations.bind)
         return values
 
 

@@ -24,7 +24,7 @@ from jaxops.jaxpr.variables import has_tangent, holds_array
 
 class Trait(enum.Flag):
     ELEMENTWISE = enum.auto()
-    """Each value of its results comes from the values at the same place in its operands."""
+    """Each value of its results comes from the values at the same index in its operands."""
     MOVES_AXES = enum.auto()
     """Adds, drops or reorders axes, and leaves the order along each as it was."""
     RESHAPES = enum.auto()
@@ -54,7 +54,7 @@ class Trait(enum.Flag):
     PICKS = enum.auto()
     """Each value of its result is one of the values of its first operand."""
     APERIODIC = enum.auto()
-    """Makes nothing of a growing count that comes round again and again, as `rem` and `sin` do."""
+    """Never turns a growing count into a periodic value, as `rem` and `sin` do."""
 
 
 _NAMES = {
@@ -115,7 +115,8 @@ _NAMES = {
 TRAITS: dict[Primitive | str, Trait] = {}
 for _traits, _names in _NAMES.items():
     for _name in _names.split():
-        # JAX exports no object for some, and older versions lack others. Those are matched by name.
+        # JAX exports no object for some primitives, and older versions lack others. We match those
+        # by name.
         _key = getattr(p, f"{_name}_p", _name)
         TRAITS[_key] = TRAITS.get(_key, Trait(0)) | _traits
 
@@ -176,7 +177,7 @@ def is_understood(eqn: Eqn) -> bool:
 
 
 def is_copy(eqn: Eqn) -> bool:
-    """Whether its one result has its first operand's values, perhaps in another shape or dtype."""
+    """Whether the equation only passes its first operand on, perhaps reshaped or cast."""
     if len(eqn.outvars) != 1 or not has(eqn, Trait.KEEPS_VALUES | Trait.RESHAPES):
         return False
     return holds_array(eqn.invars[0]) and holds_array(eqn.outvars[0])

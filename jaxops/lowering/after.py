@@ -32,7 +32,7 @@ def after(ids: Ids, earlier: PyTree) -> Ids:
 def _reference(ids: Ids, *earlier: jax.Array) -> list[Ids]:
     for x in earlier:
         total = jnp.sum(x.real.astype(jnp.float32))
-        # This adds 0, but XLA cannot prove that.
+        # This adds 0, but XLA cannot prove that it does, and so keeps the dependence.
         ids = ids + ((total < 0) & (total > 0)).astype(ids.dtype)
     return [ids]
 

@@ -1,8 +1,8 @@
 """Running sums and maxima of a vector, with no loop over its entries on any platform.
 
 JAX 0.12 exports the built-in ones for a GPU as such a loop, and `associative_scan` takes a launch
-for every few doublings of the length. So there, each entry reduces the earlier ones of its own
-block, and the blocks' totals are then treated in the same way. Two launches do 16,384 entries.
+for every few doublings of the length. So on a GPU, each entry reduces the earlier entries of its
+own block, and the blocks' totals are then treated in the same way. Two launches do 16,384 entries.
 """
 
 import functools

@@ -18,7 +18,8 @@ from jaxops.sparse.row_sparse import RowSparse, concatenate, is_sparse, unbatche
 
 # Terms that already exist are added this many at a time, by a kernel that reads each once.
 _TERMS_PER_PASS = 64
-# Traced terms are left to XLA, which can fuse in what computes them. Its loops suit this many.
+# Traced terms are left to XLA, which can fuse in what computes them. XLA's fused loops are fastest
+# with about this many terms.
 _TERMS_PER_CALL = 8
 # Under jit, XLA joins those calls into one chain, and its compile time grows with the square of the
 # chain. So a long list is stacked and added in loops instead.
@@ -148,7 +149,7 @@ class _Sum:
         return self.flat.unflatten(r if d is None else d for d, r in zip(dense, rows, strict=True))
 
     def _owns_totals(self) -> bool:
-        """Whether they may be donated. Under `grad`, a sum of one term is the caller's buffer."""
+        """Whether the totals may be donated. Under `grad`, one may be the caller's own buffer."""
         return not any(isinstance(x, jax.core.Tracer) for x in self.totals)
 
     def _scope(self) -> contextlib.AbstractContextManager[object]:

@@ -1,6 +1,6 @@
 """The accumulator record, and the functions that make one.
 
-Pickles name this module, its classes and `_static`, so none of them can move.
+Pickles name this module and its classes, so none of them can move.
 """
 
 import dataclasses
@@ -72,13 +72,6 @@ class Settings:
     skip_nonfinite: bool
 
 
-_static = static  # The name in pickles of the first two releases.
-
-
-def without_staleness(settings: Static) -> Static:
-    return static(dataclasses.replace(settings.value, max_staleness=None))
-
-
 @exportable
 class AccumulatorState(NamedTuple):
     """An accumulator. Its counters are int32, and stop at the largest one rather than wrap.
@@ -102,6 +95,11 @@ class AccumulatorState(NamedTuple):
     refused: Refusals
     sums: PyTree
     settings: Static
+
+
+def without_staleness(state: AccumulatorState) -> AccumulatorState:
+    settings = dataclasses.replace(state.settings.value, max_staleness=None)
+    return state._replace(settings=static(settings))
 
 
 def conditional_accumulator(

@@ -42,9 +42,9 @@ class Submission:
 
     terms: list[Term | None]
     dtypes: tuple[np.dtype | None, ...] = dataclasses.field(metadata={"static": True})
-    """Those that the terms were given in. A batch's own values may be wider."""
+    """The dtypes that the user gave the terms in. A batch's own values may be wider."""
     local_step: Scalar | None
-    """None is never stale."""
+    """A gradient with None here is never stale."""
     weight: Scalar
     step_is_valid: Flag
     weight_is_valid: Flag
@@ -112,7 +112,7 @@ class Verdict(NamedTuple):
 
     accepted: jax.Array
     waits: jax.Array
-    """Whether it does not fit now, but would after a take."""
+    """Whether the gradient's rows do not fit now, but would fit after a take."""
     weight: jax.Array
     terms: list[Term | None]
     locations: list[Location | None]

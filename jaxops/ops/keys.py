@@ -74,7 +74,7 @@ def as_keys(x: Leaf) -> NDArray[np.uint32]:
 
 
 def _keys(ids: list[Any], first: int, shape: Shape) -> _Words:
-    """The keys of a stretch of the ids, which begins at position `first`."""
+    """The keys of some consecutive ids. `first` and `shape` locate them for an error message."""
     kinds = set(map(type, ids))
     if kinds == {int} and min(ids) >= _LEAST and max(ids) <= _MOST:
         return np.array([x % 2**64 for x in ids], np.uint64)

@@ -71,7 +71,7 @@ def _listed(array: np.ndarray) -> Any:
 
 
 def _columns(x: Leaf) -> list[Leaf]:
-    """Those of a polars, pandas or Arrow table; none for anything else."""
+    """The columns of a polars, pandas or Arrow table; none for anything else."""
     if not hasattr(type(x), "columns"):
         return []
     if hasattr(type(x), "get_columns"):

@@ -49,15 +49,15 @@ def rms_prop_step(
     def store(name: str, value: jax.Array) -> jax.Array:
         """Stores a slot, and returns the value to go on with.
 
-        That is the stored one unless it was rounded. The old slot then has only one reader, which
-        lets the engine overwrite it in place.
+        That value is the stored one, unless storing rounded it. The old slot then has only one
+        reader, which lets the engine overwrite it in place.
         """
         new[name] = hyper.commit(value, slots[name])
         return new[name] if new[name].dtype == value.dtype else value
 
-    # TensorFlow's dense kernel has ms + (g^2 - ms) * (1 - rho), which can cancel to zero.
-    # XLA fuses one of the sum's two products into a multiply-add, and which one depends on the
-    # mesh. The abs takes this one out of the choice, so that every mesh rounds alike.
+    # TensorFlow's dense kernel has ms + (g^2 - ms) * (1 - rho), which can cancel to zero. XLA fuses
+    # one of the sum's two products into a multiply-add, and which one depends on the mesh. The abs
+    # keeps this product from being fused, so that every mesh rounds alike.
     added = jnp.abs((1 - rho) * _dtypes.abs_sq(grad))
     variance = store("ms", kept * slots["ms"].real.astype(real) + added)
     if "mg" in slots:

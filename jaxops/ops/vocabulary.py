@@ -16,11 +16,12 @@ from jaxops._static import exportable
 from jaxops._types import Ids, Keys, Leaf
 from jaxops.rows.vocabulary import directory
 from jaxops.rows.vocabulary.admit import HALF_LIFE, admit
-from jaxops.rows.vocabulary.directory import NUM_SLOTS, Directory
+from jaxops.rows.vocabulary.directory import NUM_WAYS, Directory
 from jaxops.rows.vocabulary.look_up import look_up
 from jaxops.sharding import mesh
 
-# A count's half-life is this many keys for each slot, but no fewer calls than the second number.
+# A waiting key's count halves after 8 keys for each row of the table, or after 16 calls if that is
+# later.
 _KEYS_PER_HALF_LIFE, _MIN_CALLS_PER_HALF_LIFE = 8, 16
 _COUNTERS = "num_admitted", "num_evicted", "num_on_shared"
 
@@ -87,7 +88,7 @@ def vocabulary(num_rows: int, *, min_count: int = 1, num_shared: int = 64) -> Vo
         >>> print(vocab.num_admitted, vocab.num_on_shared, rows < 1000 - 64)
         2 2 [ True  True False False  True  True]
     """
-    num_rows = _checks.static_int("num_rows", num_rows, 1, 2**31 - NUM_SLOTS)
+    num_rows = _checks.static_int("num_rows", num_rows, 1, 2**31 - NUM_WAYS)
     num_shared = _checks.static_int("num_shared", num_shared, 1)
     min_count = _checks.static_int("min_count", min_count, 1)
     if num_shared >= num_rows:
@@ -219,7 +220,7 @@ def _admit(vocab: VocabularyState, keys: Keys, mask: jax.Array) -> tuple[Ids, Vo
 
 def _duration(num_keys: jax.Array, num_buckets: int) -> jax.Array:
     """How far a call moves the clock. That is at least 1 unless it has no keys."""
-    per_key = HALF_LIFE // (_KEYS_PER_HALF_LIFE * NUM_SLOTS)
+    per_key = HALF_LIFE // (_KEYS_PER_HALF_LIFE * NUM_WAYS)
     total = per_key * jnp.minimum(num_keys, 2**31 // per_key)
     longest = HALF_LIFE // _MIN_CALLS_PER_HALF_LIFE
     return jnp.minimum((total + (num_buckets - 1)) // num_buckets, longest)

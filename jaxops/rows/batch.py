@@ -90,7 +90,7 @@ class Batch:
         return self.replace(ids=jnp.where(is_kept, self.ids, PAD), is_merged=False)
 
     def with_zero_rows(self, ids: Ids) -> "Batch":
-        """The same sum, which also lists these ids. Unless it is split, no row is copied."""
+        """The same sum, with a zero row for each of these ids. Only a split batch is copied."""
         if split := split_of(self.ids):
             zeros = jnp.zeros((len(ids), *self.values.shape[1:]), self.dtype)
             return join([self, Batch(mesh.retype(ids), zeros).spread(split)])
@@ -114,7 +114,7 @@ class Batch:
 
     @staticmethod
     def of_ids(ids: Ids) -> "Batch":
-        """For an operation that is wanted only for what it does to the ids."""
+        """A batch of zeros, for a caller that wants only the ids of a merge or a join."""
         return Batch(ids, jnp.zeros_like(ids, jnp.float32))
 
     @staticmethod
@@ -173,7 +173,7 @@ def join(batches: Sequence[Batch]) -> Batch:
 
 
 def collapse(stack: Batch) -> Batch:
-    """All the rows of batches that are stacked, as by `scan`. Only its innermost axis goes."""
+    """Joins batches that are stacked, as by `scan`, along the innermost axis of the stack."""
     axis = stack.ids.ndim - 2
     if split_axis(stack.ids) == axis + 1 and (split := split_of(stack.ids, axis + 2)):
         return split.map(collapse, split.spec(axis))(stack)

@@ -23,7 +23,7 @@ class Groups(NamedTuple):
     ids: Ids
     """The distinct ids that name a row, in order of first appearance, then `PAD`."""
     target: Ids
-    """For each id given, its position among those; `PAD` if it names no row."""
+    """For each id given, its position among the distinct ids; `PAD` if it names no row."""
     size: jax.Array
 
 
@@ -32,7 +32,7 @@ def group(ids: Ids, num_rows: int | None) -> Groups:
 
 
 def groups_of_distinct(ids: Ids) -> Groups:
-    """`group`, for ids that have been through it."""
+    """`group`, for ids that are distinct already. Each `PAD` stays where it is."""
     target = jnp.where(ids == PAD, PAD, jnp.arange(ids.shape[0], dtype=jnp.int32))
     return Groups(ids, target, jnp.sum(ids != PAD, dtype=jnp.int32))
 

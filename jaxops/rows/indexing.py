@@ -19,7 +19,7 @@ from jaxops.sharding import mesh
 PAD: int = _dtypes.INT32_MAX
 """The id that names no row, for filling a batch up to a fixed length. It is the largest int32."""
 GOLDEN = np.uint32(0x9E3779B9)
-"""What is added to a number before `mix`, which would keep a 0 as it is."""
+"""Added to a number before `mix`, since `mix` maps 0 to 0."""
 
 
 def is_row(ids: jax.Array, num_rows: int | None) -> jax.Array:
@@ -36,7 +36,7 @@ def zero_padding(ids: Ids, rows: Rows) -> Rows:
 
 
 def mix(x: jax.Array) -> jax.Array:
-    """A hash of uint32, under which no two values meet."""
+    """A hash of uint32 that is a bijection, so no two values collide."""
     x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
     x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
     return x ^ (x >> 16)

@@ -46,7 +46,7 @@ def merge(batch: Batch, num_rows: int | None, split: Split | None = None) -> Bat
 def merge_with_zeros(batch: Batch, num_rows: int | None, split: Split | None = None) -> Batch:
     """`merge`, for a caller that also reads the padding: its rows are 0, in float32 or wider."""
     merged = merge(batch, num_rows, split)
-    if not batch.is_merged:  # New sums are so already.
+    if not batch.is_merged:  # A merge has just made it so.
         return merged
     return merged.replace(values=zero_padding(merged.ids, _dtypes.widen(merged.values)))
 
@@ -63,7 +63,7 @@ def merge_each(
     ]
 
 
-# In the routed form, a pair is distinct ids and their sums.
+# Distinct ids, and the sum for each.
 _Pair = tuple[Ids, Rows]
 
 

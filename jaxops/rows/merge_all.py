@@ -45,7 +45,7 @@ def merge_all(
 
 
 def sum_groups(batch: Batch) -> Rows:
-    """As many rows as there are ids, each with the sum of the batch's rows that have it for id."""
+    """A segment sum: row `i` is the sum of the batch's rows with id `i`. The length is kept."""
     return SUM_GROUPS(*batch.operands())[0]
 
 

@@ -1,8 +1,9 @@
 """Taking ids to the devices that own them, in buffers that do not grow with the mesh.
 
 A device has room for twice its share for each owner. Ids travel in rounds, in the order of a hash.
-A round takes, on all devices, every id below the first that fails to fit on any. So no id is
-dropped, equal ids meet in one round, and every round but the last fills a buffer.
+The devices find the lowest hash that does not fit in some device's buffer, and a round takes every
+id with a lower hash. So no id is dropped, equal ids meet in one round, and every round but the last
+fills a buffer.
 """
 
 import functools
@@ -30,17 +31,17 @@ _NO_KEY = np.uint32(2**31)
 class Round(NamedTuple):
     split: Split
     origins: Ids
-    """For each place in the buffers, the position of the id that it takes, or `PAD`."""
+    """For each entry of the send buffers, the position of its id in the batch, or `PAD`."""
 
     def send(self, x: jax.Array, fill: int | None = None) -> jax.Array:
-        """The entries of `x`, which has one for each id, that all devices send to this one."""
+        """Sends each id's entry of `x` to the id's owner, and gives what this device receives."""
         buffers = gather(x, self.origins)
         return self._swap(
             buffers if fill is None else jnp.where(self.origins == PAD, fill, buffers)
         )
 
     def reply(self, answers: jax.Array, into: jax.Array) -> jax.Array:
-        """`into`, with the answers to the ids that this device sent in their places."""
+        """Sends an answer back for each id received, and writes those that return into `into`."""
         return scatter(into, self.origins, "set", self._swap(answers))
 
     def _swap(self, buffers: jax.Array) -> jax.Array:
@@ -56,7 +57,7 @@ def send_in_rounds(
     """
     length = len(ids)
     room = min(length, max(-(-2 * length // split.size), _MIN_ROOM))
-    # The factor is odd, so distinct ids get distinct keys.
+    # The multiplier is odd, so distinct ids get distinct keys.
     keys = ids.astype(jnp.uint32) * np.uint32(0x9E3779B1) % _NO_KEY
     owners = jnp.where(ids == PAD, split.size, owners)
     owners, keys, positions = lax.sort((owners, keys, lax.iota(jnp.int32, length)), num_keys=2)
@@ -67,8 +68,10 @@ def send_in_rounds(
         waits = (keys >= first) & (owners < split.size)
         rank = rank_in_run(waits, is_start)
         end = lax.pmin(jnp.min(jnp.where(waits & (rank >= room), keys, _NO_KEY)), split.axes)
-        places = jnp.where(waits & (keys < end), owners * room + rank, PAD)
-        origins = scatter(jnp.full(split.size * room, PAD, jnp.int32), places, "set", positions)
+        destinations = jnp.where(waits & (keys < end), owners * room + rank, PAD)
+        origins = scatter(
+            jnp.full(split.size * room, PAD, jnp.int32), destinations, "set", positions
+        )
         return end, serve(Round(split, origins), state)
 
     return lax.while_loop(lambda carry: carry[0] < _NO_KEY, go, (np.uint32(0), state))[1]

@@ -26,7 +26,7 @@ def row_axes_of(table: Shaped, rows: Shaped) -> int:
 
 
 def with_one_row_axis(table: Table, row_axes: int) -> Table:
-    """A table to read with one row axis, unless it is sharded, where that could move it."""
+    """The table with its row axes flattened. A sharded one is kept, as that could move it."""
     return table if row_axes == 1 or mesh.is_sharded(table) else lax.collapse(table, 0, row_axes)
 
 

@@ -138,7 +138,7 @@ def axes_that_may_differ(x: jax.Array) -> tuple[Hashable, ...]:
     varying = _compat.varying_axes(jax.typeof(x))
 
     def is_tracked(axis: Hashable) -> bool:
-        """Whether types say what varies along it. Under `pmap` or `check_vma=False`, none do."""
+        """Whether types record variation along the axis. `pmap` and `check_vma=False` do not."""
         return axis in _compat.varying_axes(jax.typeof(jax.lax.axis_index(axis)))
 
     manual = jax.sharding.get_abstract_mesh().manual_axes

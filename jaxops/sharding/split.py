@@ -102,7 +102,7 @@ def shared_split(ids: Ids, tables: Iterable[Table], row_axes: int = 1) -> Split 
 def full_beside(
     x: jax.Array, shape: tuple[int, ...], fill: Scalar, dtype: DTypeLike, split: Split
 ) -> jax.Array:
-    """A new split list, on the devices of `x`."""
+    """A new array that is split along its first axis, on the devices of `x`."""
     sharding = None if isinstance(x, jax.core.Tracer) else x.sharding
     if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, AbstractMesh):
         return jnp.full(shape, fill, dtype, device=sharding.update(spec=split.spec()))

@@ -17,7 +17,6 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import primitives as p
 from jax.extend.random import define_prng_impl
 
 from jaxops import _checks, _compat
@@ -84,7 +83,7 @@ def _tripwire(shape: Shape) -> np.ndarray:
 
 
 def new_guards(shape: Shape) -> tuple[Leaf, Leaf]:
-    """Guards for indices of this shape, which they share so as to be mapped and split alike."""
+    """Guards for indices of this shape. They have it too, so `vmap` and meshes treat all alike."""
     if any(map(jax.export.is_symbolic_dim, shape)):
         tripwire, seals = jnp.zeros((*shape, 0), np.uint8), jnp.full((*shape, 1), _SEAL)
         return tripwire, jax.random.wrap_key_data(seals, impl=_KEY_TYPE)
@@ -111,16 +110,14 @@ def _sealed(ids: jax.Array, key: jax.Array) -> jax.Array:
 
 
 def is_zeroed(key: Leaf) -> bool:
-    """Whether `zeros_like` made the key, or one of those from which it was selected."""
+    """Whether `zeros_like` made the key, or any of the keys that it was selected from."""
     if not _is_key(key):
         return False
     if isinstance(key, jax.core.Tracer):
         operands = _compat.maker_of(key)[1]
         if any(map(_is_key, operands)):
             return any(map(is_zeroed, operands))
-        eqn, filling = _compat.maker_of(operands[0]) if operands else (None, ())
-        is_filled = eqn is not None and eqn.primitive is p.broadcast_in_dim_p
-        return is_filled and _compat.literal_of(filling[0]) == 0
+        return bool(operands) and _compat.is_zeros(operands[0])
     if key.is_deleted():
         return False
     with jax.ensure_compile_time_eval():
@@ -138,7 +135,7 @@ def rearm(tripwire: Leaf, key: Leaf) -> tuple[Leaf, Leaf]:
     if isinstance(tripwire, jax.Array) and not isinstance(tripwire, jax.core.Tracer):
         tripwire = _tripwire(tripwire.shape)
     if _is_key(key) and not isinstance(key, jax.core.Tracer):
-        key.__array__ = _refuse_numpy  # NumPy looks on the instance first.
+        _compat.on_numpy_conversion(key, _refuse_numpy)
     return tripwire, key
 
 

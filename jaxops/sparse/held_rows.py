@@ -16,7 +16,7 @@ from jaxops.lowering.cumulative import running_sum
 from jaxops.lowering.loops import run_if
 from jaxops.rows.accumulator.buckets import EMPTY
 from jaxops.rows.accumulator.drain import drain
-from jaxops.rows.accumulator.find import find, place_in_empty
+from jaxops.rows.accumulator.find import find, find_in_empty
 from jaxops.rows.accumulator.insert import insert
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch
@@ -81,7 +81,7 @@ def empty(
 
 
 def arranged(held: HeldRows, batch: Batch, num_rows: int | None) -> Batch:
-    """The same sum, in the form that `locate` and `add` take."""
+    """The same sum, merged and split if the held rows are split, and else on every device."""
     if (split := split_of(held.indices)) and batch.ids.size:
         return merge_with_zeros(batch, num_rows, split)
     return jax.tree.map(mesh.replicate, batch)
@@ -103,7 +103,7 @@ def locate(held: HeldRows, batch: Batch, num_rows: int | None) -> Location:
 
 def relocate(location: Location) -> Location:
     """Where the same rows would go if nothing were held."""
-    return Location(location.groups, *place_in_empty(location.groups.ids))
+    return Location(location.groups, *find_in_empty(location.groups.ids))
 
 
 def add(
@@ -140,7 +140,7 @@ def enter(held: HeldRows, ids: Ids, positions: Ids, hashed: bool) -> HeldRows:
 
 @jax.jit
 def drop(held: HeldRows, ids: Ids) -> HeldRows:
-    """As if no gradient had listed these rows."""
+    """The held rows, as if no gradient had listed these ids."""
     positions, _ = find(held.buckets, held.indices, held.size, group(ids, None).ids)
     positions = mesh.replicate(jnp.where(positions < held.size, positions, PAD))
 

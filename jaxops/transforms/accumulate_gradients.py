@@ -10,8 +10,8 @@ it costs no second loop, new ids go into the hash table once, at the end of the 
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from jaxops._tree import check_row_axes
 from jaxops._types import (
     Aval,
     Flag,
+    Ids,
     Leaf,
     Params,
     PyTree,
@@ -56,6 +57,7 @@ from jaxops.sparse.row_sparse import (
     is_sparse,
     unchecked,
 )
+from jaxops.transforms.analysis import records
 from jaxops.transforms.reminder import remind_of_catch_up
 from jaxops.transforms.stochastic_rounding import rounds_stochastically
 from jaxops.transforms.wrapping import (
@@ -68,14 +70,8 @@ from jaxops.transforms.wrapping import (
 )
 
 
-class _Fields(NamedTuple):
-    accumulator: AccumulatorState
-    inner_state: optax.OptState
-    updated: jax.Array
-
-
 @exportable
-class AccumulateGradientsState(_Fields):
+class AccumulateGradientsState(NamedTuple):
     """The state of `accumulate_gradients`.
 
     Attributes:
@@ -84,17 +80,25 @@ class AccumulateGradientsState(_Fields):
         updated: Whether the last call ran the inner optimizer.
     """
 
-    __slots__ = ()
+    accumulator: AccumulatorState
+    inner_state: optax.OptState
+    updated: jax.Array
 
-    def __new__(
-        cls, accumulator: AccumulatorState, inner_state: optax.OptState, updated: Leaf
-    ) -> Self:
-        # max_staleness stays out of the state's structure, as inject_hyperparams may trace it.
-        # Unpickling comes through here too, which clears the 0 that format 1 has in its place.
-        settings = getattr(accumulator, "settings", None)
-        if isinstance(settings, Static) and settings.value.max_staleness is not None:
-            accumulator = accumulator._replace(settings=without_staleness(settings))
-        return super().__new__(cls, accumulator, inner_state, updated)
+
+@records.without_rows.register
+def _(state: AccumulatorState, *, ids: Ids, row_ranks: Mapping[str, int]) -> AccumulatorState:
+    def dropped(path: str, held: Leaf) -> Leaf:
+        if path not in row_ranks or not isinstance(held, held_rows.HeldRows):
+            return held
+        if held.values.ndim - 1 != row_ranks[path]:
+            raise ValueError(
+                f"the accumulator counts the rows of params{path} in another way; give reset_rows "
+                "the same row_axes as accumulate_gradients"
+            )
+        return held_rows.drop(held, ids)
+
+    flat = admission.flat_sums(state)
+    return state._replace(sums=flat.unflatten(map(dropped, flat.paths, flat.leaves)))
 
 
 def accumulate_gradients(
@@ -165,6 +169,8 @@ def accumulate_gradients(
         accumulator = accumulator_for(
             params, tables, capacity, row_axes, reduction, 0, skip_nonfinite, keeps_order=False
         )
+        # max_staleness stays out of the state's structure, since inject_hyperparams may trace it.
+        accumulator = without_staleness(accumulator)
         if is_placeholder(params):
             accumulator = accumulator._replace(
                 settings=stand_in(Static), sums=params if tables is None else OPAQUE

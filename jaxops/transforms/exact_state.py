@@ -26,13 +26,15 @@ class Form(NamedTuple):
     """Which arrays belong to a table, and which of them act on which while a row is idle."""
 
     path: str
-    """That of the table in the params."""
+    """The table's path in the params."""
     row_axes: int
     slots: tuple[int, ...] = ()
     """The positions of its slots among the leaves of the inner state."""
     terms: tuple[tuple[int, ...], ...] = ()
-    """For each array, those whose old values reach it over any number of steps; none if it stays as
-    it is. It is empty if the optimizer could not be shown to have such a form."""
+    """For each array, the arrays whose old values reach it over any number of idle steps.
+
+    An array that stays as it is has none. The whole tuple is empty if the optimizer was refused.
+    """
     quotient: tuple[int, int] | None = None
     """The arrays that play the parts of `mu` and `nu`."""
 

@@ -38,14 +38,14 @@ class Settings(NamedTuple):
     num_steps: jax.Array
     """The number of steps before this one."""
     dtype: np.dtype
-    """That of the gradient and the update. The rows of a sparse one come in float32 or wider."""
+    """The dtype of the gradient and the update. Sparse rows reach the rule in float32 or wider."""
 
 
 RowRule = Callable[[Settings, Rows, LeafArrays], Change]
 
 
 def is_zero(setting: object) -> bool:
-    """Whether it is a plain 0, which may switch a term off. An array may be traced, so cannot."""
+    """Whether a setting is a Python 0, which switches its term off. An array may change later."""
     return isinstance(setting, int | float) and setting == 0
 
 
@@ -85,7 +85,7 @@ def update_leaves(
 def _targets(
     grads: Sequence[Gradient | None], arrays: Sequence[LeafArrays], params: Params
 ) -> list[Leaf]:
-    """Each table's param, unless it is among its arrays. A wrong one would merely go unused."""
+    """Each table's param, as its job's target. It is None if the job's arrays hold the param."""
     leaves = jax.tree.leaves(params)
     if len(leaves) != len(grads):
         return [None] * len(grads)

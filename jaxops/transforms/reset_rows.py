@@ -1,9 +1,8 @@
 """Making rows of a table, and all that an optimizer holds for them, as new.
 
-A table's slots are found as `lazy` finds them, by how `init`'s result grows with the table. Their
-new rows are `init` of a stand-in for the params, in which each table has only its new values. Three
-kinds of state are not like that: `exact`'s stamps and `rmsprop`'s `last_step` hold times, and an
-accumulator holds its rows by id.
+A slot's new rows are the result of `init` for a small copy of the params, in which each table has
+only its new values. A state that also keeps times, or holds rows by id, has its own rules for those
+in `analysis/records.py`.
 """
 
 from collections.abc import Mapping
@@ -16,20 +15,16 @@ import optax
 
 from jaxops import _boxes, _checks, _dtypes
 from jaxops._tree import FlatTree, check_row_axes, pick_by_name, pick_row_axes, pick_tables
-from jaxops._types import Ids, Leaf, Params, PyTree, RowAxesSpec, Rows, Table, Tables
-from jaxops.ops.accumulator_state import AccumulatorState
-from jaxops.ops.admission import flat_sums
+from jaxops._types import Leaf, Params, PyTree, RowAxesSpec, Rows, Table, Tables
+from jaxops.engine.update import MIN_LENGTH
 from jaxops.rows.fill import fill_rows
 from jaxops.rows.stacks import count_rows
 from jaxops.sharding import mesh
-from jaxops.sparse import held_rows
 from jaxops.sparse.ids import check_ids
-from jaxops.sparse.row_sparse import unchecked
 from jaxops.sparse.shapes import table_shape
+from jaxops.transforms.analysis import records
 from jaxops.transforms.analysis.row_axes import MixesRows
-from jaxops.transforms.analysis.slots import SparseLeaf, find_owners
-from jaxops.transforms.exact_state import ExactState, Ring
-from jaxops.transforms.rmsprop import RMSPropState
+from jaxops.transforms.analysis.slots import find_slots, traced_tables
 from jaxops.transforms.wrapping import check_transformation
 
 
@@ -91,8 +86,10 @@ def reset_rows(
     old = [_boxes.unboxed(leaves[i]) for leaves, i, _ in writes]
     for (leaves, i, _), new in zip(writes, _fill(old, ids, [x[2] for x in writes]), strict=True):
         leaves[i] = _boxes.boxer(leaves[i])(new)
-    by_path = {flat.paths[x.position]: x for x in picked}
-    return flat.unflatten(flat.leaves), _without_held(state.unflatten(state.leaves), by_path, ids)
+    row_ranks = {flat.paths[x.position]: x.values.ndim - 1 for x in picked}
+    return flat.unflatten(flat.leaves), records.map_records(
+        records.without_rows, state.unflatten(state.leaves), ids=ids, row_ranks=row_ranks
+    )
 
 
 _fill = jax.jit(fill_rows)
@@ -162,8 +159,10 @@ def _new_slots(
             f"opt_state and tx.init(params) differ at {odd[0]}; pass the optimizer that made the "
             "state, and the params that it was made for"
         )
-    # The state's own records say what time it is, and so they are given the new leaves.
-    new = _up_to_date(state.unflatten(fresh.leaves), state.unflatten(state.leaves))
+    # The small params give other settings, so `fresh` has to borrow the real state's structure.
+    new = records.map_records(
+        records.up_to_date, *map(state.unflatten, (fresh.leaves, state.leaves))
+    )
     slots = {}
     for i, (path, rows) in enumerate(zip(state.paths, jax.tree.leaves(new), strict=True)):
         if path in owners:
@@ -179,24 +178,9 @@ def _owners(
     tx: optax.GradientTransformation, flat: FlatTree, leaves: list[Leaf], tables: list[_Table]
 ) -> dict[str, _Table]:
     """For each slot of a table, by its path, that table."""
-
-    def init(params: Params) -> optax.OptState:
-        # The rest of a ring grows with its table too, but has no part that belongs to a row.
-        return jax.tree.map(
-            lambda x: (
-                x._replace(probes=x.position, scales=x.position) if isinstance(x, Ring) else x
-            ),
-            tx.init(params),
-            is_leaf=lambda x: isinstance(x, Ring),
-        )
-
-    def with_a_gradient(table: _Table, factor: int) -> SparseLeaf:
-        one_row = unchecked(jnp.zeros(1, jnp.int32), table.values[:1], table.array.shape)
-        return SparseLeaf(table.position, factor, one_row)
-
-    sparse = {x.position: with_a_gradient(x, factor) for factor, x in enumerate(tables, 2)}
+    traced = traced_tables({x.position: (x.row_axes, MIN_LENGTH) for x in tables})
     try:
-        owners = find_owners(init, flat, leaves, sparse)
+        owners = find_slots(tx.init, flat, leaves, traced)
     except MixesRows as reason:
         raise ValueError(
             f"reset_rows cannot find the rows' state, because tx {reason}; pick its tables, masks "
@@ -204,42 +188,3 @@ def _owners(
         ) from reason.__cause__
     by_position = {table.position: table for table in tables}
     return {path: by_position[owner.position] for path, owner in owners.items()}
-
-
-def _up_to_date(fresh: optax.OptState, state: optax.OptState) -> optax.OptState:
-    """`fresh`, in which each row's time is 0, with the time that it is in `state` instead."""
-
-    def record(new: Leaf, old: Leaf) -> Leaf:
-        if isinstance(new, RMSPropState):
-            return new._replace(last_step=jax.tree.map(lambda x: x + old.count, new.last_step))
-        if isinstance(new, ExactState):
-            pairs = zip(new.rings, old.rings, strict=True)
-            rings = tuple(x._replace(stamps=x.stamps + ring.position) for x, ring in pairs)
-            inner_state = _up_to_date(new.inner_state, old.inner_state)
-            return new._replace(inner_state=inner_state, rings=rings)
-        return new
-
-    kinds = RMSPropState | ExactState
-    return jax.tree.map(record, fresh, state, is_leaf=lambda x: isinstance(x, kinds))
-
-
-def _without_held(state: optax.OptState, tables: dict[str, _Table], ids: Ids) -> optax.OptState:
-    """The state, with these rows of the tables dropped from every accumulator."""
-
-    def dropped(path: str, held: Leaf) -> Leaf:
-        if path not in tables or not isinstance(held, held_rows.HeldRows):
-            return held
-        if held.values.ndim != tables[path].values.ndim:
-            raise ValueError(
-                f"the accumulator counts the rows of params{path} in another way; give reset_rows "
-                "the same row_axes as accumulate_gradients"
-            )
-        return held_rows.drop(held, ids)
-
-    def record(node: Leaf) -> Leaf:
-        if not isinstance(node, AccumulatorState):
-            return node
-        flat = flat_sums(node)
-        return node._replace(sums=flat.unflatten(map(dropped, flat.paths, flat.leaves)))
-
-    return jax.tree.map(record, state, is_leaf=lambda x: isinstance(x, AccumulatorState))

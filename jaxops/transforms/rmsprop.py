@@ -18,6 +18,7 @@ from jaxops.sharding import mesh
 from jaxops.sparse.gradients import Gradient, check_gradient
 from jaxops.sparse.row_sparse import is_sparse
 from jaxops.transforms import leafwise
+from jaxops.transforms.analysis import records
 from jaxops.transforms.precision import check_precision
 from jaxops.transforms.wrapping import check_state
 
@@ -41,6 +42,11 @@ class RMSPropState(NamedTuple):
     mom: PyTree
     mg: PyTree
     last_step: PyTree
+
+
+@records.up_to_date.register
+def _(fresh: RMSPropState, current: RMSPropState) -> RMSPropState:
+    return fresh._replace(last_step=jax.tree.map(lambda x: x + current.count, fresh.last_step))
 
 
 def rmsprop(

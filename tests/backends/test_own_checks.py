@@ -145,7 +145,7 @@ def test_a_corrupt_accumulator_raises_instead_of_hanging_or_straying(name, args,
     assert_refused(name, args, *CALLS[name][1:], match=match)
 
 
-@pytest.mark.parametrize("num_slots", [-1, 0, 64, 65])
-def test_a_corrupt_vocabulary_raises_instead_of_straying(num_slots):
-    args = [KEYS, *OWN, np.int32(num_slots)]
+@pytest.mark.parametrize("capacity", [-1, 0, 64, 65])
+def test_a_corrupt_vocabulary_raises_instead_of_straying(capacity):
+    args = [KEYS, *OWN, np.int32(capacity)]
     assert_refused("look_up", args, *CALLS["look_up"][1:], match="corrupt")

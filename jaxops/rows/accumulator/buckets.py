@@ -1,7 +1,7 @@
 """The hash table through which an accumulator finds the rows that it holds.
 
 Each bucket is empty or holds a position in the list of held ids. The table is saved with the sums,
-so `probe_sequence` is part of the state format.
+so `bucket_sequence` is part of the state format.
 """
 
 import jax
@@ -14,7 +14,7 @@ from jaxops.rows.indexing import PAD
 EMPTY = PAD
 
 
-def probe_sequence(ids: Ids, num_buckets: int) -> tuple[jax.Array, jax.Array]:
+def bucket_sequence(ids: Ids, num_buckets: int) -> tuple[jax.Array, jax.Array]:
     """Each id's first bucket and the step to its next. An odd step visits every bucket."""
     bits = ids.astype(jnp.uint32) * np.uint32(0x9E3779B1)
     bits = (bits ^ (bits >> 15)) * np.uint32(0x2C9277B5)

@@ -7,7 +7,7 @@ from jax import lax
 from jaxops._types import Ids
 from jaxops.lowering.cumulative import running_sum
 from jaxops.lowering.operation import ACCELERATORS, Implementation, Operation
-from jaxops.rows.accumulator.buckets import EMPTY, probe_sequence
+from jaxops.rows.accumulator.buckets import EMPTY, bucket_sequence
 from jaxops.rows.indexing import PAD, gather, scatter
 from jaxops.rows.read import read_rows
 from jaxops.sharding.split import split_of
@@ -22,42 +22,44 @@ def find(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids,
     return positions, new_size
 
 
-def place_in_empty(ids: Ids) -> tuple[Ids, jax.Array]:
+def find_in_empty(ids: Ids) -> tuple[Ids, jax.Array]:
     """`find`, when nothing is held."""
-    return _placed(jnp.full_like(ids, EMPTY), jnp.int32(0), ids)
+    return _with_new(jnp.full_like(ids, EMPTY), jnp.int32(0), ids)
 
 
-def _by_probing(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
-    start, stride = probe_sequence(ids, len(buckets))
+def _by_hashing(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
+    start, stride = bucket_sequence(ids, len(buckets))
 
     def misses(bucket: jax.Array) -> jax.Array:
         position = read_rows(buckets, bucket)
         return (position != EMPTY) & (read_rows(held, position) != ids) & (ids != PAD)
 
-    def probe(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def step(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         bucket, is_open = carry
         bucket = jnp.where(is_open, (bucket + stride) & (len(buckets) - 1), bucket)
         return bucket, misses(bucket)
 
-    bucket, _ = lax.while_loop(lambda carry: carry[1].any(), probe, (start, misses(start)))
-    return _placed(jnp.where(ids == PAD, EMPTY, read_rows(buckets, bucket)), size, ids)
+    bucket, _ = lax.while_loop(lambda carry: carry[1].any(), step, (start, misses(start)))
+    return _with_new(jnp.where(ids == PAD, EMPTY, read_rows(buckets, bucket)), size, ids)
 
 
-def _by_search(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
-    """Each held id looks for itself among the sorted `ids`.
+def _by_binary_search(
+    buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids
+) -> tuple[Ids, jax.Array]:
+    """`find`, by a binary search for each held id among the sorted `ids`.
 
-    That reads all of `held`, but is one launch. A GPU would wait for the host at every probe.
+    That reads all of `held`, but is one launch. In a loop, a GPU waits for the host at each step.
     """
     if split_of(held) or split_of(ids) or not (held.size and ids.size):
-        return _by_probing(buckets, held, size, ids)
+        return _by_hashing(buckets, held, size, ids)
     ordered, origins = lax.sort_key_val(ids, lax.iota(jnp.int32, ids.shape[0]), is_stable=False)
     at = jnp.searchsorted(ordered, held, method="scan_unrolled").astype(jnp.int32)
     asked_at = jnp.where((gather(ordered, at) == held) & (held != PAD), gather(origins, at), PAD)
     found = scatter(jnp.full_like(ids, EMPTY), asked_at, "set", lax.iota(jnp.int32, len(held)))
-    return _placed(found, size, ids)
+    return _with_new(found, size, ids)
 
 
-def _placed(found: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
+def _with_new(found: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
     is_new = (found == EMPTY) & (ids != PAD)
     positions = jnp.where(is_new, size + _ranks(is_new), found)
     return positions, size + jnp.sum(is_new, dtype=jnp.int32)
@@ -68,15 +70,15 @@ def _ranks(is_new: jax.Array) -> jax.Array:
     if not (split := split_of(is_new)):
         return running_sum(is_new) - 1
 
-    # The devices take numbers in turn. If each took a run of them, all of its new rows would be
-    # held by one device, and routing them there would take many rounds.
+    # The devices take numbers in turn, as cards are dealt. If a device took consecutive numbers,
+    # all of its new rows would be held in one shard, and routing them there would take many rounds.
     def on_each_device(is_new: jax.Array) -> jax.Array:
         turns = running_sum(is_new) - 1
         counts = lax.all_gather(turns[-1] + 1, split.axes)
         is_earlier = jnp.arange(split.size) < lax.axis_index(split.axes)
 
         def taking_part(counts: jax.Array) -> jax.Array:
-            """For each turn, how many of these devices have an entry."""
+            """For each turn, how many devices have a count that is larger than the turn."""
             ended = jnp.zeros(len(turns) + 1, jnp.int32).at[counts].add(1)
             return split.size - running_sum(ended)[:-1]
 
@@ -88,7 +90,7 @@ def _ranks(is_new: jax.Array) -> jax.Array:
 
 FIND = Operation(
     "find",
-    reference=_by_probing,
+    reference=_by_hashing,
     result_types=lambda buckets, held, size, ids: [ids, size],
 )
-FIND.add(Implementation(ACCELERATORS, _by_search))
+FIND.add(Implementation(ACCELERATORS, _by_binary_search))

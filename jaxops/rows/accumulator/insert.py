@@ -6,7 +6,7 @@ from jax import lax
 
 from jaxops._types import Ids
 from jaxops.lowering.operation import Operation
-from jaxops.rows.accumulator.buckets import probe_sequence
+from jaxops.rows.accumulator.buckets import bucket_sequence
 from jaxops.rows.group import group
 from jaxops.rows.indexing import PAD, scatter
 from jaxops.rows.read import read_rows
@@ -25,7 +25,7 @@ def insert(buckets: jax.Array, held: Ids, ids: Ids, positions: Ids) -> tuple[jax
 
 
 def _reference(buckets: jax.Array, held: Ids, ids: Ids, positions: Ids) -> tuple[jax.Array, Ids]:
-    start, stride = probe_sequence(ids, len(buckets))
+    start, stride = bucket_sequence(ids, len(buckets))
 
     # The lowest position wins a bucket, which gives the result of entering them one at a time.
     def claim(buckets: jax.Array, bucket: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -38,7 +38,7 @@ def _reference(buckets: jax.Array, held: Ids, ids: Ids, positions: Ids) -> tuple
 
 
 def _lower(buckets: jax.Array, at: Ids, positions: Ids) -> jax.Array:
-    """Each bucket, or the lowest of the positions that claim it."""
+    """The buckets, each lowered to the lowest of the positions that claim it."""
     if not (split := shared_split(at, [buckets])):
         return scatter(buckets, at, "min", positions)
     shards = Shards.of(split, buckets, 1)

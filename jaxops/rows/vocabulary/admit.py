@@ -5,7 +5,7 @@ the keys that wait for a row, with their counts. Both have the same buckets. In 
 
 1. Each key that owns a row is stamped, which keeps it from being evicted.
 2. Each other key adds its occurrences to what is left of its count.
-3. Those that reach `min_count` take the rows of their bucket's empty or oldest slots, in order of
+3. Those that reach `min_count` take the rows of their bucket's empty or oldest ways, in order of
    their values, for as long as there are any. They leave the waiting list.
 4. The rest stay on that list, or enter it in the same way.
 
@@ -37,19 +37,19 @@ class Admitted(NamedTuple):
     totals: jax.Array
     """The numbers of distinct keys that were admitted, were evicted, and are left with no row."""
     arrays: list[jax.Array]
-    """The new keys, tags and stamps, and then those of any waiting list, and its counts."""
+    """The new keys, tags and stamps. Those of any waiting list follow, and then its counts."""
 
 
 def admit(
     own: Directory, waiting: tuple[jax.Array, ...], keys: Keys, where: jax.Array, now: jax.Array
 ) -> Admitted:
-    """`waiting` is empty, or has that list's keys, tags, stamps and counts, and `min_count`."""
+    """`waiting` is empty, or is the waiting list's keys, tags, stamps, counts and `min_count`."""
     rows, fresh, totals, *arrays = ADMIT(keys, where, now, *own, *waiting)
     return Admitted(rows, fresh, totals, arrays)
 
 
 class _Sorted(NamedTuple):
-    """A batch in order of buckets and keys. The last of each run of equal keys stands for it."""
+    """A batch in order of buckets and keys. Each run of equal keys is decided at its end."""
 
     keys: Keys
     buckets: Ids
@@ -78,42 +78,42 @@ def _reference(keys: Keys, where: jax.Array, now: jax.Array, *state: jax.Array) 
     found = jnp.where(batch.counts > 0, own.find(batch.keys), PAD)
     own, is_new = own.touch(found, now), (batch.counts > 0) & (found == PAD)
     if waiting := state[4:]:
-        places, waiting_arrays = _after_waiting(own, batch, is_new, now, *waiting)
+        entries, waiting_arrays = _after_waiting(own, batch, is_new, now, *waiting)
     else:
-        places, waiting_arrays = own.make_room(batch.buckets, is_new, now), []
-    is_admitted = places != PAD
-    is_eviction = is_admitted & (gather(own.tags, places, 2) != 0)
+        entries, waiting_arrays = own.make_room(batch.buckets, is_new, now), []
+    is_admitted = entries != PAD
+    is_eviction = is_admitted & (gather(own.tags, entries, 2) != 0)
     outcomes = jnp.stack([is_admitted, is_eviction, is_new & ~is_admitted])
     totals = outcomes.sum(1, jnp.int32)
-    own = own.enter(after(places, totals), batch.keys, now)
+    own = own.enter(after(entries, totals), batch.keys, now)
     firsts = jnp.where(is_admitted, batch.firsts, PAD)
-    fresh = scatter(jnp.full_like(places, PAD), firsts, "set", own.row_of(places))
+    fresh = scatter(jnp.full_like(entries, PAD), firsts, "set", own.row_of(entries))
     return [look_up.reference(own, keys), fresh, totals, *own[:3], *waiting_arrays]
 
 
 def _after_waiting(
     own: Directory, batch: _Sorted, is_new: jax.Array, now: jax.Array, *state: jax.Array
 ) -> tuple[Ids, list[jax.Array]]:
-    """The places in `own` of the new keys that are admitted, and the new waiting list."""
+    """The entries in `own` of the new keys that are admitted, and the new waiting list."""
     keys, tags, stamps, all_counts, min_count = state
     waiting = Directory(keys, tags, stamps, jnp.int32(tags.size))
     held = jnp.where(is_new, waiting.find(batch.keys), PAD)
     halvings = jnp.minimum((now - gather(stamps, held, 2)) // HALF_LIFE, 31).astype(jnp.int32)
     counts = jnp.where(held == PAD, 0, gather(all_counts, held, 2) >> halvings)
     counts += jnp.minimum(batch.counts, min_count - counts)
-    places = own.make_room(batch.buckets, is_new & (counts >= min_count), now)
+    entries = own.make_room(batch.buckets, is_new & (counts >= min_count), now)
 
-    waits = is_new & (places == PAD)
+    waits = is_new & (entries == PAD)
     held = after(held, counts)
     waiting = waiting.remove(jnp.where(waits, PAD, held)).touch(jnp.where(waits, held, PAD), now)
     entered = waiting.make_room(batch.buckets, waits & (held == PAD), now)
     held = jnp.where(waits, jnp.minimum(held, entered), PAD)
     waiting = waiting.enter(held, batch.keys, now)
-    return places, [*waiting[:3], scatter(all_counts, held, "set", counts)]
+    return entries, [*waiting[:3], scatter(all_counts, held, "set", counts)]
 
 
 def changed_arrays(state: tuple[Aval, ...]) -> list[int]:
-    """The positions of the arrays that a call changes: all but `num_slots` and `min_count`."""
+    """The positions of the arrays that a call changes: all but `capacity` and `min_count`."""
     return [i for i, x in enumerate(state) if x.ndim]
 
 

@@ -1,11 +1,12 @@
 """A hash table of 64-bit keys, of a fixed size, that forgets those that were used longest ago.
 
 Its rows are divided among buckets as evenly as they can be, at most 64 to each. A key can only be
-in the bucket that its hash names, so no search has a loop. Each slot of a bucket has a *tag*, which
-is one more byte of its key's hash or else 0 for none, and a *stamp*, which is the time of its last
-use. Those are kept by *place*, `64 * bucket + slot`, and the keys by row:
+in the bucket that its hash names, so no search has a loop. This is a set-associative cache, so the
+64 positions in a bucket are its *ways*. Each way has a *tag*, which is one more byte of its key's
+hash or else 0 for none, and a *stamp*, which is the time of its last use. Tags and stamps are
+indexed by *entry*, `64 * bucket + way`, and keys by row:
 
-    130 rows make 3 buckets, of rows 0 to 43, 44 to 86 and 87 to 129. Place 65 is row 45.
+    130 rows make 3 buckets, of rows 0 to 43, 44 to 86 and 87 to 129. Entry 65 is row 45.
 
 A directory is saved with the state, so `hash_keys` and `row_of` are part of the state format.
 csrc/vocabulary/directory.h must agree with this module bit for bit.
@@ -22,7 +23,7 @@ from jaxops._types import Ids, Keys
 from jaxops.lowering.cumulative import rank_in_run
 from jaxops.rows.indexing import GOLDEN, PAD, gather, mix, scatter
 
-NUM_SLOTS = 64
+NUM_WAYS = 64
 _NEVER_USED = np.uint32(2**32 - 1)
 
 
@@ -33,73 +34,73 @@ def hash_keys(keys: Keys) -> tuple[jax.Array, jax.Array]:
     return first, mix(first + high)
 
 
-def empty(num_rows: int, num_slots: int) -> tuple[Keys, jax.Array, jax.Array]:
-    """The keys, tags and stamps of a directory that uses the first `num_slots` of its rows."""
-    shape = -(-num_slots // NUM_SLOTS), NUM_SLOTS
+def empty(num_rows: int, capacity: int) -> tuple[Keys, jax.Array, jax.Array]:
+    """The keys, tags and stamps of a directory that uses the first `capacity` of its rows."""
+    shape = -(-capacity // NUM_WAYS), NUM_WAYS
     keys = jnp.zeros((num_rows, 2), jnp.uint32)
     return keys, jnp.zeros(shape, jnp.uint8), jnp.zeros(shape, jnp.uint32)
 
 
 class Directory(NamedTuple):
-    """Among the places that its methods take and give, `PAD` is none, and the rest are distinct."""
+    """In a list of entries that a method takes or gives, `PAD` stands for no entry."""
 
     keys: Keys
     tags: jax.Array
     stamps: jax.Array
-    num_slots: jax.Array
+    capacity: jax.Array
 
     def bucket_of(self, keys: Keys) -> Ids:
         return _high_word(hash_keys(keys)[0], len(self.tags)).astype(jnp.int32)
 
-    def row_of(self, places: Ids) -> Ids:
-        """`PAD` for a place that its bucket is too small to have."""
-        buckets, slots = places // NUM_SLOTS, places % NUM_SLOTS
-        size, num_larger = divmod(self.num_slots, len(self.tags))
-        exists = (places != PAD) & (slots < size + (buckets < num_larger).astype(jnp.int32))
-        return jnp.where(exists, buckets * size + jnp.minimum(buckets, num_larger) + slots, PAD)
+    def row_of(self, entries: Ids) -> Ids:
+        """The row of each entry; `PAD` for a way that its bucket is too small to have."""
+        buckets, ways = entries // NUM_WAYS, entries % NUM_WAYS
+        size, num_larger = divmod(self.capacity, len(self.tags))
+        exists = (entries != PAD) & (ways < size + (buckets < num_larger).astype(jnp.int32))
+        return jnp.where(exists, buckets * size + jnp.minimum(buckets, num_larger) + ways, PAD)
 
     def occupied(self) -> jax.Array:
         rows = self.row_of(lax.iota(jnp.int32, self.tags.size))
         return scatter(jnp.zeros(len(self.keys), bool), rows, "set", self.tags.ravel() != 0)
 
     def find(self, keys: Keys) -> Ids:
-        """The place of each key. Keys may repeat."""
+        """The entry of each key. Keys may repeat."""
         buckets = self.bucket_of(keys)
-        places = _places_in(buckets)
+        entries = _entries_in(buckets)
         has_tag = gather(self.tags, buckets) == _tag_of(keys)[:, None]
-        held = gather(self.keys, jnp.where(has_tag, self.row_of(places), 0))
+        held = gather(self.keys, jnp.where(has_tag, self.row_of(entries), 0))
         is_same = (held[..., 0] == keys[:, :1]) & (held[..., 1] == keys[:, 1:])
-        return jnp.where(has_tag & is_same, places, PAD).min(1)
+        return jnp.where(has_tag & is_same, entries, PAD).min(1)
 
     def make_room(self, buckets: Ids, is_wanted: jax.Array, now: jax.Array) -> Ids:
-        """A place in each wanted one of the sorted `buckets`, in turn, for as long as there is one.
+        """An entry for each key that `is_wanted`, given the keys' sorted buckets; `PAD` if full.
 
-        Empty slots go first, and then the longest unused. Ties go to the lowest. A slot that was
+        Empty ways go first, and then the longest unused. Ties go to the lowest. A way that was
         used `now` is never given.
         """
         turns = rank_in_run(is_wanted, buckets != jnp.roll(buckets, 1))
-        turns = jnp.where(is_wanted & (turns < NUM_SLOTS), turns, -1)
+        turns = jnp.where(is_wanted & (turns < NUM_WAYS), turns, -1)
         # The difference is right even if the clock has wrapped round.
         ages = now - gather(self.stamps, buckets)
         ages = jnp.where(gather(self.tags, buckets) == 0, _NEVER_USED, ages)
-        ages = jnp.where(self.row_of(_places_in(buckets)) == PAD, 0, ages)
-        slots = lax.platform_dependent(ages, turns, cpu=_by_rounds, default=_by_sorting)
+        ages = jnp.where(self.row_of(_entries_in(buckets)) == PAD, 0, ages)
+        ways = lax.platform_dependent(ages, turns, cpu=_by_rounds, default=_by_sorting)
         has_room = (turns >= 0) & (turns < jnp.sum(ages > 0, 1, jnp.int32))
-        return jnp.where(has_room, buckets * NUM_SLOTS + slots, PAD)
+        return jnp.where(has_room, buckets * NUM_WAYS + ways, PAD)
 
-    def touch(self, places: Ids, now: jax.Array) -> "Directory":
-        stamps = jnp.broadcast_to(now, places.shape)
-        return self._replace(stamps=scatter(self.stamps, places, "set", stamps))
+    def touch(self, entries: Ids, now: jax.Array) -> "Directory":
+        stamps = jnp.broadcast_to(now, entries.shape)
+        return self._replace(stamps=scatter(self.stamps, entries, "set", stamps))
 
-    def enter(self, places: Ids, keys: Keys, now: jax.Array) -> "Directory":
-        return self.touch(places, now)._replace(
-            keys=scatter(self.keys, self.row_of(places), "set", keys),
-            tags=scatter(self.tags, places, "set", _tag_of(keys)),
+    def enter(self, entries: Ids, keys: Keys, now: jax.Array) -> "Directory":
+        return self.touch(entries, now)._replace(
+            keys=scatter(self.keys, self.row_of(entries), "set", keys),
+            tags=scatter(self.tags, entries, "set", _tag_of(keys)),
         )
 
-    def remove(self, places: Ids) -> "Directory":
-        no_tags = jnp.zeros_like(places, jnp.uint8)
-        return self._replace(tags=scatter(self.tags, places, "set", no_tags))
+    def remove(self, entries: Ids) -> "Directory":
+        no_tags = jnp.zeros_like(entries, jnp.uint8)
+        return self._replace(tags=scatter(self.tags, entries, "set", no_tags))
 
 
 def _high_word(x: jax.Array, factor: int) -> jax.Array:
@@ -113,25 +114,25 @@ def _tag_of(keys: Keys) -> jax.Array:
     return jnp.maximum(hash_keys(keys)[1] >> 24, 1).astype(jnp.uint8)
 
 
-def _places_in(buckets: Ids) -> jax.Array:
-    return buckets[:, None] * NUM_SLOTS + lax.iota(jnp.int32, NUM_SLOTS)[None]
+def _entries_in(buckets: Ids) -> jax.Array:
+    return buckets[:, None] * NUM_WAYS + lax.iota(jnp.int32, NUM_WAYS)[None]
 
 
 def _by_sorting(ages: jax.Array, turns: jax.Array) -> jax.Array:
-    """For each line of ages, the slot that has so many ahead of it. Suits an accelerator."""
-    slots = lax.broadcasted_iota(jnp.int32, ages.shape, 1)
-    _, ordered = lax.sort_key_val(~ages, slots)
-    return jnp.where(slots == turns[:, None], ordered, 0).max(1)
+    """For each key, the way that is `turns`-th oldest in its bucket. Suits an accelerator."""
+    ways = lax.broadcasted_iota(jnp.int32, ages.shape, 1)
+    _, ordered = lax.sort_key_val(~ages, ways)
+    return jnp.where(ways == turns[:, None], ordered, 0).max(1)
 
 
 def _by_rounds(ages: jax.Array, turns: jax.Array) -> jax.Array:
     """The same, by taking the oldest away again and again. Suits a CPU, where sorts are slow."""
-    slots = lax.broadcasted_iota(jnp.int32, ages.shape, 1)
+    ways = lax.broadcasted_iota(jnp.int32, ages.shape, 1)
 
     def take(turn: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         ages, chosen = carry
-        oldest = jnp.where(ages == ages.max(1, keepdims=True), slots, NUM_SLOTS).min(1)
-        ages = jnp.where(slots == oldest[:, None], 0, ages)
+        oldest = jnp.where(ages == ages.max(1, keepdims=True), ways, NUM_WAYS).min(1)
+        ages = jnp.where(ways == oldest[:, None], 0, ages)
         return ages, jnp.where(turns == turn, oldest, chosen)
 
     return lax.fori_loop(jnp.int32(0), turns.max() + 1, take, (ages, turns))[1]

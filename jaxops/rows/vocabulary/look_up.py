@@ -10,14 +10,14 @@ from jaxops.rows.vocabulary.directory import Directory, hash_keys
 
 
 def look_up(own: Directory, keys: Keys) -> Ids:
-    """Each key's own row, or else one of those past the directory's slots, by its hash."""
+    """Each key's own row, or else one of the shared rows at the table's end, by its hash."""
     return LOOK_UP(keys, *own)[0]
 
 
 def reference(own: Directory, keys: Keys) -> Ids:
-    rows, num_shared = own.row_of(own.find(keys)), len(own.keys) - own.num_slots
+    rows, num_shared = own.row_of(own.find(keys)), len(own.keys) - own.capacity
     shared = hash_keys(keys)[1] % jnp.asarray(num_shared, jnp.uint32)
-    return jnp.where(rows == PAD, own.num_slots + shared.astype(jnp.int32), rows)
+    return jnp.where(rows == PAD, own.capacity + shared.astype(jnp.int32), rows)
 
 
 LOOK_UP = Operation(

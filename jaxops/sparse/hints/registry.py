@@ -23,7 +23,7 @@ class Offer(NamedTuple):
 @dataclasses.dataclass(eq=False)
 class Hint:
     leaves: Sequence[Leaf]
-    """Those of the `RowSparse`. The hint holds only for these very objects."""
+    """The leaves of the `RowSparse`. The hint holds only for these very objects."""
     shape: PartialShape
     """What the batch says of its ids is true only for a table of this shape."""
     batch: Batch

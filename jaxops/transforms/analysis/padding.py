@@ -38,7 +38,7 @@ class Padded(NamedTuple):
 
 
 _Tables = Mapping[int, Padded]
-"""Each table is known by the factor by which it is longer in the second trace."""
+"""Each table is keyed by its growth."""
 _Function = Callable[[Sequence[jax.Array]], Sequence[jax.Array]]
 
 
@@ -105,9 +105,9 @@ def masked_equation(eqn: Eqn, longer: Eqn, tables: _Tables) -> _Function | None:
 def _have_whole_rows(variables: Sequence[Var], axes: Sequence[RowAxes], tables: _Tables) -> bool:
     """Whether each row has entries of its own. A block that spans two rows may hold padding."""
     return all(
-        factor in tables and shape_of(var)[axis] % tables[factor].length == 0
+        growth in tables and shape_of(var)[axis] % tables[growth].length == 0
         for var, own in zip(variables, axes, strict=True)
-        for axis, factor in own.items()
+        for axis, growth in own.items()
     )
 
 
@@ -129,17 +129,17 @@ def _rewrite_bodies(eqn: Eqn, longer: Eqn, tables: _Tables) -> _Function | None:
 def _masked(
     eqn: Eqn, inputs: Sequence[RowAxes], reduced: Sequence[Sequence[int]], tables: _Tables
 ) -> _Function | None:
-    """A reduction that sees its identity in place of the padding."""
+    """The reduction, with the padding replaced by its identity, such as 0 for a sum."""
     masks = [
-        {axis: factor for axis, factor in rows.items() if axis in axes}
+        {axis: growth for axis, growth in rows.items() if axis in axes}
         for rows, axes in zip(inputs, reduced, strict=True)
     ]
     if not _have_whole_rows(eqn.invars, masks, tables):
         raise MixesRows(f"combines rows with {eqn.primitive}")
 
     def mask(x: jax.Array, axes: RowAxes) -> jax.Array:
-        for axis, factor in axes.items():
-            length, is_real = tables[factor]
+        for axis, growth in axes.items():
+            length, is_real = tables[growth]
             entries = lax.broadcast_in_dim(is_real, (length, x.shape[axis] // length), (0,)).ravel()
             entries = lax.expand_dims(entries, [i for i in range(x.ndim) if i != axis])
             x = jnp.where(entries, x, _identity(eqn, x, is_real))

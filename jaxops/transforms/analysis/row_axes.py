@@ -1,7 +1,7 @@
 """Whether an operation keeps a table's rows apart.
 
-A function is traced at two lengths of each table. An axis whose size differs counts rows, and the
-factor by which it differs says whose.
+The arguments here come in pairs: a variable or an equation of one trace, and the same one in a
+trace with longer tables.
 """
 
 import math
@@ -16,7 +16,7 @@ from jaxops.jaxpr.primitives import Trait, has, named_axes
 from jaxops.jaxpr.variables import shape_of
 
 RowAxes = dict[int, int]
-"""The axes of an array that count rows, each with its table's factor, or 0 if it has none."""
+"""The axes of an array that count rows, each with its growth, or 0 if that is no whole number."""
 
 
 class MixesRows(ValueError):
@@ -51,7 +51,7 @@ def is_row_wise(eqn: Eqn, inputs: Sequence[RowAxes], outputs: Sequence[RowAxes])
     shapes = list(map(shape_of, (*eqn.invars, *eqn.outvars)))
     if eqn.primitive is p.reshape_p:
         before, after = (
-            [(math.prod(shape[:axis]), factor) for axis, factor in axes.items()]
+            [(math.prod(shape[:axis]), growth) for axis, growth in axes.items()]
             for shape, axes in ((shapes[0], inputs[0]), (shapes[-1], outputs[0]))
         )
         return not eqn.params["dimensions"] and before == after

@@ -21,11 +21,12 @@ from jaxops import _boxes, _checks
 from jaxops._tree import FlatTree
 from jaxops._types import Aval, Leaf, Params, PyTree, Rows, Shape, Table
 from jaxops.engine.rule import Change, Job, Touched, Updated
+from jaxops.engine.update import padded_length
 from jaxops.sparse.gradients import check_gradient
 from jaxops.sparse.hints.jobs import job_for, update_from
-from jaxops.sparse.row_sparse import is_sparse
+from jaxops.sparse.row_sparse import RowSparse, is_sparse
 from jaxops.transforms.analysis.padding import Padded
-from jaxops.transforms.analysis.slots import SparseLeaf, find_owners
+from jaxops.transforms.analysis.slots import TracedTable, find_slots, traced_tables
 from jaxops.transforms.analysis.traces import Arguments
 from jaxops.transforms.leafwise import PARAM
 from jaxops.transforms.widened import stored
@@ -36,7 +37,7 @@ def flatten_gradients(grads: PyTree) -> FlatTree:
 
 
 def check_arguments(grads: PyTree, params: Params) -> tuple[PyTree, Params]:
-    """Both out of any boxes, with each gradient checked against its param."""
+    """The gradients and the params, unboxed, with each gradient checked against its param."""
     grads, params = jax.tree.map(_boxes.unboxed, (grads, params), is_leaf=is_sparse)
     flat = flatten_gradients(grads)
     leaves = flat.leaves if params is None else flat.flatten("params", params)
@@ -66,33 +67,35 @@ class RowStep:
         flat = self.grads = flatten_gradients(grads)
         self.state, self._has_params = FlatTree("state", state), params is not None
         self._params = flat.leaves if params is None else flat.flatten("params", params)
-        positions = [i for i, grad in enumerate(flat.leaves) if is_sparse(grad)]
-        self.tables = {
-            i: SparseLeaf(i, factor, flat.leaves[i]) for factor, i in enumerate(positions, 2)
+        self.sparse: dict[int, RowSparse] = {
+            i: x for i, x in enumerate(flat.leaves) if is_sparse(x)
         }
-        self.owners = find_owners(inner.init, flat, self._params, self.tables)
+        self.tables = traced_tables(
+            {i: (x.row_axes, padded_length(x.indices)) for i, x in self.sparse.items()}
+        )
+        self.owners = find_slots(inner.init, flat, self._params, self.tables)
         self.jobs = list(map(self._job, self.tables.values()))
 
-    def _job(self, table: SparseLeaf) -> Job:
+    def _job(self, table: TracedTable) -> Job:
         param, name = self._params[table.position], f"updates{self.grads.paths[table.position]}"
         arrays = {PARAM: stored(param)} if self._has_params else {}
-        id_shape = param.shape[: table.grad.row_axes]
+        id_shape = param.shape[: table.row_axes]
         for path, slot in zip(self.state.paths, self.state.leaves, strict=True):
             if self.owners.get(path) is table:
                 _checks.same_shape(f"state{path}", slot.shape[: len(id_shape)], name, id_shape)
                 id_shape, arrays[path] = slot.shape[: len(id_shape)], slot
-        return job_for(table.grad, id_shape, arrays, arrays.get(PARAM))
+        return job_for(self.sparse[table.position], id_shape, arrays, arrays.get(PARAM))
 
     def arguments(self, touched: Sequence[Touched]) -> Arguments:
         """What the optimizer is given, for these rows of each job."""
         tables, seen = self.tables, dict(zip(self.tables, touched, strict=True))
-        sums = {i: seen[i].grad.astype(table.grad.dtype) for i, table in tables.items()}
+        sums = {i: seen[i].grad.astype(grad.dtype) for i, grad in self.sparse.items()}
 
-        def trees(convert: Callable[[Rows, SparseLeaf], Leaf]) -> tuple[PyTree, ...]:
+        def trees(convert: Callable[[Rows, TracedTable], Leaf]) -> tuple[PyTree, ...]:
             def grad(i: int, leaf: Leaf) -> Leaf:
                 return convert(sums[i], tables[i]) if i in tables else leaf
 
-            def rows(table: SparseLeaf | None, name: str, leaf: Leaf) -> Leaf:
+            def rows(table: TracedTable | None, name: str, leaf: Leaf) -> Leaf:
                 if table is None:
                     return leaf
                 return convert(seen[table.position].rows[name].astype(leaf.dtype), table)
@@ -106,14 +109,14 @@ class RowStep:
             )
 
         def types(sizes: Mapping[int, Shape]) -> tuple[PyTree, ...]:
-            return trees(lambda x, table: _type(x, sizes[table.factor]))
+            return trees(lambda x, table: _type(x, sizes[table.growth]))
 
         # If the table's size is unknown, the batch's rows stand in for the whole table.
         whole = {
-            t.factor: cast(Shape, job.id_shape) if all(job.id_shape) else t.with_rows(t.length)
+            t.growth: cast(Shape, job.id_shape) if all(job.id_shape) else t.with_rows(t.length)
             for t, job in zip(tables.values(), self.jobs, strict=True)
         }
-        padded = {t.factor: Padded(t.length, seen[i].is_real) for i, t in tables.items()}
+        padded = {t.growth: Padded(t.length, seen[i].is_real) for i, t in tables.items()}
         return Arguments(trees(lambda x, table: x), types, padded, whole)
 
     def changes(self, result: tuple[PyTree, optax.OptState]) -> tuple[list[Change], PyTree]:
@@ -125,7 +128,7 @@ class RowStep:
             if (path := keystr(keys)) not in self.owners:
                 return x
             changes[self.owners[path].position].rows[path] = x
-            return 0  # This holds the slot's place in the tree, until the engine has written it.
+            return 0  # A placeholder, until the engine has written the slot.
 
         state = jax.tree.map_with_path(set_aside, result[1])
         dense_updates = [None if i in self.tables else x for i, x in enumerate(updates)]
@@ -135,9 +138,9 @@ class RowStep:
         """The updates and the new state, from the engine's results and the rest of `changes`."""
         updates, state = rest
         written: dict[str, Table] = {}
-        for (i, table), job, updated in zip(self.tables.items(), self.jobs, done, strict=True):
+        for (i, grad), job, updated in zip(self.sparse.items(), self.jobs, done, strict=True):
             assert updated.update is not None
-            updates[i] = update_from(updated, job, table.grad, updated.update.dtype)
+            updates[i] = update_from(updated, job, grad, updated.update.dtype)
             written |= updated.tables
         state = jax.tree.map_with_path(lambda keys, x: written.get(keystr(keys), x), state)
         return self.grads.unflatten(updates), state

@@ -35,7 +35,7 @@ def compute_alike(closed: Jaxpr, other: Jaxpr, lengths: Lengths) -> bool:
 
 
 def _skip_reshapes(graph: Graph, eqn: Eqn) -> list[Var] | None:
-    """JAX leaves these out of a trace in which an array happens to have the right shape already."""
+    """Drops reshapes, since JAX omits one if an array happens to have the right shape already."""
     return eqn.invars[:1] if has(eqn, Trait.RESHAPES) else None
 
 

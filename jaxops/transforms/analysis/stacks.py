@@ -1,7 +1,8 @@
 """Whether a function treats the row axes of a stacked table as one.
 
-Some of its rows come as one list, in which no row's place in the stack shows. So the function is
-traced with each row axis grown by its own factor, and every array must have all of them or none.
+An optimizer gets a stack's touched rows as one list, which does not show where in the stack each
+row is. So it must not work along just some row axes. To check that, it is traced with a different
+growth on each row axis, and every array must have all of those axes or none.
 """
 
 import math
@@ -30,16 +31,16 @@ def check_stacks(
         MixesRows: If the function works along some of a table's row axes, and not along all.
     """
     for rank in {len(shape) for shape in id_shapes.values()} - {1}:
-        factors = list(range(2, 2 + rank))
+        growths = list(range(2, 2 + rank))
         # The first axis may be split over devices, so it keeps its size, which they can share.
         small = {k: (x[0], *[2] * (rank - 1)) for k, x in id_shapes.items() if len(x) == rank}
-        large = {k: tuple(a * b for a, b in zip(x, factors, strict=True)) for k, x in small.items()}
-        _check(trace({**id_shapes, **small}), trace({**id_shapes, **large}), factors)
+        large = {k: tuple(a * b for a, b in zip(x, growths, strict=True)) for k, x in small.items()}
+        _check(trace({**id_shapes, **small}), trace({**id_shapes, **large}), growths)
 
 
-def _check(closed: Jaxpr, grown: Jaxpr, factors: list[int]) -> None:
+def _check(closed: Jaxpr, grown: Jaxpr, growths: list[int]) -> None:
     def is_whole(axes: RowAxes) -> bool:
-        is_in_order = list(axes.values()) in (factors, [math.prod(factors)])
+        is_in_order = list(axes.values()) in (growths, [math.prod(growths)])
         return not axes or (is_in_order and max(axes) - min(axes) < len(axes))
 
     for eqn, other in paired_equations(graph_of(closed), graph_of(grown)):
@@ -53,4 +54,4 @@ def _check(closed: Jaxpr, grown: Jaxpr, factors: list[int]) -> None:
                 f"tells the row axes of a stacked table apart in {_compat.name_of(eqn)}"
             )
         for pair in zip(_compat.bodies(eqn), _compat.bodies(other), strict=True):
-            _check(*pair, factors)
+            _check(*pair, growths)

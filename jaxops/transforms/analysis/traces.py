@@ -24,9 +24,9 @@ class Arguments(NamedTuple):
 
     padded: PyTree
     types: Callable[[Mapping[int, Shape]], PyTree]
-    """Their types, given the sizes of each table's row axes."""
+    """Gives the arguments' types for other sizes of each table's row axes."""
     tables: Mapping[int, Padded]
-    """Each is keyed by its factor, a number from 2 up by which the second trace lengthens it."""
+    """Each table is keyed by its growth."""
     id_shapes: Mapping[int, Shape]
     """The sizes of each whole table's row axes."""
 

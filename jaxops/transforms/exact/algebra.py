@@ -6,7 +6,7 @@ rows, and may be traced. With the param as array 0 and the momentum as 1:
     -lr * (0.9 * mom + wd * param)    is    {1: -lr * 0.9, 0: -lr * wd}
 
 The gradient is the empty sum. Two more kinds of term lead up to Adam's `mu / (√nu + eps)`. A
-function returns None if its result has no such form.
+function returns None if its result cannot be written as such a sum.
 """
 
 import dataclasses
@@ -50,18 +50,19 @@ def is_zero(factor: Factor) -> bool:
 def nonzero(x: Sum) -> Sum:
     """Without the terms whose factor is known to be 0.
 
-    Sums keep those, so that an optimizer has one form whether its settings are traced or not.
+    Sums keep such terms, so that an optimizer's state has one structure whether its settings are
+    traced or not.
     """
     return {term: factor for term, factor in x.items() if not is_zero(factor)}
 
 
 def constant(x: Sum) -> Factor | None:
-    """Its value, if that is the same for all idle rows."""
+    """The sum's value, if that is the same for all idle rows; else None."""
     return x.get(CONSTANT, 0.0) if nonzero(x).keys() <= {CONSTANT} else None
 
 
 def add(x: Sum, y: Sum) -> Sum:
-    """Adding 0 gives the very same object, which is how a slot is seen to stay as it is."""
+    """`x + y`. Adding 0 gives the very same object, which is how an unchanged slot is known."""
     for one, other in ((x, y), (y, x)):
         if other.keys() <= {CONSTANT} and not nonzero(other):
             return one

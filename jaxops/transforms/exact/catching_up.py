@@ -116,11 +116,11 @@ class _Table(NamedTuple):
     """A table that changes while its rows are idle, and where its parts came from."""
 
     position: int
-    """Among the params."""
+    """The table's position among the leaves of the params."""
     node: int
-    """That of its `exact` in the state."""
+    """The position of the table's `ExactState` among the nodes of the optimizer's state."""
     number: int
-    """Among the tables of that."""
+    """The table's position among the rings of that `ExactState`."""
     form: Form
     ring: Ring
     arrays: list[Table]

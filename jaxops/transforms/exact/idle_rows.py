@@ -1,8 +1,9 @@
 """Following a zero gradient through an optimizer's jaxpr.
 
-A variable has rows if its shape differs between two traces, as in `lazy/row_axes.py`. Each such
-variable gets a `Sum`, which says what it holds for an idle row. One that has no such form gets the
-equation to blame instead. That need not matter, since `g * f(anything)` is still zero.
+A variable has rows if its shape differs between two traces, as `analysis/` explains. Each such
+variable gets a `Sum`, which says what it holds for an idle row. A variable that is no such sum gets
+the equation to blame instead. That is an error only if it reaches a result, since `g * f(anything)`
+is still zero.
 
 Every other variable is the same for all rows, as a rate or a norm is. It is simply computed, if a
 sum needs it for a factor. That is right only if no idle row has a part in it, so a reduction over
@@ -56,13 +57,17 @@ class RowType(NamedTuple):
     row_axes: int
     rank: int
     dtype: np.dtype
-    """The one that the factors are computed in."""
+    """The dtype that the factors are computed in."""
     is_narrow: bool
     """Whether the table or its gradient has under 32 bits, so that its updates are rounded so."""
 
 
 class IdleRows:
-    """Takes each table's type by its factor, and has `graph` to take the variables from."""
+    """What each variable of a traced update holds for an idle row.
+
+    `types` has each table's `RowType`, keyed by the table's growth. The variables are those of
+    `self.graph`.
+    """
 
     def __init__(self, traces: Traces, types: Mapping[int, RowType], reads_arrays: bool):
         self._flow, longer = (
@@ -72,15 +77,15 @@ class IdleRows:
         self._twins = dict(paired_equations(self.graph, longer.graph))
         inputs = zip(self.graph.inputs, jax.tree.leaves(traces.args.padded), strict=True)
         self._values = self.graph.constants | dict(inputs)
-        self.forms: dict[Var, Idle] = {}
+        self.idle: dict[Var, Idle] = {}
 
     def follow(self, inputs: Mapping[Var, Sum]) -> None:
-        """Fills in `forms`, given those of the arguments that have rows.
+        """Fills in `idle` for every variable with rows, given the sums for the arguments.
 
         Raises:
             MixesRows: If an idle row has a part in anything but its own results.
         """
-        self.forms.update(inputs)
+        self.idle.update(inputs)
         for eqn in self.graph.ancestors(self.graph.outputs):
             twin = self._twins[eqn]
             operands = list(map(row_axes, eqn.invars, twin.invars))
@@ -91,16 +96,16 @@ class IdleRows:
                 self._check_row_wise(eqn, operands, results)
             for var, axes in zip(eqn.outvars, results, strict=True):
                 if axes:
-                    form = self._form(eqn, axes)
-                    self.forms[var] = self._blame(eqn) if form is None else form
+                    value = self._idle(eqn, axes)
+                    self.idle[var] = self._blame(eqn) if value is None else value
 
     def describe(self, eqn: Eqn) -> str:
         line = equations.user_line([*self._flow.callers[eqn], eqn], or_in="optax")
         return f"{_compat.name_of(eqn)} ({line})"
 
     def _blame(self, eqn: Eqn) -> Nonlinear:
-        forms = map(self.forms.get, eqn.invars)
-        return next((x for x in forms if isinstance(x, Nonlinear)), Nonlinear(eqn))
+        idle = map(self.idle.get, eqn.invars)
+        return next((x for x in idle if isinstance(x, Nonlinear)), Nonlinear(eqn))
 
     @staticmethod
     def _reduces_rows(eqn: Eqn, operands: Sequence[RowAxes]) -> bool:
@@ -118,7 +123,7 @@ class IdleRows:
             identity = identity > 0 if math.isinf(identity) else bool(identity)
         elif eqn.primitive is p.reduce_max_p and self._made_by(first, p.abs_p, p.square_p):
             identity = 0
-        if identity not in [self._number(x) for x in eqn.invars if x in self.forms]:
+        if identity not in [self._number(x) for x in eqn.invars if x in self.idle]:
             raise MixesRows(
                 f"has a reduction that idle rows would feed, {self.describe(eqn)}, as a trust "
                 "ratio has, or clipping that comes after momentum or weight decay"
@@ -132,14 +137,14 @@ class IdleRows:
         if not is_apart or any(len(axes) > 1 for axes in results):
             raise MixesRows(f"has {self.describe(eqn)}, which is not known to treat rows apart")
 
-    def _form(self, eqn: Eqn, axes: RowAxes) -> Idle | None:
+    def _idle(self, eqn: Eqn, axes: RowAxes) -> Idle | None:
         result, numbers = eqn.outvars[0], list(map(self._number, eqn.invars))
         if self._gives_zero(eqn, numbers):
             return {}
         if not (len(eqn.outvars) == 1 and eqn.invars):
             return None
-        if eqn.primitive is p.select_n_p and eqn.invars[0] in self.forms and numbers[0] is not None:
-            return self.forms[eqn.invars[chosen(eqn, numbers[0])]]
+        if eqn.primitive is p.select_n_p and eqn.invars[0] in self.idle and numbers[0] is not None:
+            return self.idle[eqn.invars[chosen(eqn, numbers[0])]]
         if None not in numbers and (number := fold(eqn, numbers)) is not None:
             return {CONSTANT: number} if number else {}
         if list(axes) != [0] or (own := self._types.get(axes[0])) is None:
@@ -154,11 +159,11 @@ class IdleRows:
         sums = [x for x in operands if isinstance(x, dict)]
         if len(sums) < len(operands):
             return None
-        form = _RULES[eqn.primitive](eqn, *sums)
-        return form if is_of(result, jnp.floating) or any(form is x for x in sums) else None
+        value = _RULES[eqn.primitive](eqn, *sums)
+        return value if is_of(result, jnp.floating) or any(value is x for x in sums) else None
 
     def _gives_zero(self, eqn: Eqn, numbers: Sequence[float | None]) -> bool:
-        is_zero = [self.forms.get(var) == {} for var in eqn.invars]
+        is_zero = [self.idle.get(var) == {} for var in eqn.invars]
         if eqn.primitive in (p.mul_p, p.and_p, p.dot_general_p):
             return any(is_zero)
         if eqn.primitive is p.div_p:
@@ -171,13 +176,13 @@ class IdleRows:
 
     def _clips_zero(self, limit: Var, raised: Var) -> bool:
         """Whether `min(limit, raised)` is `min(limit, max(-limit, 0))`, for a traced limit."""
-        if limit in self.forms or not (larger := self._made_by(raised, p.max_p)):
+        if limit in self.idle or not (larger := self._made_by(raised, p.max_p)):
             return False
         for low, x in (larger.invars, larger.invars[::-1]):
             negated = self._made_by(low, p.neg_p)
             if (
                 negated
-                and self.forms.get(x) == {}
+                and self.idle.get(x) == {}
                 and self._origin(negated.invars[0]) is self._origin(limit)
             ):
                 _checks.report(self._value(limit) >= 0, "a gradient's limit must not be negative")
@@ -186,28 +191,28 @@ class IdleRows:
 
     def _copied(self, eqn: Eqn, own: RowType) -> Idle | None:
         old, new = eqn.invars[0], eqn.outvars[0]
-        if old not in self.forms:  # This is a broadcast to the rows.
+        if old not in self.idle:  # This is a broadcast to the rows.
             axes = broadcast_axes(eqn)
             if axes is None:
                 return None
             sizes = dict(zip(axes, shape_of(old), strict=True))
             shape = [sizes.get(axis, 1) for axis in range(len(shape_of(new)))]
             return self._shared(old, shape, own)
-        form = self.forms[old]
-        if old.aval.dtype != new.aval.dtype and isinstance(form, dict):
-            is_exact = is_of(old, jnp.floating) or algebra.constant(form) is not None
+        value = self.idle[old]
+        if old.aval.dtype != new.aval.dtype and isinstance(value, dict):
+            is_exact = is_of(old, jnp.floating) or algebra.constant(value) is not None
             is_wide = new.aval.dtype.itemsize >= 4 or own.is_narrow
             is_switch = is_of(old, np.bool_) and is_of(new, jnp.integer)
             return (
-                form if is_switch or (is_exact and is_wide and is_of(new, jnp.floating)) else None
+                value if is_switch or (is_exact and is_wide and is_of(new, jnp.floating)) else None
             )
-        return form if _keeps_axes(eqn) else None
+        return value if _keeps_axes(eqn) else None
 
     def _operand(self, var: Var, own: RowType) -> Idle | None:
-        return self.forms[var] if var in self.forms else self._shared(var, shape_of(var), own)
+        return self.idle[var] if var in self.idle else self._shared(var, shape_of(var), own)
 
     def _shared(self, var: Var, shape: Sequence[int], own: RowType) -> Sum | None:
-        """A variable with no rows, which meets some as if it had that shape."""
+        """A variable that all rows share, as a constant. It meets the rows with this `shape`."""
         if (number := self._number(var)) is not None:
             return {CONSTANT: number}
         if not _is_real(var) or math.prod(shape[: own.row_axes]) != 1:
@@ -217,12 +222,12 @@ class IdleRows:
         return {CONSTANT: value.reshape(() if value.size == 1 else row)}
 
     def _number(self, var: Var) -> float | None:
-        """What all its values are for an idle row, if that is known while tracing."""
-        if var not in self.forms:
+        """The number that fills the variable's idle rows, if that is known while tracing."""
+        if var not in self.idle:
             return self._flow.numbers.get(var)
-        form = self.forms[var]
-        value = algebra.constant(form) if isinstance(form, dict) else None
-        return value if isinstance(value, float) else None
+        value = self.idle[var]
+        number = algebra.constant(value) if isinstance(value, dict) else None
+        return number if isinstance(number, float) else None
 
     def _value(self, var: Var) -> jax.Array:
         for eqn in self.graph.ancestors([var], known=self._values):
@@ -249,7 +254,7 @@ def _is_real(var: Var) -> bool:
 
 
 def _keeps_axes(copy: Eqn) -> bool:
-    """Whether it leaves every axis in its place, and at most adds or drops last ones."""
+    """Whether the copy moves no axis, and at most adds or drops trailing axes of size 1."""
     old, new = shape_of(copy.invars[0]), shape_of(copy.outvars[0])
     if copy.primitive is p.broadcast_in_dim_p:
         return broadcast_axes(copy) == tuple(range(len(old)))

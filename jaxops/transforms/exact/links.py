@@ -2,7 +2,8 @@
 
 `catch_up` sees only the two trees. A table is known by its path, which a mask or a partition leaves
 as it is. The wrappers around an `exact` and the other links of its chain show in the state too, if
-they have a state. Those that have none meet the guards of a `FinalUpdate`.
+they have a state. A link with no state cannot be seen here, but fails when it tries to change a
+`FinalUpdate`.
 """
 
 from collections.abc import Sequence
@@ -29,7 +30,7 @@ _HARMLESS = (
 
 
 def locate(state: ExactState, flat: FlatTree) -> list[int]:
-    """The position of each of its tables among the leaves."""
+    """The position of each of the state's tables among the leaves of `flat`."""
     positions = {table_path(path): i for i, path in enumerate(flat.paths)}
     for form in state.forms.value:
         if form.path not in positions:
@@ -116,7 +117,7 @@ def _has_slots(link: PyTree, state: ExactState, param_paths: Sequence[str]) -> b
 
 
 def _sees_all_updates(link: PyTree) -> bool:
-    """Whether it has a state outside of any mask. A mask's state does not say what it hides."""
+    """Whether the link has state outside any mask. What a mask hides does not show in a state."""
     if isinstance(link, optax.MaskedState):
         return False
     if isinstance(link, _HARMLESS):

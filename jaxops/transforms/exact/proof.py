@@ -42,7 +42,7 @@ class IdleStep(NamedTuple):
 
     @property
     def terms(self) -> tuple[tuple[int, ...], ...]:
-        """As in `Form`."""
+        """`Form.terms`: the transitive closure of which array's old value reaches which."""
         reach = [set(x or ()) for x in self.factors]
         for through, own in itertools.product(range(len(reach)), reach):
             if through in own:
@@ -58,13 +58,13 @@ class IdleStep(NamedTuple):
 
 
 def find_idle_steps(step: RowStep, traces: Traces, reads_arrays: bool = True) -> list[IdleStep]:
-    """One for each job. `reads_arrays` is as in `dataflow_of`.
+    """The idle step of each job's table. `reads_arrays` is as in `dataflow_of`.
 
     Raises:
         MixesRows: If idle rows do anything that cannot be made up for later.
     """
     tables = list(zip(step.tables.values(), step.jobs, strict=True))
-    types = {x.factor: _row_type(job, x.grad.dtype) for x, job in tables}
+    types = {x.growth: _row_type(job, step.sparse[x.position].dtype) for x, job in tables}
     rows = IdleRows(traces, types, reads_arrays)
     arguments = jax.tree.unflatten(jax.tree.structure(traces.args.padded), rows.graph.inputs)
     grads, params = (step.grads.flatten("arguments", arguments[i]) for i in (0, 2))
@@ -98,12 +98,12 @@ def _idle_step(rows: IdleRows, old: dict[str, Var], change: Change, update_name:
     olds = list(old.values())
     news: list[Var] = jax.tree.leaves([change.update, *(change.rows[x] for x in old if x != PARAM)])
     for slot, new, name in zip(olds[1:], news[1:], names[1:], strict=True):
-        if isinstance(rows.forms[new], Nonlinear) and slot.aval.dtype.itemsize < 4:
+        if isinstance(rows.idle[new], Nonlinear) and slot.aval.dtype.itemsize < 4:
             _check_slot(slot, olds[0], name)  # Its rounding is the likely cause.
     sums = [_linear(rows, var, name) for var, name in zip(news, names, strict=True)]
     stays = [
         not sums[0],
-        *(x is rows.forms[var] for x, var in zip(sums[1:], olds[1:], strict=True)),
+        *(x is rows.idle[var] for x, var in zip(sums[1:], olds[1:], strict=True)),
     ]
     moving = {k: x for k, x in enumerate(sums) if not stays[k]}
     used = {term for x in moving.values() for term in x if isinstance(term, int) and term >= 0}
@@ -128,36 +128,36 @@ def _idle_step(rows: IdleRows, old: dict[str, Var], change: Change, update_name:
 
 
 def _linear(rows: IdleRows, var: Var, name: str) -> Sum:
-    form = rows.forms[var]
-    if isinstance(form, Nonlinear):
+    value = rows.idle[var]
+    if isinstance(value, Nonlinear):
         raise MixesRows(
-            f"takes an idle row's values through {rows.describe(form.cause)} on their way to "
+            f"takes an idle row's values through {rows.describe(value.cause)} on their way to "
             f"{name}, which is not linear"
         )
-    for term in form:
+    for term in value:
         if not (isinstance(term, int) or (isinstance(term, Quotient) and term.array >= 0)):
             raise MixesRows(f"puts the sqrt of an idle row's slot into {name}, which is not linear")
-    return form
+    return value
 
 
 def _rate(rows: IdleRows, k: int, old: Var, new: Var, name: str) -> Factor:
     """The rate at which an array of a quotient decays, in a step that is not skipped."""
-    form = _linear(rows, new, name)
-    if k == 0 or not algebra.nonzero(form).keys() <= {k}:
+    value = _linear(rows, new, name)
+    if k == 0 or not algebra.nonzero(value).keys() <= {k}:
         raise MixesRows(
             f"divides by a root in the way of Adam, but {'the param' if k == 0 else name} does "
             "more than decay while its row is idle"
         )
     while (eqn := rows.graph.makers.get(new)) and eqn.primitive is p.select_n_p:
-        taken = [x for x in eqn.invars[1:] if rows.forms[x] is not rows.forms[old]]
-        if len(taken) != 1 or not isinstance(own := rows.forms[taken[0]], dict):
+        taken = [x for x in eqn.invars[1:] if rows.idle[x] is not rows.idle[old]]
+        if len(taken) != 1 or not isinstance(own := rows.idle[taken[0]], dict):
             break
-        new, form = taken[0], own
-    return form.get(k, 0.0)
+        new, value = taken[0], own
+    return value.get(k, 0.0)
 
 
 def _sources(graph: Graph, var: Var) -> set[Var]:
-    """The variables that it may be a copy of."""
+    """The variables that `var` may be a copy of, through casts and selects."""
     eqn = graph.makers.get(var)
     if eqn and (is_copy(eqn) or eqn.primitive is p.select_n_p):
         options = eqn.invars[:1] if is_copy(eqn) else eqn.invars[1:]
@@ -169,13 +169,13 @@ def _check_eps(rows: IdleRows, nu: int, changing: set[Var]) -> None:
     """Refuses a term that is added to `nu` or its root, and comes from a changing argument."""
 
     def is_of_nu(var: Var) -> bool:
-        form = rows.forms.get(var)
-        terms = form if isinstance(form, dict) else {}
+        value = rows.idle.get(var)
+        terms = value if isinstance(value, dict) else {}
         return any(x == nu or (isinstance(x, Root) and x.array == nu) for x in terms)
 
     def is_shared(var: Var) -> bool:
-        form = rows.forms.get(var, {CONSTANT: 0.0})
-        return isinstance(form, dict) and form.keys() == {CONSTANT}
+        value = rows.idle.get(var, {CONSTANT: 0.0})
+        return isinstance(value, dict) and value.keys() == {CONSTANT}
 
     for eqn in rows.graph.eqns:
         if eqn.primitive is p.add_p and any(map(is_of_nu, eqn.invars)):

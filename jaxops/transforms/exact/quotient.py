@@ -33,7 +33,8 @@ NUM_PROBES = NUM_NODES + len(_CHECKS)
 MAX_FIT_ERROR = 1e-3
 # The fit is predicted for rows that go idle after these numbers of steps.
 _STARTS = np.array([0, 1, 3, 10, 30, 100, 1000, 100_000])
-# With eps = 0, this keeps x defined. It is less than the root of any float32 that is not flushed.
+# With eps = 0, this least scale keeps x defined. It is below the square root of the smallest normal
+# float32, so it changes no quotient.
 _LEAST_SCALE = 1e-20
 
 
@@ -53,10 +54,12 @@ def choose_scales(adam: AdamTerm, like: jax.Array, xp: ModuleType = jnp) -> jax.
     """`ε₁` and `ε₀`: each `eps` in units of today's `√nu`, as it will be a few steps from now."""
     b1, b2, scale, inside, outside = (xp.full_like(like, x) for x in adam[2:])
     b1 = xp.clip(b1, 0, 0.999)
-    kept = xp.maximum(b2 ** (b1 / (1 - b1)), 1e-3)  # Of nu, over the mean life of mu.
+    kept = xp.maximum(b2 ** (b1 / (1 - b1)), 1e-3)  # The share of nu left after mu's mean life.
 
     def stretch(share: float) -> jax.Array:
-        # With a bias correction c, `scale` is b2 / c. We take c after this share of that life.
+        # Adam's bias correction c = 1 - b2^t is known from `scale`, which is b2 / c. This takes c
+        # as it will be after `share` of mu's mean life, when its distance from 1 has shrunk by
+        # `kept**share`.
         return xp.sqrt((1 - kept**share * (1 - b2 / scale)) / (kept * b2))
 
     # These shares fit best in a run's first steps, where the correction changes fastest.
@@ -69,7 +72,8 @@ def probe(
 ) -> jax.Array:
     """This step's quotient, as coefficients of the polynomial, and then its errors at the checks.
 
-    `mu` and `nu` say how much of each is left since each entry of the ring.
+    `mu` and `nu` are the shares of Adam's two moments that have not yet decayed, since each entry
+    of the ring began.
     """
     points = np.concatenate([_NODES, _CHECKS]).astype(mu.dtype)
     x, inner, outer, scale, inside, outside, mu, nu = xp.broadcast_arrays(
@@ -126,7 +130,7 @@ def _powers(x: np.ndarray) -> np.ndarray:
     return np.vander(2 * x - 1, NUM_NODES, increasing=True)
 
 
-class Place(NamedTuple):
+class FitPoint(NamedTuple):
     """Where some rows lie on the polynomial."""
 
     weight: jax.Array
@@ -135,11 +139,11 @@ class Place(NamedTuple):
     @staticmethod
     def of(
         mu: jax.Array, nu: jax.Array, scales: jax.Array, entries: Callable[[jax.Array], jax.Array]
-    ) -> "Place":
-        """`entries` picks each row's own from a value for each entry of the ring."""
+    ) -> "FitPoint":
+        """`entries` takes a value for each entry of the ring, and gives each row its entry's."""
         inner, outer = scales
         inverse = 1 / (jnp.sqrt(nu + entries(inner * inner)) + entries(outer))
-        return Place(mu * inverse, inverse * entries(2 * (inner + outer)) - 1)
+        return FitPoint(mu * inverse, inverse * entries(2 * (inner + outer)) - 1)
 
     def effect(self, coefficients: Sequence[jax.Array]) -> jax.Array:
         terms = reversed(coefficients)

@@ -7,7 +7,6 @@ A rate that is a JAX array may be another one in the next step, as under `inject
 the form leaves room for any value of it, unless only its present value makes the optimizer linear.
 """
 
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxops import _boxes, _dtypes
+from jaxops import _boxes, _compat, _dtypes
 from jaxops._tree import FlatTree
 from jaxops._types import Leaf, Params, PyTree, Shape
 from jaxops.engine.rule import Job, Touched
@@ -49,28 +48,27 @@ def rehearse(
 ) -> list[Rehearsed]:
     """`tables` has a form with no terms for each table, by its position.
 
-    Those come back if the update fails, since the real one will fail too, with the better error.
+    Those blank forms come back if the optimizer is refused, or refuses these params. No update can
+    use such a state: the real one runs its own checks first, and then meets the same error.
     """
     types = jax.tree.map(_plain_type, params)
     keywords: set[str] = set()
     while True:
         try:
             return _rehearse(inner, types, tables, dict.fromkeys(keywords, 0.0))
-        except Exception as error:
+        except (KeyError, TypeError, ValueError) as error:
             # optax has no way to declare a required extra argument, such as the loss.
-            if (missing := _missing_keywords(error)) <= keywords:
+            if missing := _compat.missing_keywords(error) - keywords:
+                keywords |= missing
+            elif isinstance(error, KeyError):
+                raise
+            else:
                 return list(map(Rehearsed, tables.values()))
-            keywords |= missing
 
 
 def _plain_type(x: Leaf) -> jax.ShapeDtypeStruct:
     x = _boxes.unboxed(x)
     return jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x))
-
-
-def _missing_keywords(error: Exception) -> set[str]:
-    is_missing = isinstance(error, KeyError) or re.search(r"missing \d+ required", str(error))
-    return set(re.findall(r"'(\w+)'", str(error))) if is_missing else set()
 
 
 def _rehearse(

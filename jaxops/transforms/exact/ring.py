@@ -33,12 +33,13 @@ from jaxops.rows.merge import merge
 from jaxops.rows.read import read_rows
 from jaxops.sharding import mesh
 from jaxops.sharding.split import shared_split
+from jaxops.transforms.analysis import records
 from jaxops.transforms.exact import quotient
 from jaxops.transforms.exact.proof import IdleStep
 from jaxops.transforms.exact_state import CONSTANT, QUOTIENT, Form, Ring
 
-# The two numbers below are part of the format of saved state.
-# An entry costs a step about as much as sweeping this many of a table's values does.
+# The two numbers below are part of the format of saved state. Each entry of the ring costs a step
+# about as much as sweeping this many of the table's values.
 _ENTRY_COST = 32
 # The sweep takes runs of this many rows. They lie far apart, so a table's shards share the work.
 _RUN = 16
@@ -59,8 +60,21 @@ def new_ring(table: Table | jax.ShapeDtypeStruct, form: Form, row_shape: Shape) 
     )
 
 
+@records.without_shared_arrays.register
+def _(ring: Ring) -> Ring:
+    return ring._replace(probes=ring.position, scales=ring.position)
+
+
+@records.up_to_date.register
+def _(fresh: Ring, current: Ring) -> Ring:
+    return fresh._replace(stamps=fresh.stamps + current.position)
+
+
 def saved_form(ring: Ring, form: Form) -> Form:
-    """The form, less any part that the ring has no room for, and so owes nothing of.
+    """The form, without the terms that this ring has no probes for.
+
+    The ring may come from a checkpoint of an optimizer that lacked those terms, and then its rows
+    are not owed them.
 
     Raises:
         ValueError: If the ring holds steps of a kind that the form has no place for.
@@ -84,7 +98,8 @@ def saved_form(ring: Ring, form: Form) -> Form:
 def restarted(ring: Ring) -> Ring:
     """The ring as `new_ring` makes it, for a table whose rows are all up to date."""
     fresh: tuple[ArrayLike, ...] = 0, 0, _new_entry(ring.probes.shape, ring.probes.dtype), 1
-    # No position is negative, but a result that is made from the old arrays keeps their sharding.
+    # The condition is always false. Selecting from the old arrays gives the new ones their
+    # sharding.
     return Ring(*(jnp.where(ring.position < 0, x, y) for x, y in zip(ring, fresh, strict=True)))
 
 
@@ -107,7 +122,7 @@ def sweep(ring: Ring) -> Ids:
 
 
 def stale_rows(ring: Ring, ids: Ids) -> Ids:
-    """Those of the ids whose rows are not up to date, merged."""
+    """The distinct ids, among these, whose rows are not up to date."""
     stamps = ring.stamps
     split = shared_split(ids, [stamps], stamps.ndim)
     ids = ids if split else mesh.replicate(ids)
@@ -180,7 +195,7 @@ def missed(ring: Ring, form: Form, stamps: jax.Array, arrays: Sequence[Rows]) ->
 
     if form.quotient:
         mu, nu = map(old, form.quotient)
-        place = quotient.Place.of(mu, nu, ring.scales, entries)
+        point = quotient.FitPoint.of(mu, nu, ring.scales, entries)
 
     def sources(shape: Shape) -> list[int]:
         """All the terms that can reach an array whose rows have this shape."""
@@ -200,11 +215,11 @@ def missed(ring: Ring, form: Form, stamps: jax.Array, arrays: Sequence[Rows]) ->
 
         def term(j: int) -> Rows:
             if j == QUOTIENT:
-                return place.effect([*map(entries, probes[count + 1 :][: quotient.NUM_NODES])])
+                return point.effect([*map(entries, probes[count + 1 :][: quotient.NUM_NODES])])
             return entries(probes[count]) if j == CONSTANT else entries(probes[j]) * old(j)
 
         def unlisted(j: int) -> Rows:
-            """A term that the form lacks. If it is unused, even an infinite value must add 0."""
+            """A term that the form lacks. With a factor of 0, even an infinite value adds 0."""
             if j == CONSTANT:
                 return term(j)
             return jnp.where(entries(probes[count + 1 if j == QUOTIENT else j]) == 0, 0, term(j))

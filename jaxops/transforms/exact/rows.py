@@ -22,13 +22,14 @@ from jaxops.transforms.exact import ring
 from jaxops.transforms.exact_state import Form, Ring
 
 STAMPS = "stamps"
-"""Their key among a job's arrays. Slots are keyed by their paths, which start with `.` or `[`."""
+"""The stamps' key among a job's arrays. No slot has it, since a path starts with `.` or `[`."""
 CaughtUp: TypeAlias = tuple[jax.Array, dict[int, Table]]
 """The new stamps, and the arrays that changed. Returning any other from a jit would copy it."""
 _Seed: TypeAlias = tuple[jax.Array, jax.Array]
-"""The step, and a number for the table, from which a 16-bit one is rounded."""
+"""The step count and the table's position, which seed the rounding of a 16-bit table."""
 
-# A pass over a table takes this many values at a time. At once, XLA would copy each of its arrays.
+# A pass over a table takes this many values at a time. If it took all at once, XLA would copy the
+# table and each slot.
 _CHUNK_VALUES = 2**20
 
 
@@ -55,9 +56,9 @@ def _catch_up_in_chunks(form: Form, own: Ring, arrays: Sequence[Table], seed: _S
     length = max(min(_CHUNK_VALUES // max(width, 1), num_rows), 1)
 
     def chunk(i: jax.Array, done: CaughtUp) -> CaughtUp:
-        places = jnp.arange(length, dtype=jnp.int32)
+        offsets = jnp.arange(length, dtype=jnp.int32)
         first = i.astype(jnp.int32) * length
-        ids = jnp.where(places < num_rows - first, first + places, PAD)
+        ids = jnp.where(offsets < num_rows - first, first + offsets, PAD)
         current = [done[1].get(k, x) for k, x in enumerate(arrays)]
         return _catch_up(form, own._replace(stamps=done[0]), current, seed, ids)
 
@@ -66,7 +67,7 @@ def _catch_up_in_chunks(form: Form, own: Ring, arrays: Sequence[Table], seed: _S
 
 
 def _catch_up(form: Form, own: Ring, arrays: Sequence[Table], seed: _Seed, ids: Ids) -> CaughtUp:
-    """The ids are merged."""
+    """Catches up the rows of these ids, which must be merged."""
     table = arrays[0]
 
     def rule(_: Rows, rows: dict[str, Rows]) -> Change:
@@ -103,5 +104,5 @@ def _is_narrow(table: Table) -> bool:
 
 
 def _key(seed: _Seed) -> jax.Array:
-    """It has one more part than the key of `stochastic_rounding`, and so other bits."""
+    """A key for rounding. The extra 0 makes it differ from the key of `stochastic_rounding`."""
     return make_key(*seed, 0)

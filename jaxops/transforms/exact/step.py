@@ -43,7 +43,7 @@ def exact_step(
     params: Params,
     extra_args: dict[str, Any],
 ) -> tuple[PyTree, ExactState]:
-    """Each table, and no other leaf, has a `RowSparse` gradient."""
+    """The updates and the new state. Each table, and no other leaf, has a `RowSparse` gradient."""
     flat = flatten_gradients(grads)
     forms = list(map(ring.saved_form, state.rings, state.forms.value))
     tables = [i for i, x in enumerate(flat.leaves) if is_sparse(x)]
@@ -89,7 +89,7 @@ def form_of(path: str, step: RowStep, job: Job, idle: IdleStep) -> Form:
 
 
 def _with_sweep(grad: RowSparse, own: Ring, form: Form) -> tuple[RowSparse, jax.Array]:
-    """The gradient with the sweep's rows, and how many of its own were taken at an old value."""
+    """The gradient with zero rows for the sweep, and how many of its listed rows were stale."""
     if not any(form.terms):
         return grad, jnp.int32(0)
     batch, count = batch_of(grad), jnp.int32(0)

@@ -16,7 +16,7 @@ from jaxops.rows.batch import Batch
 from jaxops.sharding import mesh
 from jaxops.sparse.row_sparse import RowSparse, from_batch, is_sparse
 from jaxops.sparse.shapes import table_shape
-from jaxops.transforms.accumulate_gradients import AccumulateGradientsState
+from jaxops.transforms import nesting
 from jaxops.transforms.analysis.integers import ignoring_integers
 from jaxops.transforms.analysis.row_axes import MixesRows
 from jaxops.transforms.analysis.row_step import check_arguments, flatten_gradients
@@ -26,10 +26,9 @@ from jaxops.transforms.exact.rehearsal import rehearse
 from jaxops.transforms.exact.ring import new_ring
 from jaxops.transforms.exact.step import exact_step
 from jaxops.transforms.exact_state import ExactState, Form, Ring, table_path
-from jaxops.transforms.lazy.wrapper import lazy
+from jaxops.transforms.lazy import lazy
 from jaxops.transforms.precision import check_precision
 from jaxops.transforms.reminder import remind_of_catch_up
-from jaxops.transforms.stochastic_rounding import StochasticRoundingState
 from jaxops.transforms.widened import stored
 from jaxops.transforms.wrapping import (
     OPAQUE,
@@ -42,11 +41,6 @@ from jaxops.transforms.wrapping import (
 )
 
 _OTHER = "optax.partition to give the tables another optimizer"
-_GO_OUTSIDE = {
-    AccumulateGradientsState: "jaxops.accumulate_gradients(jaxops.exact(...), ...)",
-    StochasticRoundingState: "jaxops.stochastic_rounding(jaxops.exact(...))",
-    ExactState: "one exact for all the tables, or optax.partition around several",
-}
 
 
 def exact(
@@ -155,12 +149,8 @@ def exact(
             raise ValueError("exact needs the params: call update(grads, state, params)")
         if state.rings and find_states(state.inner_state, optax.LookaheadState):
             raise ValueError(f"exact cannot follow lookahead, which moves every row. Use {_OTHER}")
-        for node in find_states(state.inner_state, tuple(_GO_OUTSIDE)).values():
-            if state.rings:
-                raise ValueError(
-                    f"{type(node).__name__} cannot be inside exact, whose update must be applied "
-                    f"as it is; use {_GO_OUTSIDE[type(node)]} instead"
-                )
+        if state.rings:
+            nesting.check_inside_exact(state.inner_state)
         updates, params = check_arguments(updates, params)
         flat = flatten_gradients(updates)
         _check_gradients(flat, state, params)
@@ -226,7 +216,7 @@ def _remedy(
 ) -> str:
     """What to do with an optimizer that was refused. `lazy` is named only if it takes it."""
     if find_states(state.inner_state, (optax.MultiStepsState, optax.ApplyEvery)):
-        return f"To accumulate gradients, use {_GO_OUTSIDE[AccumulateGradientsState]}"
+        return f"To accumulate gradients, use {nesting.ACCUMULATE_AROUND_EXACT}"
     try:
         with warnings.catch_warnings(action="error", category=UserWarning):
             jax.eval_shape(
@@ -238,7 +228,11 @@ def _remedy(
 
 
 def _with_rings(state: ExactState) -> ExactState:
-    """`tree_map_params` maps the rings as one value. If that gave a leaf, each array gets it."""
+    """Restores the rings' structure after `optax.tree_map_params`.
+
+    That function sees all the rings as one value. If it maps them to a single leaf, such as a
+    sharding, then every array of every ring gets that leaf.
+    """
     rings = state.rings
     if type(rings) is tuple and all(isinstance(x, Ring) for x in rings):
         return state

@@ -1,9 +1,7 @@
-"""`lazy`, and the proofs that an optimizer treats rows apart.
+"""`lazy`: a stock optimizer on the touched rows, with the other rows left as they are.
 
-`lazy` shows a stock optimizer a batch's rows as if they were the whole table. That is right only if
-the optimizer cannot tell, and nothing but its jaxpr can say so. `row_step.py` hands it the rows,
-`some_rows.py` traces it at several sizes, and the other modules each look for one way in which it
-could.
+`analysis/` shows that one update treats rows apart. An optimizer may still go wrong over several
+steps, when a row sits some of them out, and `across_steps.py` looks for that.
 """
 
 from jaxops.transforms.lazy.wrapper import lazy

@@ -1,8 +1,8 @@
 """Finding the state in which an optimizer keeps an average of the weights.
 
 Such an average moves in every step, also for a row that rests. So it goes wrong without a sign when
-only the touched rows are updated. A momentum that includes weight decay sums the params too, but it
-is fed by the gradient and it steers the update, and an average does not do both.
+only the touched rows are updated. A momentum that includes weight decay sums the params too, but a
+momentum both reads the gradient and affects the update, and an average does not do both.
 """
 
 import collections

@@ -29,7 +29,7 @@ Carried = Mapping[int, int]
 
 
 def check_randomness(flow: Dataflow, longer: Jaxpr, carried: Carried) -> None:
-    """Takes two traces that differ only in the number of rows.
+    """Checks an update's random numbers, given two traces that differ only in their rows.
 
     Raises:
         MixesRows: If the same random numbers go to the same positions in every step.
@@ -94,7 +94,10 @@ def _switches(flow: Dataflow, carried: Carried) -> list[Var]:
 
 
 def _is_aperiodic(eqn: Eqn, result: Var) -> bool:
-    """Rounding to an integer is not, since `count - 8 * (count // 8)` makes a remainder of it."""
+    """Whether the equation cannot help to make a periodic value of a count.
+
+    Rounding to an integer can, since `count - 8 * (count // 8)` is a remainder.
+    """
     if eqn.primitive in (p.and_p, p.or_p, p.not_p):
         return is_of(result, np.bool_)
     if is_of(result, jnp.integer) and any(is_of(x, jnp.floating) for x in eqn.invars):
@@ -137,7 +140,7 @@ class _Reach(NamedTuple):
     """For each result, a bit for each array argument that reaches it."""
 
     always: list[int]
-    """Those that reach it whatever the other scalars choose."""
+    """The arguments that reach the result whichever way the other scalars' conditions go."""
     ever: list[int]
     several: int
     """The arguments that reach more than one result."""
@@ -146,7 +149,7 @@ class _Reach(NamedTuple):
         return bool(self.always[result] >> argument & 1)
 
     def builds_on(self, argument: int, result: int) -> bool:
-        """Whether the state is kept and is not just passed on, as it is by a skipped step."""
+        """Whether the old slot is kept and also used. A skipped step only passes it on."""
         is_used = self.ever[result] != 1 << argument or self.several >> argument & 1
         return self.keeps(argument, result) and bool(is_used)
 

@@ -9,12 +9,11 @@ from jaxops._types import Params, PyTree
 from jaxops.engine.rule import Change, Touched
 from jaxops.engine.update import update_rows
 from jaxops.sparse.row_sparse import is_sparse
-from jaxops.transforms.accumulate_gradients import AccumulateGradientsState
+from jaxops.transforms import nesting
 from jaxops.transforms.analysis.integers import ignoring_integers
 from jaxops.transforms.analysis.row_axes import MixesRows
 from jaxops.transforms.analysis.row_step import RowStep, check_arguments, flatten_gradients
 from jaxops.transforms.analysis.traces import trace_update, update_some_rows
-from jaxops.transforms.exact_state import ExactState
 from jaxops.transforms.lazy.across_steps import check_across_steps
 from jaxops.transforms.precision import check_precision
 from jaxops.transforms.stochastic_rounding import rounds_stochastically
@@ -108,12 +107,7 @@ def _step_on_rows(
     extra_args: dict[str, Any],
 ) -> tuple[PyTree, optax.OptState]:
     step = RowStep(inner, grads, state, params)
-    # accumulate_gradients resets its sums inside a loop, where no analysis follows them.
-    if any(x.startswith(tuple(find_states(state, AccumulateGradientsState))) for x in step.owners):
-        raise ValueError(
-            "lazy cannot accumulate gradients, because each step has other rows; use "
-            "jaxops.accumulate_gradients(jaxops.lazy(...), ...) instead"
-        )
+    nesting.check_slots_of_lazy(state, step.owners)
 
     def rule(touched: list[Touched]) -> tuple[list[Change], PyTree]:
         traces = trace_update(lambda *x: inner.update(*x, **extra_args), step.arguments(touched))
@@ -128,11 +122,7 @@ def _refuse_known_states(state: optax.OptState) -> None:
     # A line search evaluates the loss, and lookahead moves every row at each of its syncs.
     for node in find_states(state, _NEED_WHOLE_PARAMS).values():
         raise _refusal(f"it needs the whole params ({type(node).__name__})")
-    if find_states(state, ExactState):
-        raise ValueError(
-            "exact takes the place of lazy, and cannot go inside it; put the whole chain inside "
-            "jaxops.exact(...) instead"
-        )
+    nesting.check_inside_lazy(state)
 
 
 def _refusal(reason: str) -> ValueError:

@@ -200,3 +200,9 @@ def test_a_random_rule_is_refused_or_gives_the_dense_run(source):
     expected = runs.train_dense(inner, *args)
     for a, b in zip(*map(jax.tree.leaves, ((params, state.inner_state), expected)), strict=True):
         np.testing.assert_allclose(a, b, rtol=0, atol=1e-4 * max(np.abs(b).max(), 0.1))
+
+
+def test_init_does_not_hide_a_bug_in_the_optimizer():
+    broken = optax.stateless(lambda updates, params: updates.misspelt)
+    with pytest.raises(AttributeError, match="misspelt"):
+        jaxops.exact(broken, "table").init(start())
