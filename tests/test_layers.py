@@ -70,7 +70,7 @@ def test_every_file_that_the_architecture_page_names_exists():
     named = set(re.findall(r"`([\w/]+\.(?:py|cc|h))`", PAGE))
     missing = {x for x in named if not any(f"/{file}".endswith(f"/{x}") for file in files)}
     assert len(named) > 30
-    assert missing == {"rows/name.py", "csrc/name.cc"}
+    assert missing == {"rows/name.py", "csrc/rows/name.cc"}
 
 
 def test_lazy_and_exact_share_only_what_is_in_analysis():

@@ -17,9 +17,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._types import Aval, Eqn, Ids, PyTree, Rows, Table
-from jaxops.engine.vector_program import Extent, VectorProgram, run
+from jaxops.engine.vector_program import Extent, Op, VectorProgram, run
 from jaxops.lowering.after import after
-from jaxops.lowering.operation import Implementation, Needs, Operation
+from jaxops.lowering.operation import ACCELERATORS, Implementation, Needs, Operation
+from jaxops.rows.add import add_rows
 from jaxops.rows.batch import NUM_OPERANDS, Batch
 from jaxops.rows.indexing import PAD, gather, per_row
 from jaxops.rows.merge_all import row_types
@@ -160,6 +161,29 @@ def _in_chunks(
     return [ids, *(changed[table] for table in stored), *([] if update is None else [update])]
 
 
+def _with_scatter_add(
+    program: VectorProgram, row_axes: int, ids: Ids, values: Rows, *arrays: jax.Array
+) -> list[jax.Array]:
+    """Leaves the last store to a scatter-add, which is one launch fewer than a gather and a set."""
+    table, step = program.stores[-1][0], program.instructions[-1].sources[0]
+    shorter = program._replace(stores=program.stores[:-1], update=(step, arrays[table].dtype))
+    *results, update = _at_once(shorter, row_axes, ids, values, *arrays)
+    return [*results, add_rows(arrays[table], Batch(ids, update, is_merged=True))]
+
+
+def _ends_by_adding(
+    ids: Aval, values: Aval, *args: Aval, program: VectorProgram, row_axes: int, **_: object
+) -> bool:
+    """Whether the program's last act is to add to a float32 table, as `adding_update_to` has it."""
+    if program.update or not program.stores:
+        return False
+    (table, source), (op, sources) = program.stores[-1], program.instructions[-1]
+    own = args[NUM_OPERANDS + table]
+    is_last = source == program.num_inputs + len(program.instructions) - 1
+    is_full = (own.dtype, own.shape[row_axes:]) == (jnp.float32, values.shape[1:])
+    return is_last and is_full and (op, sources[1:]) == (Op.ADD, (1 + table,))
+
+
 def prune(eqn: Eqn, is_used: list[bool]) -> Eqn:
     """Drops an update that nothing reads, and the order of the rows if nothing can see it."""
     program, outvars = eqn.params["program"], eqn.outvars
@@ -189,3 +213,6 @@ UPDATE_ROWS = Operation(
     prune=prune,
 )
 UPDATE_ROWS.add(Implementation("cpu", _on_merged(_in_chunks), needs=Needs.WHOLE_ARRAYS))
+UPDATE_ROWS.add(
+    Implementation(ACCELERATORS, _on_merged(_with_scatter_add), _ends_by_adding, Needs.WHOLE_ARRAYS)
+)
