@@ -19,7 +19,7 @@ target_include_directories(jaxops SYSTEM PRIVATE "${jaxlib_folder}/include")
 target_compile_options(jaxops PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math
                                       -Wall -Wextra)
 
-# A digest of the sources, by which native.py tells that a clone's C++ has changed since the build.
+# A digest of the sources, by which library.py tells that a clone's C++ has changed since the build.
 file(GLOB_RECURSE digested CONFIGURE_DEPENDS csrc/*.cc csrc/*.h)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${digested})
 foreach(source IN LISTS digested)

@@ -54,9 +54,9 @@ def test_the_gradient_equals_jax_grad(name):
     assert_close(ours, jax.jit(jax.value_and_grad(loss))(table), rtol=1e-4, atol=1e-3)
 
 
-def test_routes_that_multiply_are_refused_with_the_line():
+def test_index_maps_that_multiply_are_refused_with_the_line():
     grad_fn = jaxops.sparse_grad(loss_after(lambda t: padded_sums(t, 30)), True)
-    with pytest.raises(ValueError, match=r"add at test_routes.py:\d+ .* routes.* look the rows up"):
+    with pytest.raises(ValueError, match=r"add at test_index_maps.py:\d+ .* ways.* look the rows"):
         jax.eval_shape(grad_fn, spec(5000, 8))
 
 

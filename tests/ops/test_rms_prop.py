@@ -273,3 +273,8 @@ def test_a_scan_of_sparse_steps_does_not_copy_the_table(width):
     state = dict.fromkeys(["var", "mg", "ms", "mom"], spec(10**6, width))
     batches = spec(100, 256, width), spec(100, 256, dtype="int32")
     assert temporary_bytes(many, state, *batches, donate=0) < MB
+
+
+def test_a_variance_below_zero_counts_as_zero():
+    new = jaxops.apply_centered_rms_prop(1.0, 2.0, 3.0, 0.0, 0.5, 1.0, 0.0, 0.25, 3.0)
+    assert new.mom == 0.5 * 3 / 0.25**0.5  # The mean square is 3, and the mean's square is 4.
