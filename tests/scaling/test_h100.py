@@ -52,7 +52,7 @@ def test_no_sum_is_left_to_the_order_of_threads(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "most"), [("`lazy(adamw)`, one lookup", 22), ("`lazy(adamw)`", 24), (MANY, 200)]
+    ("name", "most"), [("`lazy(adamw)`, one lookup", 20), ("`lazy(adamw)`", 22), (MANY, 200)]
 )
 def test_launches(name, most):
     assert compiled(name).launches <= most
