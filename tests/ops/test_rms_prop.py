@@ -83,7 +83,10 @@ def test_order_and_splitting_of_ids_do_not_matter(problem, random):
 
 @given(strategies.sparse_problems())
 def test_jit_equals_eager_and_inputs_are_unchanged(problem):
-    state, hyper, grad, ids = problem
+    state, (lr, _, _, epsilon), grad, ids = problem
+    # The two programs fuse other multiply-adds. With decays of 1/2 those products are exact, and
+    # the centered variance does not cancel, as it does for a decay near 0.
+    hyper = lr, 0.5, 0.5, epsilon
     on_device = jax.tree.map(jnp.array, (state, grad, ids))
     eager = sparse_op(on_device[0], *hyper, *on_device[1:])
     assert_close(jax.jit(sparse_op)(on_device[0], *hyper, *on_device[1:]), eager)
