@@ -12,6 +12,7 @@ from tests.helpers import MB, ROOT
 SCRIPT = """
 import json, sys, jax, meshes
 jax.config.update("jax_num_cpu_devices", 64)
+jax.config.update("jax_disable_most_optimizations", True)  # The steps are never run.
 print(json.dumps([meshes.cost(*args) for args in json.loads(sys.argv[1])]))
 """
 

@@ -79,7 +79,6 @@ def test_each_kind_of_model_has_its_dense_run(name):
     check(AVERAGED, data=batches(50), loss=loss, **options)
 
 
-@pytest.mark.usefixtures("fast_machine_code")
 @pytest.mark.parametrize("width", sweep([64, 48, 5], always=[]))
 def test_every_back_end_has_the_dense_run(width):
     """Enough rows and ids for a ring of some length, for threads, and for chunks with no kernel."""
