@@ -1,5 +1,6 @@
 """Sharing a traced rule between a vector program and XLA, and writing the results of both."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -12,10 +13,12 @@ from jaxops.engine.fusion import Fusion, fuse
 from jaxops.engine.rule import Change, Job, Touched
 from jaxops.engine.run_rows import Rowwise, run_on_rows
 from jaxops.engine.tracing import Traced
-from jaxops.lowering.after import after
+from jaxops.jaxpr.variables import is_of
+from jaxops.lowering.after import after, computed_from
 from jaxops.rows.batch import Batch
 from jaxops.rows.write import write_rows
 from jaxops.sharding import mesh
+from jaxops.sharding.split import split_of
 
 
 class Plan(NamedTuple):
@@ -24,6 +27,8 @@ class Plan(NamedTuple):
     seen: Touched
     fusion: Fusion | None
     unfused: Change
+    overwritten: Mapping[str, Var] = {}
+    """On a mesh, the old rows of each array whose new rows ignore them, as `exact`'s stamps do."""
 
     @property
     def needs(self) -> list[Var]:
@@ -33,13 +38,20 @@ class Plan(NamedTuple):
 def make_plan(traced: Traced, seen: PyTree, change: PyTree) -> Plan:
     """`seen` is a job's `Touched` and `change` its `Change`, with variables in place of arrays."""
     rows = {name: var for name, var in change.rows.items() if var is not seen.rows[name]}
-    fusion = None
-    if traced.can_fuse:
-        fusion = fuse(traced.graph, seen.grad, seen.rows, rows, change.update, has_rows=True)
+    if not traced.can_fuse:
+        old = {
+            x: seen.rows[x] for x, new in rows.items() if not _is_read(traced, seen.rows[x], new)
+        }
+        return Plan(seen, None, Change(rows, change.update), old)
+    fusion = fuse(traced.graph, seen.grad, seen.rows, rows, change.update, has_rows=True)
     if fusion is None:
         return Plan(seen, None, Change(rows, change.update))
     rows = {name: var for name, var in rows.items() if name not in fusion.stored}
     return Plan(seen, fusion, Change(rows, None if fusion.program.update else change.update))
+
+
+def _is_read(traced: Traced, old: Var, new: Var) -> bool:
+    return any(old in eqn.invars for eqn in traced.graph.ancestors([new]))
 
 
 def carry_out(
@@ -73,6 +85,9 @@ def carry_out(
         ids, update = written.ids, written.update
         tables = dict(zip(fusion.stored, written.stores, strict=True))
     unfused = jax.tree.map(lambda var: job.without_rank(values[var]), plan.unfused)
+    for name, old in plan.overwritten.items():
+        if split_of(ids) and old in values and is_of(old, jnp.number, jnp.bool_):
+            unfused.rows[name] = computed_from(job.without_rank(values[old]), unfused.rows[name])
     tables |= {name: write_rows(job.tables[name], ids, x) for name, x in unfused.rows.items()}
     return ids, tables, update if unfused.update is None else unfused.update, applied
 

@@ -29,6 +29,15 @@ def after(ids: Ids, earlier: PyTree) -> Ids:
     return AFTER(ids, *arrays)[0] if arrays else ids
 
 
+def computed_from(old: jax.Array, new: jax.Array) -> jax.Array:
+    """`new` unchanged, but with a real dependence on the `old` rows that it will overwrite.
+
+    Routed reads and writes are loops, which a GPU's scheduler may reorder in spite of a barrier.
+    """
+    value = old.real.astype(jnp.float32)
+    return jnp.where((value < 0) & (value > 0), old.astype(new.dtype), new)
+
+
 def _reference(ids: Ids, *earlier: jax.Array) -> list[Ids]:
     for x in earlier:
         total = jnp.sum(x.real.astype(jnp.float32))
