@@ -52,8 +52,10 @@ def stochastic_rounding(
     to nearest. XLA flushes float32's subnormals to zero, so a bfloat16 value under 2^-119 may not
     move.
 
-    Args: inner: The optimizer. seed: An int32. With the step count and each value's index, it
-    decides the rounding, so a run repeats exactly, also after a resume.
+    Args:
+        inner: The optimizer.
+        seed: An int32. With the step count and each value's index, it decides the rounding, so a
+            run repeats exactly, also after a resume.
 
     Returns:
         A transformation whose updates for 16-bit params are float32. Its state has the fields

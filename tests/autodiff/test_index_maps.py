@@ -56,7 +56,8 @@ def test_the_gradient_equals_jax_grad(name):
 
 def test_index_maps_that_multiply_are_refused_with_the_line():
     grad_fn = jaxops.sparse_grad(loss_after(lambda t: padded_sums(t, 30)), True)
-    with pytest.raises(ValueError, match=r"add at test_index_maps.py:\d+ .* ways.* look the rows"):
+    message = r"add at test_index_maps.py:\d+ .* ways.* look the rows up"
+    with pytest.raises(ValueError, match=message):
         jax.eval_shape(grad_fn, spec(5000, 8))
 
 

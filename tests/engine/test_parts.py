@@ -93,7 +93,8 @@ def test_each_row_gets_its_whole_gradient_once(name, data):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
-    ("num_rows", "width", "has_weights"), all_pairs([5000, 600_000], [2, 16], [False, True])
+    ("num_rows", "width", "has_weights"),
+    [*all_pairs([5000, 600_000], [2, 16], [False, True]), (5000, 64, False), (5000, 64, True)],
 )
 def test_sums_that_depend_on_their_order_follow_the_batch(num_rows, width, has_weights):
     rng, weights = np.random.default_rng(0), np.ones(LENGTH, np.float32) if has_weights else None

@@ -38,8 +38,8 @@ from jaxops.transforms.exact import quotient
 from jaxops.transforms.exact.proof import IdleStep
 from jaxops.transforms.exact_state import CONSTANT, QUOTIENT, Form, Ring
 
-# The two numbers below are part of the format of saved state. Each entry of the ring costs a step
-# about as much as sweeping this many of the table's values.
+# The two numbers below are part of the format of saved state.
+# Each entry of the ring costs a step about as much as sweeping this many of the table's values.
 _ENTRY_COST = 32
 # The sweep takes runs of this many rows. They lie far apart, so a table's shards share the work.
 _RUN = 16
