@@ -95,6 +95,16 @@ def _training(
     return dataclasses.replace(case(tx, True), dense=case(peer, False))
 
 
+def _with_trainer(case: Case, loss_fn: Any = models.pairs, **options: Any) -> Case:
+    """The same model, under a `Trainer` with stock AdamW."""
+    trainer = jaxops.Trainer(loss_fn, ADAMW, "table", **options)
+    return dataclasses.replace(
+        case,
+        init=lambda: trainer.init(case.init()[0]),
+        step=lambda run, ids: trainer.step(run, ids)[0],
+    )
+
+
 def _ops(rows: int) -> dict[str, Case]:
     def arrays(count: int, length: int = rows) -> list[jax.Array]:
         return [jnp.ones((length, WIDTH)) for _ in range(count)]
@@ -175,6 +185,7 @@ def all_cases(rows: int, num_devices: int) -> dict[str, Case]:
         ids=(num_devices * NUM_IDS,),
     )
     return _ops(rows) | {
+        "`Trainer`, AdamW": _with_trainer(one(lazy, ADAMW)),
         "`lazy(adamw)`": one(lazy, ADAMW),
         "`lazy(adamw)`, one lookup": one(lazy, ADAMW, loss_fn=models.one_lookup),
         "`exact(adamw)`": one(exact, ADAMW, is_exact=True),
@@ -208,6 +219,9 @@ def all_cases(rows: int, num_devices: int) -> dict[str, Case]:
         ),
         "26 tables, `rowwise_adagrad`": many(rowwise, adagrad),
         "A replica on each device, `lazy(adamw)`": split(lazy, ADAMW),
+        "`keep_sharded`, `Trainer`": _with_trainer(
+            split(lazy, ADAMW, keep_sharded=True), models.split_lookups, keep_sharded=True
+        ),
         "`keep_sharded`, `lazy(adamw)`": split(lazy, ADAMW, keep_sharded=True),
         "`keep_sharded`, `exact(adamw)`": split(exact, ADAMW, is_exact=True, keep_sharded=True),
     }

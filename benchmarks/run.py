@@ -15,7 +15,7 @@ def main() -> None:
 
     parts = {
         "peers": against_peers,
-        "exact": idle_steps.run,
+        "trainer": idle_steps.run,
         "stacks": stacks.run,
         "grids": stacks.grids,
         "vocabulary": raw_ids.run,

@@ -1,4 +1,4 @@
-"""Fits a multi-level hash grid to a photograph, with dense Adam, `jaxops.exact` and `jaxops.lazy`.
+"""Fits a multi-level hash grid to a photograph, with dense Adam, a `jaxops.Trainer` and lazy Adam.
 
 Each level is a finer grid over the image, whose corners are hashed to the rows of a table. A pixel
 blends the rows of its four corners in every level, and a small network turns them into a colour.
@@ -6,7 +6,6 @@ The photograph, of Grace Hopper, comes with matplotlib.
 """
 
 import argparse
-import functools
 import pathlib
 import time
 
@@ -14,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from dense import DenseTrainer
 from matplotlib import cbook, image
 
 import jaxops
@@ -44,18 +44,11 @@ def fit(photo: np.ndarray, rows: int, steps: int, kind: str) -> tuple[np.ndarray
         return jnp.mean((colours(params, pixels, side) - targets) ** 2)
 
     adam = optax.adam(optax.cosine_decay_schedule(0.02, steps), b2=0.99, eps=1e-15)
-    tables = {"tables": "grid", "row_axes": 2}
-    tx = {"dense": adam, "exact": jaxops.exact(adam, **tables), "lazy": jaxops.lazy(adam)}[kind]
-    grad_fn = jax.grad(loss_fn) if kind == "dense" else jaxops.sparse_grad(loss_fn, **tables)
-
-    @functools.partial(jax.jit, donate_argnums=0)
-    def step(
-        run: tuple[Params, optax.OptState], *batch: jax.Array
-    ) -> tuple[Params, optax.OptState]:
-        params, opt_state = jaxops.catch_up(*run, loss_fn, *batch) if kind == "exact" else run
-        updates, opt_state = tx.update(grad_fn(params, *batch), opt_state, params)
-        return optax.apply_updates(params, updates), opt_state
-
+    trainer = {
+        "dense": DenseTrainer(loss_fn, adam),
+        "Trainer": jaxops.Trainer(loss_fn, adam, "grid", row_axes=2),
+        "lazy": jaxops.Trainer(loss_fn, jaxops.lazy(adam), "grid", row_axes=2),
+    }[kind]
     shapes = {
         "grid": (LEVELS, rows, WIDTH),
         "hidden": (LEVELS * WIDTH, HIDDEN),
@@ -65,15 +58,13 @@ def fit(photo: np.ndarray, rows: int, steps: int, kind: str) -> tuple[np.ndarray
         name: jnp.asarray(rng.normal(0, 1e-4 if name == "grid" else 0.2, shape), jnp.float32)
         for name, shape in shapes.items()
     }
-    run = params, tx.init(params)
     pixels = rng.integers(photo.shape[:2], size=(steps, BATCH_SIZE, 2), dtype=np.int32)
     targets = photo[pixels[..., 0], pixels[..., 1]]
-    compiled = step.lower(run, pixels[0], targets[0]).compile()
-    start = time.perf_counter()
+    jax.block_until_ready(trainer.step(trainer.init(params), pixels[0], targets[0]))  # Compiles.
+    run, start = jax.block_until_ready(trainer.init(params)), time.perf_counter()
     for batch in zip(pixels, targets, strict=True):
-        run = jax.block_until_ready(compiled(run, *batch))
-    seconds = time.perf_counter() - start
-    params, _ = jaxops.catch_up(*run) if kind == "exact" else run
+        run, _ = jax.block_until_ready(trainer.step(run, *batch))
+    seconds, params = time.perf_counter() - start, trainer.params(run)
     lines = np.moveaxis(np.indices(photo.shape[:2], np.int32), 0, -1)
     return np.asarray(jax.lax.map(lambda line: colours(params, line, side), lines)), seconds
 
@@ -89,7 +80,7 @@ def main() -> None:
     path = cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
     photo, fits = image.imread(path).astype(np.float32) / 255, []
     print("Optimizer  PSNR, dB  Seconds")
-    for name in ("dense", "exact", "lazy"):
+    for name in ("dense", "Trainer", "lazy"):
         fitted, seconds = fit(photo, args.rows, args.steps, name)
         print(f"{name:9}  {-10 * np.log10(np.mean((fitted - photo) ** 2)):8.1f}  {seconds:7.1f}")
         fits.append(fitted)

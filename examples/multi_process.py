@@ -9,7 +9,6 @@ Every number of processes gives the same result.
 """
 
 import argparse
-import functools
 from typing import Any
 
 import jax
@@ -39,26 +38,18 @@ def train(keep_sharded: bool) -> None:
         table = 0.1 * jax.random.normal(jax.random.key(0), (ROWS, WIDTH), out_sharding=split)
         return {"embedding": table, "weights": jnp.full(WIDTH, 0.25)}
 
-    tx = jaxops.lazy(optax.adam(0.02))
-    grad_fn = jaxops.value_and_sparse_grad(loss_fn, tables="embedding", keep_sharded=keep_sharded)
-
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(params: Any, state: Any, ids: jax.Array) -> tuple[Any, Any, jax.Array]:
-        loss, grads = grad_fn(params, ids)
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, loss
-
+    trainer = jaxops.Trainer(loss_fn, optax.adam(0.02), "embedding", keep_sharded=keep_sharded)
     rng = np.random.default_rng(0)
     with jax.set_mesh(mesh):
-        params = init()
-        state = tx.init(params)
+        run = trainer.init(init())
         for i in range(STEPS + 1):
             batch = 200 * rng.integers(ROWS // 200, size=BATCH, dtype=np.int32)
             ids = jax.make_array_from_callback(batch.shape, split, batch.__getitem__)
-            params, state, loss = step(params, state, ids)
+            run, loss = trainer.step(run, ids)
             loss = float(loss)
             if i % 25 == 0 and jax.process_index() == 0:
                 print(f"step {i}: loss {loss:.6e}")
+        params = trainer.params(run)
     held = sum(len(shard.data) for shard in params["embedding"].addressable_shards)
     print(f"process {jax.process_index()} holds {held} of {ROWS} rows")
 

@@ -1,7 +1,8 @@
 """Training word vectors in one pass over a text, with no list of its words made beforehand.
 
 The text comes in chunks. One jitted call admits a chunk's words to a `jaxops.vocabulary`, resets
-the rows that it recycled, and trains on pairs from that chunk. The tables never grow.
+the rows that it recycled, and trains on pairs from that chunk. The tables never grow. A `Trainer`
+has no place for those two calls, so this example writes its own step.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import optax
 from corpus import CorpusError, split_words
 from skip_gram import (
     MIN_TOKENS,
+    TABLES,
     TOKENS_PER_STEP,
     Batch,
     batches,
@@ -31,7 +33,6 @@ import jaxops
 
 ROWS, NUM_SHARED = 2**16, 64
 CHUNK = 2**15
-TABLES = ["word", "context"]
 
 
 def chunks(texts: Iterable[str]) -> Iterator[list[str]]:

@@ -12,6 +12,7 @@ NEGATIVES_PER_PAIR = 5
 SHARED_NEGATIVES = 64
 MIN_TOKENS = 200
 TOKENS_PER_STEP = 40
+TABLES = ["word", "context"]
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
 Params = dict[str, jax.Array]

@@ -4,22 +4,22 @@ With no files, it reads the documentation and docstrings of Python's standard li
 """
 
 import argparse
-import functools
 import itertools
 import os
 import pathlib
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 import one_pass
 import optax
 from corpus import CorpusError, index_words, read_text, split_words, standard_library_texts
+from dense import DenseTrainer
 from skip_gram import (
     MIN_TOKENS,
+    TABLES,
     TOKENS_PER_STEP,
     Batch,
     Params,
@@ -38,16 +38,6 @@ QUERIES = ["file", "integer", "socket", "exception", "king", "water", "red", "th
 MISSPELT = ["exeption", "dictionery", "asynchronus"]
 
 
-def make_step(grad_fn: Callable[..., Any], tx: optax.GradientTransformation) -> Callable[..., Any]:
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(params: Params, state: Any, batch: Batch) -> tuple[Params, Any, jax.Array]:
-        loss, grads = grad_fn(params, batch)
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, loss
-
-    return step
-
-
 def show_progress(done: int, total: int, loss: float) -> None:
     bar = "#" * (30 * done // total)
     end = "\r" if sys.stderr.isatty() and done < total else "\n"
@@ -57,12 +47,12 @@ def show_progress(done: int, total: int, loss: float) -> None:
 
 
 def steps_per_second(
-    step: Callable[..., Any], params: Params, state: Any, data: Sequence[Batch], seconds: float
+    trainer: jaxops.Trainer | DenseTrainer, params: Params, data: Sequence[Batch], seconds: float
 ) -> float:
-    params, state, _ = jax.block_until_ready(step(params, state, data[0]))
+    run, _ = jax.block_until_ready(trainer.step(trainer.init(params), data[0]))
     start, done = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - start) < seconds:
-        params, state, _ = jax.block_until_ready(step(params, state, data[done % len(data)]))
+        run, _ = jax.block_until_ready(trainer.step(run, data[done % len(data)]))
         done += 1
     return done / elapsed
 
@@ -155,7 +145,7 @@ def check_destination(path: pathlib.Path, inputs: Sequence[pathlib.Path]) -> Non
         raise CorpusError(f"{path}: saving would overwrite an input file")
 
 
-def run(args: argparse.Namespace) -> None:
+def train_and_report(args: argparse.Namespace) -> None:
     if args.save:
         check_destination(args.save, args.files)
     texts = (
@@ -201,21 +191,18 @@ def train_on_counted_words(texts: Iterable[str], args: argparse.Namespace) -> No
     test_data = list(itertools.islice(held_out, 100))
 
     steps = args.steps or max(len(tokens) // TOKENS_PER_STEP, 1000)
-    schedule = optax.linear_schedule(args.learning_rate, 0, steps)
-    settings = {"decay": 0.99, "eps": 1e-10, "initial_scale": 1e-6}
-    tx = jaxops.rmsprop(schedule, **settings)
-    step = make_step(jaxops.value_and_sparse_grad(loss_fn, tables=["word", "context"]), tx)
-    num_buckets = NUM_BUCKETS if args.subwords else 0
-    new_params = functools.partial(init_params, len(vocabulary), args.width, args.seed, num_buckets)
-
-    params = new_params()
-    state = tx.init(params)
+    optimizer = optax.adamw(optax.linear_schedule(args.learning_rate, 0, steps), weight_decay=0.1)
+    trainer = jaxops.Trainer(loss_fn, optimizer, tables=TABLES)
+    params = init_params(len(vocabulary), args.width, args.seed, NUM_BUCKETS * args.subwords)
     print(f"Held-out loss before: {mean_loss(params, test_data):.3f}", flush=True)
     every = max(steps // (100 if sys.stderr.isatty() else 10), 1)
+    run = trainer.init(params)
     for done, batch in enumerate(itertools.islice(train, steps), 1):
-        params, state, loss = step(params, state, batch)
+        run, loss = trainer.step(run, batch)
         if (steps - done) % every == 0:
             show_progress(done, steps, float(loss))
+    params = trainer.params(run)
+    del run  # The timing below needs the memory.
     print(f"Held-out loss after:  {mean_loss(params, test_data):.3f}")
 
     def vector_of(word: str) -> np.ndarray:
@@ -229,21 +216,20 @@ def train_on_counted_words(texts: Iterable[str], args: argparse.Namespace) -> No
     report(args, vocabulary, vectors, common, vector_of if args.subwords else None)
 
     if args.time > 0:
-        dense_tx = optax.rmsprop(schedule, **settings)
-        dense_step = make_step(jax.value_and_grad(loss_fn), dense_tx)
         data = list(itertools.islice(train, 1000))
-        ours = steps_per_second(step, params, state, data, args.time)
-        params = new_params()
-        dense = steps_per_second(dense_step, params, dense_tx.init(params), data, args.time)
+        ours, dense = (
+            steps_per_second(x, params, data, args.time)
+            for x in (trainer, DenseTrainer(loss_fn, optimizer))
+        )
         print(
-            f"Steps per second: jaxops {ours:,.0f}, jax.grad with optax.rmsprop {dense:,.0f} "
+            f"Steps per second: jaxops {ours:,.0f}, jax.grad with optax.adamw {dense:,.0f} "
             f"({ours / dense:.1f}x)"
         )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     try:
-        run(parse_arguments(argv))
+        train_and_report(parse_arguments(argv))
     except (CorpusError, OSError) as error:
         sys.exit(f"error: {error}")
 

@@ -1,4 +1,4 @@
-"""Row-sparse gradients, accumulators and RMSProp for JAX and optax."""
+"""Dense optax's training run for embedding tables, at the cost of the rows that a step touches."""
 
 from jaxops import _old_pickles, backends  # noqa: F401
 from jaxops.autodiff.sparse_grad import sparse_grad, value_and_sparse_grad
@@ -32,6 +32,7 @@ from jaxops.rows.indexing import PAD
 from jaxops.sparse.collectives import psum
 from jaxops.sparse.norm import global_norm
 from jaxops.sparse.row_sparse import RowSparse, is_sparse
+from jaxops.training.trainer import Trainer
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState, accumulate_gradients
 from jaxops.transforms.exact import catch_up, exact
 from jaxops.transforms.lazy import lazy
@@ -47,6 +48,7 @@ __all__ = [
     "AccumulatorStatus",
     "RMSPropState",
     "RowSparse",
+    "Trainer",
     "accumulate_gradients",
     "accumulate_map",
     "accumulate_n",

@@ -7,7 +7,7 @@ traced, `checkify` reports it, and the caller must see to it that nothing is cor
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -152,6 +152,12 @@ def flag(name: str, x: Leaf) -> bool:
     if not isinstance(x, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, but is {x!r}")
     return bool(x)
+
+
+def function(name: str, x: Leaf) -> Callable[..., Any]:
+    if not callable(x):
+        raise TypeError(f"{name} must be callable, but is a {type(x).__name__}")
+    return x
 
 
 def integers(name: str, x: Leaf) -> jax.Array:

@@ -49,6 +49,12 @@ def _without_effects(closed: Jaxpr) -> Jaxpr:
     return jaxpr if closed.jaxpr is closed else closed.replace(jaxpr=jaxpr)
 
 
+def has_side_effects(jaxpr: Jaxpr) -> bool:
+    """Whether a second run of the jaxpr could be noticed. JAX exports none of these classes."""
+    harmless = "ReadEffect", "InternalMutableArrayEffect", "NamedAxisEffect", "ErrorEffect"
+    return any(type(effect).__name__ not in harmless for effect in jaxpr.effects)
+
+
 def primitive_of(eqn: Eqn) -> Primitive:
     """The equation's primitive, or for a hijax equation, the classic one if there is one."""
     if not _is_hijax(eqn):

@@ -21,6 +21,11 @@ def is_complex(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.complexfloating)
 
 
+def is_16_bit(dtype: DTypeLike) -> bool:
+    """Whether it is one of the floats that stochastic rounding serves."""
+    return dtype in (jnp.bfloat16, jnp.float16)
+
+
 def wide(dtype: DTypeLike) -> np.dtype:
     """float32 for a narrower float; any other dtype unchanged."""
     dtype = jnp.dtype(dtype)

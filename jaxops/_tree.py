@@ -1,5 +1,6 @@
 """Lining pytrees up leaf by leaf, and picking the leaves that are tables."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 
 import jax
@@ -66,6 +67,21 @@ def table_names(tables: Tables) -> list[str]:
     if isinstance(tables, list | tuple | set | frozenset):
         return list(tables) if all(isinstance(name, str) for name in tables) else []
     return []
+
+
+def is_nnx_filter(tables: Tables) -> bool:
+    """A filter takes a path and a variable, whereas a function for a mask takes only the params."""
+    if isinstance(tables, list | tuple):
+        return any(map(is_nnx_filter, tables))
+    if tables is ... or isinstance(tables, type):
+        return True
+    try:
+        inspect.signature(tables).bind("params")
+    except TypeError:
+        return callable(tables)
+    except ValueError:  # It has no signature.
+        pass
+    return False
 
 
 def pick_tables(tables: Tables, flat: FlatTree) -> list[bool]:

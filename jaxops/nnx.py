@@ -5,13 +5,13 @@ the loss changed comes back as `aux`, and is written into the caller's objects.
 """
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from flax import nnx
 
+from jaxops._tree import is_nnx_filter
 from jaxops._types import Leaf, PyTree, RowAxesSpec, Scalar, Tables
 from jaxops.autodiff import sparse_grad
 from jaxops.autodiff.loss import replace
@@ -91,7 +91,7 @@ def value_and_sparse_grad(
             return loss, (new_graph, state)
 
         old = jax.tree.leaves((params, rest, others[1]))
-        picked = _mask(tables, model, params) if _is_filter(tables) else tables
+        picked = _mask(tables, model, params) if is_nnx_filter(tables) else tables
         (loss, (new_graph, state)), grads = differentiate(pure, picked, has_aux=True)(params)
         state = jax.tree.map(lambda x: old[x.position] if isinstance(x, _Unchanged) else x, state)
         with nnx.merge_context(_CONTEXT, False) as context:
@@ -163,7 +163,7 @@ def reset_rows(
 
     def reset(params: nnx.State, opt_state: PyTree) -> tuple[nnx.State, PyTree]:
         picked = tables
-        if _is_filter(tables):
+        if is_nnx_filter(tables):
             picked = _mask(tables, model, nnx.state(model, optimizer.wrt))
         return _reset_rows(optimizer.tx, params, opt_state, picked, ids, values, row_axes=row_axes)
 
@@ -195,21 +195,6 @@ class _Unchanged:
 
 def _is_stateful(x: Leaf) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable)
-
-
-def _is_filter(tables: Tables) -> bool:
-    """A filter takes a path and a variable, whereas a function for a mask takes only the params."""
-    if isinstance(tables, list | tuple):
-        return any(map(_is_filter, tables))
-    if tables is ... or isinstance(tables, type):
-        return True
-    try:
-        inspect.signature(tables).bind("params")
-    except TypeError:
-        return callable(tables)
-    except ValueError:  # It has no signature.
-        pass
-    return False
 
 
 def _mask(tables: Tables, model: Any, params: nnx.State) -> nnx.State:

@@ -36,13 +36,14 @@ def test_imports_point_down_the_table_of_layers():
 
 
 @pytest.mark.parametrize(
-    ("library", "layer"), [("flax", "nnx"), ("optax", "transforms"), ("jaxlib", "_compat")]
+    ("library", "layers"),
+    [("flax", {"nnx"}), ("optax", {"training", "transforms"}), ("jaxlib", {"_compat"})],
 )
-def test_a_library_is_imported_by_one_layer(library, layer):
+def test_a_library_is_imported_only_by_the_layers_that_need_it(library, layers):
     def uses(source):
         return any(name.split(".")[0] == library for name in imports(source))
 
-    assert {layer_of(path) for path, source in SOURCES.items() if uses(source)} == {layer}
+    assert {layer_of(path) for path, source in SOURCES.items() if uses(source)} == layers
 
 
 @pytest.mark.parametrize(

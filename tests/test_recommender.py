@@ -8,7 +8,7 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 @pytest.mark.usefixtures("fast_machine_code")
 @pytest.mark.sweep
-def test_on_real_ratings_exact_follows_the_dense_curve_and_lazy_does_not(
+def test_on_real_ratings_a_trainer_follows_the_dense_curve_and_lazy_does_not(
     tmp_path, monkeypatch, capsys
 ):
     path = tmp_path / "curves.png"

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
 
 from jaxops import _boxes, _checks, _compat
 from jaxops._tree import FlatTree, check_row_axes, pick_row_axes, pick_tables
-from jaxops._types import Axes, Params, PyTree, RowAxesSpec, Scalar, Table, Tables
+from jaxops._types import Axes, Leaf, Params, PyTree, RowAxesSpec, Scalar, Table, Tables
 from jaxops.autodiff.diagnosis import rewrite_loss
 from jaxops.autodiff.loss import (
     Loss,
@@ -23,6 +24,7 @@ from jaxops.autodiff.loss import (
     trace_loss,
 )
 from jaxops.autodiff.reading import materialize
+from jaxops.autodiff.rewrite import rewrite
 from jaxops.autodiff.rewritten import Site
 from jaxops.autodiff.views import View
 from jaxops.jaxpr.provenance import CATCH_UP, is_outside_scope
@@ -49,14 +51,41 @@ def check_options(
     return Options(tables, check_row_axes(row_axes), *flags)
 
 
+class TracedLoss:
+    """A loss that is traced once, and may then be evaluated and differentiated at other params.
+
+    Those must have the same types. All its uses agree on whatever Python decided while tracing.
+    """
+
+    def __init__(self, fun: Loss, params: Params, options: Options):
+        flat, self.options = FlatTree("params", params), options
+        self.views, self.dense_at = _sort_leaves(flat, options)
+        self.traced = trace_loss(fun, flat, list(self.views), self.dense_at)
+
+    def __call__(self, params: Params) -> list[jax.Array]:
+        """The loss, and then the arrays in aux."""
+        tables, dense = self.inputs(params)
+        return jaxpr_as_fun(self.traced.jaxpr)(*tables.values(), *dense)
+
+    def aux(self, params: Params) -> PyTree:
+        """Its aux, with work that comes before a lookup done only on the rows that are read."""
+        (tables, dense), jaxpr = self.inputs(params), self.traced.jaxpr
+        rewritten = rewrite(jaxpr, [*tables, *[None] * len(dense)], [False] * len(jaxpr.out_avals))
+        results, _ = rewritten.run(tables, [*tables, *dense], [])
+        return self.traced.rebuild_aux(materialize(tables, results[1:]))
+
+    def inputs(self, params: Params) -> tuple[dict[View, Table], list[Leaf]]:
+        """The tables, and the other params that have a gradient."""
+        leaves = jax.tree.leaves(params)
+        tables = {view: jnp.asarray(_boxes.unboxed(leaves[i])) for i, view in self.views.items()}
+        return tables, [leaves[i] for i in self.dense_at]
+
+
 def differentiate(
-    fun: Loss, params: Params, options: Options, returns_loss: bool
+    fun: TracedLoss, params: Params, returns_loss: bool
 ) -> tuple[tuple[Scalar, PyTree], PyTree]:
-    flat = FlatTree("params", params)
-    views, dense_at = _sort_leaves(flat, options)
-    tables = {view: jnp.asarray(_boxes.unboxed(flat.leaves[i])) for i, view in views.items()}
-    dense = [flat.leaves[i] for i in dense_at]
-    traced = trace_loss(fun, flat, list(views), dense_at)
+    flat, views, dense_at, traced = FlatTree("params", params), fun.views, fun.dense_at, fun.traced
+    tables, dense = fun.inputs(params)
     names = [f"params{flat.paths[i]}" for i in views]
     rewritten = rewrite_loss(traced.jaxpr, list(tables), names)
 
@@ -79,7 +108,7 @@ def differentiate(
             site_gradient(site, listed.replace(values=values), tables[site.table])
         )
     batches = [join(x) if x else _no_rows(view, tables[view]) for view, x in parts.items()]
-    if options.skip_zeros:
+    if fun.options.skip_zeros:
         batches = [batch.without_zeros() for batch in batches]
 
     @functools.cache

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxops import _checks
 from jaxops._types import Params, PyTree, RowAxesSpec, Scalar, Tables
-from jaxops.autodiff.differentiate import Options, check_options, differentiate
+from jaxops.autodiff.differentiate import Options, TracedLoss, check_options, differentiate
 from jaxops.autodiff.loss import is_differentiable
 
 
@@ -90,16 +90,15 @@ def sparse_grad(
 def _transformed(
     fun: Callable[..., Any], has_aux: bool, options: Options, *, returns_loss: bool
 ) -> Callable[..., PyTree]:
-    if not callable(fun):
-        raise TypeError(f"fun must be callable, but is a {type(fun).__name__}")
-    has_aux = _checks.flag("has_aux", has_aux)
+    fun, has_aux = _checks.function("fun", fun), _checks.flag("has_aux", has_aux)
 
     @functools.wraps(fun, updated=())
     def transformed(params: Params, /, *args: Any, **kwargs: Any) -> PyTree:
         def loss_and_aux(params: Params) -> tuple[Scalar, PyTree]:
             return check_result(fun(params, *args, **kwargs), has_aux)
 
-        (loss, aux), grads = differentiate(loss_and_aux, params, options, returns_loss)
+        traced = TracedLoss(loss_and_aux, params, options)
+        (loss, aux), grads = differentiate(traced, params, returns_loss)
         if returns_loss:
             return ((loss, aux) if has_aux else loss), grads
         return (grads, aux) if has_aux else grads

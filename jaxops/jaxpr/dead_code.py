@@ -1,28 +1,36 @@
 """Dead-code elimination, by JAX's own pass, which also reaches into calls, loops and branches."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.interpreters import partial_eval
 
+from jaxops import _compat
 from jaxops._types import Jaxpr, PyTree
 from jaxops.jaxpr.closures import trace_open
 from jaxops.jaxpr.variables import holds_array
 
 
-def without_dead_code(
-    fun: Callable[..., PyTree], *args: jax.Array
-) -> tuple[Callable[[], PyTree], list[bool]]:
-    """`fun(*args)` with no dead code, prints or checks, and whether that needs each argument."""
+class Pruned(NamedTuple):
+    run: Callable[..., PyTree]
+    """Takes arguments of the types that were traced."""
+    is_used: list[bool]
+    """For each argument, whether `run` needs it."""
+    has_side_effects: bool
+    """Whether `run` may change something, as a write to a `Ref` or an `io_callback` does."""
+
+
+def without_dead_code(fun: Callable[..., PyTree], *args: jax.Array) -> Pruned:
+    """`fun` with no dead code, prints or checks."""
     jaxpr, consts, treedef = trace_open(fun, *args)
     pruned, is_used = partial_eval.dce_jaxpr(_silenced(jaxpr), True)
-    used = [x for x, keep in zip([*consts, *args], is_used, strict=True) if keep]
 
-    def run() -> PyTree:
+    def run(*args: jax.Array) -> PyTree:
+        used = [x for x, keep in zip([*consts, *args], is_used, strict=True) if keep]
         return jax.tree.unflatten(treedef, jax.core.eval_jaxpr(pruned, (), *used))
 
-    return run, is_used[len(consts) :]
+    return Pruned(run, is_used[len(consts) :], _compat.has_side_effects(pruned))
 
 
 def _silenced(jaxpr: Jaxpr) -> Jaxpr:

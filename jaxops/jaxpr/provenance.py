@@ -1,10 +1,26 @@
-"""Asking, in the middle of a trace, what a value has been through so far."""
+"""Asking a trace, by its name scopes, what a value has been through or what a function calls."""
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxops import _compat
-from jaxops._types import Eqn, Leaf
+from jaxops._types import Eqn, Jaxpr, Leaf
 
 CATCH_UP = "jaxops.catch_up"
 """The name scope of the operations with which `catch_up` writes a table."""
+INIT = "jaxops.init"
+"""The name scope of the mark that the `init` of each of our transformations leaves."""
+
+
+def leave_mark(scope: str) -> None:
+    """Adds an equation that does nothing to any open trace, for `has_scope` to find."""
+    with jax.named_scope(scope):
+        checkpoint_name(0, scope)
+
+
+def has_scope(jaxpr: Jaxpr, scope: str) -> bool:
+    """Whether any equation, at any depth, was made inside that `jax.named_scope`."""
+    return any(_is_in_scope(eqn, scope) for eqn in _compat.open_jaxpr(jaxpr)[0].eqns)
 
 
 def is_outside_scope(x: Leaf, scope: str) -> bool:
@@ -19,15 +35,13 @@ def is_outside_scope(x: Leaf, scope: str) -> bool:
     while pending:
         eqn, operands = _compat.maker_of(pending.pop())
         if eqn is not None and id(eqn) not in seen:
-            if _has_scope(eqn, scope):
+            if _is_in_scope(eqn, scope):
                 return False
             seen.add(id(eqn))
             pending += operands
     return True
 
 
-def _has_scope(eqn: Eqn, scope: str) -> bool:
-    if scope in str(eqn.source_info.name_stack):
-        return True
-    bodies = (_compat.open_jaxpr(body)[0] for body in _compat.bodies(eqn))
-    return any(_has_scope(inner, scope) for body in bodies for inner in body.eqns)
+def _is_in_scope(eqn: Eqn, scope: str) -> bool:
+    is_named = scope in str(eqn.source_info.name_stack)
+    return is_named or any(has_scope(body, scope) for body in _compat.bodies(eqn))

@@ -13,7 +13,7 @@ from typing import cast
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, Sharding
 from jax.typing import DTypeLike
 
 from jaxops import _compat
@@ -109,13 +109,20 @@ def full_like(x: jax.Array | jax.ShapeDtypeStruct, fill: Scalar, dtype: DTypeLik
     return jnp.full_like(x, fill, dtype)
 
 
+def whole_copies(sharding: Sharding) -> Sharding:
+    """The sharding with which each of the same devices holds all of an array."""
+    return (
+        sharding.update(spec=PartitionSpec()) if isinstance(sharding, NamedSharding) else sharding
+    )
+
+
 def beside(x: jax.Array | jax.ShapeDtypeStruct, value: jax.Array) -> jax.Array:
     """A whole copy of the small `value` on every device of the mesh that `x` is on."""
     is_traced = isinstance(x, jax.core.Tracer)
     sharding = table_sharding(cast(Table, x)) if is_traced else getattr(x, "sharding", None)
     if not isinstance(sharding, NamedSharding):
         return value
-    whole = sharding.update(spec=PartitionSpec())
+    whole = whole_copies(sharding)
     return jax.sharding.reshard(value, whole) if is_traced else jax.device_put(value, whole)
 
 

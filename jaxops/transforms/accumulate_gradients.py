@@ -38,6 +38,7 @@ from jaxops.lowering.loops import run_if
 from jaxops.ops import admission
 from jaxops.ops.accumulator_state import (
     AccumulatorState,
+    AccumulatorStatus,
     accumulator_for,
     check_reduction,
     without_staleness,
@@ -66,6 +67,7 @@ from jaxops.transforms.wrapping import (
     check_transformation,
     is_placeholder,
     jit_with_extra_args,
+    marked,
     stand_in,
 )
 
@@ -83,6 +85,35 @@ class AccumulateGradientsState(NamedTuple):
     accumulator: AccumulatorState
     inner_state: optax.OptState
     updated: jax.Array
+
+
+@exportable
+class HeldLosses(NamedTuple):
+    """The losses of the gradients in an open window. The state has no place for them.
+
+    A caller that keeps them passes them to `update` as `held_losses`, and `inner` then gets the
+    window's mean as its `value`. A saved run holds this record, so its fields cannot change.
+    """
+
+    total: jax.Array
+    weight: jax.Array
+
+    def adding(self, loss: jax.Array, weight: ArrayLike, is_accepted: jax.Array) -> "HeldLosses":
+        weight = jnp.where(is_accepted, jnp.asarray(weight, self.weight.dtype), 0)
+        # The loss of an empty micro-batch is NaN, and its weight of 0 must cancel that.
+        term = jnp.where(weight == 0, 0, weight * loss.astype(self.total.dtype))
+        return HeldLosses(self.total + term, self.weight + weight)
+
+    def mean(self, otherwise: jax.Array) -> jax.Array:
+        mean = self.total / jnp.where(self.weight > 0, self.weight, 1)
+        return jnp.where(self.weight > 0, mean.astype(otherwise.dtype), otherwise)
+
+    def after(self, new: AccumulatorState, loss: jax.Array, weight: ArrayLike) -> "HeldLosses":
+        """The record for the accumulator that an update with this loss and weight has left."""
+        is_held = (new.status == AccumulatorStatus.ACCEPTED.value) & (new.num_accumulated > 0)
+        holds_earlier = new.num_accumulated > is_held.astype(jnp.int32)
+        earlier = HeldLosses(*(jnp.where(holds_earlier, x, 0) for x in self))
+        return earlier.adding(loss, weight, is_held)
 
 
 @records.without_rows.register
@@ -183,6 +214,7 @@ def accumulate_gradients(
         state: AccumulateGradientsState,
         params: Params,
         flush: jax.Array,
+        held_losses: HeldLosses | None,
         /,
         **extra_args: Any,
     ) -> tuple[PyTree, AccumulateGradientsState]:
@@ -193,6 +225,11 @@ def accumulate_gradients(
         required = num_required(accumulator.global_step) if callable(num_required) else num_required
         required, required_ok = _checks.int32_scalar("num_required", required, 1)
         ready = required_ok & (accumulator.num_accumulated >= jnp.where(flush, 1, required))
+        if held_losses is not None and "value" in extra_args:
+            loss = extra_args["value"]
+            extra_args["value"] = held_losses.adding(loss, verdict.weight, verdict.accepted).mean(
+                loss
+            )
 
         def close(carry: PyTree) -> tuple[PyTree, PyTree]:
             state, positions = carry
@@ -228,6 +265,7 @@ def accumulate_gradients(
         local_step: ArrayLike | None = None,
         weight: ArrayLike = 1,
         flush: ArrayLike = False,
+        held_losses: HeldLosses | None = None,
         **extra_args: Any,
     ) -> tuple[PyTree, AccumulateGradientsState]:
         check_state(state, AccumulateGradientsState, "jaxops.accumulate_gradients")
@@ -235,13 +273,13 @@ def accumulate_gradients(
         remind_of_catch_up(updates, state.inner_state)
         submission = admission.submit(leaves, local_step, weight)
         flush = _checks.bool_scalar("flush", flush)
-        updates, state = step(submission, state, params, flush, **extra_args)
+        updates, state = step(submission, state, params, flush, held_losses, **extra_args)
         if may_wait and _checks.is_traced(state.accumulator.status):
             _check_room(state.accumulator, submission.terms)
         admission.raise_on_overflow(state.accumulator)
         return updates, state
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return marked(init, update)
 
 
 def _update_if(

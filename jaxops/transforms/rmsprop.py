@@ -20,7 +20,7 @@ from jaxops.sparse.row_sparse import is_sparse
 from jaxops.transforms import leafwise
 from jaxops.transforms.analysis import records
 from jaxops.transforms.precision import check_precision
-from jaxops.transforms.wrapping import check_state
+from jaxops.transforms.wrapping import check_state, marked
 
 _NAMES = ("learning_rate", "decay", "momentum", "eps")
 
@@ -148,7 +148,7 @@ def rmsprop(
         trees = {name: flat.unflatten(new[name] for new in slots) for name in columns}
         return flat.unflatten(steps), state._replace(count=count, **trees)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return marked(init, update)
 
 
 def _check_leaf(path: str, grad: Leaf, slots: Slots) -> Gradient:

@@ -21,7 +21,7 @@ from jaxops.transforms import leafwise
 from jaxops.transforms.leafwise import PARAM, LeafArrays
 from jaxops.transforms.precision import check_precision
 from jaxops.transforms.widened import stored
-from jaxops.transforms.wrapping import check_state
+from jaxops.transforms.wrapping import check_state, marked
 
 
 @exportable
@@ -111,7 +111,7 @@ def rowwise_adagrad(
         sums = flat.unflatten(new["s"] for new in slots)
         return flat.unflatten(steps), RowwiseAdagradState(count, sums)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return marked(init, update)
 
 
 def _slot_shape(shape: Shape) -> Shape:

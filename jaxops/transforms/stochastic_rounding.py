@@ -28,6 +28,7 @@ from jaxops.transforms.wrapping import (
     check_transformation,
     find_states,
     jit_with_extra_args,
+    marked,
 )
 
 
@@ -119,7 +120,7 @@ def stochastic_rounding(
                 check_gradient(f"updates{path}", grad, f"params{path}", x.shape)
         return step(updates, state, params, seed, **extra_args)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return marked(init, update)
 
 
 def rounds_stochastically(state: optax.OptState) -> bool:
@@ -128,7 +129,7 @@ def rounds_stochastically(state: optax.OptState) -> bool:
 
 
 def _is_narrow(x: Leaf) -> bool:
-    return hasattr(x, "dtype") and x.dtype in (jnp.bfloat16, jnp.float16)
+    return hasattr(x, "dtype") and _dtypes.is_16_bit(x.dtype)
 
 
 def _wide(x: Leaf) -> Leaf:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from jaxops import _checks
+from jaxops import _boxes, _checks, _compat
 from jaxops._tree import FlatTree
-from jaxops._types import Leaf, PyTree, TreeDef
+from jaxops._types import Leaf, Params, PyTree, TreeDef
+from jaxops.jaxpr import provenance
 from jaxops.sparse.hints.packing import jit_keeping_hints
 
 OPAQUE: Leaf = object()
@@ -50,6 +51,23 @@ def stand_in(
     return StandIn(*fields)
 
 
+def marked(
+    init: Callable[[Params], optax.OptState], update: Callable[..., tuple[PyTree, optax.OptState]]
+) -> optax.GradientTransformationExtraArgs:
+    """One of our transformations, which `holds_ours` will find inside any chain or wrapper."""
+
+    def marked_init(params: Params) -> optax.OptState:
+        provenance.leave_mark(provenance.INIT)
+        return init(params)
+
+    return optax.GradientTransformationExtraArgs(marked_init, update)
+
+
+def holds_ours(optimizer: optax.GradientTransformation, params: Params) -> bool:
+    """Whether any part of the optimizer is ours. Its state would not show a `lazy`."""
+    return provenance.has_scope(jax.make_jaxpr(optimizer.init)(params), provenance.INIT)
+
+
 def check_transformation(
     inner: optax.GradientTransformation, name: str = "inner"
 ) -> optax.GradientTransformationExtraArgs:
@@ -58,6 +76,21 @@ def check_transformation(
             f"{name} must be an optax transformation, such as optax.adam(0.1): {inner!r}"
         )
     return optax.with_extra_args_support(inner)
+
+
+def with_required_args(try_update: Callable[[dict[str, float]], PyTree]) -> PyTree:
+    """`try_update(extra_args)`, with a 0 for each extra argument that it fails without.
+
+    optax has no way to declare a required extra argument, such as the loss.
+    """
+    keywords: set[str] = set()
+    while True:
+        try:
+            return try_update(dict.fromkeys(keywords, 0.0))
+        except (KeyError, TypeError, ValueError) as error:
+            if not (missing := _compat.missing_keywords(error) - keywords):
+                raise
+            keywords |= missing
 
 
 def check_state(state: object, expected: type[NamedTuple], maker: str) -> None:
@@ -90,11 +123,21 @@ class _ByIdentity:
 
 def jit_with_extra_args(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """`jax.jit(fun)`, which keeps hints. Keyword leaves but arrays and numbers are static."""
-    return jit_keeping_hints(fun, _jit_with_static_leaves)
+    return jit_keeping_hints(fun, jit_with_static_leaves)
 
 
-def _jit_with_static_leaves(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    @jax.jit(static_argnums=(0, 1))
+def is_dynamic(leaf: Leaf) -> bool:
+    """Whether the leaf is a number or an array, perhaps in a box or a `Ref`. A bool is neither."""
+    is_plain = _checks.is_array(leaf) or type(leaf) in (int, float, complex)
+    return is_plain or isinstance(leaf, jax.Ref) or bool(_boxes.contents(leaf))
+
+
+def jit_with_static_leaves(
+    fun: Callable[..., PyTree], donates: bool = False
+) -> Callable[..., PyTree]:
+    """As `jit_with_extra_args`, without the hints. It may donate the first argument."""
+
+    @jax.jit(static_argnums=(0, 1), donate_argnums=(3,) * donates)
     def compiled(
         treedef: TreeDef, static: tuple[Leaf, ...], traced: list[Leaf], *args: PyTree
     ) -> PyTree:
@@ -104,7 +147,7 @@ def _jit_with_static_leaves(fun: Callable[..., PyTree]) -> Callable[..., PyTree]
 
     def call(*args: PyTree, **extra_args: PyTree) -> PyTree:
         leaves, treedef = jax.tree.flatten(extra_args)
-        traced = [x if _checks.is_array(x) or type(x) in (int, float) else None for x in leaves]
+        traced = [x if is_dynamic(x) else None for x in leaves]
         static = tuple(
             _hashable(x) if t is None else None for x, t in zip(leaves, traced, strict=True)
         )
@@ -113,9 +156,13 @@ def _jit_with_static_leaves(fun: Callable[..., PyTree]) -> Callable[..., PyTree]
     return call
 
 
-def _hashable(x: object) -> object:
+def is_hashable(x: object) -> bool:
     try:
         hash(x)
     except TypeError:
-        return _ByIdentity(x)
-    return x
+        return False
+    return True
+
+
+def _hashable(x: object) -> object:
+    return x if is_hashable(x) else _ByIdentity(x)

@@ -1,9 +1,9 @@
 """Taking a gradient's hint to the engine, and the engine's offer back with the update."""
 
 import jax
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxops import _dtypes
 from jaxops._types import Leaf, PartialShape, Table
 from jaxops.engine.rule import Job, Updated
 from jaxops.sparse.hints.registry import Offer
@@ -12,7 +12,7 @@ from jaxops.sparse.row_sparse import RowSparse, batch_of, from_batch, rounding_k
 
 def job_for(grad: RowSparse, id_shape: PartialShape, tables: dict[str, Table], target: Leaf) -> Job:
     """`target` is what the update will most likely be added to, and may be anything."""
-    is_narrow = isinstance(target, jax.Array) and target.dtype in (jnp.bfloat16, jnp.float16)
+    is_narrow = isinstance(target, jax.Array) and _dtypes.is_16_bit(target.dtype)
     return Job(
         batch_of(grad), id_shape, tables, target, rounding_key_of(grad) if is_narrow else None
     )

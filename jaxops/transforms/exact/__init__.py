@@ -12,7 +12,16 @@ schedule. `ring.py` keeps their products since each of the last few steps, and a
 to a row when it is next needed. Adam has one term that is not linear, which `quotient.py` fits.
 """
 
-from jaxops.transforms.exact.catching_up import catch_up
-from jaxops.transforms.exact.wrapper import exact
+from jaxops.transforms.exact.catching_up import catch_up, catch_up_read, caught_up_copy, check_fit
+from jaxops.transforms.exact.links import check_links
+from jaxops.transforms.exact.wrapper import exact, make_exact
 
-__all__ = ["catch_up", "exact"]
+__all__ = [
+    "catch_up",
+    "catch_up_read",
+    "caught_up_copy",
+    "check_fit",
+    "check_links",
+    "exact",
+    "make_exact",
+]

@@ -13,7 +13,7 @@ from jaxops import _boxes, _checks
 from jaxops._tree import FlatTree
 from jaxops._types import Ids, Params, PyTree, Table
 from jaxops.autodiff.loss import replace
-from jaxops.autodiff.rows_read import DependentIds, Reads
+from jaxops.autodiff.rows_read import Reads
 from jaxops.jaxpr.provenance import CATCH_UP
 from jaxops.rows.batch import Batch
 from jaxops.sharding import mesh
@@ -21,8 +21,9 @@ from jaxops.sparse.collectives import gather_batch
 from jaxops.transforms.exact import rows
 from jaxops.transforms.exact.links import check_links, locate
 from jaxops.transforms.exact.quotient import MAX_FIT_ERROR
-from jaxops.transforms.exact.ring import saved_form
+from jaxops.transforms.exact.ring import saved_form, sweep
 from jaxops.transforms.exact_state import ExactState, Form, Ring
+from jaxops.transforms.wrapping import find_states
 
 
 def catch_up(
@@ -54,13 +55,13 @@ def catch_up(
         `(params, opt_state)`.
 
     Raises:
-        ValueError: If the state holds no `exact`, a wrapper or another link acts on its tables, or
-            an id depends on rows that `fun` looks up. Outside `jit`, also if the state's
-            `fit_error` is over 1e-3.
+        ValueError: If the state holds no `exact`, or a wrapper or another link acts on its tables.
+            Outside `jit`, also if the state's `fit_error` is over 1e-3.
         TypeError: If there are `args` or `kwargs` but no `fun`.
 
     Warns:
-        UserWarning: If `fun` reads a table densely, so that all of it has to be caught up.
+        UserWarning: If all of a table has to be caught up, because `fun` reads it densely, picks
+            ids by its rows, or has a side effect such as a write to a `jax.Ref`.
 
     Examples:
         >>> tx = jaxops.exact(optax.add_decayed_weights(-0.5), tables=True)
@@ -78,37 +79,74 @@ def catch_up(
             "opt_state, loss_fn, *args) for the rows that the loss reads, or catch_up(params, "
             "opt_state) for all"
         )
-    nodes = FlatTree("opt_state", opt_state, is_leaf=lambda x: isinstance(x, ExactState))
-    states = {i: x for i, x in enumerate(nodes.leaves) if isinstance(x, ExactState)}
+    states = find_states(opt_state, ExactState).values()
     if not states:
         raise ValueError(
             "opt_state holds no state of jaxops.exact, so it has no rows to catch up; call "
             "catch_up(params, opt_state), with an optimizer from jaxops.exact(inner, tables), and "
             "restore a checkpoint into the structure of tx.init(params)"
         )
-    flat = FlatTree("params", params)
-    check_links(opt_state, flat)
-    for state in states.values():
-        _check_fit(state.fit_error)
-    tables = [table for i, state in states.items() for table in _tables(i, state, flat)]
-    tables = (
-        [_catch_up_whole(x) for x in tables]
-        if fun is None
-        else _catch_up_read(tables, flat, lambda p: fun(p, *args, **kwargs))
-    )
-    for table in tables:
-        flat.leaves[table.position] = _boxes.boxer(flat.leaves[table.position])(table.arrays[0])
-        nodes.leaves[table.node] = _written(nodes.leaves[table.node], table)
-    return flat.unflatten(flat.leaves), nodes.unflatten(nodes.leaves)
+    for state in states:
+        check_fit(state.fit_error, "call catch_up for all rows just before", "opt_state")
+    if fun is None:
+        return _changing_tables(params, opt_state, lambda x: list(map(_catch_up_whole, x)))
+
+    def warn(reason: str) -> None:
+        warnings.warn(
+            f"fun {reason}, so catch_up has to make a pass over that table; have fun look up only "
+            "ids that it is given or computes without side effects, or call catch_up with no fun",
+            stacklevel=6,
+        )
+
+    return catch_up_read(params, opt_state, lambda params: fun(params, *args, **kwargs), warn)
 
 
-def _check_fit(fit_error: jax.Array) -> None:
+def catch_up_read(
+    params: Params,
+    opt_state: optax.OptState,
+    fun: Callable[[Params], PyTree],
+    on_whole_table: Callable[[str], None],
+    with_sweep: bool = False,
+) -> tuple[Params, optax.OptState]:
+    """Catches up the rows that `fun(params)` reads, and `with_sweep`, those of the next sweep.
+
+    For each table that takes a whole pass, `on_whole_table` is told what `fun` does to need that.
+    """
+
+    def change(tables: list[_Table]) -> list[_Table]:
+        reads = _reads(tables, params, fun)
+        for i, reason in reads.whole.items():
+            on_whole_table(reason)
+            tables[i] = _catch_up_whole(tables[i])
+        ids = reads.ids([jnp.asarray(x.arrays[0]) for x in tables])
+        return [
+            x if i in reads.whole else _catch_up_some(x, ids.get(i), with_sweep)
+            for i, x in enumerate(tables)
+        ]
+
+    return _changing_tables(params, opt_state, change)
+
+
+def caught_up_copy(params: Params, opt_state: optax.OptState) -> tuple[Params, optax.OptState]:
+    """Catches up all rows, for a caller that keeps the old arrays and may want only some new ones.
+
+    Each new array is computed straight from the old ones, so one that goes unused is never made.
+    """
+
+    def copy(table: _Table) -> _Table:
+        return _with(table, *_run(rows.catch_up_copy, table))
+
+    return _changing_tables(params, opt_state, lambda tables: list(map(copy, tables)))
+
+
+def check_fit(fit_error: jax.Array, remedy: str, holder: str) -> None:
+    """`remedy` says what to do about a change of `eps`, and `holder` names what has the state."""
     if not _checks.is_traced(fit_error) and (error := np.asarray(fit_error).max()) > MAX_FIT_ERROR:
         raise ValueError(
             f"exact followed Adam's idle steps with a relative error of up to {error:.1e}, so this "
             "is not dense optax's run. Either b1 came close to b2, or eps changed while rows were "
-            "owed steps: call catch_up for all rows just before such a change. To go on from this "
-            "state all the same, use optax.tree.set(opt_state, fit_error=jnp.float32(0))"
+            f"owed steps: {remedy} such a change. To go on from this state all the same, use "
+            f"optax.tree.set({holder}, fit_error=jnp.float32(0))"
         )
 
 
@@ -125,6 +163,21 @@ class _Table(NamedTuple):
     ring: Ring
     arrays: list[Table]
     step: jax.Array
+
+
+def _changing_tables(
+    params: Params, opt_state: optax.OptState, change: Callable[[list[_Table]], list[_Table]]
+) -> tuple[Params, optax.OptState]:
+    """The params and the state, after `change` of the tables of every `exact` in the state."""
+    flat = FlatTree("params", params)
+    check_links(opt_state, flat)
+    nodes = FlatTree("opt_state", opt_state, is_leaf=lambda x: isinstance(x, ExactState))
+    states = {i: x for i, x in enumerate(nodes.leaves) if isinstance(x, ExactState)}
+    tables = [table for i, state in states.items() for table in _tables(i, state, flat)]
+    for table in tables and change(tables):
+        flat.leaves[table.position] = _boxes.boxer(flat.leaves[table.position])(table.arrays[0])
+        nodes.leaves[table.node] = _written(nodes.leaves[table.node], table)
+    return flat.unflatten(flat.leaves), nodes.unflatten(nodes.leaves)
 
 
 def _tables(node: int, state: ExactState, flat: FlatTree) -> list[_Table]:
@@ -154,45 +207,30 @@ def _written(state: ExactState, table: _Table) -> ExactState:
     )
 
 
-def _catch_up_read(
-    tables: list[_Table], flat: FlatTree, fun: Callable[[Params], PyTree]
-) -> list[_Table]:
-    positions = [table.position for table in tables]
+def _reads(tables: list[_Table], params: Params, fun: Callable[[Params], PyTree]) -> Reads:
+    flat, positions = FlatTree("params", params), [table.position for table in tables]
 
     def on_tables(*arrays: Table) -> PyTree:
         boxed = [_boxes.boxer(flat.leaves[i])(x) for i, x in zip(positions, arrays, strict=True)]
         return fun(flat.unflatten(replace(flat.leaves, positions, boxed)))
 
-    if not tables:
-        return []
-    reads = Reads(
-        on_tables, [jnp.asarray(x.arrays[0]) for x in tables], [x.form.row_axes for x in tables]
+    return Reads(
+        on_tables,
+        [jnp.asarray(x.arrays[0]) for x in tables],
+        [x.form.row_axes for x in tables],
+        [f"params{x.form.path}" for x in tables],
     )
-    for i, use in reads.dense.items():
-        warnings.warn(
-            f"fun reads all of params{tables[i].form.path}, in {use}, so catch_up has to make a "
-            "pass over that table; look up only the rows that it needs, or call catch_up with no "
-            "fun",
-            stacklevel=3,
-        )
-    tables = [_catch_up_whole(x) if i in reads.dense else x for i, x in enumerate(tables)]
-    try:
-        ids = reads.ids([jnp.asarray(x.arrays[0]) for x in tables])
-    except DependentIds as error:
-        path = tables[error.position].form.path
-        raise ValueError(
-            f"the ids that fun looks up depend on rows of params{path}, which may be out of date, "
-            "so catch_up cannot know them. Catch up the rows that choose the ids first, with a "
-            "function that reads just those; then compute the ids outside the loss, and pass them "
-            "to it"
-        ) from None
-    return [_catch_up_some(x, ids[i]) if i in ids else x for i, x in enumerate(tables)]
 
 
-def _catch_up_some(table: _Table, ids: Ids) -> _Table:
+def _catch_up_some(table: _Table, ids: Ids | None, with_sweep: bool) -> _Table:
     # A replica that caught a row up sooner than the others would round it in another way.
-    if axes := mesh.axes_that_may_differ(ids):
+    if ids is not None and (axes := mesh.axes_that_may_differ(ids)):
         ids = gather_batch(Batch.of_ids(ids), axes).ids
+    if with_sweep:
+        swept = sweep(table.ring)
+        ids = swept if ids is None else Batch.of_ids(ids).with_zero_rows(swept).ids
+    if ids is None:
+        return table
     stamps, new = _run(rows.catch_up_some, table, ids)
     return _with(table, table.ring._replace(stamps=stamps), new)
 

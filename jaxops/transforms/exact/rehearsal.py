@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxops import _boxes, _compat, _dtypes
+from jaxops import _boxes, _dtypes
 from jaxops._tree import FlatTree
 from jaxops._types import Leaf, Params, PyTree, Shape
 from jaxops.engine.rule import Job, Touched
@@ -29,6 +29,7 @@ from jaxops.transforms.exact.proof import find_idle_steps
 from jaxops.transforms.exact.quotient import AdamTerm
 from jaxops.transforms.exact.step import form_of
 from jaxops.transforms.exact_state import Form
+from jaxops.transforms.wrapping import with_required_args
 
 _NUM_ROWS = 2
 
@@ -52,18 +53,10 @@ def rehearse(
     use such a state: the real one runs its own checks first, and then meets the same error.
     """
     types = jax.tree.map(_plain_type, params)
-    keywords: set[str] = set()
-    while True:
-        try:
-            return _rehearse(inner, types, tables, dict.fromkeys(keywords, 0.0))
-        except (KeyError, TypeError, ValueError) as error:
-            # optax has no way to declare a required extra argument, such as the loss.
-            if missing := _compat.missing_keywords(error) - keywords:
-                keywords |= missing
-            elif isinstance(error, KeyError):
-                raise
-            else:
-                return list(map(Rehearsed, tables.values()))
+    try:
+        return with_required_args(lambda extra_args: _rehearse(inner, types, tables, extra_args))
+    except (TypeError, ValueError):
+        return list(map(Rehearsed, tables.values()))
 
 
 def _plain_type(x: Leaf) -> jax.ShapeDtypeStruct:

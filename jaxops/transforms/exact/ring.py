@@ -43,6 +43,10 @@ from jaxops.transforms.exact_state import CONSTANT, QUOTIENT, Form, Ring
 _ENTRY_COST = 32
 # The sweep takes runs of this many rows. They lie far apart, so a table's shards share the work.
 _RUN = 16
+MOVE_STATE = (
+    "call catch_up, and put its inner_state into this optimizer's new state; or with a Trainer, "
+    "call trainer.replace(run, old_trainer.params(run))"
+)
 
 
 def new_ring(table: Table | jax.ShapeDtypeStruct, form: Form, row_shape: Shape) -> Ring:
@@ -87,7 +91,7 @@ def saved_form(ring: Ring, form: Form) -> Form:
         raise ValueError(
             f"the state owes rows of params{form.path} steps that this optimizer does not take, as "
             "happens if it was saved with a rate that is now 0. Restore it with the optimizer that "
-            "saved it, call catch_up, and put its inner_state into this optimizer's new state"
+            f"saved it, {MOVE_STATE}"
         )
     if has_quotient:
         return form

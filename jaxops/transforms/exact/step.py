@@ -3,6 +3,8 @@
 The rule catches its rows up, hands them to the optimizer as `lazy` would, and moves the ring on.
 The sweep's rows are simply listed, with a zero gradient. An update cannot write the table, so what
 the rows had missed is added to the update that it returns.
+
+A `Trainer` has just caught up the listed rows and the sweep's, so its rule leaves that part out.
 """
 
 from collections.abc import Sequence
@@ -42,6 +44,7 @@ def exact_step(
     state: ExactState,
     params: Params,
     extra_args: dict[str, Any],
+    is_caught_up: bool,
 ) -> tuple[PyTree, ExactState]:
     """The updates and the new state. Each table, and no other leaf, has a `RowSparse` gradient."""
     flat = flatten_gradients(grads)
@@ -49,13 +52,16 @@ def exact_step(
     tables = [i for i, x in enumerate(flat.leaves) if is_sparse(x)]
     num_stale = state.num_stale
     for i, own, form in zip(tables, state.rings, forms, strict=True):
-        flat.leaves[i], count = _with_sweep(flat.leaves[i], own, form)
+        flat.leaves[i], count = _with_sweep(flat.leaves[i], own, form, is_caught_up)
         num_stale += jnp.minimum(count, _dtypes.INT32_MAX - num_stale)
     step = RowStep(inner, flat.unflatten(flat.leaves), state.inner_state, params)
     dtypes = [flat.flatten("params", params)[i].dtype for i in tables]
 
     def rule(touched: list[Touched]) -> tuple[list[Change], PyTree]:
-        seen, missed = zip(*map(_caught_up, touched, step.jobs, state.rings, forms), strict=True)
+        pairs = map(_caught_up, touched, step.jobs, state.rings, forms)
+        seen, missed = (
+            (touched, [None] * len(touched)) if is_caught_up else zip(*pairs, strict=True)
+        )
         traces = trace_update(lambda *x: inner.update(*x, **extra_args), step.arguments(seen))
         idle_steps = find_idle_steps(step, traces)
         changes, rest = step.changes(update_some_rows(traces))
@@ -88,12 +94,14 @@ def form_of(path: str, step: RowStep, job: Job, idle: IdleStep) -> Form:
     return Form(path, len(job.id_shape), slots, idle.terms, idle.quotient)
 
 
-def _with_sweep(grad: RowSparse, own: Ring, form: Form) -> tuple[RowSparse, jax.Array]:
+def _with_sweep(
+    grad: RowSparse, own: Ring, form: Form, is_caught_up: bool
+) -> tuple[RowSparse, jax.Array]:
     """The gradient with zero rows for the sweep, and how many of its listed rows were stale."""
     if not any(form.terms):
         return grad, jnp.int32(0)
     batch, count = batch_of(grad), jnp.int32(0)
-    if form.moves_param:
+    if form.moves_param and not is_caught_up:
         count = jnp.sum(ring.stale_rows(own, batch.ids) != PAD, dtype=jnp.int32)
         batch = batch.replace(ids=after(batch.ids, count))
     batch = batch.with_zero_rows(ring.sweep(own))
@@ -149,7 +157,7 @@ def _check_form(found: Form, idle: IdleStep, own: Ring, form: Form) -> None:
     if not fits:
         raise ValueError(
             f"this update does more to idle rows of params{form.path} than the state has room for. "
-            "Either another optimizer made the state, perhaps with a rate of 0: call catch_up, and "
-            "put its inner_state into this optimizer's new state. Or an extra argument changes "
-            "what the optimizer computes: give it a default that has the same effect and shape"
+            "Either another optimizer made the state, perhaps with a rate of 0: "
+            f"{ring.MOVE_STATE}. Or an extra argument changes what the optimizer computes: give it "
+            "a default that has the same effect and shape"
         )

@@ -37,6 +37,7 @@ from jaxops.transforms.wrapping import (
     find_states,
     is_placeholder,
     jit_with_extra_args,
+    marked,
     stand_in,
 )
 
@@ -89,7 +90,16 @@ def exact(
         >>> print(*(f"{x:.3f}" for x in params[jnp.array([7, 8, 500])]))
         0.653 0.736 0.810
     """
-    inner, row_axes = check_transformation(inner), check_row_axes(row_axes)
+    return make_exact(check_transformation(inner), tables, check_row_axes(row_axes))
+
+
+def make_exact(
+    inner: optax.GradientTransformationExtraArgs,
+    tables: Tables,
+    row_axes: RowAxesSpec,
+    is_caught_up: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """`exact`. With `is_caught_up`, each update must follow `catch_up_read(with_sweep=True)`."""
 
     def init(params: Params) -> ExactState:
         inner_state = inner.init(params)
@@ -125,7 +135,7 @@ def exact(
             if not forms:
                 return inner.update(grads, inner_state, params, **extra_args)
             own = state._replace(inner_state=inner_state)
-            updates, rest = exact_step(inner, grads, own, params, extra_args)
+            updates, rest = exact_step(inner, grads, own, params, extra_args, is_caught_up)
             return updates, rest.inner_state
 
         try:
@@ -159,7 +169,7 @@ def exact(
         remind_of_catch_up(updates, state)
         return result
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return marked(init, update)
 
 
 def _pick(flat: FlatTree, tables: Tables, row_axes: RowAxesSpec) -> dict[int, Form]:

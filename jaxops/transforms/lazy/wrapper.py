@@ -17,7 +17,12 @@ from jaxops.transforms.analysis.traces import trace_update, update_some_rows
 from jaxops.transforms.lazy.across_steps import check_across_steps
 from jaxops.transforms.precision import check_precision
 from jaxops.transforms.stochastic_rounding import rounds_stochastically
-from jaxops.transforms.wrapping import check_transformation, find_states, jit_with_extra_args
+from jaxops.transforms.wrapping import (
+    check_transformation,
+    find_states,
+    jit_with_extra_args,
+    marked,
+)
 
 _ROUND_OUTSIDE = (
     "Inside lazy, stochastic_rounding lacks the ids of the rows; use "
@@ -96,7 +101,7 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
             raise
         return step(updates, state, params, **extra_args)
 
-    return optax.GradientTransformationExtraArgs(inner.init, update)
+    return marked(inner.init, update)
 
 
 def _step_on_rows(

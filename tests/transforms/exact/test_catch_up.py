@@ -10,13 +10,14 @@ import optax
 import pytest
 from hypothesis import given
 from jax import lax
+from jax.experimental import io_callback
 
 import jaxops
 from jaxops import PAD, RowSparse
 from tests.autodiff.models import models
 from tests.autodiff.test_lookups import READS
 from tests.generated import seeds
-from tests.helpers import assert_close, assert_identical, count_compiles, normal, run, sweep
+from tests.helpers import assert_close, assert_identical, count_compiles, normal, run, spec, sweep
 from tests.transforms.exact import runs
 from tests.transforms.exact.runs import ROWS, WIDTH, batches, start
 
@@ -133,9 +134,35 @@ def hard_negatives(table, ids):
     "fun",
     [hard_negatives, lambda t, ids: lax.cond(t[0, 0] > 0, lambda: t[ids], lambda: t[ids + 1])],
 )
-def test_an_id_that_depends_on_rows_is_refused_with_the_remedy(fun, ones):
-    with pytest.raises(ValueError, match=r"depend on rows of params.*outside the loss"):
-        jaxops.catch_up(*ones, fun, jnp.array([100, 300]))
+def test_a_table_whose_rows_choose_ids_is_caught_up_whole_with_a_warning(fun, ones):
+    with pytest.warns(UserWarning, match="fun picks ids by the rows of params, so"):
+        table, _ = jaxops.catch_up(*ones, fun, jnp.array([100, 300]))
+    assert (table == 0.25).all()
+
+
+def test_the_ids_of_one_table_come_from_the_present_rows_of_another():
+    params, state = idle({"a": jnp.ones((ROWS, 2)), "b": jnp.ones((ROWS, 2))})
+    with pytest.warns(UserWarning, match=r"picks ids by the rows of params\['a'\]"):
+        new, _ = jaxops.catch_up(
+            params, state, lambda p: p["b"][(400 * p["a"][300, 0]).astype(int)]
+        )
+    assert changed(params["b"], new["b"]) == [100]
+
+
+@pytest.mark.parametrize("kind", ["ref", "callback"])
+def test_a_side_effect_is_not_repeated_so_the_gradient_reads_the_ids_that_it_would(kind, ones):
+    draws, calls = jax.new_ref(jnp.int32(100)), []
+
+    def fun(table):
+        if kind == "callback":
+            return table[io_callback(lambda: calls.append(1) or np.int32(7), spec(dtype=jnp.int32))]
+        draws[...] += 1
+        return table[draws[...]]
+
+    with pytest.warns(UserWarning, match="has a side effect"):
+        table, _ = jaxops.catch_up(*ones, fun)
+    assert (table == 0.25).all()
+    assert (draws[...], calls) == (100, [])
 
 
 def test_an_id_may_depend_on_other_params():

@@ -1,0 +1,179 @@
+"""Moving the user's arrays into a run, and a run's own state on to edited or grown params.
+
+A run is donated, so each of its arrays is a copy that nothing else holds. States are lined up by
+the paths of their leaves, since their structures also record shapes and settings.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from jaxops import _checks
+from jaxops._tree import FlatTree, key_names
+from jaxops._types import Leaf, Params, PyTree, Shape
+from jaxops.sharding import mesh
+from jaxops.training.optimizer import Optimizer
+from jaxops.training.run import Run, windows_of
+from jaxops.transforms.analysis import records
+from jaxops.transforms.exact_state import Ring
+from jaxops.transforms.stochastic_rounding import StochasticRoundingState
+from jaxops.transforms.wrapping import find_states
+
+
+def copied(make: Callable[[], PyTree], params: Params) -> PyTree:
+    """`make()` in arrays of its own. Those that have no device yet go where the params are."""
+    placed = [x for x in jax.tree.leaves(params) if _is_placed(x)]
+    leaves, treedef = jax.tree.flatten(make())
+    for i, x in enumerate(leaves):  # Each array is freed as soon as it has been copied.
+        if placed and not (_is_placed(x) or isinstance(x, jax.core.Tracer)):
+            x = jax.device_put(x, mesh.whole_copies(placed[0].sharding))
+        leaves[i] = _copy(x)
+    return jax.tree.unflatten(treedef, leaves)
+
+
+def edited(new: Params, old: Params) -> Params:
+    """Copies of the new params, sharded as the old ones are."""
+    flat = FlatTree("the run's params", old)
+
+    def take(path: str, x: jax.Array, like: jax.Array) -> jax.Array:
+        if (x.dtype, x.ndim) != (like.dtype, like.ndim):
+            raise ValueError(
+                f"params{path} is {x.dtype}{list(x.shape)}, but the run has {like.dtype}"
+                f"{list(like.shape)}; keep its dtype and rank, or start a new run with init"
+            )
+        return _copy_like(x, like)
+
+    return flat.unflatten(map(take, flat.paths, flat.flatten("params", new), flat.leaves))
+
+
+def filled(
+    optimizer: Optimizer,
+    fresh: optax.OptState,
+    given: optax.OptState | None,
+    old: Run | None = None,
+    params: Params = None,
+) -> optax.OptState:
+    """The state `fresh`, with the user's `given` state in it, and all else from the `old` run.
+
+    `fresh` is for the new `params`, and every row of `old` must be up to date.
+    """
+    flat = FlatTree("state", fresh)
+    own = {} if given is None else _by_path(optimizer, fresh, given)
+    kept: dict[str, Leaf] = {}
+    if old is not None:
+        kept, growth = _kept(old, params), _growth(old._params, params)
+        # New rows have missed no step. The old state has to borrow the structure of the new one.
+        now = flat.unflatten(jax.tree.leaves(old._opt_state))
+        flat.leaves = jax.tree.leaves(records.map_records(records.up_to_date, fresh, now))
+        always = (*windows_of(fresh), *(f"{x}.count" for x in _roundings(fresh)))
+        own = {path: x for path, x in own.items() if not path.startswith(always)}
+    for i, (path, like) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
+        if path in own:
+            name = f"opt_state{path.removeprefix(optimizer.own_path)}"
+            flat.leaves[i] = _copy_like(_checked(name, own[path], like), like)
+        elif path in kept:
+            is_own = path.startswith(optimizer.own_path)
+            flat.leaves[i] = _grown(kept[path], like, growth, path, is_own)
+    return flat.unflatten(flat.leaves)
+
+
+def _roundings(state: optax.OptState) -> dict[str, StochasticRoundingState]:
+    return find_states(state, StochasticRoundingState)
+
+
+def _by_path(optimizer: Optimizer, fresh: optax.OptState, given: optax.OptState) -> dict[str, Leaf]:
+    """The leaves of the user's state, by their paths in `fresh`."""
+    wanted, found = FlatTree("", optimizer.own_state(fresh)), FlatTree("", given)
+    names, by_name = _names(wanted), dict(zip(_names(found), found.leaves, strict=True))
+    if odd := sorted(by_name.keys() ^ set(names)):
+        raise ValueError(
+            f"opt_state and optimizer.init(params) differ at {'/'.join(odd[0])}; pass a state of "
+            "the optimizer that Trainer was given, for these params"
+        )
+    paths = (optimizer.own_path + path for path in wanted.paths)
+    return {path: by_name[name] for path, name in zip(paths, names, strict=True)}
+
+
+def _names(state: FlatTree) -> list[tuple[str, ...]]:
+    """Each leaf's path, in a form that is the same in a state that `nnx.Optimizer` holds."""
+    names = (tuple(key_names(keys)) for keys in state.keys)
+    return [x[:-1] if x[-1:] == ("value",) else x for x in names]
+
+
+def _checked(name: str, x: Leaf, like: jax.Array) -> jax.Array:
+    """A leaf of the user's state. Floats take the run's width, which widens 16-bit slots."""
+    x = x if isinstance(x, jax.Array) else _checks.as_array(name, x, like.dtype)
+    if x.shape != like.shape:
+        raise ValueError(
+            f"{name} has shape {x.shape}, but these params need {like.shape}; after growing the "
+            "params, grow opt_state too, or leave it out of replace"
+        )
+    if x.dtype == like.dtype:
+        return x
+    if not all(jnp.issubdtype(y.dtype, jnp.integer) for y in (x, like)):
+        _checks.same_kind(name, x.dtype, "the optimizer's own", like.dtype)
+        _checks.inexact(f"{name}, which is {like.dtype} in the optimizer's own state,", like.dtype)
+    return x.astype(like.dtype)
+
+
+def _kept(old: Run, params: Params) -> dict[str, Leaf]:
+    """The leaves of the old state, but for those that hold nothing: rings, and empty windows."""
+    empty = list(find_states(old._opt_state, Ring))
+    flat = FlatTree("params", old._params)
+    pairs = zip(flat.paths, flat.leaves, jax.tree.leaves(params), strict=True)
+    reshaped = [path for path, a, b in pairs if a.shape[1:] != b.shape[1:] or a.size > b.size]
+    for path, window in windows_of(old._opt_state).items() if reshaped else ():
+        if _checks.is_traced(window.num_accumulated) or window.num_accumulated > 0:
+            raise ValueError(
+                f"the run holds gradients for params{reshaped[0]} in an open window, so that array "
+                "can only gain rows at its end; first close the window, with a step that has "
+                'update_args={"flush": True}, and call replace outside jit'
+            )
+        empty.append(f"{path}.sums")
+    state = FlatTree("state", old._opt_state)
+    items = zip(state.paths, state.leaves, strict=True)
+    return {path: x for path, x in items if not path.startswith(tuple(empty))}
+
+
+def _growth(old: Params, new: Params) -> set[tuple[Shape, Shape]]:
+    """The old and new shapes of a slot that follows the first axes of a param that has grown."""
+    return {
+        (a.shape[:rank], b.shape[:rank])
+        for a, b in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
+        for rank in range(1, a.ndim + 1)
+        if all(m <= n for m, n in zip(a.shape[:rank], b.shape, strict=False))
+    }
+
+
+def _grown(
+    old: jax.Array, fresh: jax.Array, growth: set[tuple[Shape, Shape]], path: str, is_own: bool
+) -> jax.Array:
+    """The old values, followed on each axis by those of `fresh`."""
+    if old.shape == fresh.shape:
+        return old
+    if (old.shape, fresh.shape) not in growth:
+        remedy = "pass an opt_state for the new params" if is_own else "start a new run with init"
+        raise ValueError(
+            f"replace cannot tell which values to keep of the state at {path}, whose shape goes "
+            f"from {old.shape} to {fresh.shape}. It can only add to the end of an axis; {remedy}"
+        )
+    return _copy_like(lax.dynamic_update_slice(fresh, old, (0,) * old.ndim), fresh)
+
+
+def _is_placed(x: Leaf) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
+
+
+def _copy_like(x: jax.Array, like: jax.Array) -> jax.Array:
+    if isinstance(like, jax.core.Tracer):
+        return _copy(mesh.retype(jnp.asarray(x), jax.typeof(like)))
+    return _copy(jax.device_put(x, like.sharding) if _is_placed(like) else x)
+
+
+def _copy(x: Leaf) -> jax.Array:
+    """With no weak type, which the first step would change, so that the second compiled again."""
+    x = jnp.array(x)
+    return x.astype(x.dtype) if jax.typeof(x).weak_type else x

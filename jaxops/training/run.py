@@ -1,0 +1,95 @@
+"""The state of a `Trainer`. Pickles name this module and its classes, so none of them can move."""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxops._static import exportable
+from jaxops._types import Params
+from jaxops.ops.accumulator_state import AccumulatorState, Refusals
+from jaxops.transforms.accumulate_gradients import AccumulateGradientsState, HeldLosses
+from jaxops.transforms.exact_state import ExactState
+from jaxops.transforms.wrapping import find_states
+
+_INSTEAD = {
+    "params": "a run's tables may hold rows that are out of date; call trainer.params(run)",
+    "opt_state": "a run's slots may hold rows that are out of date; call trainer.unwrap(run)",
+    "refused": "only a run whose optimizer holds accumulate_gradients refuses gradients",
+}
+
+
+@exportable
+class AverageState(NamedTuple):
+    average: Params
+
+
+@exportable
+class Run(tuple):
+    """All that changes while a `Trainer` trains. It is a pytree that orbax, flax and pickle save.
+
+    Attributes:
+        count: The number of calls of `step` so far.
+        vocabularies: An empty tuple. It is part of the saved format, and is kept for raw ids.
+    """
+
+    # JAX, orbax and flax all take a tuple that has these names for a named tuple. The standard
+    # library's own cannot have private fields.
+    _fields = "count", "vocabularies", "_params", "_opt_state", "_held_losses"
+    __slots__ = ()
+
+    count: jax.Array = property(operator.itemgetter(0))  # type: ignore[assignment]
+    vocabularies = property(operator.itemgetter(1))
+    _params = property(operator.itemgetter(2))
+    _opt_state = property(operator.itemgetter(3))
+    _held_losses = property(operator.itemgetter(4))
+
+    def __new__(
+        cls,
+        count: jax.Array,
+        vocabularies: tuple[()],
+        _params: Params,
+        _opt_state: optax.OptState,
+        _held_losses: HeldLosses | None,
+    ) -> "Run":
+        return super().__new__(cls, (count, vocabularies, _params, _opt_state, _held_losses))
+
+    @property
+    def fit_error(self) -> jax.Array:
+        """The largest relative error so far in following Adam's idle steps, or 0 without any."""
+        errors = (x.fit_error for x in find_states(self._opt_state, ExactState).values())
+        return functools.reduce(jnp.maximum, errors, jnp.zeros_like(self.count, jnp.float32))
+
+    @property
+    def refused(self) -> Refusals:
+        """With `accumulate_gradients`, how many gradients it has refused, for each reason."""
+        for accumulator in windows_of(self._opt_state).values():
+            return jax.tree.map(jnp.copy, accumulator.refused)
+        raise AttributeError
+
+    def _asdict(self) -> dict[str, Any]:
+        return dict(zip(self._fields, self, strict=True))
+
+    def _replace(self, **changes: Any) -> "Run":
+        return Run(**self._asdict() | changes)
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return tuple(self)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(_INSTEAD.get(name, f"a run has no attribute {name!r}"))
+
+    def __repr__(self) -> str:
+        return f"Run(count={self.count!r}, ...)"
+
+
+def windows_of(opt_state: optax.OptState) -> dict[str, AccumulatorState]:
+    """The accumulator of each `accumulate_gradients` in the state, by its path."""
+    found = {}
+    for path, state in find_states(opt_state, AccumulateGradientsState).items():
+        found[f"{path}.accumulator"] = state.accumulator
+        found |= {f"{path}.inner_state{x}": y for x, y in windows_of(state.inner_state).items()}
+    return found

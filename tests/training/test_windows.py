@@ -1,0 +1,125 @@
+"""A trainer whose optimizer accumulates gradients."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxops
+from tests.helpers import assert_close, sweep
+from tests.training.dense import ADAMW, Dense, steps, train, with_more_rows
+from tests.transforms.exact.runs import assert_near, loss, start
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+
+def windowed(inner, length=3, capacity=24, **options):
+    return jaxops.accumulate_gradients(inner, length, tables="table", capacity=capacity, **options)
+
+
+def joined(data, length):
+    """Each window's batches as one."""
+    windows = (data[i : i + length] for i in range(0, len(data), length))
+    return [tuple(map(np.concatenate, zip(*x, strict=True))) for x in windows]
+
+
+INNER = optax.chain(ADAMW, optax.contrib.reduce_on_plateau(0.5, patience=1))
+TRAINER = jaxops.Trainer(loss, windowed(jaxops.exact(INNER, "table")), "table")
+
+
+def assert_is(dense, run):
+    params, state = TRAINER.unwrap(run)
+    assert_near((params, state.inner_state.inner_state), (dense.params, dense.state))
+
+
+def test_a_window_gives_the_run_of_large_batches_also_for_an_optimizer_that_reads_the_loss():
+    run = train(TRAINER, TRAINER.init(start()), steps(60))
+    assert_is(dense := Dense(INNER).train(joined(steps(60), 3)), run)
+    assert dense.state[1].scale < 0.2
+    assert (run.count, *run.refused) == (60, 0, 0, 0, 0)
+
+
+@pytest.mark.parametrize("state", sweep(["kept", "unwrapped", "new"], always=["new"]))
+def test_an_open_window_outlasts_replace_and_growth(state):
+    data, dense = steps(9), Dense(INNER)
+    run = train(TRAINER, TRAINER.init(start()), data[:2])
+    params, opt_state = TRAINER.unwrap(run)
+    new = windowed(jaxops.exact(INNER, "table")).init(params)
+    run = TRAINER.replace(run, params, {"unwrapped": opt_state, "new": new}.get(state))
+    run = TRAINER.replace(run, with_more_rows(params, 40))
+    dense.grow(with_more_rows(params, 40))
+    assert_is(dense.train(joined(data, 3)), train(TRAINER, run, data[2:]))
+
+
+@pytest.mark.sweep
+def test_rows_may_widen_only_while_the_window_is_closed():
+    run = train(TRAINER, TRAINER.init(start()), steps(2))
+    with pytest.raises(ValueError, match=r"params\['table'\] in an open window.*flush"):
+        TRAINER.replace(run, start(width=6))
+    run = train(TRAINER, run, steps(1, 1), update_args={"flush": True})
+    dense = Dense(INNER).train(joined(steps(2) + steps(1, 1), 3))
+    dense.grow(start(width=6))
+    run = train(TRAINER, TRAINER.replace(run, start(width=6)), steps(3, width=6))
+    assert_is(dense.train(joined(steps(3, width=6), 3)), run)
+
+
+class Seen(NamedTuple):
+    value: jax.Array
+    gradient: jax.Array
+
+
+def _record(updates, state, params, *, value, **extra_args):
+    return jax.tree.map(jnp.zeros_like, updates), Seen(value, updates["w"])
+
+
+# The loss is its own gradient, so the optimizer must be given the same number for both.
+RECORDER = optax.GradientTransformationExtraArgs(lambda _: Seen(*jnp.zeros(2)), _record)
+RECORDING = jaxops.Trainer(
+    lambda params, x, ids: params["w"] * x + params["table"][ids].sum(),
+    windowed(jaxops.lazy(RECORDER), capacity=3, skip_nonfinite=True),
+    "table",
+)
+calls = st.tuples(
+    st.sampled_from([1.0, -2.0, 5.0, 8.0, np.nan]),
+    st.sampled_from([[0, 1], [0, 1], [2, 3], [1, 4]]),
+    st.sampled_from([1.0, 1.0, 3.0, 0.0]),
+    st.sampled_from([False, False, False, True]),
+    st.sampled_from([99, 99, 99, -5]),
+)
+
+
+@given(st.lists(calls, min_size=8, max_size=20))
+def test_the_value_is_the_mean_over_just_the_gradients_in_the_window(calls):
+    """Some are weighted, stale, not finite, flushed, or wait because their rows do not fit."""
+    run, has_weight = RECORDING.init({"table": jnp.zeros(5), "w": 1.0}), False
+    for x, ids, weight, flush, local_step in calls:
+        extra = {"weight": weight, "flush": np.bool_(flush), "local_step": local_step}
+        run, _ = RECORDING.step(run, x, np.array(ids), update_args=extra)
+        state = RECORDING.unwrap(run)[1]
+        has_weight |= weight > 0 and local_step > 0 and np.isfinite(x)
+        if state.updated and has_weight:
+            assert_close(*state.inner_state)
+        has_weight = state.accumulator.weight > 0
+    assert run.refused.stale == sum(call[-1] < 0 for call in calls)
+
+
+def test_a_value_among_the_update_args_takes_the_place_of_the_loss():
+    run = RECORDING.init({"table": jnp.zeros(5), "w": 1.0})
+    for value in (1.0, 2.0, 7.0):
+        run, _ = RECORDING.step(run, 5.0, np.array([0, 1]), update_args={"value": value})
+    assert RECORDING.unwrap(run)[1].inner_state == (7, 5)
+
+
+@pytest.mark.sweep
+def test_a_16_bit_table_in_a_window_is_rounded_and_follows_the_float32_run():
+    params = start() | {"table": jnp.asarray(start()["table"], "bfloat16")}
+    trainer = jaxops.Trainer(loss, windowed(jaxops.exact(ADAMW, "table")), "table")
+    run = train(trainer, trainer.init(params), steps(30))
+    dense = Dense(ADAMW, jax.tree.map(np.float32, params)).train(joined(steps(30), 3))
+    assert_near(trainer.params(run), dense.params, 8 * 2**-7)
+    assert not any(run.refused)
