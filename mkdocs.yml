@@ -2,15 +2,18 @@ site_name: jaxops
 theme: readthedocs
 nav:
   - index.md
-  - exact.md
-  - sparse-training.md
+  - tutorial.md
+  - trainer.md
+  - optimizers.md
   - lookups.md
   - recommenders.md
-  - vocabulary.md
   - recipes.md
   - accumulation.md
-  - tensorflow.md
   - scaling.md
+  - own-step.md
+  - vocabulary.md
+  - tensorflow.md
+  - errors.md
   - performance.md
   - api.md
   - architecture.md

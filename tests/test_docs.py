@@ -24,7 +24,7 @@ PAGES = {
 }
 
 
-@pytest.mark.parametrize("page", sweep(PAGES, always=["README.md", "docs/sparse-training.md"]))
+@pytest.mark.parametrize("page", sweep(PAGES, always=["README.md", "docs/trainer.md"]))
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     source = "\n".join(block for block in PAGES[page] if "nnx" not in block)
     if "import tensorflow" in source:
@@ -41,6 +41,17 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
         if "nnx" in block:
             import_nnx()
             exec(compile(block, page, "exec"), names)
+
+
+def test_the_five_lines_at_the_top_of_the_readme_train():
+    (source,) = re.findall(
+        r"^```py\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"), re.M | re.S
+    )
+    names = {"jaxops": jaxops, "optax": optax, "batches": jnp.array([[1], [2]])}
+    names["loss_fn"] = lambda params, ids: params["embedding"][ids].sum()
+    names["params"] = {"embedding": jnp.zeros(4)}
+    exec(source, names)
+    assert (names["params"]["embedding"] < 0).tolist() == [False, True, True, False]
 
 
 def assert_example_is_right(function, **names):
@@ -65,7 +76,7 @@ def test_each_function_for_nnx_has_an_example_that_is_right():
 
 def test_the_lookup_rule_on_the_contributing_page_works(monkeypatch):
     (source,) = re.findall(
-        r"^```py\n(.*?)^```", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M | re.S
+        r"^```py\n(.*?)^```", (ROOT / "CONTRIBUTING.md").read_text("utf-8"), re.M | re.S
     )
     monkeypatch.setattr(lookups, "_RULES", {})
     exec(source, dict(vars(lookups)))

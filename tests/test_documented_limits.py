@@ -90,3 +90,38 @@ def test_a_jit_between_gradient_and_update_rounds_a_16_bit_gradient_once_more():
 def test_rows_that_tie_for_a_bags_max_share_its_gradient():
     grad_fn = jaxops.sparse_grad(lambda t: jaxops.embedding_bag(t, [0, 1, 2], combiner="max"), True)
     assert grad_fn(jnp.array([5.0, 5.0, 1.0])).to_dense().tolist() == [0.5, 0.5, 0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "expected"), [("float32", [256, 260, 512, 768]), ("bfloat16", [128, 132, 384, 640])]
+)
+def test_the_bytes_for_each_row(dtype, expected):
+    def bytes_per_row(tx):
+        run = jax.eval_shape(jaxops.Trainer(jnp.sum, tx, True).init, spec(1000, 64, dtype=dtype))
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(run)) // 1000
+
+    sgd, *others = (jaxops.lazy(make(0.1)) for make in (optax.sgd, optax.adagrad, optax.adam))
+    assert list(map(bytes_per_row, [sgd, jaxops.rowwise_adagrad(0.1), *others])) == expected
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "tx",
+    [jaxops.exact(optax.adamw(0.1), True), jaxops.rmsprop(0.1, catch_up=True)],
+    ids=["exact", "rmsprop"],
+)
+def test_growing_a_table_by_hand_gives_what_replace_gives(tx):
+    def loss(table, ids):
+        return jnp.sum((table[ids] - 2) ** 2)
+
+    def with_old_rows(new, old):
+        return new.at[: len(old)].set(old) if new.shape[:1] == (3000,) else old
+
+    trainer = jaxops.Trainer(loss, tx, True)
+    old, _ = trainer.step(trainer.init(jnp.ones((2000, 8))), jnp.array([3]))
+    table, state = trainer.unwrap(old)
+    grown = jnp.concatenate([table, jnp.zeros((1000, 8))])
+    state = jax.tree.map(with_old_rows, fresh := tx.init(grown), state)
+    state = state._replace(rings=fresh.rings) if hasattr(state, "rings") else state
+    by_hand = jaxops.reset_rows(tx, grown, state, True, jnp.arange(2000, 3000), grown[2000:])
+    assert_identical(by_hand, trainer.unwrap(trainer.replace(old, grown)))

@@ -62,13 +62,15 @@ def test_what_is_easy_to_get_wrong_is_read_in_one_place(pattern, home):
     assert [x.as_posix() for x, source in SOURCES.items() if re.search(pattern, source)] == [home]
 
 
-def test_every_file_that_the_architecture_page_names_exists():
+def test_every_file_that_the_pages_for_contributors_name_exists():
     files = [
         path.relative_to(ROOT).as_posix()
         for folder in ("jaxops", "csrc", "tests")
         for path in (ROOT / folder).rglob("*")
     ]
-    named = set(re.findall(r"`([\w/]+\.(?:py|cc|h))`", PAGE))
+    named = set(
+        re.findall(r"`([\w/]+\.(?:py|cc|h))`", PAGE + (ROOT / "CONTRIBUTING.md").read_text("utf-8"))
+    )
     missing = {x for x in named if not any(f"/{file}".endswith(f"/{x}") for file in files)}
     assert len(named) > 30
     assert missing == {"rows/name.py", "csrc/rows/name.cc"}

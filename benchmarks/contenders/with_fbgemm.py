@@ -3,7 +3,8 @@
 import fbgemm_gpu.split_table_batched_embeddings_ops_training as fbgemm
 import torch
 from harness import Bags, Contender
-from with_jax import FIRST_SUM_OF_SQUARES, LR
+
+from contenders.with_jax import FIRST_SUM_OF_SQUARES, LR
 
 
 def recommender(work: Bags, rowwise: bool) -> Contender:

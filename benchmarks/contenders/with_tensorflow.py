@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from harness import Contender, Work, normal
-from with_jax import DENSE_SIZE, EPSILON, LR, MOMENTUM, RHO, init_params
+
+from contenders.with_jax import DENSE_SIZE, EPSILON, LR, MOMENTUM, RHO, init_params
 
 HYPER = {"lr": LR, "rho": RHO, "momentum": MOMENTUM, "epsilon": EPSILON}
 

@@ -3,7 +3,8 @@
 import jax
 import torch
 from harness import Bags, Contender, Work
-from with_jax import FIRST_SUM_OF_SQUARES, LR, init_params
+
+from contenders.with_jax import FIRST_SUM_OF_SQUARES, LR, init_params
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
 

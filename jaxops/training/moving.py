@@ -49,43 +49,46 @@ def edited(new: Params, old: Params) -> Params:
     return flat.unflatten(map(take, flat.paths, flat.flatten("params", new), flat.leaves))
 
 
-def filled(
+def started(
+    optimizer: Optimizer, fresh: optax.OptState, given: optax.OptState | None
+) -> optax.OptState:
+    """The state `fresh`, with the user's `given` state in its place."""
+    flat, taken = FlatTree("state", fresh), _taken(optimizer, fresh, given)
+    return flat.unflatten(map(taken.get, flat.paths, flat.leaves))
+
+
+def continued(
     optimizer: Optimizer,
     fresh: optax.OptState,
     given: optax.OptState | None,
-    old: Run | None = None,
-    params: Params = None,
+    old: Run,
+    params: Params,
 ) -> optax.OptState:
-    """The state `fresh`, with the user's `given` state in it, and all else from the `old` run.
+    """As `started`, for the new `params`, but with all else from a run that is up to date."""
+    flat, kept, growth = FlatTree("state", fresh), _kept(old, params), _growth(old._params, params)
+    counts = (f"{path}.count" for path in find_states(fresh, StochasticRoundingState))
+    taken = _taken(optimizer, fresh, given, except_at=(*windows_of(fresh), *counts))
 
-    `fresh` is for the new `params`, and every row of `old` must be up to date.
-    """
-    flat = FlatTree("state", fresh)
-    own = {} if given is None else _by_path(optimizer, fresh, given)
-    kept: dict[str, Leaf] = {}
-    if old is not None:
-        kept, growth = _kept(old, params), _growth(old._params, params)
-        # New rows have missed no step. The old state has to borrow the structure of the new one.
-        now = flat.unflatten(jax.tree.leaves(old._opt_state))
-        flat.leaves = jax.tree.leaves(records.map_records(records.up_to_date, fresh, now))
-        always = (*windows_of(fresh), *(f"{x}.count" for x in _roundings(fresh)))
-        own = {path: x for path, x in own.items() if not path.startswith(always)}
-    for i, (path, like) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
-        if path in own:
-            name = f"opt_state{path.removeprefix(optimizer.own_path)}"
-            flat.leaves[i] = _copy_like(_checked(name, own[path], like), like)
-        elif path in kept:
-            is_own = path.startswith(optimizer.own_path)
-            flat.leaves[i] = _grown(kept[path], like, growth, path, is_own)
-    return flat.unflatten(flat.leaves)
+    def leaf(path: str, new: jax.Array) -> jax.Array:
+        if path in taken or path not in kept:
+            return taken.get(path, new)
+        return _grown(kept[path], new, growth, path, path.startswith(optimizer.own_path))
+
+    # New rows have missed no step. The old state has to borrow the structure of the new one.
+    now = flat.unflatten(jax.tree.leaves(old._opt_state))
+    fresh = records.map_records(records.up_to_date, fresh, now)
+    return flat.unflatten(map(leaf, flat.paths, jax.tree.leaves(fresh)))
 
 
-def _roundings(state: optax.OptState) -> dict[str, StochasticRoundingState]:
-    return find_states(state, StochasticRoundingState)
-
-
-def _by_path(optimizer: Optimizer, fresh: optax.OptState, given: optax.OptState) -> dict[str, Leaf]:
-    """The leaves of the user's state, by their paths in `fresh`."""
+def _taken(
+    optimizer: Optimizer,
+    fresh: optax.OptState,
+    given: optax.OptState | None,
+    except_at: tuple[str, ...] = (),
+) -> dict[str, jax.Array]:
+    """Copies of the leaves of the user's state, by their paths in `fresh`."""
+    if given is None:
+        return {}
     wanted, found = FlatTree("", optimizer.own_state(fresh)), FlatTree("", given)
     names, by_name = _names(wanted), dict(zip(_names(found), found.leaves, strict=True))
     if odd := sorted(by_name.keys() ^ set(names)):
@@ -93,8 +96,11 @@ def _by_path(optimizer: Optimizer, fresh: optax.OptState, given: optax.OptState)
             f"opt_state and optimizer.init(params) differ at {'/'.join(odd[0])}; pass a state of "
             "the optimizer that Trainer was given, for these params"
         )
-    paths = (optimizer.own_path + path for path in wanted.paths)
-    return {path: by_name[name] for path, name in zip(paths, names, strict=True)}
+    return {
+        optimizer.own_path + path: _copy_like(_checked(path, by_name[name], like), like)
+        for path, name, like in zip(wanted.paths, names, wanted.leaves, strict=True)
+        if not (optimizer.own_path + path).startswith(except_at)
+    }
 
 
 def _names(state: FlatTree) -> list[tuple[str, ...]]:
@@ -103,8 +109,9 @@ def _names(state: FlatTree) -> list[tuple[str, ...]]:
     return [x[:-1] if x[-1:] == ("value",) else x for x in names]
 
 
-def _checked(name: str, x: Leaf, like: jax.Array) -> jax.Array:
-    """A leaf of the user's state. Floats take the run's width, which widens 16-bit slots."""
+def _checked(path: str, x: Leaf, like: jax.Array) -> jax.Array:
+    """A leaf of the user's state. It takes the run's width, which widens 16-bit slots."""
+    name = f"opt_state{path}"
     x = x if isinstance(x, jax.Array) else _checks.as_array(name, x, like.dtype)
     if x.shape != like.shape:
         raise ValueError(
@@ -113,9 +120,9 @@ def _checked(name: str, x: Leaf, like: jax.Array) -> jax.Array:
         )
     if x.dtype == like.dtype:
         return x
-    if not all(jnp.issubdtype(y.dtype, jnp.integer) for y in (x, like)):
-        _checks.same_kind(name, x.dtype, "the optimizer's own", like.dtype)
-        _checks.inexact(f"{name}, which is {like.dtype} in the optimizer's own state,", like.dtype)
+    kinds = jnp.integer, jnp.floating, jnp.complexfloating
+    if not any(jnp.issubdtype(x.dtype, y) and jnp.issubdtype(like.dtype, y) for y in kinds):
+        raise TypeError(f"{name} has dtype {x.dtype}, but the optimizer keeps {like.dtype} there")
     return x.astype(like.dtype)
 
 

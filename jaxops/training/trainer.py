@@ -101,7 +101,7 @@ class Trainer:
         params = checks.check_params(params)
         optimizer = self._optimizer(params)
         params = moving.copied(lambda: params, params)
-        state = moving.filled(optimizer, self._fresh(params), opt_state)
+        state = moving.started(optimizer, self._fresh(params), opt_state)
         no_losses = HeldLosses(jnp.zeros(()), jnp.zeros(())) if windows_of(state) else None
         count, held_losses = moving.copied(lambda: (jnp.int32(0), no_losses), params)
         return Run(count, (), params, state, held_losses)
@@ -141,7 +141,8 @@ class Trainer:
         """Calls `fun(params, *args, **kwargs)`, compiled, on params that are up to date.
 
         It costs the rows that `fun` reads, or a pass over a table that it reads whole. The run is
-        donated, and the arguments are as in `step`. Each new `fun` is compiled, so define it once.
+        donated, and the arguments are as in `step`. As under `jax.jit`, each new `fun` is compiled,
+        and what it closes over is fixed then. So define it once, and pass it whatever changes.
 
         Returns:
             `(run, result)`. Training goes on as it would have, but for rounding.
@@ -203,7 +204,7 @@ class Trainer:
         # With the same types, the old state serves as the pattern, and no new one need be made.
         is_same = _types(old._opt_state) == _types(optimizer.state_types)
         fresh = old._opt_state if is_same else self._fresh(params)
-        state = moving.filled(optimizer, fresh, opt_state, old, params)
+        state = moving.continued(optimizer, fresh, opt_state, old, params)
         return old._replace(_params=params, _opt_state=state)
 
     def _optimizer(self, params: Params) -> Optimizer:

@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxops
 from tests.autodiff.models import loss_of, models
-from tests.generated import floats, seeds
+from tests.generated import SPECIAL_SHARES, floats, seeds
 from tests.helpers import assert_close, assert_identical, sweep, train_step
 from tests.training.dense import ADAMW, TRAINER, Dense, steps, train
 from tests.transforms.exact.runs import ROWS, assert_near, batches, errors, loss, start
@@ -109,6 +109,27 @@ def test_a_random_model_trains_as_in_plain_jax(model, seed):
         result, jax.jit(model.function)(dense.params, batch[0]), 1e-4, 1e-4, equal_nan=True
     )
     assert_close(trainer.unwrap(run), (dense.params, dense.state), 1e-4, 1e-4)
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore:.*(has to make a pass|pass row_axes)")
+@given(models(), seeds)
+def test_a_random_model_lists_no_row_that_was_not_caught_up(model, seed):
+    """A trainer's update relies on this, also for padding, masks and ids out of range."""
+    assume(not model.is_16_bit)
+    rng, fun = np.random.default_rng(seed), loss_of(model)
+    tx = jaxops.exact(optax.add_decayed_weights(-0.5), model.tables)
+
+    @jax.jit
+    def num_stale(params, *batch):
+        state = tx.init(params)
+        state = state._replace(rings=tuple(x._replace(stamps=x.stamps + 1) for x in state.rings))
+        params, state = jaxops.catch_up(params, state, fun, *batch)
+        grads, _ = jaxops.sparse_grad(fun, model.tables, has_aux=True)(params, *batch)
+        return tx.update(grads, state, params)[1].num_stale
+
+    for share in SPECIAL_SHARES:
+        assert num_stale(*model.values(rng, share), floats(rng, 23, 0)) == 0
 
 
 def test_the_average_starts_at_the_params_and_follows_idle_rows():
