@@ -179,6 +179,10 @@ OPTIMIZERS = {
         optax.chain(jaxops.exact(ADAMW, "table"), optax.scale(0.5)),
         "uses it as it is",
     ),
+    "momentum before exact": (
+        optax.chain(jaxops.lazy(optax.trace(0.9)), jaxops.exact(ADAMW, "table")),
+        "acts on the tables of the exact",
+    ),
     "other tables": (jaxops.exact(ADAMW, "w"), "not among exact's tables"),
     "lazy L-BFGS": (jaxops.lazy(optax.lbfgs()), "lazy cannot"),
     "two windows": (window(window(jaxops.lazy(ADAMW))), "has 2 windows"),
@@ -257,7 +261,7 @@ def test_numbers_and_arrays_are_traced_and_all_else_is_static():
         return scale * params["table"][ids].sum(), ids
 
     trainer = jaxops.Trainer(fun, optax.sgd(0.1), "table", has_aux=True)
-    run = trainer.init({"table": np.ones(9, np.float32), "w": 1.0})
+    run = trainer.init({"table": jnp.full(9, 1.0), "w": 1.0})
     run, _ = trainer.step(run, np.array([1, 2]), 1.0, mode="a", is_training=True)
     with count_compiles() as compiles:
         run, (value, ids) = trainer.step(run, pd.Series([3, 4]), 2.0, mode="a", is_training=True)

@@ -43,15 +43,26 @@ def test_16_bit_slots_are_widened():
 
 
 @pytest.mark.sweep
-def test_replace_keeps_the_state_of_the_rounding_so_its_noise_does_not_repeat():
-    trainer = jaxops.Trainer(lambda table: table[0].sum(), optax.sgd(1e-3), True)
-    runs = [trainer.init(jnp.ones((2, 999), "bfloat16")) for _ in range(2)]
+@pytest.mark.parametrize(
+    "wrap", [lambda tx: tx, jaxops.stochastic_rounding], ids=["added", "given"]
+)
+def test_replace_keeps_the_state_of_the_rounding_so_its_noise_does_not_repeat(wrap):
+    tx, table = wrap(jaxops.lazy(optax.sgd(1e-3))), jnp.ones((2, 999), "bfloat16")
+    trainer = jaxops.Trainer(lambda table: table[0].sum(), tx, True)
+    run, edited = trainer.init(table), trainer.init(table)
     for _ in range(5):
-        runs = [
-            trainer.step(x)[0]
-            for x in (runs[0], trainer.replace(runs[1], *trainer.unwrap(runs[1])))
-        ]
-    assert_identical(*runs)
+        run, _ = trainer.step(run)
+        edited, _ = trainer.step(trainer.replace(edited, trainer.params(edited), tx.init(table)))
+    assert_identical(edited, run)
+
+
+@pytest.mark.parametrize("width", sweep([4, 32], always=[32]))
+def test_editing_a_16_bit_table_in_every_step_does_not_round_its_decay_away(width):
+    trainer = jaxops.Trainer(lambda table: table[0].sum(), optax.adamw(1e-4, weight_decay=1), True)
+    run = trainer.init(jnp.ones((20_000 // width, width), "bfloat16"))
+    for _ in range(10):
+        run, _ = trainer.step(trainer.replace(run, trainer.params(run)))
+    assert_close(1 - np.float32(trainer.params(run)[1:]).mean(), 1e-3, rtol=0.1)
 
 
 GROWTH = {
