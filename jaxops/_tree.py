@@ -69,6 +69,11 @@ def table_names(tables: Tables) -> list[str]:
     return []
 
 
+def _is_function(tables: Tables) -> bool:
+    """A mask built from an equinox module is callable too, but has bools for leaves."""
+    return callable(tables) and all(map(callable, jax.tree.leaves(tables)))
+
+
 def is_nnx_filter(tables: Tables) -> bool:
     """A filter takes a path and a variable, whereas a function for a mask takes only the params."""
     if isinstance(tables, list | tuple):
@@ -78,7 +83,7 @@ def is_nnx_filter(tables: Tables) -> bool:
     try:
         inspect.signature(tables).bind("params")
     except TypeError:
-        return callable(tables)
+        return _is_function(tables)
     except ValueError:  # It has no signature.
         pass
     return False
@@ -86,8 +91,7 @@ def is_nnx_filter(tables: Tables) -> bool:
 
 def pick_tables(tables: Tables, flat: FlatTree) -> list[bool]:
     """Whether each leaf is a table."""
-    # A mask built from an equinox module is callable too, but has bools for leaves.
-    if callable(tables) and all(map(callable, jax.tree.leaves(tables))):
+    if _is_function(tables):
         tables = tables(flat.unflatten(flat.leaves))
     listing = f"the paths in {flat.name} are: {', '.join(flat.paths) or '(none)'}"
     if flat.paths == [""]:

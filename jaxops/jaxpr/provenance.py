@@ -8,8 +8,8 @@ from jaxops._types import Eqn, Jaxpr, Leaf
 
 CATCH_UP = "jaxops.catch_up"
 """The name scope of the operations with which `catch_up` writes a table."""
-INIT = "jaxops.init"
-"""The name scope of the mark that the `init` of each of our transformations leaves."""
+TRANSFORM = "jaxops.transform"
+"""The name scope that shows one of our transformations in a trace of an optimizer."""
 
 
 def leave_mark(scope: str) -> None:

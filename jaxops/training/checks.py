@@ -13,7 +13,7 @@ from jaxops.autodiff.loss import refuse_reference
 from jaxops.training.optimizer import Optimizer
 from jaxops.training.run import Run
 from jaxops.transforms import exact
-from jaxops.transforms.wrapping import is_dynamic, is_hashable
+from jaxops.transforms.jitting import is_dynamic, is_hashable
 
 _THROUGH_AUX = "pass it to step as an argument, and return its new value with has_aux"
 

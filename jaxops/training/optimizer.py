@@ -63,7 +63,7 @@ def assemble(
 ) -> Optimizer:
     """The optimizer for params of these types. It raises whatever its first update would."""
     gradients = _gradients(types, options)
-    tx, adds_exact = given, not holds_ours(given, types)
+    tx, adds_exact = given, not holds_ours(given, jax.tree.map(_as_seen_inside, types))
     if average is not None:
         if not adds_exact:
             raise ValueError(
@@ -87,6 +87,11 @@ def assemble(
         )
     _try_update(tx, gradients, state, types, adds_exact)
     return Optimizer(tx, state, adds_rounding, adds_exact, average is not None)
+
+
+def _as_seen_inside(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """Our wrappers show a stock optimizer floats of at least 32 bits, even for integer params."""
+    return x.update(dtype=_dtypes.wide(x.dtype) if _dtypes.is_inexact(x.dtype) else jnp.float32)
 
 
 def _weight_average(decay: Scalar) -> optax.GradientTransformation:

@@ -19,7 +19,8 @@ from jaxops.training.optimizer import Optimizer, assemble
 from jaxops.training.run import Run, windows_of
 from jaxops.transforms.accumulate_gradients import HeldLosses
 from jaxops.transforms.exact import catch_up_read, caught_up_copy
-from jaxops.transforms.wrapping import check_transformation, jit_with_static_leaves
+from jaxops.transforms.jitting import jit_with_static_leaves
+from jaxops.transforms.wrapping import check_transformation
 
 
 class Trainer:

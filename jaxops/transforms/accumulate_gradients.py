@@ -59,6 +59,7 @@ from jaxops.sparse.row_sparse import (
     unchecked,
 )
 from jaxops.transforms.analysis import records
+from jaxops.transforms.jitting import jit_with_extra_args
 from jaxops.transforms.reminder import remind_of_catch_up
 from jaxops.transforms.stochastic_rounding import rounds_stochastically
 from jaxops.transforms.wrapping import (
@@ -66,7 +67,6 @@ from jaxops.transforms.wrapping import (
     check_state,
     check_transformation,
     is_placeholder,
-    jit_with_extra_args,
     marked,
     stand_in,
 )
@@ -92,7 +92,7 @@ class HeldLosses(NamedTuple):
     """The losses of the gradients in an open window. The state has no place for them.
 
     A caller that keeps them passes them to `update` as `held_losses`, and `inner` then gets the
-    window's mean as its `value`. A saved run holds this record, so its fields cannot change.
+    window's mean as its `value`. A saved run holds this record, so it cannot change or move.
     """
 
     total: jax.Array
@@ -226,10 +226,8 @@ def accumulate_gradients(
         required, required_ok = _checks.int32_scalar("num_required", required, 1)
         ready = required_ok & (accumulator.num_accumulated >= jnp.where(flush, 1, required))
         if held_losses is not None and "value" in extra_args:
-            loss = extra_args["value"]
-            extra_args["value"] = held_losses.adding(loss, verdict.weight, verdict.accepted).mean(
-                loss
-            )
+            losses = held_losses.adding(extra_args["value"], verdict.weight, verdict.accepted)
+            extra_args["value"] = losses.mean(otherwise=extra_args["value"])
 
         def close(carry: PyTree) -> tuple[PyTree, PyTree]:
             state, positions = carry

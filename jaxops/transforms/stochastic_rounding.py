@@ -22,14 +22,9 @@ from jaxops.sharding.split import shared_split
 from jaxops.sparse.gradients import Gradient, check_gradient
 from jaxops.sparse.hints.registry import Offer
 from jaxops.sparse.row_sparse import RowSparse, as_kind, batch_of, from_batch, is_sparse, offer_of
+from jaxops.transforms.jitting import jit_with_extra_args
 from jaxops.transforms.widened import Widened, is_widened
-from jaxops.transforms.wrapping import (
-    check_state,
-    check_transformation,
-    find_states,
-    jit_with_extra_args,
-    marked,
-)
+from jaxops.transforms.wrapping import check_state, check_transformation, find_states, marked
 
 
 @exportable

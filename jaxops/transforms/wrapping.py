@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from jaxops import _boxes, _checks, _compat
+from jaxops import _compat
 from jaxops._tree import FlatTree
-from jaxops._types import Leaf, Params, PyTree, TreeDef
+from jaxops._types import Jaxpr, Leaf, Params, PyTree
 from jaxops.jaxpr import provenance
-from jaxops.sparse.hints.packing import jit_keeping_hints
 
 OPAQUE: Leaf = object()
 """Tells `optax.tree_map_params` that a part of a state does not mirror the params."""
@@ -57,15 +56,23 @@ def marked(
     """One of our transformations, which `holds_ours` will find inside any chain or wrapper."""
 
     def marked_init(params: Params) -> optax.OptState:
-        provenance.leave_mark(provenance.INIT)
+        provenance.leave_mark(provenance.TRANSFORM)
         return init(params)
 
     return optax.GradientTransformationExtraArgs(marked_init, update)
 
 
-def holds_ours(optimizer: optax.GradientTransformation, params: Params) -> bool:
+def holds_ours(optimizer: optax.GradientTransformationExtraArgs, params: Params) -> bool:
     """Whether any part of the optimizer is ours. Its state would not show a `lazy`."""
-    return provenance.has_scope(jax.make_jaxpr(optimizer.init)(params), provenance.INIT)
+    init, state = jax.make_jaxpr(optimizer.init, return_shape=True)(params)
+    if provenance.has_scope(init, provenance.TRANSFORM):
+        return True
+
+    # `lazy` has no state of its own, so a user's wrapper may call its `update` and not its `init`.
+    def trace(extra_args: dict[str, float]) -> Jaxpr:
+        return jax.make_jaxpr(optimizer.update)(params, state, params, **extra_args)
+
+    return provenance.has_scope(with_required_args(trace), provenance.TRANSFORM)
 
 
 def check_transformation(
@@ -88,9 +95,16 @@ def with_required_args(try_update: Callable[[dict[str, float]], PyTree]) -> PyTr
         try:
             return try_update(dict.fromkeys(keywords, 0.0))
         except (KeyError, TypeError, ValueError) as error:
-            if not (missing := _compat.missing_keywords(error) - keywords):
-                raise
-            keywords |= missing
+            if missing := _compat.missing_keywords(error) - keywords:
+                keywords |= missing
+                continue
+            if keywords:
+                error.add_note(
+                    f"The optimizer was tried with a number for {', '.join(sorted(keywords))}. If "
+                    "it needs more, as a line search does, it cannot train tables; use "
+                    "optax.partition to give them jaxops.exact or jaxops.lazy of another optimizer."
+                )
+            raise
 
 
 def check_state(state: object, expected: type[NamedTuple], maker: str) -> None:
@@ -106,63 +120,3 @@ def find_states(state: optax.OptState, kinds: type | tuple[type, ...]) -> dict[s
     nodes = FlatTree("state", state, is_leaf=lambda x: isinstance(x, kinds))
     items = zip(nodes.paths, nodes.leaves, strict=True)
     return {path: node for path, node in items if isinstance(node, kinds)}
-
-
-class _ByIdentity:
-    """Makes an unhashable value usable as a static argument."""
-
-    def __init__(self, value: object):
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and other.value is self.value
-
-
-def jit_with_extra_args(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """`jax.jit(fun)`, which keeps hints. Keyword leaves but arrays and numbers are static."""
-    return jit_keeping_hints(fun, jit_with_static_leaves)
-
-
-def is_dynamic(leaf: Leaf) -> bool:
-    """Whether the leaf is a number or an array, perhaps in a box or a `Ref`. A bool is neither."""
-    is_plain = _checks.is_array(leaf) or type(leaf) in (int, float, complex)
-    return is_plain or isinstance(leaf, jax.Ref) or bool(_boxes.contents(leaf))
-
-
-def jit_with_static_leaves(
-    fun: Callable[..., PyTree], donates: bool = False
-) -> Callable[..., PyTree]:
-    """As `jit_with_extra_args`, without the hints. It may donate the first argument."""
-
-    @jax.jit(static_argnums=(0, 1), donate_argnums=(3,) * donates)
-    def compiled(
-        treedef: TreeDef, static: tuple[Leaf, ...], traced: list[Leaf], *args: PyTree
-    ) -> PyTree:
-        unwrapped = (x.value if isinstance(x, _ByIdentity) else x for x in static)
-        leaves = [s if t is None else t for s, t in zip(unwrapped, traced, strict=True)]
-        return fun(*args, **jax.tree.unflatten(treedef, leaves))
-
-    def call(*args: PyTree, **extra_args: PyTree) -> PyTree:
-        leaves, treedef = jax.tree.flatten(extra_args)
-        traced = [x if is_dynamic(x) else None for x in leaves]
-        static = tuple(
-            _hashable(x) if t is None else None for x, t in zip(leaves, traced, strict=True)
-        )
-        return compiled(treedef, static, traced, *args)
-
-    return call
-
-
-def is_hashable(x: object) -> bool:
-    try:
-        hash(x)
-    except TypeError:
-        return False
-    return True
-
-
-def _hashable(x: object) -> object:
-    return x if is_hashable(x) else _ByIdentity(x)

@@ -159,6 +159,7 @@ OURS = {
     "lazy in a jitted init": optax.GradientTransformation(
         jax.jit(jaxops.lazy(ADAMW).init), jaxops.lazy(ADAMW).update
     ),
+    "only lazy's update": optax.GradientTransformation(ADAMW.init, jaxops.lazy(ADAMW).update),
     "lazy, injected": optax.inject_hyperparams(lambda lr: jaxops.lazy(optax.adamw(lr)))(0.01),
     "lazy in a partition": optax.partition(
         {"a": jaxops.lazy(ADAMW), "b": optax.lion(0.01)}, {"table": "a", "w": "b"}
@@ -227,7 +228,7 @@ def test_integer_params_stay_as_they_are_also_in_the_average():
         return loss(params, (params["order"][batch[0]], batch[1]))
 
     order = np.arange(ROWS, dtype=np.int32)[::-1]
-    trainer = jaxops.Trainer(fun, ADAMW, "table", average=0.5)
+    trainer = jaxops.Trainer(fun, optax.apply_if_finite(ADAMW, 3), "table", average=0.5)
     run = train(trainer, trainer.init(start() | {"order": order}), steps(5))
     dense = Dense(decay=0.5).train([(order[ids], targets) for ids, targets in steps(5)])
     assert_near(trainer.params(run), dense.params | {"order": order})

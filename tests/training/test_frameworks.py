@@ -145,3 +145,18 @@ def test_equinox(tmp_path):
     assert_identical(through_orbax(run, trainer.init(params), tmp_path), run)
     with pytest.raises(TypeError, match=r"eqx\.partition"):
         trainer.init(model)
+
+
+class Pair(eqx.Module):
+    table: jax.Array
+    w: jax.Array
+
+    def __call__(self, ids, targets):
+        return error(self.table[ids] * self.w, (ids, targets))
+
+
+def test_a_mask_may_be_a_module_that_is_called_with_two_arguments():
+    model, loss_fn = Pair(jnp.ones((ROWS, WIDTH)), jnp.ones(WIDTH)), lambda model, x: model(*x)
+    trainer = jaxops.Trainer(loss_fn, TX, Pair(True, False))
+    run = train(trainer, trainer.init(model), steps(3))
+    Dense(TX, model, loss_fn).train(steps(3)).assert_is(trainer, run)

@@ -74,6 +74,22 @@ def test_a_batch_may_be_split_with_no_mesh_in_context(are_params_placed):
 
 
 @pytest.mark.sweep
+def test_a_run_resumes_on_another_mesh(tmp_path):
+    def begun(spec):
+        return trainer.init(jax.device_put(start(), {"table": spec, "w": P()}))
+
+    trainer = jaxops.Trainer(loss, ADAMW, "table")
+    with jax.set_mesh(make_mesh((4,), ("x",), (AxisType.Auto,))):
+        run = train(trainer, begun(P("x")), steps(10))
+    with jax.set_mesh(mesh := make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2)):
+        run = through_orbax(run, begun(P("b")), tmp_path)
+        ours = trainer.unwrap(train(trainer, run, steps(10, 1)))
+    assert_tables_have(NamedSharding(mesh, P("b")), ours)
+    dense = Dense().train(steps(10) + steps(10, 1))
+    assert_near(ours, (dense.params, dense.state))
+
+
+@pytest.mark.sweep
 def test_a_run_stays_on_the_device_of_its_params():
     device, trainer = jax.devices()[-1], jaxops.Trainer(loss, ADAMW, "table")
     run = trainer.init(jax.device_put(start(), device), ADAMW.init(start()))

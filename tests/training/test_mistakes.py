@@ -165,6 +165,7 @@ OPTIMIZERS = {
     "lion": (optax.lion(0.1), "exact cannot make up"),
     "close rates": (optax.adam(0.1, 0.99, 0.9), "would follow Adam's idle steps"),
     "16-bit slots": (optax.adam(0.1, mu_dtype="bfloat16"), "exact cannot make up"),
+    "a line search": (optax.lbfgs(), "as a line search does, it cannot train tables"),
     "MultiSteps": (optax.MultiSteps(ADAMW, 2), "use jaxops.accumulate_gradients"),
     "a scheduled eps": (
         optax.inject_hyperparams(optax.adam)(0.1, eps=optax.linear_schedule(1e-8, 1e-3, 9)),

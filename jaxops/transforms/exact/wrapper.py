@@ -26,6 +26,7 @@ from jaxops.transforms.exact.rehearsal import rehearse
 from jaxops.transforms.exact.ring import new_ring
 from jaxops.transforms.exact.step import exact_step
 from jaxops.transforms.exact_state import ExactState, Form, Ring, table_path
+from jaxops.transforms.jitting import jit_with_extra_args
 from jaxops.transforms.lazy import lazy
 from jaxops.transforms.precision import check_precision
 from jaxops.transforms.reminder import remind_of_catch_up
@@ -36,7 +37,6 @@ from jaxops.transforms.wrapping import (
     check_transformation,
     find_states,
     is_placeholder,
-    jit_with_extra_args,
     marked,
     stand_in,
 )

@@ -8,21 +8,18 @@ import optax
 from jaxops._types import Params, PyTree
 from jaxops.engine.rule import Change, Touched
 from jaxops.engine.update import update_rows
+from jaxops.jaxpr import provenance
 from jaxops.sparse.row_sparse import is_sparse
 from jaxops.transforms import nesting
 from jaxops.transforms.analysis.integers import ignoring_integers
 from jaxops.transforms.analysis.row_axes import MixesRows
 from jaxops.transforms.analysis.row_step import RowStep, check_arguments, flatten_gradients
 from jaxops.transforms.analysis.traces import trace_update, update_some_rows
+from jaxops.transforms.jitting import jit_with_extra_args
 from jaxops.transforms.lazy.across_steps import check_across_steps
 from jaxops.transforms.precision import check_precision
 from jaxops.transforms.stochastic_rounding import rounds_stochastically
-from jaxops.transforms.wrapping import (
-    check_transformation,
-    find_states,
-    jit_with_extra_args,
-    marked,
-)
+from jaxops.transforms.wrapping import check_transformation, find_states, marked
 
 _ROUND_OUTSIDE = (
     "Inside lazy, stochastic_rounding lacks the ids of the rows; use "
@@ -99,7 +96,8 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
             if rounds_stochastically(state):
                 raise ValueError(f"{error}. {_ROUND_OUTSIDE}") from None
             raise
-        return step(updates, state, params, **extra_args)
+        with jax.named_scope(provenance.TRANSFORM):
+            return step(updates, state, params, **extra_args)
 
     return marked(inner.init, update)
 
