@@ -37,9 +37,12 @@ class Case:
     """The same model under dense optax."""
     is_on_mesh: bool = False
     """Whether it needs a mesh with the Explicit axis "x", over which its ids are split."""
+    source: Callable[[], Iterator[np.ndarray]] | None = None
+    """Its batches, if they are not the standard work's."""
 
     def batches(self) -> Iterator[np.ndarray]:
-        return (x.reshape(self.ids) for x in Work(self.num_rows, ids=math.prod(self.ids)).batches())
+        source = self.source or Work(self.num_rows, ids=math.prod(self.ids)).batches
+        return (x.reshape(self.ids) for x in source())
 
     @contextlib.contextmanager
     def on(self, devices: Sequence[Any]) -> Iterator[None]:
@@ -66,7 +69,7 @@ def distance(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
     return float(np.max([np.linalg.norm(a - b) / (np.linalg.norm(b) or 1) for a, b in pairs]))
 
 
-def _training(
+def training(
     tx: Any,
     peer: Any,
     shape: tuple[int, ...],
@@ -86,7 +89,7 @@ def _training(
     def case(tx: Any, sparse: bool) -> Case:
         def init() -> Any:
             tables = list(map(table, range(num_tables))) or table(0)
-            params = {"table": tables, "layer": jnp.eye(WIDTH)}
+            params = {"table": tables, "layer": jnp.eye(shape[-1])}
             return params, tx.init(params)
 
         step = models.make_step(tx, sparse, loss_fn, catches_up=is_exact and sparse, **options)
@@ -95,7 +98,7 @@ def _training(
     return dataclasses.replace(case(tx, True), dense=case(peer, False))
 
 
-def _with_trainer(case: Case, loss_fn: Any = models.pairs, **options: Any) -> Case:
+def with_trainer(case: Case, loss_fn: Any = models.pairs, **options: Any) -> Case:
     """The same model, under a `Trainer` with stock AdamW."""
     trainer = jaxops.Trainer(loss_fn, ADAMW, "table", **options)
     return dataclasses.replace(
@@ -169,23 +172,23 @@ def all_cases(rows: int, num_devices: int) -> dict[str, Case]:
     window = functools.partial(
         jaxops.accumulate_gradients, num_required=4, tables="table", capacity=4 * NUM_IDS
     )
-    one = functools.partial(_training, shape=(rows, WIDTH))
+    one = functools.partial(training, shape=(rows, WIDTH))
     narrow = functools.partial(one, dtype="bfloat16")
     many = functools.partial(
-        _training,
+        training,
         shape=(rows // 10, WIDTH),
         loss_fn=models.many_tables,
         ids=(26, 1024, 4),
         num_tables=26,
     )
     split = functools.partial(
-        _training,
+        training,
         shape=(rows - rows % num_devices, WIDTH),
         loss_fn=models.split_lookups,
         ids=(num_devices * NUM_IDS,),
     )
     return _ops(rows) | {
-        "`Trainer`, AdamW": _with_trainer(one(lazy, ADAMW)),
+        "`Trainer`, AdamW": with_trainer(one(lazy, ADAMW)),
         "`lazy(adamw)`": one(lazy, ADAMW),
         "`lazy(adamw)`, one lookup": one(lazy, ADAMW, loss_fn=models.one_lookup),
         "`exact(adamw)`": one(exact, ADAMW, is_exact=True),
@@ -214,12 +217,12 @@ def all_cases(rows: int, num_devices: int) -> dict[str, Case]:
         "Raw ids with `min_count`, `exact(adamw)`": _with_raw_ids(
             one(exact, ADAMW, is_exact=True), exact, 2
         ),
-        "A stack of 8, `lazy(adamw)`": _training(
+        "A stack of 8, `lazy(adamw)`": training(
             lazy, ADAMW, (8, rows // 8, WIDTH), models.fields, (8, NUM_IDS // 8), row_axes=2
         ),
         "26 tables, `rowwise_adagrad`": many(rowwise, adagrad),
         "A replica on each device, `lazy(adamw)`": split(lazy, ADAMW),
-        "`keep_sharded`, `Trainer`": _with_trainer(
+        "`keep_sharded`, `Trainer`": with_trainer(
             split(lazy, ADAMW, keep_sharded=True), models.split_lookups, keep_sharded=True
         ),
         "`keep_sharded`, `lazy(adamw)`": split(lazy, ADAMW, keep_sharded=True),

@@ -1,6 +1,7 @@
 """Compiles whole donated steps for an H100, on a machine that need not have one. Nothing is run.
 
 It needs the `h100` extra. XLA's output shows memory, launches and loops, but no times.
+With `JAXOPS_KERNELS=cuda`, the steps have the CUDA kernels.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import time
 from typing import NamedTuple
 
 import jax
+import large_cases
 import numpy as np
 from cases import Case, all_cases
 from harness import header, row
@@ -112,7 +114,7 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     columns = "Temporaries, MiB", "Launches", "Loops", "Branches", "Compiling, s"
     header(f"Compiled for an H100 by JAX {jax.__version__}", "Step", *columns)
-    for name, case in all_cases(ROWS, NUM_DEVICES).items():
+    for name, case in (all_cases(ROWS, NUM_DEVICES) | large_cases.all_cases()).items():
         for title, own in [(name, case), ("The same in dense optax", args.dense and case.dense)]:
             if own and args.only in name:
                 x = compile_case(own)

@@ -31,11 +31,12 @@ class Work:
     width: int = 64
     ids: int = 8192
     distribution: str = "zipf"
+    exponent: float = 1.1
 
     def batches(self) -> Iterator[np.ndarray]:
         """Fresh ids without end. Each call gives the same sequence."""
         rng = np.random.default_rng(0)
-        cumulative, spread = _zipf(self.rows)
+        cumulative, spread = _zipf(self.rows, self.exponent)
         while True:
             if self.distribution == "zipf":
                 yield spread[np.searchsorted(cumulative, rng.random(self.ids))]
@@ -75,8 +76,8 @@ class Bags:
 
 
 @functools.cache
-def _zipf(rows: int) -> tuple[np.ndarray, np.ndarray]:
-    cumulative = np.cumsum(np.arange(1, rows + 1) ** -1.1)
+def _zipf(rows: int, exponent: float) -> tuple[np.ndarray, np.ndarray]:
+    cumulative = np.cumsum(np.arange(1, rows + 1) ** -exponent)
     return cumulative / cumulative[-1], np.random.default_rng(1).permutation(rows).astype(np.int32)
 
 

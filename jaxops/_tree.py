@@ -1,7 +1,9 @@
 """Lining pytrees up leaf by leaf, and picking the leaves that are tables."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -9,6 +11,8 @@ from jax.tree_util import KeyPath, keystr
 
 from jaxops import _checks
 from jaxops._types import Leaf, PyTree, RowAxesSpec, Tables, TreeDef
+
+_T = TypeVar("_T")
 
 
 def is_absent(x: object) -> bool:
@@ -152,3 +156,13 @@ def _spread(mask: PyTree, flat: FlatTree) -> list[bool]:
         prefix.flatten(flat.name, flat.unflatten(range(len(flat.leaves))))
     roots = [keys for keys, value in zip(prefix.keys, prefix.leaves, strict=True) if value]
     return [any(keys[: len(root)] == root for root in roots) for keys in flat.keys]
+
+
+def split_list(items: Sequence[_T], sizes: Iterable[int]) -> list[list[_T]]:
+    """The items, cut into consecutive lists of these sizes."""
+    remaining = iter(items)
+    return [list(itertools.islice(remaining, size)) for size in sizes]
+
+
+def chunks(items: Sequence[_T], size: int) -> list[Sequence[_T]]:
+    return [items[i : i + size] for i in range(0, len(items), size)]

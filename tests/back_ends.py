@@ -10,9 +10,12 @@ import pytest
 
 import jaxops
 from jaxops.backends.cpu import library
+from jaxops.backends.cuda import readiness
+from tests.cuda import emulator
 from tests.helpers import IS_ON_CPU, KERNELS_RUN
 
 needs_kernels = pytest.mark.skipif(not KERNELS_RUN, reason="needs the native kernels, on a CPU")
+needs_cuda = pytest.mark.skipif(not emulator.IS_AVAILABLE, reason="needs a C++ compiler")
 
 
 def without_kernels():
@@ -34,6 +37,21 @@ def as_for_a_gpu(fun, static_argnums=()):
     return jax.jit(run, static_argnums=static_argnums)
 
 
+def with_cuda_kernels():
+    """For a jitted function of its own. The kernels are emulated, unless there is a GPU."""
+    return emulator.emulating() if IS_ON_CPU else mock.patch.object(readiness, "IS_WANTED", True)
+
+
+def in_every_order(fun, *args):
+    """What `fun` gives with the CUDA kernels. It must not depend on the order of their threads."""
+    results = []
+    for order in emulator.ORDERS:
+        with with_cuda_kernels(), emulator.in_order(order):
+            results.append(jax.device_get(fun(*args)))
+        assert_same(results[-1], results[0])
+    return results[0]
+
+
 @contextlib.contextmanager
 def on_a_cpu_with(*, vector_bytes, threads):
     loaded = library.library()
@@ -52,6 +70,11 @@ def kernels_in(program):
     return sorted(re.findall(pattern, program.as_text()))
 
 
+def cuda_kernels_in(program):
+    """The same for the CUDA kernels, whether or not they are emulated."""
+    return sorted(re.findall(r'\bname = \\?"jaxops_(\w+)_[0-9a-f]{16}', program.as_text()))
+
+
 def assert_same(actual, expected):
     """Equal dtypes and bits, except that all NaNs are alike."""
 
@@ -64,23 +87,26 @@ def assert_same(actual, expected):
 
 
 class BackEnds:
-    """Calling it gives the results of a GPU's form, of the CPU's, and of any native kernels.
+    """Calling it gives the results of each back end, a GPU's before the CPU's.
 
-    The first is from the default device, so it is a real GPU's if there is one.
-    It also checks that the kernels' bits depend on neither the instruction set nor the threads.
+    For each, the plain form comes first, and then any kernels. A GPU's are from a real one if that
+    is the default device. It also checks that the kernels' bits depend on neither the instruction
+    set nor the threads.
     """
 
     def __init__(self, fun, static_argnums=()):
         # Each needs a function of its own, or they would share a cache.
-        self.cpu, self.native = (
-            jax.jit(lambda *args: fun(*args), static_argnums=static_argnums) for _ in range(2)
+        self.cuda, self.cpu, self.native = (
+            jax.jit(lambda *args: fun(*args), static_argnums=static_argnums) for _ in range(3)
         )
         self.accelerator = as_for_a_gpu(fun, static_argnums)
 
     def __call__(self, *args):
-        first = jax.device_get(self.accelerator(*args))
+        results = [jax.device_get(self.accelerator(*args))]
+        if emulator.IS_AVAILABLE:
+            results.append(in_every_order(self.cuda, *args))
         with jax.default_device(None if IS_ON_CPU else jax.devices("cpu")[0]):
-            return [first, *self._on_cpu(*args)]
+            return [*results, *self._on_cpu(*args)]
 
     def _on_cpu(self, *args):
         with without_kernels():

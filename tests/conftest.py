@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 from unittest import mock
@@ -5,6 +6,8 @@ from unittest import mock
 import hypothesis
 import jax
 import pytest
+
+from tests.cuda import emulator
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
 jax.config.update("jax_num_cpu_devices", 4)
@@ -30,6 +33,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="compile every test as a user's program is compiled, which takes up to twice as long",
     )
+    parser.addoption(
+        "--emulate-cuda",
+        action="store_true",
+        help="run every test on the emulated CUDA kernels, in place of the CPU's",
+    )
 
 
 def pytest_configure(config):
@@ -42,6 +50,13 @@ def pytest_configure(config):
     if hasattr(config, "cache"):
         jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        emulator.folder = config.cache.mkdir("cuda")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _emulate_cuda(request):
+    with emulator.emulating() if request.config.option.emulate_cuda else contextlib.nullcontext():
+        yield
 
 
 def _start_with_a_quick_compiler():

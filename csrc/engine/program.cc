@@ -55,7 +55,10 @@ Program::Program(const Call& call, Skipped skipped) {
     needs_rows |= step.op >= Op::kRowSum || step.is_per_row;
   }
   for (size_t result = skipped.results; result < call.results.size(); ++result) {
-    const int64_t table = next(-1, num_tables), source = next(num_inputs(), num_registers);
+    const int64_t table = next(kTotal, num_tables), source = next(num_inputs(), num_registers);
+    Require(table >= 0 || result + 1 == call.results.size(),
+            "only the last output may lack a table");
+    needs_rows |= table == kTotal;
     const Array& array =
         table < 0 ? call.results[result] : call.InPlace(skipped.args + 1 + table, result);
     outputs.push_back({table, source, array});

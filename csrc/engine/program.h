@@ -62,14 +62,17 @@ struct Instruction {
   int64_t sources[3];
 };
 
+// These stand in for the number of a table, in an output that goes to none.
+constexpr int64_t kUpdate = -1, kTotal = -2;
+
 struct Output {
-  int64_t table;  // -1 for the update.
+  int64_t table;
   int64_t source;
   Array array;
 };
 
 // Arguments, which are also the first registers: the gradient, the tables, then the operands.
-// Results: the tables that change, then perhaps an update.
+// Results: the tables that change, then perhaps an update or a total.
 // Settings: the numbers of tables, registers and instructions, the instructions, then the outputs.
 struct Program {
   // How many arguments, results and settings the kernel has of its own, before the program's.
@@ -80,6 +83,9 @@ struct Program {
 
   int64_t num_inputs() const { return static_cast<int64_t>(inputs.size()); }
   bool is_table(int64_t index) const { return index >= 1 && index <= num_tables; }
+  bool ends_with(int64_t output) const {
+    return !outputs.empty() && outputs.back().table == output;
+  }
   bool is_scalar(int64_t index) const {
     return index > num_tables && index < num_inputs() && inputs[index].size() == 1;
   }

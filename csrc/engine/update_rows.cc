@@ -1,10 +1,11 @@
 // (batch, tables..., operands...; num_rows, is_merged, keeps_order, program)
-// -> (distinct ids, tables..., update)
+// -> (distinct ids, tables..., update or total)
 //
 // For a block of distinct rows at a time: sums their values, reads them, runs the program and
 // writes them. A table or an operand may have one value a row, and an operand one row for all.
 // The update's rows past the distinct ids are not written. Without `keeps_order`, no ids are.
 
+#include "common/exact_sum.h"
 #include "common/pages.h"
 #include "engine/machine.h"
 #include "merging/merged.h"
@@ -24,7 +25,8 @@ void CheckShapes(const Program& program, int64_t count, int64_t num_rows, int64_
             "an array has another number of rows");
   }
   for (const Output& output : program.outputs) {
-    if (output.table < 0) output.array.floats(count, width);
+    if (output.table == kUpdate) output.array.floats(count, width);
+    if (output.table == kTotal) output.array.values<float>(Type::kFloat32, 1, 1);
   }
 }
 
@@ -33,7 +35,7 @@ bool NeedsOrder(const Program& program) {
   for (int64_t k = 1 + program.num_tables; k < program.num_inputs(); ++k) {
     if (!program.is_list[k] && program.inputs[k].rows > 1) return true;
   }
-  return !program.outputs.empty() && program.outputs.back().table < 0;
+  return program.ends_with(kUpdate);
 }
 
 // Puts the inputs for the distinct rows in [begin, end) into the machine.
@@ -71,12 +73,14 @@ JAXOPS_INLINE void LoadBlock(Isa isa, Machine& machine, const Program& program,
 
 template <class Isa>
 JAXOPS_INLINE void StoreBlock(Isa isa, Machine& machine, const Program& program,
-                              const Groups& groups, int64_t begin, int64_t end) {
+                              const Groups& groups, int64_t begin, int64_t end, ExactSum& total) {
   const int64_t count = end - begin;
   const int32_t* const ids = &groups.ids[begin];
   for (const auto [table, source, array] : program.outputs) {
     const float* const from = machine.Register(source);
-    if (table < 0) {
+    if (table == kTotal) {
+      for (int64_t i = 0; i < count; ++i) total.Add(from[i]);
+    } else if (table == kUpdate) {
       Store(isa, array.type, array.row(begin), from, count * array.width);
     } else if (IsNarrow(array)) {
       char halves[2 * kBlockValues];
@@ -97,7 +101,7 @@ int64_t RowsPerBlock(int64_t width) { return std::max<int64_t>(kBlockValues / wi
 // Updates the distinct rows in [begin, end).
 template <class Isa>
 JAXOPS_INLINE void UpdateRange(Isa isa, Machine& machine, const Program& program,
-                               const Groups& groups, int64_t begin, int64_t end) {
+                               const Groups& groups, int64_t begin, int64_t end, ExactSum& total) {
   const int64_t width = program.inputs[0].width, block = RowsPerBlock(width);
   const int64_t rows_per_chunk = (kChunk + width - 1) / width, pages = RowsPerTask(width);
   int64_t paged = begin, ahead = IsNarrow(program.inputs[0]) ? end : begin;
@@ -125,7 +129,7 @@ JAXOPS_INLINE void UpdateRange(Isa isa, Machine& machine, const Program& program
     LoadBlock(isa, machine, program, groups, first, last);
     machine.Run(isa, &groups.ids[first], last - first, width,
                 [&](int64_t) { prefetch_up_to(std::min(ahead + rows_per_chunk, last + block)); });
-    StoreBlock(isa, machine, program, groups, first, last);
+    StoreBlock(isa, machine, program, groups, first, last, total);
   }
 }
 
@@ -142,13 +146,19 @@ void UpdateRows(const Call& call) {
 
   Merged merged(call, batch, num_rows, is_merged, keeps_order);
   if (keeps_order) std::copy(merged.ids().begin(), merged.ids().end(), ids);
-  if (!program.outputs.empty() && program.outputs.back().table < 0)
-    PreferHugePages(program.outputs.back().array);
+  if (program.ends_with(kUpdate)) PreferHugePages(program.outputs.back().array);
   std::vector<Machine> machines =
       MakeMachines(merged.num_workers(), program, RowsPerBlock(width) * width);
-  merged.ForEachRange(
-      call, [&](auto isa, int64_t worker, const Groups& groups, int64_t begin, int64_t end)
-                JAXOPS_INLINE { UpdateRange(isa, machines[worker], program, groups, begin, end); });
+  std::vector<ExactSum> totals(merged.num_workers());
+  merged.ForEachRange(call, [&](auto isa, int64_t worker, const Groups& groups, int64_t begin,
+                                int64_t end) JAXOPS_INLINE {
+    UpdateRange(isa, machines[worker], program, groups, begin, end, totals[worker]);
+  });
+  if (program.ends_with(kTotal)) {
+    ExactSum total;
+    for (const ExactSum& own : totals) total.Add(own);
+    *program.outputs.back().array.values<float>(Type::kFloat32, 1, 1) = total.Rounded();
+  }
 }
 
 }  // namespace jaxops

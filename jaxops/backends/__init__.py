@@ -4,4 +4,4 @@ A back end is a folder here. When it is imported, it adds its implementations to
 `rows/` and `engine/`, which know nothing of it. So a new one needs only a line below.
 """
 
-from jaxops.backends import cpu  # noqa: F401
+from jaxops.backends import cpu, cuda  # noqa: F401

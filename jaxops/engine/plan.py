@@ -1,6 +1,6 @@
 """Sharing a traced rule between a vector program and XLA, and writing the results of both."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from jaxops._dtypes import KERNEL_FLOATS
 from jaxops._types import Ids, PyTree, Rows, Table, Var
-from jaxops.engine.fused_apply import run_and_apply
+from jaxops.engine.fused_apply import Target, run_and_apply
 from jaxops.engine.fusion import Fusion, fuse
 from jaxops.engine.rule import Change, Job, Touched
-from jaxops.engine.run_rows import Rowwise, run_on_rows
-from jaxops.engine.tracing import Traced
+from jaxops.engine.run_rows import Rowwise
+from jaxops.engine.tracing import Traced, Values
 from jaxops.jaxpr.variables import is_of
 from jaxops.lowering.after import after, computed_from
 from jaxops.rows.batch import Batch
@@ -29,6 +29,8 @@ class Plan(NamedTuple):
     unfused: Change
     overwritten: Mapping[str, Var] = {}
     """On a mesh, the old rows of each array whose new rows ignore them, as `exact`'s stamps do."""
+    totals: Sequence[Var] = ()
+    """The results of first passes that read the job's arrays, and so must precede its writes."""
 
     @property
     def needs(self) -> list[Var]:
@@ -54,42 +56,60 @@ def _is_read(traced: Traced, old: Var, new: Var) -> bool:
     return any(old in eqn.invars for eqn in traced.graph.ancestors([new]))
 
 
-def carry_out(
-    job: Job, merged: Batch, plan: Plan, values: dict[Var, jax.Array]
-) -> tuple[Ids, dict[str, Table], Rows | None, Table | None]:
-    """The ids, the arrays that changed, the update, and its sum with the job's target.
+class Done(NamedTuple):
+    ids: Ids
+    tables: dict[str, Table]
+    """The arrays that changed."""
+    update: Rows | None
+    applied: Table | None
+    """The job's target plus the update."""
 
-    `values` has what XLA computed, which is all that the plan `needs`.
-    """
-    reads = [values[x] for x in jax.tree.leaves(plan.seen.rows) if x in values]
-    ids = after(merged.ids, reads)
-    tables, update, applied = {}, None, None
-    if fusion := plan.fusion:
-        # A kernel can merge the ids itself. So unless XLA's part of the rule reads the sums, the
-        # kernel gets the gradient as it came, and XLA deletes the earlier merge.
-        merged, row = merged.replace(ids=ids), job.with_rank(merged.values).shape[1:]
-        is_read = plan.seen.grad in values
-        work = Rowwise(
-            fusion.program,
-            merged if is_read else job.grad.replace(ids=after(job.grad.ids, reads)),
-            merged,
-            [job.tables[name] for name in fusion.tables],
-            [job.without_rank(x) if x.shape[1:] == row else x for x in operands_of(fusion, values)],
-            job.num_rows,
-            len(job.id_shape),
-        )
-        if fusion.program.update and _may_be_applied(job, fusion.stored):
-            written, applied = run_and_apply(work, job.target, job.rounding_key)
-        else:
-            written = run_on_rows(work)
-        ids, update = written.ids, written.update
-        tables = dict(zip(fusion.stored, written.stores, strict=True))
-    unfused = jax.tree.map(lambda var: job.without_rank(values[var]), plan.unfused)
-    for name, old in plan.overwritten.items():
-        if split_of(ids) and old in values and is_of(old, jnp.number, jnp.bool_):
-            unfused.rows[name] = computed_from(job.without_rank(values[old]), unfused.rows[name])
-    tables |= {name: write_rows(job.tables[name], ids, x) for name, x in unfused.rows.items()}
-    return ids, tables, update if unfused.update is None else unfused.update, applied
+
+def carry_out(
+    jobs: Sequence[Job], merged: Sequence[Batch], plans: Sequence[Plan], values: Values
+) -> list[Done]:
+    """`values` has what has been computed so far, which is all that each plan `needs`."""
+    late_ids, works, targets = [], [], []
+    for job, batch, plan in zip(jobs, merged, plans, strict=True):
+        reads = [values[x] for x in (*plan.seen.rows.values(), *plan.totals) if x in values]
+        late_ids.append(after(batch.ids, reads))
+        if fusion := plan.fusion:
+            # A kernel can merge the ids itself. So unless XLA's part of the rule reads the sums,
+            # the kernel gets the gradient as it came, and XLA deletes the earlier merge.
+            batch, is_read = batch.replace(ids=late_ids[-1]), plan.seen.grad in values
+            grad = batch if is_read else job.grad.replace(ids=after(job.grad.ids, reads))
+            works.append(work_for(job._replace(grad=grad), batch, fusion, values))
+            has_target = fusion.program.update and _may_be_applied(job, fusion.stored)
+            targets.append(Target(job.target, job.rounding_key) if has_target else None)
+    results = iter(run_and_apply(works, targets))
+
+    def finish(job: Job, plan: Plan, ids: Ids) -> Done:
+        tables, update, applied = {}, None, None
+        if plan.fusion:
+            (ids, stores, update), applied = next(results)
+            tables = dict(zip(plan.fusion.stored, stores, strict=True))
+        new = jax.tree.map(lambda var: job.without_rank(values[var]), plan.unfused)
+        for name, old in plan.overwritten.items():
+            if split_of(ids) and old in values and is_of(old, jnp.number, jnp.bool_):
+                new.rows[name] = computed_from(job.without_rank(values[old]), new.rows[name])
+        tables |= {name: write_rows(job.tables[name], ids, x) for name, x in new.rows.items()}
+        return Done(ids, tables, update if new.update is None else new.update, applied)
+
+    return list(map(finish, jobs, plans, late_ids))
+
+
+def work_for(job: Job, merged: Batch, fusion: Fusion, values: Values) -> Rowwise:
+    """The fusion's program with its arrays, given the `values` of its operands."""
+    row = job.with_rank(merged.values).shape[1:]
+    return Rowwise(
+        fusion.program,
+        job.grad,
+        merged,
+        [job.tables[name] for name in fusion.tables],
+        [job.without_rank(x) if x.shape[1:] == row else x for x in operands_of(fusion, values)],
+        job.num_rows,
+        len(job.id_shape),
+    )
 
 
 def _may_be_applied(job: Job, stored: list[str]) -> bool:
@@ -108,6 +128,6 @@ def _may_be_applied(job: Job, stored: list[str]) -> bool:
     )
 
 
-def operands_of(fusion: Fusion, values: dict[Var, jax.Array]) -> list[jax.Array]:
+def operands_of(fusion: Fusion, values: Values) -> list[jax.Array]:
     arrays = (jnp.asarray(values[var], var.aval.dtype) for var in fusion.operands)
     return [x.astype(jnp.float32) if x.dtype == bool else x for x in arrays]

@@ -16,7 +16,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._types import Aval, Eqn, Ids, PyTree, Rows, Table
+from jaxops._dtypes import KERNEL_FLOATS
+from jaxops._tree import split_list
+from jaxops._types import Aval, Ids, PyTree, Rows, Table
 from jaxops.engine.vector_program import Extent, Op, VectorProgram, run
 from jaxops.lowering.after import after
 from jaxops.lowering.operation import ACCELERATORS, Implementation, Needs, Operation
@@ -35,6 +37,25 @@ NUM_MERGED = 2
 """The operation's first arrays are the merged ids and their sums. The batch as it came follows."""
 
 
+class Settings(NamedTuple):
+    """The operation's keywords."""
+
+    program: VectorProgram
+    num_rows: int | None
+    row_axes: int
+    is_merged: bool
+    keeps_order: bool
+
+    @property
+    def num_args(self) -> int:
+        return NUM_MERGED + NUM_OPERANDS + self.program.num_inputs - 1
+
+    @property
+    def num_results(self) -> int:
+        program = self.program
+        return 1 + len(program.stores) + (program.update is not None or program.total is not None)
+
+
 class Rowwise(NamedTuple):
     """A vector program, and all that it runs on."""
 
@@ -46,6 +67,7 @@ class Rowwise(NamedTuple):
     """An operand that has rows has them in the order of the merged ids."""
     num_rows: int | None
     row_axes: int = 1
+    keeps_order: bool = True
 
     @property
     def args(self) -> tuple[jax.Array, ...]:
@@ -53,30 +75,49 @@ class Rowwise(NamedTuple):
         return *pair, *self.batch.operands(), *self.tables, *self.operands
 
     @property
-    def params(self) -> dict[str, object]:
-        return {
-            "program": self.program,
-            "num_rows": self.num_rows,
-            "row_axes": self.row_axes,
-            "is_merged": self.batch.is_merged,
-            "keeps_order": True,
-        }
+    def settings(self) -> Settings:
+        return Settings(
+            self.program, self.num_rows, self.row_axes, self.batch.is_merged, self.keeps_order
+        )
+
+    @staticmethod
+    def of(args: Sequence[jax.Array], settings: Settings) -> "Rowwise":
+        """The inverse of `args` and `settings`."""
+        program, num_rows, row_axes, is_merged, keeps_order = settings
+        sizes = NUM_MERGED, NUM_OPERANDS, program.num_tables, len(program.operands)
+        (ids, sums), batch, tables, operands = split_list(args, sizes)
+        batches = Batch.of(*batch).replace(is_merged=is_merged), Batch(ids, sums, is_merged=True)
+        return Rowwise(program, *batches, tables, operands, num_rows, row_axes, keeps_order)
 
 
 class Written(NamedTuple):
     ids: Ids
+    """The merged ids. Without `keeps_order`, they may be anything."""
     stores: list[Table]
     update: Rows | None
-    """For `PAD`, it may be anything."""
+    """The program's update, which for `PAD` may be anything, or else its total."""
+
+    @property
+    def results(self) -> list[jax.Array]:
+        return [self.ids, *self.stores, *([] if self.update is None else [self.update])]
 
     @staticmethod
-    def of(program: VectorProgram, results: Sequence[jax.Array]) -> "Written":
+    def of(results: Sequence[jax.Array], program: VectorProgram) -> "Written":
+        """The inverse of `results`."""
         ids, *rest = results
-        return Written(ids, rest[: len(program.stores)], rest[-1] if program.update else None)
+        stores, others = rest[: len(program.stores)], rest[len(program.stores) :]
+        return Written(ids, stores, others[0] if others else None)
 
 
 def run_on_rows(work: Rowwise) -> Written:
-    return Written.of(work.program, UPDATE_ROWS(*work.args, **work.params))
+    return Written.of(UPDATE_ROWS(*work.args, **work.settings._asdict()), work.program)
+
+
+def suits_a_kernel(*avals: Aval, **_: object) -> bool:
+    """Whether the operation has ids, and only the dtypes that kernels compute with."""
+    ids, _bags, _weights, values, *arrays = avals[NUM_MERGED:]
+    floats = values, *(x for x in arrays if x.dtype != jnp.int32)
+    return all(x.dtype in KERNEL_FLOATS and x.size > 0 for x in floats) and ids.size > 0
 
 
 def _on_merged(update: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
@@ -117,15 +158,15 @@ def _at_once(
     late = {i: x for (i, _), x in zip(program.stores, new, strict=True) if i not in written}
     late_ids = after(ids, [rows[i] for i in late])
     written |= {i: write_rows(tables[i], late_ids, x) for i, x in late.items()}
-    results = [ids, *(written[table] for table, _ in program.stores)]
-    return results if update is None else [*results, update]
+    return Written(ids, [written[table] for table, _ in program.stores], update).results
 
 
 def _in_chunks(
     program: VectorProgram, row_axes: int, ids: Ids, values: Rows, *arrays: jax.Array
 ) -> list[jax.Array]:
     length, chunk = ids.shape[0], max(_CHUNK_VALUES // max(math.prod(values.shape[1:]), 1), 2)
-    if jax.export.is_symbolic_dim(length) or length <= 2 * chunk or mesh.is_on_mesh(values):
+    is_short = jax.export.is_symbolic_dim(length) or length <= 2 * chunk
+    if is_short or mesh.is_on_mesh(values) or program.total is not None:
         return _at_once(program, row_axes, ids, values, *arrays)
     tables, operands = arrays[: program.num_tables], arrays[program.num_tables :]
 
@@ -158,7 +199,7 @@ def _in_chunks(
     end = jnp.max(jnp.where(ids == PAD, 0, lax.iota(jnp.int32, length) + 1))
     num_chunks = -(-end // chunk)
     changed, update = lax.fori_loop(0, num_chunks, step, ({i: tables[i] for i in stored}, zeros))
-    return [ids, *(changed[table] for table in stored), *([] if update is None else [update])]
+    return Written(ids, [changed[table] for table in stored], update).results
 
 
 def _with_scatter_add(
@@ -184,18 +225,6 @@ def _ends_by_adding(
     return is_last and is_full and (op, sources[1:]) == (Op.ADD, (1 + table,))
 
 
-def prune(eqn: Eqn, is_used: list[bool]) -> Eqn:
-    """Drops an update that nothing reads, and the order of the rows if nothing can see it."""
-    program, outvars = eqn.params["program"], eqn.outvars
-    if program.update and program.stores and not is_used[-1]:
-        program, outvars = program._replace(update=None), outvars[:-1]
-    params = eqn.params | {
-        "program": program,
-        "keeps_order": is_used[0] or program.depends_on_order,
-    }
-    return eqn.replace(outvars=outvars, params=params)
-
-
 def _result_types(
     ids: Aval, values: Aval, *args: Aval, program: VectorProgram, **_: object
 ) -> list[Aval]:
@@ -203,6 +232,8 @@ def _result_types(
     types = [ids, *(arrays[table] for table, _ in program.stores)]
     if program.update:
         types.append(row_types(ids, values, program.update[1]))
+    if program.total is not None:
+        types.append(values.update(shape=(), dtype=jnp.float32, weak_type=False))
     return types
 
 
@@ -210,7 +241,6 @@ UPDATE_ROWS = Operation(
     "update_rows",
     reference=_on_merged(_at_once),
     result_types=_result_types,
-    prune=prune,
 )
 UPDATE_ROWS.add(Implementation("cpu", _on_merged(_in_chunks), needs=Needs.WHOLE_ARRAYS))
 UPDATE_ROWS.add(

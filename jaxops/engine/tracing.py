@@ -1,13 +1,15 @@
 """Tracing a rule, so that its work can be shared between a vector program and XLA."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 
 from jaxops._types import PyTree, Var
 from jaxops.jaxpr.graph import Graph, graph_of, open_jit
 from jaxops.sharding import mesh
+
+Values: TypeAlias = dict[Var, jax.Array]
 
 
 class Traced(NamedTuple):
@@ -19,8 +21,8 @@ class Traced(NamedTuple):
     inputs: list[jax.Array]
     can_fuse: bool
 
-    def compute(self, wanted: Sequence[Var]) -> dict[Var, jax.Array]:
-        return self.graph.compute(wanted, self.inputs)
+    def compute(self, wanted: Sequence[Var], known: Values | None = None) -> Values:
+        return self.graph.compute(wanted, self.inputs, known)
 
 
 def trace(rule: Callable[[PyTree], PyTree], argument: PyTree) -> Traced:

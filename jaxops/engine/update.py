@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jaxops import _checks, _compat
 from jaxops._types import Ids, PyTree
 from jaxops.engine.fusion import fuse
-from jaxops.engine.plan import Plan, carry_out, make_plan, operands_of
+from jaxops.engine.plan import Done, carry_out, make_plan, operands_of
 from jaxops.engine.rule import ByRow, Change, Job, Rule, Touched, Updated
 from jaxops.engine.run_whole import run_on_whole
+from jaxops.engine.totals import compute_totals, find_totals
 from jaxops.engine.tracing import Traced, trace
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD
@@ -48,18 +49,22 @@ def update_rows(rule: Rule, jobs: Sequence[Job]) -> tuple[list[Updated], PyTree]
         )
     changes, rest = traced.result
     plans = [make_plan(traced, *pair) for pair in zip(traced.argument, changes, strict=True)]
-    values = traced.compute([*jax.tree.leaves(rest), *(x for plan in plans for x in plan.needs)])
+    wanted = [*jax.tree.leaves(rest), *(x for plan in plans for x in plan.needs)]
+    totals = find_totals(traced, wanted)
+    for var, (i, fusion) in totals.items():
+        if fusion.tables:
+            plans[i] = plans[i]._replace(totals=(*plans[i].totals, var))
+    values = traced.compute(wanted, compute_totals(traced, totals, jobs, merged))
 
-    def finish(job: Job, merged: Batch, plan: Plan, length: int) -> Updated:
-        ids, tables, update, applied = carry_out(job, merged, plan, values)
-        if update is None:
-            return Updated(job.tables | tables, None)
-        batch = Batch(
-            _first(ids, length), _first(update, length), is_merged=job.num_rows is not None
-        )
-        return Updated(job.tables | tables, batch, applied)
+    def finish(job: Job, done: Done, length: int) -> Updated:
+        if done.update is None:
+            return Updated(job.tables | done.tables, None)
+        ids, update = _first(done.ids, length), _first(done.update, length)
+        batch = Batch(ids, update, is_merged=job.num_rows is not None)
+        return Updated(job.tables | done.tables, batch, done.applied)
 
-    return list(map(finish, jobs, merged, plans, lengths)), jax.tree.map(values.get, rest)
+    done = carry_out(jobs, merged, plans, values)
+    return list(map(finish, jobs, done, lengths)), jax.tree.map(values.get, rest)
 
 
 def update_tables(rules: Sequence[ByRow], jobs: Sequence[Job]) -> list[Updated]:

@@ -26,7 +26,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxops._types import Ids, Rows, Shape
-from jaxops.rows.indexing import gather
+from jaxops.rows.indexing import gather, zero_padding
 from jaxops.rows.round import round_for
 
 
@@ -104,6 +104,8 @@ class VectorProgram(NamedTuple):
     """Each table that changes, and the result of an instruction that it gets."""
     update: tuple[int, np.dtype] | None
     """The result to return for each row, and its dtype."""
+    total: int | None = None
+    """A `ROW_SUM` to add up over the listed rows. A program that has one returns nothing else."""
 
     @property
     def num_inputs(self) -> int:
@@ -126,6 +128,12 @@ class VectorProgram(NamedTuple):
     def depends_on_order(self) -> bool:
         """Whether an operand or a result lists its rows by position, and not by id."""
         return self.update is not None or any(Extent.PER_ROW in x for x in self.operands)
+
+    def summing_update(self) -> "VectorProgram":
+        """The program that returns the sum of this one's update. This one must store nothing."""
+        assert self.update is not None
+        program, total = self._then(Op.ROW_SUM, self.update[0])
+        return program._replace(update=None, total=total)
 
     def with_spare_table(self) -> "VectorProgram":
         """The same program, with one more table after its own, which it does not use."""
@@ -209,10 +217,10 @@ def run(
     passing: Callable[[int, jax.Array], jax.Array] = lambda index, value: value,
     ids: Ids | None = None,
 ) -> tuple[list[Rows], Rows | None]:
-    """In plain JAX, the new rows for each of the program's stores, and its update.
+    """In plain JAX, the new rows for each of the program's stores, and its update or its total.
 
-    Each instruction's result goes through `passing`, with its number. `ROUND_AT_RANDOM` needs the
-    `ids`.
+    Each instruction's result goes through `passing`, with its number. `ROUND_AT_RANDOM` and a total
+    need the `ids`.
     """
 
     def with_rank(x: jax.Array, rank: int) -> jax.Array:
@@ -235,5 +243,8 @@ def run(
         else:
             value = _MEANINGS[op](*args)
         values.append(passing(len(values), wide(value)))
+    if program.total is not None:
+        assert ids is not None
+        return [], zero_padding(ids, values[program.total]).sum()
     new = [result(index, rows[table].shape, rows[table].dtype) for table, index in program.stores]
     return new, program.update and result(program.update[0], grad.shape, program.update[1])

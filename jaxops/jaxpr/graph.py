@@ -112,18 +112,24 @@ class Graph:
         _run(self.eqns, values, apply)
         return [values[var] for var in self.outputs]
 
-    def compute(self, wanted: Iterable[Var], args: Sequence[jax.Array]) -> dict[Var, jax.Array]:
-        """The values of these variables, of all that they need, and of no others.
+    def compute(
+        self,
+        wanted: Iterable[Var],
+        args: Sequence[jax.Array],
+        known: dict[Var, jax.Array] | None = None,
+        with_effects: bool = True,
+    ) -> dict[Var, jax.Array]:
+        """The `known` values, those of these variables and of all that they need, and no others.
 
-        Equations that have an effect are run too.
+        `with_effects`, equations that have an effect are run too.
         """
         # An equation with no result is there for an effect, whether or not it declares one.
-        kept = [eqn for eqn in self.eqns if eqn.effects or not eqn.outvars]
-        needed = {*wanted, *(var for eqn in kept for var in eqn.invars)}
-        eqns = sorted({*kept, *self.ancestors(needed)}, key=self.positions.__getitem__)
+        kept = [eqn for eqn in self.eqns if with_effects and (eqn.effects or not eqn.outvars)]
+        needed, known = {*wanted, *(var for eqn in kept for var in eqn.invars)}, known or {}
+        eqns = sorted({*kept, *self.ancestors(needed, known)}, key=self.positions.__getitem__)
         needed.update(var for eqn in eqns for var in eqn.invars)
         given = self.constants | dict(zip(self.inputs, args, strict=True))
-        values = {var: value for var, value in given.items() if var in needed}
+        values = {var: value for var, value in given.items() if var in needed} | known
         _run(eqns, values, equations.bind)
         return values
 

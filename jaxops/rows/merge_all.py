@@ -11,7 +11,6 @@ second sort and another pass over the rows, so it is made only for a caller that
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +19,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxops import _dtypes
+from jaxops._tree import chunks
 from jaxops._types import Aval, Ids, Rows
 from jaxops.lowering.operation import ACCELERATORS, Implementation, Operation
 from jaxops.rows.batch import NUM_OPERANDS, Batch
@@ -29,7 +29,6 @@ from jaxops.rows.runs import sum_by, sum_runs
 from jaxops.sharding import mesh
 
 _Counts = tuple[int | None, ...]
-_T = TypeVar("_T")
 
 
 def merge_all(
@@ -41,7 +40,7 @@ def merge_all(
     """
     operands = [x for batch in batches for x in batch.operands()]
     results = MERGE_ALL(*operands, nums_rows=tuple(nums_rows), in_order=in_order) if batches else []
-    return [Batch(ids, sums, is_merged=True) for ids, sums in _chunks(results, 2)]
+    return [Batch(ids, sums, is_merged=True) for ids, sums in chunks(results, 2)]
 
 
 def sum_groups(batch: Batch) -> Rows:
@@ -54,17 +53,13 @@ def row_types(ids: Aval, values: Aval, dtype: DTypeLike) -> Aval:
     return values.update(shape=(*ids.shape, *values.shape[1:]), dtype=dtype, weak_type=False)
 
 
-def _chunks(items: Sequence[_T], size: int) -> list[Sequence[_T]]:
-    return [items[i : i + size] for i in range(0, len(items), size)]
-
-
 def _rows(batch: Batch) -> Rows:
     return _dtypes.widen(mesh.replicate(batch.rows()))
 
 
 def _by_grouping(*operands: jax.Array, nums_rows: _Counts, in_order: bool) -> list[jax.Array]:
     results = []
-    for own, num_rows in zip(_chunks(operands, NUM_OPERANDS), nums_rows, strict=True):
+    for own, num_rows in zip(chunks(operands, NUM_OPERANDS), nums_rows, strict=True):
         groups = group(own[0], num_rows)
         results += [groups.ids, sum_groups(Batch.of(groups.target, *own[1:]))]
     return results
@@ -73,7 +68,7 @@ def _by_grouping(*operands: jax.Array, nums_rows: _Counts, in_order: bool) -> li
 @jax.jit(static_argnames=("nums_rows", "in_order"))
 def _by_sorting(*operands: jax.Array, nums_rows: _Counts, in_order: bool) -> list[jax.Array]:
     alike = collections.defaultdict[tuple[Aval, ...], dict[int, Batch]](dict)
-    for i, (ids, *rest) in enumerate(_chunks(operands, NUM_OPERANDS)):
+    for i, (ids, *rest) in enumerate(chunks(operands, NUM_OPERANDS)):
         batch = Batch.of(jnp.where(is_row(ids, nums_rows[i]), ids, PAD), *rest)
         alike[tuple(map(jax.typeof, (ids, *rest)))][i] = jax.tree.map(mesh.replicate, batch)
     results: dict[int, Sequence[jax.Array]] = {}
@@ -126,7 +121,7 @@ MERGE_ALL = Operation(
     "merge_all",
     reference=_by_grouping,
     result_types=lambda *operands, **_: [
-        x for own in _chunks(operands, NUM_OPERANDS) for x in (own[0], _sum_type(*own))
+        x for own in chunks(operands, NUM_OPERANDS) for x in (own[0], _sum_type(*own))
     ],
 )
 MERGE_ALL.add(Implementation(ACCELERATORS, _by_sorting))

@@ -24,6 +24,8 @@ _Code = enum.IntEnum(
 """The machine's operations, in the order of program.h. It has each `Op`, and four of its own."""
 
 _NO_REGISTER = -1
+# These stand in for the number of a table, in an output that goes to none.
+_UPDATE, _TOTAL = -1, -2
 _PER_ROW_FLAG = 32
 # These broadcast their last source as they go, if a row's width is a multiple of _ROW_UNIT.
 _BY_ROW = {Op.ADD: _Code.ADD_BY_ROW, Op.MUL: _Code.MUL_BY_ROW}
@@ -107,7 +109,7 @@ def _per_row_first(program: VectorProgram) -> list[tuple[int, Instruction]]:
 def _translated(
     program: VectorProgram, width: int
 ) -> tuple[list[_MachineOp], list[tuple[int, int]]]:
-    """The steps, and for each output its table and its value. The update's table is -1."""
+    """The steps, and for each output its table and its value."""
     extents, steps = program.extents, list[_MachineOp]()
     broadcasts: dict[int, int] = {}
 
@@ -135,5 +137,7 @@ def _translated(
         for table, i in program.stores
     ]
     if program.update:
-        outputs.append((-1, with_columns(program.update[0])))
+        outputs.append((_UPDATE, with_columns(program.update[0])))
+    if program.total is not None:
+        outputs.append((_TOTAL, program.total))
     return steps, outputs

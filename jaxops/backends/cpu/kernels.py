@@ -9,7 +9,7 @@ from jaxops._dtypes import KERNEL_FLOATS
 from jaxops._types import Aval
 from jaxops.backends.cpu.call import Call, implements
 from jaxops.backends.cpu.encode import encode
-from jaxops.engine.run_rows import NUM_MERGED, UPDATE_ROWS
+from jaxops.engine.run_rows import NUM_MERGED, UPDATE_ROWS, suits_a_kernel
 from jaxops.engine.run_whole import UPDATE_WHOLE
 from jaxops.engine.vector_program import VectorProgram
 from jaxops.lowering.after import AFTER
@@ -56,11 +56,6 @@ def _are_large(*arrays: Aval, **_: object) -> bool:
 
 def _has_bags(table: Aval, ids: Aval, *_: Aval, num_bags: int | None) -> bool:
     return _hold_floats(table) and ids.size > 0 and num_bags != 0
-
-
-def _can_update_rows(*avals: Aval, **_: object) -> bool:
-    ids, _bags, _weights, values, *arrays = avals[NUM_MERGED:]
-    return _hold_floats(values, *(x for x in arrays if x.dtype != jnp.int32)) and ids.size > 0
 
 
 @implements(FIND)
@@ -126,7 +121,7 @@ def _update_whole(grad: Aval, *_: Aval, program: VectorProgram) -> Call:
     return Call(encode(program, math.prod(grad.shape[1:])), in_place)
 
 
-@implements(UPDATE_ROWS, _can_update_rows, version=4)
+@implements(UPDATE_ROWS, suits_a_kernel, version=5)
 def _update_rows(
     *avals: Aval,
     program: VectorProgram,

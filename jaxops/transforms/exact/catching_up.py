@@ -119,10 +119,13 @@ def catch_up_read(
             on_whole_table(reason)
             tables[i] = _catch_up_whole(tables[i])
         ids = reads.ids([jnp.asarray(x.arrays[0]) for x in tables])
-        return [
-            x if i in reads.whole else _catch_up_some(x, ids.get(i), with_sweep)
-            for i, x in enumerate(tables)
-        ]
+        return _catch_up_some(
+            tables,
+            [
+                None if i in reads.whole else _rows_to_catch_up(x, ids.get(i), with_sweep)
+                for i, x in enumerate(tables)
+            ],
+        )
 
     return _changing_tables(params, opt_state, change)
 
@@ -222,26 +225,38 @@ def _reads(tables: list[_Table], params: Params, fun: Callable[[Params], PyTree]
     )
 
 
-def _catch_up_some(table: _Table, ids: Ids | None, with_sweep: bool) -> _Table:
+def _rows_to_catch_up(table: _Table, ids: Ids | None, with_sweep: bool) -> Ids | None:
     # A replica that caught a row up sooner than the others would round it in another way.
     if ids is not None and (axes := mesh.axes_that_may_differ(ids)):
         ids = gather_batch(Batch.of_ids(ids), axes).ids
     if with_sweep:
         swept = sweep(table.ring)
         ids = swept if ids is None else Batch.of_ids(ids).with_zero_rows(swept).ids
-    if ids is None:
-        return table
-    stamps, new = _run(rows.catch_up_some, table, ids)
-    return _with(table, table.ring._replace(stamps=stamps), new)
+    return ids
+
+
+def _catch_up_some(tables: list[_Table], ids: list[Ids | None]) -> list[_Table]:
+    listed = {
+        i: rows.Listed(table.ring, table.arrays, (table.step, table.position), own)
+        for i, (table, own) in enumerate(zip(tables, ids, strict=True))
+        if own is not None
+    }
+    with jax.named_scope(CATCH_UP):
+        done = rows.catch_up_some(tuple(tables[i].form for i in listed), list(listed.values()))
+    new = [
+        _with(tables[i], tables[i].ring._replace(stamps=stamps), arrays)
+        for i, (stamps, arrays) in zip(listed, done, strict=True)
+    ]
+    return replace(tables, list(listed), new)
 
 
 def _catch_up_whole(table: _Table) -> _Table:
     return _with(table, *_run(rows.catch_up_all, table))
 
 
-def _run(method: Callable[..., PyTree], table: _Table, *args: jax.Array) -> PyTree:
+def _run(method: Callable[..., PyTree], table: _Table) -> PyTree:
     with jax.named_scope(CATCH_UP):
-        return method(table.form, table.ring, table.arrays, (table.step, table.position), *args)
+        return method(table.form, table.ring, table.arrays, (table.step, table.position))
 
 
 def _with(table: _Table, ring: Ring, new: dict[int, Table]) -> _Table:

@@ -27,12 +27,8 @@ from jax.typing import ArrayLike
 
 from jaxops import _dtypes
 from jaxops._types import Ids, Rows, Shape, Table
-from jaxops.rows.batch import Batch
-from jaxops.rows.indexing import PAD, is_row, per_row
-from jaxops.rows.merge import merge
-from jaxops.rows.read import read_rows
+from jaxops.rows.indexing import per_row
 from jaxops.sharding import mesh
-from jaxops.sharding.split import shared_split
 from jaxops.transforms.analysis import records
 from jaxops.transforms.exact import quotient
 from jaxops.transforms.exact.proof import IdleStep
@@ -123,15 +119,6 @@ def sweep(ring: Ring) -> Ids:
     num_runs = -(-ring.stamps.size // (_RUN * ring.length))
     runs = ring.position + ring.length * jnp.arange(num_runs, dtype=jnp.int32)
     return (_RUN * runs[:, None] + jnp.arange(_RUN, dtype=jnp.int32)[None]).ravel()
-
-
-def stale_rows(ring: Ring, ids: Ids) -> Ids:
-    """The distinct ids, among these, whose rows are not up to date."""
-    stamps = ring.stamps
-    split = shared_split(ids, [stamps], stamps.ndim)
-    ids = ids if split else mesh.replicate(ids)
-    is_stale = is_row(ids, stamps.size) & (read_rows(stamps, ids, stamps.ndim) != ring.position)
-    return merge(Batch.of_ids(jnp.where(is_stale, ids, PAD)), stamps.size, split).ids
 
 
 def advance(ring: Ring, step: IdleStep) -> Ring:

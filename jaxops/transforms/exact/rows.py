@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,13 @@ from jax import lax
 
 from jaxops import _dtypes
 from jaxops._types import Ids, Rows, Table
-from jaxops.engine.rule import Change, Job
-from jaxops.engine.update import update_table
+from jaxops.engine.rule import Change, Job, Updated
+from jaxops.engine.update import update_tables
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD
 from jaxops.rows.round import make_key, round_for, round_rows, round_whole
+from jaxops.rows.stale import Query, stale_rows
 from jaxops.sharding import mesh
 from jaxops.transforms.exact import ring
 from jaxops.transforms.exact_state import Form, Ring
@@ -25,7 +26,7 @@ STAMPS = "stamps"
 """The stamps' key among a job's arrays. No slot has it, since a path starts with `.` or `[`."""
 CaughtUp: TypeAlias = tuple[jax.Array, dict[int, Table]]
 """The new stamps, and the arrays that changed. Returning any other from a jit would copy it."""
-_Seed: TypeAlias = tuple[jax.Array, jax.Array]
+_Seed: TypeAlias = tuple[jax.Array, jax.Array | int]
 """The step count and the table's position, which seed the rounding of a 16-bit table."""
 
 # A pass over a table takes this many values at a time. If it took all at once, XLA would copy the
@@ -36,11 +37,20 @@ _CHUNK_VALUES = 2**20
 _WIDE = 32
 
 
+class Listed(NamedTuple):
+    """A table, and the ids of the rows to catch up."""
+
+    ring: Ring
+    arrays: Sequence[Table]
+    seed: _Seed
+    ids: Ids
+
+
 @functools.partial(jax.jit, static_argnums=0)
-def catch_up_some(
-    form: Form, own: Ring, arrays: Sequence[Table], seed: _Seed, ids: Ids
-) -> CaughtUp:
-    return _catch_up(form, own, arrays, seed, ring.stale_rows(own, ids))
+def catch_up_some(forms: tuple[Form, ...], tables: Sequence[Listed]) -> list[CaughtUp]:
+    """Takes all the tables at once, so that on a GPU they can share launches."""
+    stale = stale_rows([Query(x.ring.stamps, x.ring.position, x.ids) for x in tables])
+    return _catch_up(forms, [x._replace(ids=y.ids) for x, y in zip(tables, stale, strict=True)])
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -103,32 +113,47 @@ def _catch_up_in_chunks(form: Form, own: Ring, arrays: Sequence[Table], seed: _S
         first = i.astype(jnp.int32) * length
         ids = jnp.where(offsets < own.stamps.size - first, first + offsets, PAD)
         current = [done[1].get(k, x) for k, x in enumerate(arrays)]
-        return _catch_up(form, own._replace(stamps=done[0]), current, seed, ids)
+        return _catch_up([form], [Listed(own._replace(stamps=done[0]), current, seed, ids)])[0]
 
     moving = {k: arrays[k] for k in ring.changing(form)}
     return lax.fori_loop(jnp.int32(0), num_chunks, chunk, (own.stamps, moving))
 
 
-def _catch_up(form: Form, own: Ring, arrays: Sequence[Table], seed: _Seed, ids: Ids) -> CaughtUp:
-    """Catches up the rows of these ids, which must be merged."""
-    table = arrays[0]
+def _catch_up(forms: Sequence[Form], tables: Sequence[Listed]) -> list[CaughtUp]:
+    """The ids must be merged."""
+    rules = [functools.partial(_rule, form, x.ring) for form, x in zip(forms, tables, strict=True)]
+    jobs = list(map(_job, forms, tables))
+    return list(map(_result, forms, jobs, update_tables(rules, jobs)))
 
-    def rule(_: Rows, rows: dict[str, Rows]) -> Change:
-        new = ring.missed(own, form, rows[STAMPS], [rows[str(k)] for k in range(len(arrays))])
-        change = new.pop(0) if _is_narrow(table) else None
-        if change is None:
-            new[0] = rows["0"] + new[0]
-        stamps = jnp.full_like(rows[STAMPS], own.position)
-        return Change({str(k): x for k, x in new.items()} | {STAMPS: stamps}, change)
 
-    row = jnp.zeros((1, *table.shape[form.row_axes :]), own.probes.dtype)
+def _job(form: Form, listed: Listed) -> Job:
+    own, arrays, seed, ids = listed
+    row = jnp.zeros((1, *arrays[0].shape[form.row_axes :]), own.probes.dtype)
     no_gradient = Batch(ids, row, jnp.full_like(ids, PAD), is_merged=True)
     named = {str(k): x for k, x in enumerate(arrays)} | {STAMPS: own.stamps}
-    written, update, _ = update_table(rule, Job(no_gradient, own.stamps.shape, named))
+    job = Job(no_gradient, own.stamps.shape, named)
+    return job._replace(target=arrays[0], rounding_key=_key(seed)) if _is_narrow(arrays[0]) else job
+
+
+def _rule(form: Form, own: Ring, _: Rows, rows: dict[str, Rows]) -> Change:
+    """A 16-bit table's change is the rule's update, since it has to be rounded at random."""
+    new = ring.missed(own, form, rows[STAMPS], [rows[str(k)] for k in range(len(form.terms))])
+    change = new.pop(0) if _is_narrow(rows["0"]) else None
+    if change is None:
+        new[0] = rows["0"] + new[0]
+    stamps = jnp.full_like(rows[STAMPS], own.position)
+    return Change({str(k): x for k, x in new.items()} | {STAMPS: stamps}, change)
+
+
+def _result(form: Form, job: Job, updated: Updated) -> CaughtUp:
+    written, update, applied = updated
     new = {k: written[str(k)] for k in ring.changing(form)}
-    if update is not None:
-        rounded = round_rows(table, update.ids, update.values, _key(seed))
-        new[0] = add_rows(table, update.replace(values=rounded))
+    if applied is not None:
+        new[0] = applied
+    elif update is not None:
+        assert job.rounding_key is not None
+        rounded = round_rows(job.target, update.ids, update.values, job.rounding_key)
+        new[0] = add_rows(job.target, update.replace(values=rounded))
     return written[STAMPS], new
 
 

@@ -19,7 +19,7 @@ from jaxops._types import Params, PyTree
 from jaxops.engine.rule import Change, Job, Touched
 from jaxops.engine.update import update_rows
 from jaxops.lowering.after import after
-from jaxops.rows.indexing import PAD
+from jaxops.rows.stale import Query, stale_rows
 from jaxops.sparse.row_sparse import (
     FinalUpdate,
     RowSparse,
@@ -50,10 +50,13 @@ def exact_step(
     flat = flatten_gradients(grads)
     forms = list(map(ring.saved_form, state.rings, state.forms.value))
     tables = [i for i, x in enumerate(flat.leaves) if is_sparse(x)]
+    listed = [flat.leaves[i] for i in tables]
+    counts = [None] * len(tables) if is_caught_up else _count_stale(listed, state.rings, forms)
     num_stale = state.num_stale
-    for i, own, form in zip(tables, state.rings, forms, strict=True):
-        flat.leaves[i], count = _with_sweep(flat.leaves[i], own, form, is_caught_up)
-        num_stale += jnp.minimum(count, _dtypes.INT32_MAX - num_stale)
+    for i, own, form, count in zip(tables, state.rings, forms, counts, strict=True):
+        flat.leaves[i] = _with_sweep(flat.leaves[i], own, form, count)
+        if count is not None:
+            num_stale += jnp.minimum(count, _dtypes.INT32_MAX - num_stale)
     step = RowStep(inner, flat.unflatten(flat.leaves), state.inner_state, params)
     dtypes = [flat.flatten("params", params)[i].dtype for i in tables]
 
@@ -85,8 +88,8 @@ def exact_step(
     updates = jax.tree.map(
         lambda x: as_kind(FinalUpdate, x) if is_sparse(x) else x, updates, is_leaf=is_sparse
     )
-    counts = state.count + 1, num_stale, fit_error
-    return updates, ExactState(inner_state, *counts, tuple(rings), state.forms)
+    numbers = state.count + 1, num_stale, fit_error
+    return updates, ExactState(inner_state, *numbers, tuple(rings), state.forms)
 
 
 def form_of(path: str, step: RowStep, job: Job, idle: IdleStep) -> Form:
@@ -94,18 +97,23 @@ def form_of(path: str, step: RowStep, job: Job, idle: IdleStep) -> Form:
     return Form(path, len(job.id_shape), slots, idle.terms, idle.quotient)
 
 
-def _with_sweep(
-    grad: RowSparse, own: Ring, form: Form, is_caught_up: bool
-) -> tuple[RowSparse, jax.Array]:
-    """The gradient with zero rows for the sweep, and how many of its listed rows were stale."""
+def _count_stale(
+    grads: Sequence[RowSparse], rings: Sequence[Ring], forms: Sequence[Form]
+) -> Sequence[jax.Array | None]:
+    """How many of each table's listed rows are stale; None if its idle rows do not move."""
+    moving = [i for i, form in enumerate(forms) if form.moves_param]
+    queries = [Query(rings[i].stamps, rings[i].position, batch_of(grads[i]).ids) for i in moving]
+    counts = {i: x.number for i, x in zip(moving, stale_rows(queries), strict=True)}
+    return list(map(counts.get, range(len(forms))))
+
+
+def _with_sweep(grad: RowSparse, own: Ring, form: Form, num_stale: jax.Array | None) -> RowSparse:
+    """The gradient with zero rows for the sweep. Writes to its rows wait for `num_stale`."""
     if not any(form.terms):
-        return grad, jnp.int32(0)
-    batch, count = batch_of(grad), jnp.int32(0)
-    if form.moves_param and not is_caught_up:
-        count = jnp.sum(ring.stale_rows(own, batch.ids) != PAD, dtype=jnp.int32)
-        batch = batch.replace(ids=after(batch.ids, count))
-    batch = batch.with_zero_rows(ring.sweep(own))
-    return from_batch(batch, grad.shape, grad.dtype, rounding_key=rounding_key_of(grad)), count
+        return grad
+    batch = batch_of(grad)
+    batch = batch.replace(ids=after(batch.ids, num_stale)).with_zero_rows(ring.sweep(own))
+    return from_batch(batch, grad.shape, grad.dtype, rounding_key=rounding_key_of(grad))
 
 
 def _caught_up(seen: Touched, job: Job, own: Ring, form: Form) -> tuple[Touched, jax.Array | None]:

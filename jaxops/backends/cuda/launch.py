@@ -1,0 +1,194 @@
+"""Running CUDA source from inside a jitted function.
+
+A *task* is a piece of source, the number of groups that are to run it, and the arguments that it
+knows as `task.name`:
+
+    doubled = Output(jax.ShapeDtypeStruct(x.shape, x.dtype))
+    kernel = Kernel("double", "groups.cuh", "task.y[group] = 2 * task.x[group];", {"kLanes": 1})
+    launch([Task(kernel, len(x), {"x": x, "y": doubled})])  # Sets doubled.value.
+
+Tasks that differ only in the values of their arguments share a launch, in which each gets a range
+of the blocks. That is how a model's many tables come to cost as few launches as one does.
+"""
+
+import collections
+import dataclasses
+import hashlib
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from jaxops._tree import chunks
+from jaxops.backends.cuda import nvrtc
+from jaxops.backends.cuda.tuning import TUNING
+
+MAX_POINTERS = 512
+"""A kernel's parameters may take 4 KiB."""
+
+# XLA loads this custom call's PTX, and passes it a pointer for each operand and then each result.
+_TARGET = "__gpu$xla.gpu.ptx"
+_ENTRY = "JAXOPS_ENTRY"
+_TYPES = {
+    "float32": "float",
+    "bfloat16": "Bfloat16",
+    "float16": "Float16",
+    "int32": "int",
+    "uint32": "unsigned",
+}
+
+
+@dataclasses.dataclass(eq=False)
+class Output:
+    """An array that tasks write. `launch` replaces the value with the result."""
+
+    value: jax.Array
+    """The array to overwrite in place, or the type of a new one."""
+
+    @staticmethod
+    def new(shape: Sequence[int], dtype: jax.typing.DTypeLike) -> "Output":
+        return Output(jax.ShapeDtypeStruct(shape, dtype))  # type: ignore[arg-type]
+
+
+class Offset(NamedTuple):
+    """A pointer into an array that several tasks share."""
+
+    array: jax.Array | Output
+    start: int
+
+
+Argument: TypeAlias = int | jax.Array | Output | Offset | None
+"""An int is unsigned in the source, and None is `Absent`."""
+
+
+class Kernel(NamedTuple):
+    name: str
+    header: str
+    """The file in `device/` that it includes."""
+    body: str
+    """Statements that may use `task`, and the int `group`."""
+    constants: Mapping[str, int]
+    """Those that the header needs, which always include `kLanes`."""
+
+
+class Task(NamedTuple):
+    kernel: Kernel
+    num_groups: int
+    args: Mapping[str, Argument]
+
+
+def launch(tasks: Sequence[Task]) -> None:
+    """Runs the tasks, in no set order."""
+    alike = collections.defaultdict[str, list[Task]](list)
+    for task in tasks:
+        alike[_definitions(task)].append(task)
+    for definitions, same in alike.items():
+        pointers = [x.array for x in map(_as_pointer, same[0].args.values()) if x]
+        count = len(pointers) + sum(isinstance(x, Output) for x in pointers)
+        for some in chunks(same, MAX_POINTERS // count):
+            _launch_as_one(definitions, some)
+
+
+def _as_pointer(arg: Argument) -> Offset | None:
+    if arg is None or isinstance(arg, int):
+        return None
+    return arg if isinstance(arg, Offset) else Offset(arg, 0)
+
+
+def _pointer_type(array: jax.Array | Output) -> str:
+    if isinstance(array, Output):
+        return f"{_TYPES[array.value.dtype.name]}*"
+    return f"const {_TYPES[array.dtype.name]}*"
+
+
+def _definitions(task: Task) -> str:
+    """The source, but for its entry point, which alone knows the arguments' values."""
+
+    def type_of(arg: Argument) -> str:
+        pointer = _as_pointer(arg)
+        return _pointer_type(pointer.array) if pointer else "Absent" if arg is None else "unsigned"
+
+    _, header, body, constants = task.kernel
+    numbers = {"kBlock": TUNING.block, **constants}
+    lines = [
+        *(f"[[maybe_unused]] constexpr int {name} = {int(x)};" for name, x in numbers.items()),
+        f'#include "{header}"',
+        "struct Task {",
+        *(f"  {type_of(arg)} {name};" for name, arg in task.args.items()),
+        "};",
+        "DEVICE void Run(const Task& task, int group) {",
+        body,
+        "}",
+    ]
+    return "\n".join(lines)
+
+
+def _launch_as_one(definitions: str, tasks: Sequence[Task]) -> None:
+    pointers = (_as_pointer(arg) for task in tasks for arg in task.args.values())
+    arrays = {id(x.array): x.array for x in pointers if x}.values()
+    inputs = [x for x in arrays if not isinstance(x, Output)]
+    outputs = [x for x in arrays if isinstance(x, Output)]
+    in_place = [i for i, x in enumerate(outputs) if not isinstance(x.value, jax.ShapeDtypeStruct)]
+    names = {id(x): f"array{i}" for i, x in enumerate([*inputs, *outputs])}
+
+    def parameter(array: jax.Array | Output) -> str:
+        return f"{_pointer_type(array)} __restrict__ {names[id(array)]}"
+
+    # An array that is overwritten comes twice, as an operand and as a result. We use the second.
+    parameters = [*map(parameter, inputs), *["void*"] * len(in_place), *map(parameter, outputs)]
+    threads = (task.num_groups * task.kernel.constants["kLanes"] for task in tasks)
+    starts = list(itertools.accumulate((math.ceil(x / TUNING.block) for x in threads), initial=0))
+    source = f"{definitions}\n{_entry_point(parameters, tasks, starts, names)}"
+    ptx = nvrtc.to_ptx(source)
+    # XLA may keep a kernel by its name, so different code must have different names.
+    name = f"jaxops_{tasks[0].kernel.name}_{hashlib.sha256(ptx.encode()).hexdigest()[:16]}"
+
+    call = jax.ffi.ffi_call(
+        _TARGET,
+        [jax.ShapeDtypeStruct(x.value.shape, x.value.dtype) for x in outputs],
+        input_output_aliases=dict(enumerate(in_place, len(inputs))),
+    )
+    sizes = {"grid_x": starts[-1], "block_x": TUNING.block, "shared_mem_bytes": 0}
+    sizes |= dict.fromkeys(["grid_y", "grid_z", "block_y", "block_z"], 1)
+    results = call(
+        *inputs,
+        *(outputs[i].value for i in in_place),
+        name=name,
+        kernel_type="ptx",
+        kernel_data=ptx.replace(_ENTRY, name),
+        **{key: np.int32(size) for key, size in sizes.items()},
+    )
+    for output, result in zip(outputs, results, strict=True):
+        output.value = result
+
+
+def _entry_point(
+    parameters: Sequence[str],
+    tasks: Sequence[Task],
+    starts: Sequence[int],
+    names: Mapping[int, str],
+) -> str:
+    """`starts` has each task's first block, and `names` each array's parameter, by its identity."""
+
+    def value(arg: Argument) -> str:
+        if pointer := _as_pointer(arg):
+            return f"{names[id(pointer.array)]} + {pointer.start}"
+        return "{}" if arg is None else f"{arg}u"
+
+    def choice(task: Task, start: int) -> str:
+        args = ", ".join(map(value, task.args.values()))
+        return f"{{ task = {{{args}}}; first_block = {start}; num_groups = {task.num_groups}; }}"
+
+    tests = [f"if (blockIdx.x < {start}) " for start in starts[1:-1]] + [""]
+    choices = "\n  else ".join(map(str.__add__, tests, map(choice, tasks, starts)))
+    return f"""\
+extern "C" __global__ void __launch_bounds__(kBlock) {_ENTRY}({", ".join(parameters)}) {{
+  Task task;
+  unsigned first_block, num_groups;
+  {choices}
+  if (Group(first_block) < num_groups) Run(task, Group(first_block));
+}}
+"""

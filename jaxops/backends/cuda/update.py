@@ -1,0 +1,112 @@
+"""Running vector programs on the rows of several tables, with as few launches as one takes."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops import _dtypes
+from jaxops.backends.cuda.generate import generate, packed_inputs
+from jaxops.backends.cuda.launch import Argument, Kernel, Offset, Output, Task, launch
+from jaxops.backends.cuda.runs import Runs, to_runs
+from jaxops.backends.cuda.tuning import TUNING, row_layout
+from jaxops.engine.run_rows import Rowwise, Written
+from jaxops.engine.vector_program import Extent, Op
+
+# Up to this many threads, each position of a batch gets a group of its own, to fill the GPU.
+_FEW_THREADS = 2**21
+
+
+def update_tables(works: Sequence[Rowwise]) -> list[Written]:
+    """If the order of the rows shows, only the merged batch has that order, so it is used."""
+    works = [x._replace(batch=x.merged) if _needs_merged(x) else x for x in works]
+    all_runs = to_runs([x.batch for x in works], [x.num_rows for x in works])
+    return run_programs(works, all_runs)
+
+
+def run_programs(works: Sequence[Rowwise], all_runs: Sequence[Runs]) -> list[Written]:
+    """An update lists its rows at the starts of the runs, and has zeros everywhere else."""
+    outputs = list(map(_outputs, works))
+    launch(list(map(_task, works, all_runs, _packed_operands(works), outputs)))
+
+    def written(work: Rowwise, own: dict[str, Output]) -> Written:
+        results = [x.value for x in own.values()]
+        if work.program.total is not None:
+            results[-1] = results[-1].sum()
+        return Written.of([work.batch.ids, *results], work.program)
+
+    return list(map(written, works, outputs))
+
+
+def _needs_merged(work: Rowwise) -> bool:
+    return work.keeps_order and not work.batch.is_merged
+
+
+def _outputs(work: Rowwise) -> dict[str, Output]:
+    program, (count,), row = work.program, work.batch.ids.shape, work.batch.values.shape[1:]
+    outputs = {f"array{1 + table}": Output(work.tables[table]) for table, _ in program.stores}
+    if program.update:
+        outputs["update"] = Output.new((count, *row), program.update[1])
+    if program.total is not None:
+        outputs["update"] = Output.new((count,), jnp.float32)
+    return outputs
+
+
+def _task(
+    work: Rowwise, runs: Runs, packed: dict[str, Argument], outputs: dict[str, Output]
+) -> Task:
+    program, width = work.program, math.prod(work.batch.values.shape[1:])
+    # A sum along a row that fits one tile needs no second loop, so it is worth more registers.
+    has_row_sum = any(op is Op.ROW_SUM for op, _ in program.instructions)
+    layout = row_layout(width, stretch=2 if has_row_sum else 1)
+    chunk = 1 if runs.length * layout["kLanes"] <= _FEW_THREADS else TUNING.chunk
+    body = generate(work, is_one_tile=width <= layout["kLanes"] * layout["kOwn"])
+    kernel = Kernel("update", "instructions.cuh", body, layout | runs.constants | {"kChunk": chunk})
+
+    inputs = enumerate([*work.tables, *work.operands], 1)
+    in_packs = {i for x in (Extent.SCALAR, Extent.LIST) for i in packed_inputs(work, x)}
+    arrays = {f"array{i}": x for i, x in inputs if i not in in_packs}
+    # A catch-up has no gradient, and XLA need not make the zeros that stand for one.
+    terms = runs.terms if any(0 in sources for _, sources in program.instructions) else {}
+    args = {**runs.id_args, **terms, **packed, **arrays, **outputs}
+    return Task(kernel, math.ceil(runs.length / chunk), args)
+
+
+def _packed_operands(works: Sequence[Rowwise]) -> list[dict[str, Argument]]:
+    """Each program's scalars and lists, as parts of one array of bits.
+
+    XLA computes that array in one launch, where it would take one for each operand of a kernel.
+    """
+    scalars, lists = zip(*map(_operand_bits, works), strict=True)
+    parts = [x for own, matrix in zip(scalars, lists, strict=True) for x in (*own, matrix.ravel())]
+    if not any(x.size for x in parts):
+        return [{} for _ in works]
+    bits = jnp.concatenate(parts)
+    sizes = (len(own) + matrix.size for own, matrix in zip(scalars, lists, strict=True))
+    return [
+        {
+            "scalars": Offset(bits, start),
+            "lists": Offset(bits, start + len(own)),
+            "list_length": len(matrix),
+        }
+        for own, matrix, start in zip(
+            scalars, lists, itertools.accumulate(sizes, initial=0), strict=False
+        )
+    ]
+
+
+def _operand_bits(work: Rowwise) -> tuple[list[jax.Array], jax.Array]:
+    """The scalars, and a matrix with a column for each list."""
+
+    def bits(extent: Extent) -> list[jax.Array]:
+        arrays = (work.operands[i - 1 - len(work.tables)] for i in packed_inputs(work, extent))
+        return [lax.bitcast_convert_type(_dtypes.widen(x).ravel(), jnp.int32) for x in arrays]
+
+    lists = bits(Extent.LIST)
+    # An index is clipped to its list, so repeating a short list's last entry changes nothing.
+    length = max(map(len, lists), default=0)
+    columns = [jnp.pad(x, (0, length - len(x)), "edge") for x in lists]
+    return bits(Extent.SCALAR), jnp.stack(columns, 1) if lists else jnp.zeros(0, jnp.int32)
