@@ -78,6 +78,7 @@ def training(
     dtype: str = "float32",
     num_tables: int = 0,
     is_exact: bool = False,
+    has_matrix: bool = True,
     **options: Any,
 ) -> Case:
     is_on_mesh = loss_fn is models.split_lookups
@@ -89,7 +90,8 @@ def training(
     def case(tx: Any, sparse: bool) -> Case:
         def init() -> Any:
             tables = list(map(table, range(num_tables))) or table(0)
-            params = {"table": tables, "layer": jnp.eye(shape[-1])}
+            layer = jnp.eye(shape[-1]) if has_matrix else jnp.ones(shape[-1])
+            params = {"table": tables, "layer": layer}
             return params, tx.init(params)
 
         step = models.make_step(tx, sparse, loss_fn, catches_up=is_exact and sparse, **options)

@@ -3,6 +3,8 @@
 The *reference work* is that of NVIDIA's dynamicemb benchmark: 10 tables of 1,677,721 x 128 float32,
 each with 104,857 ids from a power law of 1.05. Nothing is pooled. The rows are written out, and
 their gradient is given. Here the tables are one array.
+
+The *bags* are 65,536 of 20 ids, in a table of 10,000,000 x 128. Each is scored with a vector.
 """
 
 import dataclasses
@@ -85,7 +87,11 @@ def all_cases(scale: float = 1) -> dict[str, Case]:
     rowwise = jaxops.rowwise_adagrad(models.LR)
     clipped = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)
     bags = functools.partial(
-        cases.training, shape=(rows, WIDTH), loss_fn=models.bags, ids=(int(scale * 65_536), 20)
+        cases.training,
+        shape=(rows, WIDTH),
+        loss_fn=models.bags,
+        ids=(int(scale * 65_536), 20),
+        has_matrix=False,
     )
     return {
         "Reference, `lazy(adam)`": reference.case(jaxops.lazy(adam), adam),

@@ -37,9 +37,12 @@ def as_for_a_gpu(fun, static_argnums=()):
     return jax.jit(run, static_argnums=static_argnums)
 
 
+@contextlib.contextmanager
 def with_cuda_kernels():
     """For a jitted function of its own. The kernels are emulated, unless there is a GPU."""
-    return emulator.emulating() if IS_ON_CPU else mock.patch.object(readiness, "IS_WANTED", True)
+    on_a_gpu = mock.patch.object(readiness, "IS_WANTED", True)
+    with emulator.emulating() if IS_ON_CPU else on_a_gpu, emulator.with_low_thresholds():
+        yield
 
 
 def in_every_order(fun, *args):

@@ -7,6 +7,7 @@ import hypothesis
 import jax
 import pytest
 
+from jaxops.backends.cuda import readiness
 from tests.cuda import emulator
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
@@ -33,11 +34,6 @@ def pytest_addoption(parser):
         action="store_true",
         help="compile every test as a user's program is compiled, which takes up to twice as long",
     )
-    parser.addoption(
-        "--emulate-cuda",
-        action="store_true",
-        help="run every test on the emulated CUDA kernels, in place of the CPU's",
-    )
 
 
 def pytest_configure(config):
@@ -51,12 +47,6 @@ def pytest_configure(config):
         jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         emulator.folder = config.cache.mkdir("cuda")
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _emulate_cuda(request):
-    with emulator.emulating() if request.config.option.emulate_cuda else contextlib.nullcontext():
-        yield
 
 
 def _start_with_a_quick_compiler():
@@ -107,3 +97,12 @@ def _free_executables():
     # Each executable maps memory of its own, and a process may hold only so many mappings.
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _cuda_kernels_everywhere():
+    """With `JAXOPS_KERNELS=cuda` and no GPU, every test runs on the emulated kernels."""
+    from tests.back_ends import with_cuda_kernels  # Importing it starts JAX's back ends.
+
+    with with_cuda_kernels() if readiness.IS_WANTED else contextlib.nullcontext():
+        yield

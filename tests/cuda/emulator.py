@@ -20,6 +20,7 @@ from unittest import mock
 import jax
 
 from jaxops.backends.cuda import nvrtc, readiness
+from jaxops.backends.cuda.tuning import TUNING
 from jaxops.lowering.operation import Implementation
 
 HERE = pathlib.Path(__file__).parent
@@ -80,6 +81,11 @@ def _runtime():
 def _to_library(source):
     flags = "-O1", "-Wno-unknown-pragmas", "-Wno-pass-failed", "-I", nvrtc.HEADERS
     return _build(source + ENTRY, *flags, "-include", HERE / "builtins.h")
+
+
+def with_low_thresholds():
+    """Lets the small batches of tests reach the paths that are meant for large ones."""
+    return mock.patch.multiple(TUNING, few_threads=2**14, most_comparisons=2**20, small_lookup=0)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from jaxops._types import Aval, Ids, Rows, Table
 from jaxops.backends.cuda import readiness
 from jaxops.backends.cuda.launch import MAX_POINTERS, Argument, Kernel, Offset, Output, Task, launch
 from jaxops.backends.cuda.runs import terms_of, to_runs
-from jaxops.backends.cuda.tuning import row_layout
+from jaxops.backends.cuda.tuning import TUNING, row_layout
 from jaxops.backends.cuda.update import run_programs, update_tables
 from jaxops.engine.run_rows import UPDATE_ROWS, Rowwise, Settings, suits_a_kernel
 from jaxops.engine.run_tables import UPDATE_TABLES, by_table
@@ -79,7 +79,8 @@ def _can_merge(*avals: Aval, in_order: bool, **_: object) -> bool:
 
 
 def _can_pool(table: Aval, ids: Aval, *_: Aval, num_bags: int | None) -> bool:
-    return _can_sum(ids, table) and num_bags != 0
+    is_small = num_bags is None and ids.size * math.prod(table.shape[1:]) <= TUNING.small_lookup
+    return _can_sum(ids, table) and num_bags != 0 and not is_small
 
 
 def _can_find_stale(*avals: Aval) -> bool:
@@ -150,10 +151,16 @@ def _stale(*args: jax.Array) -> list[jax.Array]:
     lists = [Output.new(x.ids.shape, jnp.int32) for x in queries]
 
     def task(i: int) -> Task:
-        args: dict[str, Argument] = {"stale": lists[i], **queries[i]._asdict()}
+        stamps, now, ids = queries[i]
+        args: dict[str, Argument] = {
+            "stale": lists[i],
+            "ids": ids,
+            "stamps": Offset(stamps, 0),
+            "now": now,
+        }
         args |= {"set": Offset(zeros, starts[i]), "set_size": sizes[i]}
-        args |= {"number": Offset(zeros, starts[i + 1] - 1), "num_rows": queries[i].stamps.size}
-        return Task(_STALE, len(queries[i].ids), args)
+        args |= {"number": Offset(zeros, starts[i + 1] - 1), "num_rows": stamps.size}
+        return Task(_STALE, len(ids), args)
 
     launch(list(map(task, range(len(queries)))))
     pairs = zip(lists, starts[1:], strict=True)

@@ -17,9 +17,10 @@ import hashlib
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxops._tree import chunks
@@ -54,7 +55,7 @@ class Output:
 
 
 class Offset(NamedTuple):
-    """A pointer into an array that several tasks share."""
+    """A pointer into an array. Unlike a bare array, it is never copied to lie beside others."""
 
     array: jax.Array | Output
     start: int
@@ -89,7 +90,24 @@ def launch(tasks: Sequence[Task]) -> None:
         pointers = [x.array for x in map(_as_pointer, same[0].args.values()) if x]
         count = len(pointers) + sum(isinstance(x, Output) for x in pointers)
         for some in chunks(same, MAX_POINTERS // count):
-            _launch_as_one(definitions, some)
+            _launch_as_one(definitions, _with_small_arrays_joined(some))
+
+
+def _with_small_arrays_joined(tasks: Sequence[Task]) -> list[Task]:
+    """XLA takes a launch to compute each operand of a kernel, even one that is only a slice."""
+    all_args = [dict(task.args) for task in tasks]
+    for name in all_args[0]:
+        small = [(own, x) for own in all_args if _is_small(x := own[name])]
+        if len(small) > 2:
+            joint = jnp.concatenate([x.ravel() for _, x in small])
+            starts = itertools.accumulate((x.size for _, x in small), initial=0)
+            for (own, _), start in zip(small, starts, strict=False):
+                own[name] = Offset(joint, start)
+    return [task._replace(args=own) for task, own in zip(tasks, all_args, strict=True)]
+
+
+def _is_small(arg: Argument) -> TypeGuard[jax.Array]:
+    return isinstance(arg, jax.Array) and arg.size <= TUNING.small_array
 
 
 def _as_pointer(arg: Argument) -> Offset | None:

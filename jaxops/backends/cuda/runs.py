@@ -152,6 +152,8 @@ def _with_block_sums(all_runs: Sequence[Runs], widths: Sequence[int], least: int
 
     def with_level(runs: Runs, sums: jax.Array) -> Runs:
         level = runs.num_levels + 1
-        return runs._replace(terms={**runs.terms, f"sums{level}": sums}, num_levels=level)
+        return runs._replace(
+            terms={**runs.terms, f"sums{level}": Offset(sums, 0)}, num_levels=level
+        )
 
     return [with_level(x, sums[i].value) if i in sums else x for i, x in enumerate(all_runs)]

@@ -6,7 +6,7 @@ import math
 
 @dataclasses.dataclass
 class Tuning:
-    """Only `own` changes any bits of a result, and those only through a sum along a row."""
+    """Only `own` and `small_lookup` can change the order of a sum, and so the bits of a result."""
 
     block: int = 128
     """Threads in a block."""
@@ -15,9 +15,16 @@ class Tuning:
     flight: int = 4
     """Rows that a group loads at a time, when it sums them."""
     chunk: int = 8
-    """In a long batch, the sorted positions that each group looks at for the start of a run."""
+    """The sorted positions that each group looks at for the start of a run."""
+    few_threads: int = 2**21
+    """Up to this many threads, each position gets a group of its own instead, to fill the GPU."""
     most_comparisons: int = 2**28
     """Ids are sorted in one launch, by comparing all pairs, if that takes no more than this."""
+    small_array: int = 2**20
+    """With no more values than this, an array is quicker to copy than a launch is to start."""
+    small_lookup: int = 2**20
+    """If bags of one length have no more values than this in all their rows, XLA pools them. It
+    can fuse them with the work around them, and with the bags of other tables."""
 
 
 TUNING = Tuning()

@@ -16,9 +16,6 @@ from jaxops.backends.cuda.tuning import TUNING, row_layout
 from jaxops.engine.run_rows import Rowwise, Written
 from jaxops.engine.vector_program import Extent, Op
 
-# Up to this many threads, each position of a batch gets a group of its own, to fill the GPU.
-_FEW_THREADS = 2**21
-
 
 def update_tables(works: Sequence[Rowwise]) -> list[Written]:
     """If the order of the rows shows, only the merged batch has that order, so it is used."""
@@ -62,13 +59,13 @@ def _task(
     # A sum along a row that fits one tile needs no second loop, so it is worth more registers.
     has_row_sum = any(op is Op.ROW_SUM for op, _ in program.instructions)
     layout = row_layout(width, stretch=2 if has_row_sum else 1)
-    chunk = 1 if runs.length * layout["kLanes"] <= _FEW_THREADS else TUNING.chunk
+    chunk = 1 if runs.length * layout["kLanes"] <= TUNING.few_threads else TUNING.chunk
     body = generate(work, is_one_tile=width <= layout["kLanes"] * layout["kOwn"])
     kernel = Kernel("update", "instructions.cuh", body, layout | runs.constants | {"kChunk": chunk})
 
-    inputs = enumerate([*work.tables, *work.operands], 1)
+    inputs = enumerate(list[Argument]([*(Offset(x, 0) for x in work.tables), *work.operands]), 1)
     in_packs = {i for x in (Extent.SCALAR, Extent.LIST) for i in packed_inputs(work, x)}
-    arrays = {f"array{i}": x for i, x in inputs if i not in in_packs}
+    arrays: dict[str, Argument] = {f"array{i}": x for i, x in inputs if i not in in_packs}
     # A catch-up has no gradient, and XLA need not make the zeros that stand for one.
     terms = runs.terms if any(0 in sources for _, sources in program.instructions) else {}
     args = {**runs.id_args, **terms, **packed, **arrays, **outputs}
