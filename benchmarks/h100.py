@@ -82,6 +82,11 @@ class Compiled(NamedTuple):
         return max((math.prod(map(int, x.split(","))) for x in shapes), default=0)
 
 
+def every_case() -> dict[str, Case]:
+    large = {name: x.case for name, x in large_cases.all_cases().items()}
+    return all_cases(ROWS, NUM_DEVICES) | large
+
+
 def compile_case(case: Case, **options: object) -> Compiled:
     options["xla_gpu_autotune_level"] = 0  # Autotuning would run kernels.
     count = NUM_DEVICES if case.is_on_mesh else 1
@@ -100,7 +105,8 @@ def compile_case(case: Case, **options: object) -> Compiled:
         state = jax.tree.map(lambda x: placed(x, getattr(x.sharding, "spec", P())), types)
         ids = placed(jax.ShapeDtypeStruct(case.ids, np.int32), P("x"))
         start = time.perf_counter()
-        traced = jax.jit(case.step, donate_argnums=0).trace(state, ids)
+        # A function of its own is lowered afresh, so with the CUDA kernels only if they are on now.
+        traced = jax.jit(lambda *args: case.step(*args), donate_argnums=0).trace(state, ids)
         compiled = traced.lower(lowering_platforms=("cuda",)).compile(options)
     seconds = time.perf_counter() - start
     return Compiled(compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes, seconds)
@@ -114,7 +120,7 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     columns = "Temporaries, MiB", "Launches", "Loops", "Branches", "Compiling, s"
     header(f"Compiled for an H100 by JAX {jax.__version__}", "Step", *columns)
-    for name, case in (all_cases(ROWS, NUM_DEVICES) | large_cases.all_cases()).items():
+    for name, case in every_case().items():
         for title, own in [(name, case), ("The same in dense optax", args.dense and case.dense)]:
             if own and args.only in name:
                 x = compile_case(own)

@@ -115,6 +115,17 @@ def donating(
     return Contender(call, map(on_device, inputs), result and (lambda: result(state)))
 
 
+def queuing(start: Callable[[Any], Any], wait: Callable[[], Any], batches: list[Any]) -> Contender:
+    """A call starts a step for each batch, and only then waits, as a training loop does."""
+
+    def call(_: None) -> None:
+        for batch in batches:
+            start(batch)
+        wait()
+
+    return Contender(call)
+
+
 def race(contenders: dict[str, Contender], calls: int = 10) -> dict[str, np.ndarray]:
     """The quartiles of each contender's milliseconds per call.
 

@@ -40,8 +40,11 @@ def as_for_a_gpu(fun, static_argnums=()):
 @contextlib.contextmanager
 def with_cuda_kernels():
     """For a jitted function of its own. The kernels are emulated, unless there is a GPU."""
-    on_a_gpu = mock.patch.object(readiness, "IS_WANTED", True)
-    with emulator.emulating() if IS_ON_CPU else on_a_gpu, emulator.with_low_thresholds():
+    with (
+        emulator.emulating() if IS_ON_CPU else contextlib.nullcontext(),
+        emulator.with_low_thresholds(),
+        mock.patch.object(readiness, "IS_WANTED", True),
+    ):
         yield
 
 
@@ -53,6 +56,10 @@ def in_every_order(fun, *args):
             results.append(jax.device_get(fun(*args)))
         assert_same(results[-1], results[0])
     return results[0]
+
+
+def on_cuda(fun, *args):
+    return in_every_order(jax.jit(lambda *args: fun(*args)), *args)
 
 
 @contextlib.contextmanager
@@ -73,9 +80,11 @@ def kernels_in(program):
     return sorted(re.findall(pattern, program.as_text()))
 
 
-def cuda_kernels_in(program):
-    """The same for the CUDA kernels, whether or not they are emulated."""
-    return sorted(re.findall(r'\bname = \\?"jaxops_(\w+)_[0-9a-f]{16}', program.as_text()))
+def launches_of(fun, *args):
+    """The names of the CUDA kernels that `fun` launches, with repeats."""
+    with with_cuda_kernels():
+        text = jax.jit(lambda *args: fun(*args)).lower(*args).compile().as_text()
+    return sorted(re.findall(r'\bname = \\?"jaxops_(\w+)_[0-9a-f]{16}', text))
 
 
 def assert_same(actual, expected):

@@ -226,9 +226,12 @@ def test_a_step_exports_with_a_symbolic_batch_size(make):
         return train_step(loss_fn, tx, True)(table, tx.init(table), ids)[0]
 
     ids = spec(*jax.export.symbolic_shape("batch"), dtype=jnp.int32)
-    exported = jax.export.export(jax.jit(step))(TABLE, ids)
-    for ids in (IDS[:1], IDS):
-        assert_close(exported.call(TABLE, ids), step(TABLE, ids))
+    anywhere = [jax.export.DisabledSafetyCheck.platform()]
+    for platforms in (None, ["cuda"]):
+        export = jax.export.export(jax.jit(step), platforms=platforms, disabled_checks=anywhere)
+        exported = export(TABLE, ids)
+        for some in (IDS[:1], IDS):
+            assert_close(exported.call(TABLE, some), step(TABLE, some))
 
 
 @pytest.mark.memory

@@ -1,10 +1,14 @@
-"""FBGEMM's contender: its table-batched bags, with the optimizer fused into the backward pass."""
+"""FBGEMM's contenders: its table-batched bags, with the optimizer fused into the backward pass."""
+
+import itertools
 
 import fbgemm_gpu.split_table_batched_embeddings_ops_training as fbgemm
 import torch
-from harness import Bags, Contender
+from harness import Bags, Contender, queuing
+from large_cases import WIDTH, Lookups
 
 from contenders.with_jax import FIRST_SUM_OF_SQUARES, LR
+from contenders.with_torch import DEVICE
 
 
 def recommender(work: Bags, rowwise: bool) -> Contender:
@@ -27,3 +31,24 @@ def recommender(work: Bags, rowwise: bool) -> Contender:
 
     batches = (torch.tensor(ids.ravel(), dtype=torch.int64) for ids in work.batches())
     return Contender(step, batches, lambda: bags.split_embedding_weights()[-1])
+
+
+def lookups(work: Lookups, optimizer: str, depth: int) -> Contender:
+    """The gradient of the looked-up rows is given. Its Adagrad is the row-wise one."""
+    kinds, is_pooled = fbgemm.OptimType, work.length > 1
+    place = fbgemm.EmbeddingLocation.DEVICE, fbgemm.ComputeDevice.CUDA
+    if DEVICE == "cpu":
+        place = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
+    names = {"adam": kinds.ADAM, "sgd": kinds.EXACT_SGD, "adagrad": kinds.EXACT_ROWWISE_ADAGRAD}
+    tables = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
+        [(work.rows, WIDTH, *place)] * work.tables,
+        optimizer=names[optimizer],
+        learning_rate=LR,
+        pooling_mode=fbgemm.PoolingMode.SUM if is_pooled else fbgemm.PoolingMode.NONE,
+    )
+    offsets = work.length * torch.arange(work.tables * work.count + 1, device=DEVICE)
+    stacks = itertools.islice(work.stacks(), depth)
+    batches = [torch.tensor(x.ravel(), dtype=torch.int64, device=DEVICE) for x in stacks]
+    slopes = torch.randn_like(tables(batches[0], offsets))
+    wait = torch.get_device_module(DEVICE).synchronize
+    return queuing(lambda ids: tables(ids, offsets).backward(slopes), wait, batches)

@@ -1,8 +1,11 @@
 """PyTorch's contenders: sparse embeddings, on the kind of device that JAX uses."""
 
+import itertools
+
 import jax
 import torch
-from harness import Bags, Contender, Work
+from harness import Bags, Contender, Work, queuing
+from large_cases import WIDTH, Lookups
 
 from contenders.with_jax import FIRST_SUM_OF_SQUARES, LR, init_params
 
@@ -48,3 +51,22 @@ def recommender(work: Bags) -> Contender:
 
     batches = (_tensor(ids, torch.int64) for (ids,) in work.batches())
     return Contender(step, batches, lambda: bags.weight.detach().cpu())
+
+
+def lookups(work: Lookups, optimizer: str, depth: int) -> Contender:
+    """The tables are one array, and the gradient of the looked-up rows is given."""
+    kind = torch.nn.Embedding if work.length == 1 else torch.nn.EmbeddingBag
+    options = {} if work.length == 1 else {"mode": "sum"}
+    table = kind(work.tables * work.rows, WIDTH, sparse=True, device=DEVICE, **options)
+    kinds = {"adam": torch.optim.SparseAdam, "sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad}
+    tx = kinds[optimizer](table.parameters(), LR)
+    slopes = torch.randn(work.tables * work.count, WIDTH, device=DEVICE)
+
+    def start(ids: torch.Tensor) -> None:
+        with torch.sparse.check_sparse_tensor_invariants(False):
+            table(ids.view(len(slopes), -1).squeeze(1)).backward(slopes)
+            tx.step()
+        tx.zero_grad()
+
+    batches = [_tensor(ids, torch.int64) for ids in itertools.islice(work.batches(), depth)]
+    return queuing(start, torch.get_device_module(DEVICE).synchronize, batches)

@@ -105,7 +105,7 @@ def test_extra_arrays_or_settings_and_missing_aliases_are_refused(name):
 def test_a_damaged_program_is_refused(position):
     args, results, settings, aliases = CALLS["update_rows"]
     assert_refused("update_rows", args, results, settings[:position], aliases)
-    for number in (-2, 2**40):
+    for number in (-3, 2**40):
         damaged = [*settings[:position], number, *settings[position + 1 :]]
         assert_refused("update_rows", args, results, damaged, aliases)
 
@@ -113,6 +113,14 @@ def test_a_damaged_program_is_refused(position):
 def test_an_update_is_not_written_in_just_any_order():
     args, results, settings, aliases = CALLS["update_rows"]
     assert_refused("update_rows", args, results, [5, 0, 0, *settings[3:]], aliases, match="order")
+
+
+def test_a_total_is_one_float32():
+    program = ADD_TO_TABLE._replace(stores=(), update=(2, ROWS.dtype)).summing_update()
+    settings = [5, 0, 0, *encode(program, width=4)]
+    assert call("update_rows", [*BATCH, TABLE], [IDS, np.float32(0)], settings, {})[1] == 12
+    for wrong in (ROWS, ONE, np.float16(0), floats(0)):
+        assert_refused("update_rows", [*BATCH, TABLE], [IDS, wrong], settings, {})
 
 
 def test_rounding_needs_a_16_bit_table_and_an_integer_key():

@@ -19,7 +19,7 @@ from unittest import mock
 
 import jax
 
-from jaxops.backends.cuda import nvrtc, readiness
+from jaxops.backends.cuda import nvrtc
 from jaxops.backends.cuda.tuning import TUNING
 from jaxops.lowering.operation import Implementation
 
@@ -95,7 +95,7 @@ def emulating():
     serves = Implementation.serves
     with (
         mock.patch.object(Implementation, "serves", lambda self, _: serves(self, "cuda")),
-        mock.patch.object(readiness, "is_ready", return_value=True),
+        mock.patch.object(nvrtc, "library"),
         mock.patch.object(nvrtc, "to_ptx", _to_library),
     ):
         yield

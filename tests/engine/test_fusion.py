@@ -74,9 +74,9 @@ def test_a_step_reads_its_rows_and_then_updates_them():
 
 
 @needs_kernels
-def test_a_global_norm_runs_in_xla_between_native_kernels():
+def test_a_global_norm_is_one_more_pass_of_the_kernel():
     program = compiled_step(jaxops.lazy(CLIPPED))
-    assert {"group", "merge", "update_rows"} <= set(kernels_in(program))
+    assert kernels_in(program) == ["after", "read", "update_rows", "update_rows"]
     assert " scatter(" not in program.as_text()
     assert " gather(" not in program.as_text()
 

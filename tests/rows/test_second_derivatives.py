@@ -59,7 +59,7 @@ KERNELS = {
         lambda t, x: round_rows(jnp.zeros((4, 2), jnp.float16), DISTINCT, x / 256, jnp.int32(0)),
         lambda t, x: x / 256,
     ),
-    "update_rows": (
+    "update_and_apply": (
         lambda t, x: jaxops.sparse_apply_rms_prop(t, t**2, t, *HYPER, x, DISTINCT).var[DISTINCT],
         lambda t, x: rms_prop(t[DISTINCT], x),
     ),

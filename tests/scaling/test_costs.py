@@ -44,12 +44,3 @@ def test_a_devices_cost_does_not_grow_with_the_mesh(name):
 def test_the_default_path_reduces_only_the_rows_of_the_table_and_its_slots():
     ((_, collectives),) = costs(("rmsprop", 8))
     assert sum(size for kind, size in collectives if kind == "all-reduce") == 3 * 8 * 8192 * 64 * 4
-
-
-@pytest.mark.sweep
-def test_the_command_for_gpu_owners_runs_on_a_cpu():
-    command = [sys.executable, ROOT / "benchmarks/on_device.py", "--rows", "2000"]
-    output = subprocess.check_output([*command, "--only", "A "], text=True, timeout=600)
-    assert output.count("| ok |") == 7
-    assert output.count("| the same | passed |") == 3
-    assert "optax.MultiSteps" in output

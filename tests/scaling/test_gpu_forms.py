@@ -1,10 +1,10 @@
-"""Whole steps as they are lowered for a GPU, but run on the CPU, give what the CPU's forms give."""
+"""Whole steps as a GPU gets them, with or without its kernels, give what the CPU's forms give."""
 
 import cases
 import jax
 import pytest
 
-from tests.back_ends import as_for_a_gpu
+from tests.back_ends import as_for_a_gpu, in_every_order, needs_cuda
 from tests.helpers import sweep
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -31,4 +31,16 @@ def test_a_step_gives_the_same_run(name):
     with case.on(jax.devices()):
         actual, expected = case.run(as_for_a_gpu(case.step)), case.run(jax.jit(case.step))
     assert any(change.any() for change in expected)
+    assert cases.distance(actual, expected) < (cases.TOLERANCE if "float16" in name else 1e-3)
+
+
+@needs_cuda
+@pytest.mark.parametrize(
+    "name", sweep([x for x in CASES if x not in REPEATS], ["`Trainer`, AdamW"])
+)
+def test_so_does_a_step_with_the_cuda_kernels(name):
+    case = CASES[name]
+    with case.on(jax.devices()):
+        actual = in_every_order(case.run, jax.jit(lambda *args: case.step(*args)))
+        expected = case.run(jax.jit(case.step))
     assert cases.distance(actual, expected) < (cases.TOLERANCE if "float16" in name else 1e-3)

@@ -93,4 +93,9 @@ FIND = Operation(
     reference=_by_hashing,
     result_types=lambda buckets, held, size, ids: [ids, size],
 )
-FIND.add(Implementation(ACCELERATORS, _by_binary_search))
+# An unrolled search needs to know the batch's length.
+FIND.add(
+    Implementation(
+        ACCELERATORS, _by_binary_search, lambda *x: not jax.export.is_symbolic_dim(x[-1].shape[0])
+    )
+)

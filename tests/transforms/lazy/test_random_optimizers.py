@@ -63,12 +63,13 @@ def test_a_random_rule_gives_what_jax_gives(rule, seed):
         extra = {"c": draw((1, *rule.row)), "k": draw(())}
         ids, update, new = jax.device_get(ours(values, state, table, extra))
 
-        assert ids[: len(LISTED)].tolist() == LISTED.tolist()
+        assert sorted(ids[ids != jaxops.PAD]) == sorted(LISTED)
+        update = update[[ids.tolist().index(row) for row in LISTED]]
         assert_identical(*([np.delete(x, LISTED, 0) for x in slots] for slots in (new, state)))
         grad = jnp.zeros(shape).at[IDS].add(values, mode="drop")
         args = jax.device_put((grad, state, table, extra))
         assert_as_in_jax(
-            dict(zip(NAMES, (update[: len(LISTED)], *(x[LISTED] for x in new)), strict=True)),
+            dict(zip(NAMES, (update, *(x[LISTED] for x in new)), strict=True)),
             on_listed_rows(compiled, *args),
             functools.partial(on_listed_rows, plain, *args),
             tolerance=2**-5 if "float16" in rule.source else 1e-5,

@@ -1,0 +1,137 @@
+"""Small calls that between them use every CUDA kernel, and in which XLA rounds nothing.
+
+So each must give the same bits on every GPU as on the tests' emulator. `kernel_digests.json` has
+the emulator's, and a GPU that matches them vouches for all that the emulator has been tested with.
+"""
+
+import functools
+import hashlib
+import json
+import math
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxops
+from jaxops.engine.rule import Change, Job
+from jaxops.engine.update import update_rows, update_table
+from jaxops.rows.batch import Batch
+from jaxops.rows.indexing import mix
+from jaxops.rows.merge import merge
+from jaxops.rows.stale import Query, stale_rows
+
+DIGESTS = pathlib.Path(__file__).with_name("kernel_digests.json")
+ROWS = 3000
+Check = tuple[Callable[..., Any], tuple[Any, ...]]
+"""A function to compile, and its arguments."""
+
+
+def _bits(seed: int, *shape: int) -> np.ndarray:
+    """NumPy does not promise that its own random numbers stay the same."""
+    return mix(mix(np.arange(math.prod(shape), dtype=np.uint32)) ^ np.uint32(seed)).reshape(shape)
+
+
+def _values(seed: int, *shape: int, dtype: Any = np.float32) -> np.ndarray:
+    return (_bits(seed, *shape) / 2**31 - 1).astype(np.float32).astype(dtype)
+
+
+def _ids(seed: int, *shape: int) -> np.ndarray:
+    """A fifth of them are row 7, and some are `PAD`."""
+    kinds, rows = np.divmod(_bits(seed, *shape).astype(int) % (10 * ROWS), ROWS)
+    return np.select([kinds < 2, kinds == 2], [7, jaxops.PAD], rows).astype(np.int32)
+
+
+def _training(tx: Any, count: int, *widths: int, dtype: Any = np.float32) -> Check:
+    """Two steps of a table for each width."""
+
+    def train(tables: Any, ids: Any, rows: Any) -> Any:
+        grads = [jaxops.RowSparse(x, y, (ROWS, y.shape[1])) for x, y in zip(ids, rows, strict=True)]
+        state = tx.init(tables)
+        for _ in range(2):
+            updates, state = tx.update(grads, state, tables)
+            tables = optax.apply_updates(tables, updates)
+        return tables, state
+
+    tables = [_values(i, ROWS, x, dtype=dtype) for i, x in enumerate(widths)]
+    rows = [_values(50 + i, count, x, dtype=dtype) for i, x in enumerate(widths)]
+    return train, (tables, list(_ids(0, len(widths), count)), rows)
+
+
+def _special_values(dtype: Any) -> Check:
+    """Sums of all pairs, which are rounded to the nearest value."""
+    special = np.float32([0, -0.0, 1, 1.00390625, 65519, 3e38, 1e-7, 1e-40, np.inf, np.nan])
+    old, new = np.meshgrid(*[np.concatenate([special, -special])] * 2)
+    with np.errstate(over="ignore"):
+        args = old.astype(dtype), np.arange(len(old), dtype=np.int32), new
+    return lambda table, ids, rows: table + jaxops.RowSparse(ids, rows, table.shape), args
+
+
+def _catch_up(table: jax.Array, stamps: jax.Array, factors: jax.Array, ids: jax.Array) -> Any:
+    def rule(_: jax.Array, rows: dict[str, jax.Array]) -> Change:
+        found = factors.at[rows["stamps"]].get(mode="clip", wrap_negative_indices=False)
+        new = {"table": found[:, None] * rows["table"], "stamps": jnp.full_like(rows["stamps"], 3)}
+        return Change(new)
+
+    (stale,) = stale_rows([Query(stamps, jnp.int32(3), ids)])
+    batch = Batch(stale.ids, jnp.zeros((len(ids), table.shape[1])), is_merged=True)
+    arrays = {"table": table, "stamps": stamps}
+    return update_table(rule, Job(batch, (ROWS,), arrays)).tables, stale.number
+
+
+def _count_positive(ids: jax.Array, rows: jax.Array) -> jax.Array:
+    """XLA adds up each row's count, which is exact in any order."""
+
+    def rule(touched: Any) -> Any:
+        ((grad, _, is_real),) = touched
+        return [Change({})], jnp.where(is_real[:, None], (grad > 0).astype(grad.dtype), 0).sum()
+
+    return update_rows(rule, [Job(Batch(ids, rows), (ROWS,), {})])[1]
+
+
+def all_checks() -> dict[str, Check]:
+    rowwise = jaxops.rowwise_adagrad(0.125, weight_decay=0.25)
+    rounded, lazy = jaxops.stochastic_rounding, jaxops.lazy
+    table, many = _values(0, ROWS, 32), _ids(1, 70_000)
+    bags = Batch(many, _values(2, ROWS, 32), _ids(3, len(many)), _values(4, len(many)))
+    stamps = (_bits(5, ROWS) % 5).astype(np.int32)
+    ragged = functools.partial(jaxops.embedding_bag, num_bags=ROWS)
+    return {
+        "Momentum, a short batch": _training(lazy(optax.sgd(0.125, 0.75)), 2000, 64),
+        "Adagrad, a long batch": _training(lazy(optax.adagrad(0.125)), 70_000, 128),
+        "Lion, odd widths": _training(lazy(optax.lion(0.125)), 500, 1, 3, 50),
+        "Row-wise, tables that share launches": _training(rowwise, 9000, 16, 16, 16, 16),
+        "Row-wise, a wide row": _training(rowwise, 300, 1100),
+        "Rounded bfloat16": _training(rounded(rowwise), 2000, 64, dtype=jnp.bfloat16),
+        "Rounded float16": _training(rounded(rowwise), 2000, 6, dtype=jnp.float16),
+        **{
+            f"Special values in {x}": _special_values(jnp.dtype(x))
+            for x in ("float32", "bfloat16", "float16")
+        },
+        "Weighted bags": (
+            jaxops.embedding_bag,
+            (table, many.reshape(-1, 20), bags.weights.reshape(-1, 20)),
+        ),
+        "Ragged bags": (
+            lambda *x: ragged(*x[:3], segment_ids=x[3]),
+            (table, many, bags.weights, bags.bags),
+        ),
+        "A merge of bags": (lambda batch: merge(batch, ROWS), (bags,)),
+        "A catch-up": (_catch_up, (table, stamps, _values(6, 5), many)),
+        "A total": (_count_positive, (many[:5000], _values(7, 5000, 24))),
+    }
+
+
+def digest(results: Any) -> str:
+    """All NaNs count as one."""
+    leaves = (np.asarray(x).astype(np.float64) for x in jax.tree.leaves(results))
+    data = b"".join(np.where(np.isnan(x), np.nan, x).tobytes() for x in leaves)
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def emulated_digests() -> dict[str, str]:
+    return json.loads(DIGESTS.read_text("utf-8"))

@@ -1,0 +1,121 @@
+"""What NVRTC, ptxas and XLA's compiler for an H100 make of the CUDA kernels. Nothing is run."""
+
+import contextlib
+import functools
+import pathlib
+import re
+import subprocess
+import sys
+from unittest import mock
+
+import h100
+import jax
+import kernel_checks
+import pytest
+
+from jaxops.backends.cuda import nvrtc, readiness
+from tests.helpers import MB
+
+pytestmark = [pytest.mark.h100, pytest.mark.usefixtures("standard_promotion")]
+
+CASES = h100.every_case()
+# The most temporaries, in MiB, and the most launches.
+TARGETS = {
+    "`lazy(adamw)`, one lookup": (10, 16),
+    "Reference, `lazy(adam)`": (40, 10),
+    "Reference, `exact(adamw)`": (40, 30),
+    "Bags, `rowwise_adagrad`": (100, 16),
+    "Bags, rounded bfloat16": (100, 18),
+    "Bags, clipped `lazy(adamw)`": (100, 30),
+    "Bags, `exact(adamw)`": (100, 38),
+    "26 tables, `rowwise_adagrad`": (100, 50),
+}
+OTHERS = [
+    "Bags, `Trainer`",
+    "`accumulate_gradients(exact(adamw), 4)`",
+    "float16, rounded `exact(adamw)`",
+    "Ragged bags, `rowwise_adagrad`",
+    "A stack of 8, `lazy(adamw)`",
+    "`keep_sharded`, `lazy(adamw)`",
+]
+
+
+@contextlib.contextmanager
+def collecting_ptx():
+    found, to_ptx = set(), nvrtc.to_ptx
+
+    def collect(source):
+        found.add(to_ptx(source))
+        return to_ptx(source)
+
+    with (
+        mock.patch.object(readiness, "IS_WANTED", True),
+        mock.patch.object(nvrtc, "to_ptx", collect),
+    ):
+        yield found
+
+
+@functools.cache
+def compiled(name):
+    with collecting_ptx() as ptx:
+        return h100.compile_case(CASES[name]), ptx
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_temporaries_and_launches(name):
+    step, _ = compiled(name)
+    assert step.temporaries <= TARGETS[name][0] * MB
+    assert step.launches <= TARGETS[name][1]
+    assert step.loops == 0
+
+
+@pytest.mark.parametrize("name", [*TARGETS, *OTHERS])
+def test_a_step_copies_no_table_and_leaves_no_sum_to_the_order_of_threads(name):
+    step, _ = compiled(name)
+    shares = h100.NUM_DEVICES if "keep_sharded" in name else 1
+    assert step.temporaries < 100 * MB
+    assert step.largest_copy < CASES[name].num_rows // shares
+    assert step.unordered_sums == 0
+
+
+def assert_assembles(kernels, folder):
+    """XLA leaves PTX to the driver, so a fault in it would show only on a GPU."""
+    ptxas = next(x for path in sys.path for x in pathlib.Path(path).glob("nvidia/*/bin/ptxas"))
+    listed = subprocess.check_output([ptxas, "--help"], text=True)
+    newest = max(map(int, re.findall(r"'sm_(\d+)'", listed)))
+    assert kernels
+    for ptx in kernels:
+        # These would round in a way that the emulator does not.
+        assert not re.search(
+            r"\b(fma|mad)\.\S*f32|\.approx|\.ftz|div\.full|(add|sub|mul)\.f32", ptx
+        )
+        (folder / "kernel.ptx").write_text(ptx)
+        for gpu in (nvrtc.oldest_gpu(), 90, newest):
+            checks = "--warn-on-spills", "--warn-on-local-memory-usage", "--warning-as-error"
+            subprocess.run(
+                [ptxas, *checks, f"-arch=sm_{gpu}", "kernel.ptx"], cwd=folder, check=True
+            )
+
+
+@pytest.mark.parametrize("name", [*TARGETS, *OTHERS])
+def test_a_steps_kernels_assemble_and_keep_their_values_in_registers(name, tmp_path):
+    assert_assembles(compiled(name)[1], tmp_path)
+
+
+@pytest.mark.parametrize("name", kernel_checks.emulated_digests())
+def test_so_do_the_kernels_that_a_gpu_is_checked_with(name, tmp_path):
+    fun, args = kernel_checks.all_checks()[name]
+    with collecting_ptx() as kernels:
+        jax.jit(lambda *args: fun(*args)).trace(*args).lower(lowering_platforms=("cuda",))
+    assert_assembles(kernels, tmp_path)
+
+
+def test_so_does_the_one_that_a_process_tries_first(tmp_path):
+    with collecting_ptx() as kernels:
+        jax.eval_shape(readiness._trial, *[jax.ShapeDtypeStruct((512,), "int32")] * 2)
+    assert_assembles(kernels, tmp_path)
+
+
+def test_source_that_does_not_compile_raises_with_the_compilers_words():
+    with pytest.raises(RuntimeError, match=r"missing\.cuh"):
+        nvrtc.to_ptx('#include "missing.cuh"')
