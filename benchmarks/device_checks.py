@@ -12,11 +12,10 @@ from harness import header, row
 
 from jaxops.backends.cuda import readiness
 
-PLAIN, KERNELS = "Plain JAX", "CUDA kernels"
+KERNELS, PLAIN = "CUDA kernels", "Without CUDA kernels"
 
 
 def forms() -> list[str]:
-    """Off a GPU, the plain form is whatever the device gets by default."""
     return [KERNELS, PLAIN] if jax.default_backend() == "gpu" else [PLAIN]
 
 

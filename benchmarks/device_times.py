@@ -81,10 +81,17 @@ def _time_variants(case: Case, variants: dict[str, Variant]) -> tuple[Times, str
     return times, f"{steps[0].memory_analysis().temp_size_in_bytes / 2**20:,.0f}"
 
 
+def _time_plain(case: Case) -> np.ndarray:
+    return _time_variants(case, {PLAIN: (PLAIN, {})})[0][PLAIN]
+
+
 def _cells(case: Case) -> list[str]:
     times, temporaries = _time_variants(case, {form: (form, {}) for form in forms()})
-    dense = _time_variants(case.dense, {"": (PLAIN, {})})[0][""] if case.dense else None
-    return [temporaries, *map(show, times.values()), "" if dense is None else show(dense)]
+    try:
+        dense = show(_time_plain(case.dense)) if case.dense else ""
+    except jax.errors.JaxRuntimeError as error:  # It needs far more memory than jaxops does.
+        dense = f"failed: {error!r:.100}"
+    return [temporaries, *map(show, times.values()), dense]
 
 
 def _columns() -> list[str]:
@@ -117,7 +124,7 @@ def time_large_peers(named: Iterable[tuple[str, Large]]) -> dict[str, dict[str, 
 def _bytes_per_ms() -> float:
     """Of a pass that reads and writes an array which no cache holds."""
     case = Case(lambda: jnp.ones(2**27), lambda x, _: x + 1, (1,), 1)
-    return 2 * 4 * 2**27 / _time_variants(case, {"": (PLAIN, {})})[0][""][1]
+    return 2 * 4 * 2**27 / _time_plain(case)[1]
 
 
 def time_large(named: Iterable[tuple[str, Large]], peers: dict[str, dict[str, str]]) -> None:

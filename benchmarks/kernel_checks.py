@@ -4,7 +4,6 @@ So each must give the same bits on every GPU as on the tests' emulator. `kernel_
 the emulator's, and a GPU that matches them vouches for all that the emulator has been tested with.
 """
 
-import functools
 import hashlib
 import json
 import math
@@ -71,6 +70,13 @@ def _special_values(dtype: Any) -> Check:
     return lambda table, ids, rows: table + jaxops.RowSparse(ids, rows, table.shape), args
 
 
+def _bags(table: jax.Array, ids: jax.Array, weights: jax.Array, segments: jax.Array | None) -> Any:
+    """The bags, and a gradient of their weights."""
+    options = {} if segments is None else {"segment_ids": segments, "num_bags": ROWS}
+    sums, pull_back = jax.vjp(lambda x: jaxops.embedding_bag(table, ids, x, **options), weights)
+    return sums, pull_back(sums)
+
+
 def _catch_up(table: jax.Array, stamps: jax.Array, factors: jax.Array, ids: jax.Array) -> Any:
     def rule(_: jax.Array, rows: dict[str, jax.Array]) -> Change:
         found = factors.at[rows["stamps"]].get(mode="clip", wrap_negative_indices=False)
@@ -97,9 +103,9 @@ def all_checks() -> dict[str, Check]:
     rowwise = jaxops.rowwise_adagrad(0.125, weight_decay=0.25)
     rounded, lazy = jaxops.stochastic_rounding, jaxops.lazy
     table, many = _values(0, ROWS, 32), _ids(1, 70_000)
-    bags = Batch(many, _values(2, ROWS, 32), _ids(3, len(many)), _values(4, len(many)))
+    segments, weights = _ids(3, len(many)), _values(4, len(many))
+    bags = Batch(many, _values(2, ROWS, 32), segments, weights)
     stamps = (_bits(5, ROWS) % 5).astype(np.int32)
-    ragged = functools.partial(jaxops.embedding_bag, num_bags=ROWS)
     return {
         "Momentum, a short batch": _training(lazy(optax.sgd(0.125, 0.75)), 2000, 64),
         "Adagrad, a long batch": _training(lazy(optax.adagrad(0.125)), 70_000, 128),
@@ -112,14 +118,8 @@ def all_checks() -> dict[str, Check]:
             f"Special values in {x}": _special_values(jnp.dtype(x))
             for x in ("float32", "bfloat16", "float16")
         },
-        "Weighted bags": (
-            jaxops.embedding_bag,
-            (table, many.reshape(-1, 20), bags.weights.reshape(-1, 20)),
-        ),
-        "Ragged bags": (
-            lambda *x: ragged(*x[:3], segment_ids=x[3]),
-            (table, many, bags.weights, bags.bags),
-        ),
+        "Weighted bags": (_bags, (table, many.reshape(-1, 20), weights.reshape(-1, 20), None)),
+        "Ragged bags": (_bags, (table, many, weights, segments)),
         "A merge of bags": (lambda batch: merge(batch, ROWS), (bags,)),
         "A catch-up": (_catch_up, (table, stamps, _values(6, 5), many)),
         "A total": (_count_positive, (many[:5000], _values(7, 5000, 24))),

@@ -61,6 +61,15 @@ def rounded_bags() -> Contenders:
     }
 
 
+def clipped_bags() -> Contenders:
+    adamw = optax.adamw(models.LR)
+    inner = {
+        "jaxops": optax.chain(optax.clip_by_global_norm(1.0), adamw),
+        "itself unclipped": adamw,
+    }
+    return {name: with_jax.recommender(Bags(), jaxops.lazy(tx)) for name, tx in inner.items()}
+
+
 def more_bags() -> Contenders:
     works = {"jaxops": Bags(count=40_960), "itself with 4,096": Bags()}
     tx = with_jax.adagrad(rowwise=True)
@@ -125,6 +134,7 @@ CASES = {
         lambda: against_fbgemm(Bags(26, 100_000, 1024, 4), False), [1.5], 10, "fbgemm_gpu"
     ),
     "Bags in bfloat16, with `stochastic_rounding`": Case(rounded_bags, [1 / 1.3], 10),
+    "Bags, `lazy(adamw)` with a global norm": Case(clipped_bags, [1 / 1.8], 10),
     "Bags, 40,960 of them": Case(more_bags, [1 / 10], 5),
     "Step at 4,000,000 rows": Case(
         lambda: against_itself(Work(4_000_000), "itself at 400,000", Work(400_000)), [1 / 1.3], 20

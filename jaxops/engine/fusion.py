@@ -180,7 +180,7 @@ def _is_expressible(graph: Graph, eqn: Eqn, fits: Callable[[Var], bool], shape: 
     if has(eqn, Trait.RESHAPES):
         return first.shape[:1] == shape[:1]
     if primitive is p.reduce_sum_p:
-        return first.shape == shape and set(params["axes"]) == set(range(1, len(shape)))
+        return first.shape == shape and 0 not in params["axes"] and set(result.shape[1:]) <= {1}
     if primitive is p.integer_pow_p:
         return params["y"] in (1, 2)
     if primitive is p.select_n_p:

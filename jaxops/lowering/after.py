@@ -47,7 +47,10 @@ def _reference(ids: Ids, *earlier: jax.Array) -> list[Ids]:
 
 
 def _by_barrier(ids: Ids, *earlier: jax.Array) -> list[Ids]:
-    return lax.optimization_barrier([ids, *earlier])[:1]
+    # A GPU's scheduler may still pass a barrier. For a scalar, the real dependence costs nothing.
+    (ids,) = _reference(ids, *(x for x in earlier if not x.shape))
+    arrays = [x for x in earlier if x.shape]
+    return lax.optimization_barrier([ids, *arrays])[:1] if arrays else [ids]
 
 
 AFTER = Operation(

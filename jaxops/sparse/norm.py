@@ -5,10 +5,10 @@ import jax.numpy as jnp
 
 from jaxops import _checks, _dtypes
 from jaxops._tree import FlatTree
-from jaxops._types import Leaf, PyTree
-from jaxops.rows.merge import merge_with_zeros
-from jaxops.rows.stacks import count_rows
-from jaxops.sharding.split import split_of
+from jaxops._types import PyTree
+from jaxops.engine.rule import Change, Job, Touched
+from jaxops.engine.update import update_rows
+from jaxops.rows.indexing import per_row
 from jaxops.sparse.row_sparse import batch_of, is_sparse, unbatched
 
 
@@ -29,15 +29,28 @@ def global_norm(tree: PyTree) -> jax.Array:
         5.0
     """
 
-    def squares(path: str, x: Leaf) -> jax.Array:
-        if is_sparse(x):
-            batch = batch_of(unbatched(f"tree{path}", x))
-            x = merge_with_zeros(batch, count_rows(x.shape, x.row_axes), split_of(batch.ids)).values
-        x = jnp.asarray(_checks.as_array(f"tree{path}", x))
-        x = _dtypes.widen(x) if _dtypes.is_inexact(x.dtype) else x.astype(float)
-        return jnp.sum(_dtypes.abs_sq(x))
-
     flat = FlatTree("tree", tree, is_leaf=is_sparse)
-    sums = list(map(squares, flat.paths, flat.leaves))
+    named = {f"tree{path}": x for path, x in zip(flat.paths, flat.leaves, strict=True)}
+    jobs = {
+        name: Job(batch_of(unbatched(name, x)), x.shape[: x.row_axes], {})
+        for name, x in named.items()
+        if is_sparse(x)
+    }
+    # The engine can sum over a batch's merged rows without making them.
+    of_rows = dict(zip(jobs, update_rows(_rule, [*jobs.values()])[1], strict=True)) if jobs else {}
+    sums = [
+        of_rows[name] if name in jobs else jnp.sum(_squares(_checks.as_array(name, x)))
+        for name, x in named.items()
+    ]
     dtype = max((x.dtype for x in sums), key=lambda x: x.itemsize, default=jnp.float32)
     return jnp.sqrt(sum((x.astype(dtype) for x in sums), jnp.zeros((), dtype)))
+
+
+def _rule(touched: list[Touched]) -> tuple[list[Change], list[jax.Array]]:
+    sums = [jnp.where(per_row(x.is_real, x.grad), _squares(x.grad), 0).sum() for x in touched]
+    return [Change({})] * len(touched), sums
+
+
+def _squares(x: jax.Array) -> jax.Array:
+    x = jnp.asarray(x)
+    return _dtypes.abs_sq(_dtypes.widen(x) if _dtypes.is_inexact(x.dtype) else x.astype(float))

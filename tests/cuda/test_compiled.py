@@ -8,11 +8,14 @@ import subprocess
 import sys
 from unittest import mock
 
+import cases
 import h100
 import jax
+import jax.numpy as jnp
 import kernel_checks
 import pytest
 
+import jaxops
 from jaxops.backends.cuda import nvrtc, readiness
 from tests.helpers import MB
 
@@ -76,6 +79,26 @@ def test_a_step_copies_no_table_and_leaves_no_sum_to_the_order_of_threads(name):
     assert step.temporaries < 100 * MB
     assert step.largest_copy < CASES[name].num_rows // shares
     assert step.unordered_sums == 0
+
+
+def ragged_with_weights(params, ids):
+    weights, bags = params["layer"][ids.ravel() % 128], ids.ravel() % len(ids)
+    options = {"segment_ids": bags, "num_bags": len(ids)}
+    return jnp.sum(jaxops.embedding_bag(params["table"], ids.ravel(), weights, **options) ** 2)
+
+
+def stacked(params, ids):
+    return jnp.sum(params["table"][ids[:, :1] % 8, ids].sum(1) ** 2)
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "shape"), [(ragged_with_weights, (10**6, 128)), (stacked, (8, 10**6, 128))]
+)
+def test_other_kinds_of_bags_make_no_row_for_each_id_either(loss_fn, shape):
+    tx, options = jaxops.rowwise_adagrad(0.1), {"has_matrix": False, "row_axes": len(shape) - 1}
+    with collecting_ptx():
+        step = h100.compile_case(cases.training(tx, tx, shape, loss_fn, (65_536, 20), **options))
+    assert step.temporaries < 100 * MB
 
 
 def assert_assembles(kernels, folder):

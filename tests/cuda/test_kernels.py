@@ -56,7 +56,7 @@ def test_the_digests_that_a_gpu_is_held_to_are_the_emulators():
             found[name] = kernel_checks.digest(jax.jit(functools.partial(fun))(*args))
         assert kernel_checks.digest(on_cuda(fun, *args)) == found[name]
     assert found == kernel_checks.emulated_digests(), json.dumps(found, indent=2)
-    assert used == {"block_sums", "pool", "sort", "stale", "update"}
+    assert used == {"block_sums", "dots", "pool", "sort", "stale", "update"}
 
 
 MERGE = BackEnds(lambda batch: merge_all([batch], [50])[0])

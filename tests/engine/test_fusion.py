@@ -68,6 +68,14 @@ def test_a_stock_optimizer_is_one_kernel_with_no_arithmetic_left_to_xla(name, dt
 
 
 @needs_kernels
+def test_so_is_a_sum_along_the_rows_of_a_stack():
+    tx, stack = jaxops.rowwise_adagrad(0.1), spec(4, 1000, 64)
+    step = jax.jit(train_step(lambda x, ids: loss_fn(x[2], ids), tx, True, row_axes=2))
+    lowered = step.lower(stack, jax.eval_shape(tx.init, stack), spec(300, dtype=jnp.int32))
+    assert kernels_in(lowered.compile()) == ["after", "read", "update_rows"]
+
+
+@needs_kernels
 def test_a_step_reads_its_rows_and_then_updates_them():
     kernels = kernels_in(compiled_step(jaxops.lazy(FUSED["adam"])))
     assert kernels == ["after", "read", "update_rows"]

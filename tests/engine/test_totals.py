@@ -17,7 +17,15 @@ from jaxops.rows.batch import Batch
 from tests import batches
 from tests.back_ends import BackEnds, kernels_in, needs_kernels
 from tests.batches import DTYPES
-from tests.helpers import MB, assert_close, normal, spec, step_temporary_bytes, sweep
+from tests.helpers import (
+    MB,
+    assert_close,
+    normal,
+    spec,
+    step_temporary_bytes,
+    sweep,
+    temporary_bytes,
+)
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered"),
@@ -135,6 +143,16 @@ def test_clipping_bags_by_a_global_norm_makes_no_row_for_each_id(name, shape):
     tx = jaxops.exact(CLIPPED, True, row_axes=row_axes) if name == "exact" else jaxops.lazy(CLIPPED)
     ids = spec(1024, 64, dtype="int32")  # A row for each would take 16 MB.
     assert step_temporary_bytes(loss_fn, tx, spec(*shape), ids, row_axes=row_axes) < 3 * MB
+
+
+@pytest.mark.memory
+@needs_kernels
+def test_nor_does_global_norm():
+    def norm(table, ids):
+        grad = jaxops.sparse_grad(lambda x: jnp.sum(x[ids].sum(1) ** 2), True)(table)
+        return jaxops.global_norm(grad)
+
+    assert temporary_bytes(norm, spec(100_000, 64), spec(1024, 64, dtype="int32")) < 3 * MB
 
 
 def test_the_derivative_of_a_clipped_step_is_the_dense_one():

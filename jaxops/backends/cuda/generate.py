@@ -3,9 +3,9 @@
 Each value becomes one statement. It is a `Tile` if it varies along a row, and otherwise a number
 that every lane of the group holds. SGD, with a learning rate as its operand, is:
 
-    const auto x2 = __int_as_float(task.scalars[0]);
     const auto x1 = Load(task.array1, id, tile);
     const auto x0 = SumOfRun(task, position, tile);
+    const auto x2 = __int_as_float(task.scalars[0]);
     const auto x3 = Map<Mul>(x0, x2);
     const auto x4 = Map<Sub>(x1, x3);
     Store(task.array1, id, tile, x4);
@@ -82,9 +82,9 @@ class _Writer:
 
     def write(self, tile_stores: Sequence[_Use], number_stores: Sequence[_Use]) -> None:
         needed = self._missing(i for _, i in (*tile_stores, *number_stores))
-        # A load that starts before the gradient is summed has finished when that is.
-        inputs = (i for i in needed if 0 < i < self._program.num_inputs)
-        self._define(i for i in inputs if self._is_one_tile or not self.is_tile[i])
+        # Loads of the tables that start before the gradient is summed have finished when that is.
+        tables = (i for i in needed if 0 < i <= self._program.num_tables)
+        self._define(i for i in tables if self._is_one_tile or not self.is_tile[i])
         for i, (op, sources) in self._instructions.items():
             if op is Op.ROW_SUM and i in needed:
                 self.lines.append(f"float sum{i} = 0;")
@@ -100,11 +100,11 @@ class _Writer:
 
     def _for_each_tile(self, uses: Sequence[_Use]) -> None:
         missing = self._missing(i for _, i in uses)
-        self._define(i for i in missing if not self.is_tile[i])
         if self._is_one_tile:
             self._define(missing)
             self.lines += [line for line, _ in uses]
             return
+        self._define(i for i in missing if not self.is_tile[i])
         outside = set(self._defined)
         self.lines.append(_OVER_TILES)
         self._define(missing)
@@ -118,7 +118,7 @@ class _Writer:
             if (i := pending.pop()) not in found and i not in self._defined:
                 found.add(i)
                 pending += self._instructions[i].sources if i in self._instructions else ()
-        return sorted(found, key=lambda i: i or self._program.num_inputs - 0.5)
+        return sorted(found)
 
     def _define(self, wanted: Iterable[int]) -> None:
         for i in self._missing(wanted):

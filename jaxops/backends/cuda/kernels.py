@@ -25,7 +25,7 @@ from jaxops.rows.add import ADD
 from jaxops.rows.batch import NUM_OPERANDS, Batch, from_operand
 from jaxops.rows.indexing import PAD
 from jaxops.rows.merge_all import MERGE_ALL
-from jaxops.rows.pool import POOL, bags_shape
+from jaxops.rows.pool import DOTS, POOL, bags_shape
 from jaxops.rows.stacks import count_rows, row_axes_of
 from jaxops.rows.stale import STALE, queries_in
 
@@ -122,7 +122,7 @@ def _pool(
     length, ids, own = ids.shape[-1], ids.ravel(), jax.tree.map(jnp.ravel, from_operand(weights))
     if num_bags is None and length <= _LONGEST_BAG:
         pooled, layout = Output.new(shape, jnp.float32), row_layout(math.prod(table.shape[1:]))
-        kernel = Kernel("pool", "terms.cuh", "PoolBag(task, group);", layout)
+        kernel = Kernel("pool", "bags.cuh", "PoolBag(task, group);", layout)
         launch(
             [Task(kernel, count, {**terms_of(table, ids, own), "length": length, "pooled": pooled})]
         )
@@ -131,6 +131,17 @@ def _pool(
     bags = lax.iota(jnp.int32, len(ids)) // length if num_bags is None else bags
     zeros = jnp.zeros((count, *table.shape[1:]), jnp.float32)
     return [_with_sums(_SET, zeros, Batch(bags, table, ids, own)).reshape(shape)]
+
+
+@_implements(DOTS, _can_pool)
+def _dots(table: Table, ids: Ids, bags: Ids, rows: Rows, *, num_bags: int | None) -> list[Rows]:
+    dots, width = Output.new(ids.shape, jnp.float32), math.prod(table.shape[1:])
+    args: dict[str, Argument] = {"table": table, "num_rows": len(table), "ids": ids, "dots": dots}
+    args |= {"rows": rows, "num_bags": rows.size // width, "bags": from_operand(bags)}
+    args["length"] = ids.shape[-1] if num_bags is None else 1
+    kernel = Kernel("dots", "bags.cuh", "DotWithBag(task, group);", row_layout(width))
+    launch([Task(kernel, ids.size, args)])
+    return [dots.value]
 
 
 def _with_sums(program: VectorProgram, table: Table, batch: Batch) -> Table:

@@ -202,8 +202,9 @@ def _entry_point(
 
     tests = [f"if (blockIdx.x < {start}) " for start in starts[1:-1]] + [""]
     choices = "\n  else ".join(map(str.__add__, tests, map(choice, tasks, starts)))
+    # Without the second bound, ptxas would spill a few values in order to fit one more block.
     return f"""\
-extern "C" __global__ void __launch_bounds__(kBlock) {_ENTRY}({", ".join(parameters)}) {{
+extern "C" __global__ void __launch_bounds__(kBlock, 1) {_ENTRY}({", ".join(parameters)}) {{
   Task task;
   unsigned first_block, num_groups;
   {choices}

@@ -154,6 +154,7 @@ class FitPoint(NamedTuple):
 
 def fit_error(probes: jax.Array) -> jax.Array:
     """The largest error in one array's probes of the quotient, relative to its largest effect."""
-    # On a GPU, one reduction over the ring takes half the launches of two.
-    sizes = jnp.abs(jnp.concatenate([probes[:1], probes[NUM_NODES:]])).max(range(1, probes.ndim))
-    return sizes[1:].max() / jnp.maximum(sizes[0], jnp.finfo(probes.dtype).tiny)
+    sizes = jnp.abs(probes)
+    # Two reductions of one shape take a GPU one launch.
+    errors = functools.reduce(jnp.maximum, sizes[NUM_NODES:])
+    return errors.max() / jnp.maximum(sizes[0].max(), jnp.finfo(probes.dtype).tiny)

@@ -6,6 +6,8 @@
 
 #define DEVICE __device__ __forceinline__
 #define UNROLLED _Pragma("unroll")
+// Unrolling takes registers, and so leaves room for fewer warps to wait on memory at a time.
+#define ROLLED _Pragma("unroll 1")
 
 struct Bfloat16 {
   static constexpr int kMantissa = 7, kMinExponent = -126;

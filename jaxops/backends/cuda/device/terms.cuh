@@ -27,6 +27,7 @@ DEVICE Tile Term(const Task& task, int position, int tile) {
 // Adds `item(from)` up to `item(to - 1)`, in that order, with kFlight loads under way at a time.
 template <class Item>
 DEVICE void AddUp(Tile& sum, int from, int to, Item item) {
+  ROLLED
   for (; from + kFlight <= to; from += kFlight) {
     Tile items[kFlight];
     UNROLLED
@@ -34,19 +35,9 @@ DEVICE void AddUp(Tile& sum, int from, int to, Item item) {
     UNROLLED
     for (int k = 0; k < kFlight; ++k) FOR_OWN(i) sum.values[i] += items[k].values[i];
   }
+  ROLLED
   for (; from < to; ++from) {
     const Tile x = item(from);
     FOR_OWN(i) sum.values[i] += x.values[i];
-  }
-}
-
-// The kernel for bags of one length, which lie end to end in the task's list.
-template <class Task>
-DEVICE void PoolBag(const Task& task, int bag) {
-  const int start = bag * task.length;
-  for (int tile = 0; tile < kWidth; tile += kTile) {
-    Tile sum = {};
-    AddUp(sum, start, start + task.length, [&](int k) { return Term(task, k, tile); });
-    Store(task.pooled, bag, tile, sum);
   }
 }
