@@ -60,6 +60,11 @@ def _start_with_a_quick_compiler():
     jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
+def pytest_runtest_setup(item):
+    if readiness.IS_WANTED and jax.default_backend() == "cpu" and item.get_closest_marker("memory"):
+        pytest.skip("the CPU's compiler does not show the memory of a GPU's forms")
+
+
 def pytest_collection_finish():
     gc.freeze()  # The collector would scan the imported modules again and again.
 

@@ -3,7 +3,8 @@
 XLA updates a table in place only if every read of the old table is certain to come before the
 write. Otherwise it copies the table. Nothing in a program's data flow need force that order, so we
 add a false dependence: the ids of the write are computed from the results of the reads. Off
-the CPU, an `optimization_barrier` does that for free. The CPU compiler drops barriers too early.
+the CPU, an `optimization_barrier` does that for a large result, with no pass over it. The CPU
+compiler drops barriers too early.
 """
 
 import jax

@@ -1,7 +1,7 @@
-"""Finding which of a batch's rows are behind the times, by a stamp that each row has."""
+"""Finding which of a batch's rows are out of date, by a stamp that each row has."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,8 @@ def stale_rows(queries: Sequence[Query]) -> list[Stale]:
     return [Stale(*own) for own in chunks(results, len(Stale._fields))]
 
 
-def queries_in(args: Sequence[jax.Array]) -> list[Query]:
+def queries_in(args: Sequence[Any]) -> list[Query]:
+    """Of the operation's arrays, or of their types."""
     return [Query(*own) for own in chunks(args, len(Query._fields))]
 
 
@@ -50,7 +51,8 @@ def _by_merging(stamps: jax.Array, now: jax.Array, ids: Ids) -> Stale:
 
 
 def _result_types(*avals: Aval) -> list[Aval]:
-    return [x for *_, ids in chunks(avals, len(Query._fields)) for x in (ids, ids.update(shape=()))]
+    all_ids: list[Any] = [query.ids for query in queries_in(avals)]
+    return [x for ids in all_ids for x in (ids, ids.update(shape=()))]
 
 
 STALE = Operation(

@@ -48,7 +48,8 @@ struct Lane {
 jmp_buf scheduler;
 std::function<void()> run_thread;
 
-// `swapcontext` makes a system call, so it only starts the fibers.
+// `swapcontext` makes a system call, so it only starts the fibers. AddressSanitizer warns once
+// that it does not know their stacks. It still guards the arrays.
 __attribute__((noinline)) void Switch(jmp_buf from, jmp_buf to) {
   if (!_setjmp(from)) _longjmp(to, 1);
 }

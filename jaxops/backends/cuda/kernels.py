@@ -17,7 +17,7 @@ from jaxops.backends.cuda.launch import MAX_POINTERS, Argument, Kernel, Offset, 
 from jaxops.backends.cuda.runs import terms_of, to_runs
 from jaxops.backends.cuda.tuning import TUNING, row_layout
 from jaxops.backends.cuda.update import run_programs, update_tables
-from jaxops.engine.run_rows import UPDATE_ROWS, Rowwise, Settings, suits_a_kernel
+from jaxops.engine.run_rows import NUM_MERGED, UPDATE_ROWS, Rowwise, Settings, suits_a_kernel
 from jaxops.engine.run_tables import UPDATE_TABLES, by_table
 from jaxops.engine.vector_program import Extent, Instruction, Op, VectorProgram
 from jaxops.lowering.operation import Function, Implementation, Needs, Operation
@@ -61,9 +61,9 @@ def _can_sum(ids: Aval, values: Aval) -> bool:
 
 
 def _can_update(*avals: Aval, program: VectorProgram, **_: object) -> bool:
-    is_filled = all(x.size > 0 for x in avals[2 + NUM_OPERANDS :])
+    is_filled = all(x.size > 0 for x in avals[NUM_MERGED + NUM_OPERANDS :])
     has_room = 2 * len(avals) < MAX_POINTERS
-    return suits_a_kernel(*avals) and _can_sum(*avals[:2]) and is_filled and has_room
+    return suits_a_kernel(*avals) and _can_sum(*avals[:NUM_MERGED]) and is_filled and has_room
 
 
 def _can_update_all(*avals: Aval, settings: Sequence[Settings]) -> bool:
@@ -84,7 +84,7 @@ def _can_pool(table: Aval, ids: Aval, *_: Aval, num_bags: int | None) -> bool:
 
 
 def _can_find_stale(*avals: Aval) -> bool:
-    return all(0 < ids.size <= _MAX_LENGTH and stamps.size for stamps, _, ids in chunks(avals, 3))
+    return all(0 < x.ids.size <= _MAX_LENGTH and x.stamps.size for x in queries_in(avals))
 
 
 @_implements(UPDATE_TABLES, _can_update_all)
@@ -117,8 +117,8 @@ def _merge_all(*operands: jax.Array, nums_rows: Sequence[int | None], **_: objec
 def _pool(
     table: Table, ids: Ids, bags: Ids, weights: jax.Array, *, num_bags: int | None
 ) -> list[Rows]:
-    shape = (*bags_shape(jax.typeof(ids), num_bags), *table.shape[1:])
-    count = math.prod(bags_shape(jax.typeof(ids), num_bags))
+    leading = bags_shape(jax.typeof(ids), num_bags)
+    shape, count = (*leading, *table.shape[1:]), math.prod(leading)
     length, ids, own = ids.shape[-1], ids.ravel(), jax.tree.map(jnp.ravel, from_operand(weights))
     if num_bags is None and length <= _LONGEST_BAG:
         pooled, layout = Output.new(shape, jnp.float32), row_layout(math.prod(table.shape[1:]))

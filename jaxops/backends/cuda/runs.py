@@ -59,11 +59,9 @@ class Runs(NamedTuple):
         return jnp.where(is_start & (ids < self.num_rows), ids.astype(jnp.int32), PAD)
 
 
-def terms_of(
-    values: Rows, sources: Argument, weights: jax.Array | None, origins: Argument = None
-) -> dict[str, Argument]:
-    """The arguments of `device/terms.cuh`."""
-    lists: dict[str, Argument] = {"origins": origins, "sources": sources, "weights": weights}
+def terms_of(values: Rows, sources: Ids | None, weights: jax.Array | None) -> dict[str, Argument]:
+    """The arguments of `device/terms.cuh`, for terms that are in their own order."""
+    lists: dict[str, Argument] = {"origins": None, "sources": sources, "weights": weights}
     return lists | {"values": values, "num_values": len(values)}
 
 
@@ -80,8 +78,8 @@ def to_runs(batches: Sequence[Batch], nums_rows: Sequence[int | None]) -> list[R
     ordered = _sort_by_counting(lists) if is_short else _sort_by_xla(lists)
 
     def runs(batch: Batch, num_rows: int) -> Runs:
-        keys, first_key, sources, origins = Offset(batch.ids, 0), 0, batch.bags, None
-        terms = terms_of(batch.values, sources, batch.weights, origins)
+        keys, first_key = Offset(batch.ids, 0), 0
+        terms = terms_of(batch.values, batch.bags, batch.weights)
         if not batch.is_merged:
             keys, first_key, moved = next(ordered)
             terms["sources" if batch.weights is None else "origins"] = moved

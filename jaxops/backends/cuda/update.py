@@ -1,6 +1,5 @@
 """Running vector programs on the rows of several tables, with as few launches as one takes."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -77,21 +76,17 @@ def _packed_operands(works: Sequence[Rowwise]) -> list[dict[str, Argument]]:
 
     XLA computes that array in one launch, where it would take one for each operand of a kernel.
     """
-    scalars, lists = zip(*map(_operand_bits, works), strict=True)
-    parts = [x for own, matrix in zip(scalars, lists, strict=True) for x in (*own, matrix.ravel())]
-    if not any(x.size for x in parts):
+    parts, starts, lengths = list[jax.Array](), [0], []
+    for scalars, lists in map(_operand_bits, works):
+        parts += *scalars, lists.ravel()
+        starts += starts[-1] + len(scalars), starts[-1] + len(scalars) + lists.size
+        lengths.append(len(lists))
+    if starts[-1] == 0:
         return [{} for _ in works]
     bits = jnp.concatenate(parts)
-    sizes = (len(own) + matrix.size for own, matrix in zip(scalars, lists, strict=True))
     return [
-        {
-            "scalars": Offset(bits, start),
-            "lists": Offset(bits, start + len(own)),
-            "list_length": len(matrix),
-        }
-        for own, matrix, start in zip(
-            scalars, lists, itertools.accumulate(sizes, initial=0), strict=False
-        )
+        {"scalars": Offset(bits, first), "lists": Offset(bits, second), "list_length": length}
+        for first, second, length in zip(starts[:-1:2], starts[1::2], lengths, strict=True)
     ]
 
 
