@@ -168,6 +168,19 @@ def test_one_sum_along_a_row_may_depend_on_another_however_wide_the_row(width):
     assert launches_of(step, *args) == ["sort", "update"]
 
 
+def test_every_lane_reads_a_rows_own_number_before_one_overwrites_it():
+    def rule(grad, rows):
+        return Change({"table": rows["count"][:, None] * grad, "count": rows["count"] + 1})
+
+    def step(arrays, batch):
+        return update_table(rule, Job(batch, (1,), arrays)).tables
+
+    arrays = {"table": np.zeros((1, 64), "f4"), "count": np.ones(1, "f4")}
+    new = on_cuda(step, arrays, Batch(np.int32([0, 0]), np.ones((2, 64), "f4")))
+    assert (new["table"] == 2).all()
+    assert new["count"] == 2
+
+
 @pytest.mark.parametrize("length", sweep([256, 257, 9000], always=[257]))
 @given(data=st.data())
 @settings(max_examples=settings().max_examples // 6)

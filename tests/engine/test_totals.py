@@ -93,6 +93,20 @@ def test_a_first_pass_is_made_unless_xla_needs_the_merged_rows_anyway(name, pass
     assert (kernels.count("update_rows"), "merge" in kernels) == (passes, passes == 1)
 
 
+@pytest.mark.parametrize("width", sweep([5, 300], always=[5]))
+def test_neither_padding_nor_the_end_of_a_vector_counts(width):
+    args = np.ones((9, width), "f4"), np.int32([4, jaxops.PAD, 4, 0]), np.zeros((4, width), "f4")
+    for totals, _ in STEPPED("of a term that is not 0 for padding", *args):
+        assert totals == [2 * width]
+
+
+@pytest.mark.memory
+@needs_kernels
+def test_a_total_that_reads_a_table_is_taken_before_the_table_is_overwritten():
+    args = spec(100_000, 64), spec(40, dtype="int32"), spec(40, 64)
+    assert temporary_bytes(functools.partial(stepped, "only reported"), *args, donate=0) < MB
+
+
 NOT_TOTALS = {
     "the mask lies along the columns": lambda mask, g: jnp.where(mask[None], g + 1, 0).sum(),
     "it is transposed": lambda mask, g: jnp.where(jnp.tile(mask[:, None], 4).T, g + 1, 0).sum(),
