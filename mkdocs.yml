@@ -9,6 +9,7 @@ nav:
   - recommenders.md
   - recipes.md
   - accumulation.md
+  - gpu.md
   - scaling.md
   - own-step.md
   - vocabulary.md

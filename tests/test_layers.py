@@ -65,11 +65,13 @@ def test_what_is_easy_to_get_wrong_is_read_in_one_place(pattern, home):
 def test_every_file_that_the_pages_for_contributors_name_exists():
     files = [
         path.relative_to(ROOT).as_posix()
-        for folder in ("jaxops", "csrc", "tests")
+        for folder in ("jaxops", "csrc", "tests", "benchmarks")
         for path in (ROOT / folder).rglob("*")
     ]
     named = set(
-        re.findall(r"`([\w/]+\.(?:py|cc|h))`", PAGE + (ROOT / "CONTRIBUTING.md").read_text("utf-8"))
+        re.findall(
+            r"`([\w/]+\.(?:py|cc|h|cuh))`", PAGE + (ROOT / "CONTRIBUTING.md").read_text("utf-8")
+        )
     )
     missing = {x for x in named if not any(f"/{file}".endswith(f"/{x}") for file in files)}
     assert len(named) > 30
