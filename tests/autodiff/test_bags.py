@@ -212,11 +212,11 @@ def num_merges(step):
 
 @needs_kernels
 @pytest.mark.parametrize("name", sweep(OPTIMIZERS, always=["rowwise", "clipped"]))
-def test_a_step_merges_its_ids_once(name):
+def test_a_step_merges_its_ids_once_and_again_for_a_global_norm(name):
     step = compiled_step(
         POOLED["sum"], OPTIMIZERS[name], "bfloat16" if name == "rounding" else "float32"
     )
-    assert num_merges(step) == 1
+    assert num_merges(step) == (2 if name == "clipped" else 1)
 
 
 WEIGHTED = {
