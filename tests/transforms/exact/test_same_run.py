@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import jaxops
@@ -212,6 +212,18 @@ def check_family(family, settings, rates, data):
     runs.assert_is_dense_run(sparse(*args), dense, *args)
 
 
+def amplifies_rounding(family, settings, rates, data):
+    """Whether the dense run in float64 moves by 1e-4 if its start moves by float32's last bit.
+
+    It does if a row's first residual all but cancels, and Adam scales that up to a whole step.
+    """
+    ends = (
+        runs.in_float64(trainers(family)[1], settings, np.float32(rates), params, data)
+        for params in (start(), jax.tree.map(lambda x: np.nextafter(x, 2 * x), start()))
+    )
+    return runs.errors(*ends).max() > 1e-4
+
+
 def powers(low, high):
     return st.floats(low, high).map(lambda x: 10**x)
 
@@ -256,6 +268,7 @@ SETTINGS = st.fixed_dictionaries(
 def test_random_settings_schedules_and_ids(family, settings, rates, data):
     if family == "sgd":  # Its step grows with the gradient.
         settings["scale"] = min(settings["scale"], 10)
+    assume(not amplifies_rounding(family, jax.tree.map(np.float32, settings), rates, data))
     check_family(family, settings, rates, data)
 
 
