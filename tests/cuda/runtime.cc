@@ -4,8 +4,6 @@
 // reads what another writes, with no meeting in between, the result depends on the order of the
 // lanes, as it may on a GPU. Warps run one after another. Tests choose both orders.
 
-#undef _FORTIFY_SOURCE  // It would refuse a jump to another stack.
-
 #include <dlfcn.h>
 #include <setjmp.h>
 #include <ucontext.h>
@@ -48,10 +46,13 @@ struct Lane {
 jmp_buf scheduler;
 std::function<void()> run_thread;
 
-// `swapcontext` makes a system call, so it only starts the fibers. AddressSanitizer warns once
-// that it does not know their stacks. It still guards the arrays.
+// The C library's own `_longjmp`. The one that AddressSanitizer puts before it is far slower, as it
+// clears its marks from the frames that a jump abandons. A fiber comes back to its frames.
+const auto Jump = reinterpret_cast<void (*)(jmp_buf, int)>(dlsym(RTLD_NEXT, "_longjmp"));
+
+// `swapcontext` makes a system call, so contexts only start the fibers.
 __attribute__((noinline)) void Switch(jmp_buf from, jmp_buf to) {
-  if (!_setjmp(from)) _longjmp(to, 1);
+  if (!_setjmp(from)) Jump(to, 1);
 }
 
 void RunLane() {
