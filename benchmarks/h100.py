@@ -17,7 +17,7 @@ import numpy as np
 from cases import Case, all_cases
 from harness import header, row
 from jax.experimental import topologies
-from jax.sharding import AxisType, Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 ROWS, NUM_DEVICES, MIB = 10_000_000, 8, 2**20
@@ -96,7 +96,7 @@ def compile_case(case: Case, **options: object) -> Compiled:
     mesh = Mesh(np.array(topology.devices), ("x",), (AxisType.Explicit,))
 
     def placed(x: jax.ShapeDtypeStruct, spec: P) -> jax.ShapeDtypeStruct:
-        on_one = SingleDeviceSharding(topology.devices[0])
+        on_one = jax.sharding.make_single_device_sharding(topology.devices[0])
         return x.update(sharding=NamedSharding(mesh, spec) if case.is_on_mesh else on_one)
 
     on_mesh = jax.sharding.use_abstract_mesh(mesh.abstract_mesh)

@@ -200,9 +200,8 @@ def test_index_checks_do_not_blame_padding(make):
 
 
 def on_host(x):
-    return jax.device_put(
-        x, jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
-    )
+    host = jax.sharding.make_single_device_sharding(jax.devices()[0], memory_kind="pinned_host")
+    return jax.device_put(x, host)
 
 
 def test_a_table_in_host_memory_has_a_gradient_where_the_model_moves_it():
