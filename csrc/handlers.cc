@@ -98,7 +98,7 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
 // meaning change, raise the number in its name, here and in Python.
 constexpr std::pair<const char*, XLA_FFI_Handler*> kHandlers[] = {
     {"jaxops_add_v1", Handle<Add>},
-    {"jaxops_admit_v1", Handle<Admit>},
+    {"jaxops_admit_v2", Handle<Admit>},
     {"jaxops_after_v1", Handle<After>},
     {"jaxops_dots_v1", Handle<Dots>},
     {"jaxops_drain_v1", Handle<Drain>},
@@ -106,7 +106,7 @@ constexpr std::pair<const char*, XLA_FFI_Handler*> kHandlers[] = {
     {"jaxops_find_v1", Handle<Find>},
     {"jaxops_group_v1", Handle<Group>},
     {"jaxops_insert_v1", Handle<Insert>},
-    {"jaxops_look_up_v1", Handle<LookUp>},
+    {"jaxops_look_up_v2", Handle<LookUp>},
     {"jaxops_merge_v1", Handle<Merge>},
     {"jaxops_pool_v1", Handle<Pool>},
     {"jaxops_read_v1", Handle<Read>},

@@ -27,7 +27,13 @@ from jaxops.ops.rms_prop import (
     sparse_apply_centered_rms_prop,
     sparse_apply_rms_prop,
 )
-from jaxops.ops.vocabulary import vocabulary, vocabulary_admit, vocabulary_find
+from jaxops.ops.vocabulary import (
+    vocabulary,
+    vocabulary_admit,
+    vocabulary_contains,
+    vocabulary_find,
+    vocabulary_remove,
+)
 from jaxops.rows.indexing import PAD
 from jaxops.sparse.collectives import psum
 from jaxops.sparse.norm import global_norm
@@ -81,5 +87,7 @@ __all__ = [
     "value_and_sparse_grad",
     "vocabulary",
     "vocabulary_admit",
+    "vocabulary_contains",
     "vocabulary_find",
+    "vocabulary_remove",
 ]

@@ -95,8 +95,9 @@ def _unmix(x: np.ndarray) -> np.ndarray:
 
 
 def in_one_bucket(numbers: np.ndarray) -> np.ndarray:
-    """Keys with one bucket and one tag, made by running their hash backwards."""
-    first, second = numbers % 2**16, numbers // 2**16
+    """Keys with the same two buckets and tag, made by running their hash backwards."""
+    # A batch's keys share their second hash, and the top 14 bits of their first.
+    second, first = divmod(numbers, np.uint32(3 * WORK.ids))
     high = _unmix(second) - first
     keys = np.stack([_unmix(first) ^ high, _unmix(high) - GOLDEN], 1)
     np.testing.assert_array_equal(hash_keys(keys), (first, second))
@@ -117,7 +118,7 @@ def run() -> None:
         new_keys, lambda x: rng.integers(2**32, size=(len(x), 2), dtype="u4")
     )
     cases = [
-        ("`vocabulary_admit`", "TensorFlow's `DenseHashTable`", 2.5, 10, lambda: (
+        ("`vocabulary_admit`", "TensorFlow's `DenseHashTable`", 3, 10, lambda: (
             zipf(keys()), tensorflow()
         )),
         ("With `min_count=3`", "itself with 1", None, 10, lambda: (zipf(keys(), 3), zipf(keys()))),
@@ -132,7 +133,7 @@ def run() -> None:
         ("New keys with one low half", "random new keys", None, 5, lambda: (
             new_keys(lambda x: np.stack([0 * x, x], 1)), at_random()
         )),
-        ("New keys with one bucket and tag", "random new keys", None, 5, lambda: (
+        ("New keys with the same buckets and tag", "random new keys", None, 5, lambda: (
             new_keys(in_one_bucket), at_random()
         )),
         ("`as_keys`, a million like `user-123456`", "a dict", 1 / 2, 1, lambda: (

@@ -1,8 +1,9 @@
 // (keys, where, now, the owners' directory, [the waiting keys' directory, counts, min_count])
 // -> (rows, fresh, totals, the arrays of those two). jaxops/rows/vocabulary/admit.py has the rules.
 //
-// All threads look the keys up, and deal those that have no row into parts, by bucket. One thread
-// then settles all the keys of a part, in order, so no result depends on the number of threads.
+// All threads look the keys up, and deal those that have no row into parts, by first bucket. One
+// thread then sorts and counts the keys of a part, so no result depends on the number of threads.
+// Once placement.h has given out the rows, one thread again settles each part.
 
 #include <array>
 #include <optional>
@@ -10,7 +11,7 @@
 
 #include "common/counting_sort.h"
 #include "common/workspace.h"
-#include "vocabulary/directory.h"
+#include "vocabulary/placement.h"
 
 namespace jaxops {
 
@@ -29,7 +30,19 @@ struct Miss {
   Hash hash;
   Key key;
   int32_t position;
-  int32_t count;  // If this is not 0, the key is still to enter the waiting list.
+};
+
+// A key that has no row, with all its misses.
+struct Newcomer {
+  const Miss *first, *last;
+  int held;       // Its way in the waiting list.
+  int32_t count;  // This stops at min_count.
+};
+
+struct Part {
+  std::vector<Miss> misses;
+  std::vector<Newcomer> newcomers;
+  std::vector<Claim> claims;  // Those of the newcomers that have earned a row, in their order.
 };
 
 // The misses in a stretch of the batch, sorted by part.
@@ -101,7 +114,7 @@ struct Admission {
     }
     Miss misses[kLength];
     for (int64_t k = 0; k < size; ++k) {
-      misses[k] = {own.HashOf(keys[positions[k]]), keys[positions[k]], positions[k], 0};
+      misses[k] = {own.HashOf(keys[positions[k]]), keys[positions[k]], positions[k]};
     }
     Deal(misses, size, chunk.misses, chunk.starts, num_parts,
          [&](const Miss& miss) { return CellOf(miss) / kCellsInPart; });
@@ -110,66 +123,81 @@ struct Admission {
   // Each part's buckets are divided among its cells, in order.
   uint64_t CellOf(const Miss& miss) const { return miss.hash.bucket * cells_per_bucket >> 32; }
 
-  // Admits the key that all of [first, last) are misses of, or leaves it on a shared row. A key
-  // that is new to the waiting list enters it later.
+  int32_t min_count() const { return waiting ? waiting->min_count : 1; }
+
   template <class Isa>
-  JAXOPS_INLINE void Settle(Isa isa, Miss* first, Miss* last, Totals& totals) const {
-    const Hash hash = first->hash;
-    const int held = waiting ? waiting->directory.Find(isa, hash, first->key) : kNoWay;
+  JAXOPS_INLINE Newcomer Count(Isa isa, const Miss* first, const Miss* last) const {
+    const int held = waiting ? waiting->directory.Find(isa, first->hash, first->key) : kNoWay;
     int64_t seen = last - first;
     if (held != kNoWay) {
-      const uint32_t entry = Directory::Entry(hash.bucket, held);
+      const uint32_t entry = Directory::Entry(first->hash.bucket, held);
       const uint32_t halvings = (now - waiting->directory.stamp(entry)) / kHalfLife;
       seen += waiting->counts[entry] >> std::min(halvings, 31u);
     }
-    const int way = !waiting || seen >= waiting->min_count ? own.Oldest(hash.bucket, now) : kNoWay;
-    const int32_t row = own.Row(hash, way);
-    for (const Miss* miss = first; miss != last; ++miss) rows[miss->position] = row;
-    if (way != kNoWay) {
-      ++totals.admitted;
-      totals.evicted += own.tag(hash.bucket, way) != 0;
-      own.Enter(hash, way, first->key, now);
-      fresh[first->position] = row;
-      if (held != kNoWay) waiting->directory.tag(hash.bucket, held) = 0;
-      return;
-    }
-    ++totals.on_shared;
-    if (!waiting) return;
-    first->count = static_cast<int32_t>(std::min<int64_t>(seen, waiting->min_count));
-    if (held != kNoWay) Wait(*first, held);
-  }
-
-  void Wait(Miss& miss, int way) const {
-    waiting->directory.Enter(miss.hash, way, miss.key, now);
-    waiting->counts[Directory::Entry(miss.hash.bucket, way)] = std::exchange(miss.count, 0);
+    return {first, last, held, static_cast<int32_t>(std::min<int64_t>(seen, min_count()))};
   }
 
   template <class Isa>
-  JAXOPS_INLINE Totals SettlePart(Isa isa, const std::vector<Miss>& unsorted) const {
+  JAXOPS_INLINE Part CountPart(Isa isa, const std::vector<Miss>& unsorted) const {
+    Part part;
+    part.misses.resize(unsorted.size());
+    part.newcomers.reserve(unsorted.size());
+    part.claims.reserve(unsorted.size());
     // A counting sort by cell does most of the sorting, since few cells have more than one miss.
-    std::vector<Miss> misses(unsorted.size());
     int32_t starts[kCellsInPart + 2];
-    Deal(unsorted.data(), unsorted.size(), misses.data(), starts, kCellsInPart,
+    Miss *const begin = part.misses.data(), *const end = begin + unsorted.size();
+    Deal(unsorted.data(), unsorted.size(), begin, starts, kCellsInPart,
          [&](const Miss& miss) { return CellOf(miss) % kCellsInPart; });
-    Totals totals;
-    Miss* const end = misses.data() + misses.size();
-    for (Miss *first = misses.data(), *last = first, *sorted = first, *ahead = first; first != end;
+    for (Miss *first = begin, *last = first, *sorted = first, *ahead = first; first != end;
          first = last) {
-      for (; ahead != end && ahead - first < kAhead / 2; ++ahead) {
-        (waiting ? waiting->directory : own).PrefetchBucket(ahead->hash.bucket);
+      for (; waiting && ahead != end && ahead - first < kAhead / 2; ++ahead) {
+        waiting->directory.PrefetchBucket(ahead->hash.bucket);
       }
       if (first == sorted) {
-        sorted = misses.data() + starts[CellOf(*first) % kCellsInPart + 1];
+        sorted = begin + starts[CellOf(*first) % kCellsInPart + 1];
         std::sort(first, sorted);
       }
       while (last != sorted && last->key.value() == first->key.value()) ++last;
-      Settle(isa, first, last, totals);
+      part.newcomers.push_back(Count(isa, first, last));
+      if (part.newcomers.back().count == min_count()) {
+        part.claims.push_back({first->hash, first->key});
+      }
+    }
+    return part;
+  }
+
+  void Wait(const Newcomer& key, int way) const {
+    waiting->directory.Enter(key.first->hash, way, key.first->key, now);
+    waiting->counts[Directory::Entry(key.first->hash.bucket, way)] = key.count;
+  }
+
+  // Writes the newcomers' rows, and keeps those that got none on the waiting list.
+  JAXOPS_INLINE Totals Settle(const std::vector<Newcomer>& newcomers, const Claim* claims) const {
+    Totals totals;
+    std::vector<const Newcomer*> entering;
+    for (const Newcomer& key : newcomers) {
+      const Claim* claim = key.count == min_count() ? claims++ : nullptr;
+      const bool is_admitted = claim && claim->row != kPad;
+      const int32_t row = is_admitted ? claim->row : own.Row(key.first->hash, kNoWay);
+      for (const Miss* miss = key.first; miss != key.last; ++miss) rows[miss->position] = row;
+      if (is_admitted) {
+        ++totals.admitted;
+        totals.evicted += claim->evicts;
+        fresh[key.first->position] = row;
+        if (key.held != kNoWay) waiting->directory.tag(key.first->hash.bucket, key.held) = 0;
+        continue;
+      }
+      ++totals.on_shared;
+      if (key.held != kNoWay) {
+        Wait(key, key.held);
+      } else if (waiting) {
+        entering.push_back(&key);
+      }
     }
     // Only now is it known which ways of the waiting list are free, and which are in use.
-    for (Miss& miss : misses) {
-      if (miss.count == 0) continue;
-      const int way = waiting->directory.Oldest(miss.hash.bucket, now);
-      if (way != kNoWay) Wait(miss, way);
+    for (const Newcomer* key : entering) {
+      const int way = waiting->directory.Oldest(key->first->hash.bucket, now).index;
+      if (way != kNoWay) Wait(*key, way);
     }
     return totals;
   }
@@ -200,7 +228,7 @@ void Admit(const Call& call) {
   });
 
   const Plan by_part(call, admission.num_parts, 1);
-  std::array<Totals, kMaxParts> totals;
+  std::array<Part, kMaxParts> parts;
   ParallelFor(call, by_part, [&](auto isa, int64_t, int64_t part, int64_t) JAXOPS_INLINE {
     std::vector<Miss> misses;
     for (int64_t i = 0; i < by_position.num_tasks; ++i) {
@@ -208,7 +236,21 @@ void Admit(const Call& call) {
       misses.insert(misses.end(), chunk.misses + chunk.starts[part],
                     chunk.misses + chunk.starts[part + 1]);
     }
-    totals[part] = Admission(admission).SettlePart(isa, misses);
+    parts[part] = Admission(admission).CountPart(isa, misses);
+  });
+
+  std::vector<Claim> claims;
+  std::array<size_t, kMaxParts> first_claims;
+  for (int64_t part = 0; part < admission.num_parts; ++part) {
+    first_claims[part] = claims.size();
+    claims.insert(claims.end(), parts[part].claims.begin(), parts[part].claims.end());
+  }
+  Placement(admission.own, admission.now).Run(call, claims);
+
+  std::array<Totals, kMaxParts> totals;
+  ParallelFor(call, by_part, [&](auto, int64_t, int64_t part, int64_t) JAXOPS_INLINE {
+    totals[part] =
+        Admission(admission).Settle(parts[part].newcomers, claims.data() + first_claims[part]);
   });
   std::fill_n(result, 3, 0);
   for (const Totals& part : totals) {

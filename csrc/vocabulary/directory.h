@@ -3,6 +3,9 @@
 
 #pragma once
 
+#include <numeric>
+#include <utility>
+
 #include "common/floats.h"
 #include "common/mix.h"
 #include "common/parallel.h"
@@ -23,10 +26,16 @@ struct Hash {
   uint8_t tag() const { return static_cast<uint8_t>(std::max(bits >> 24, 1u)); }
 
   uint32_t bucket;
-  uint32_t bits;  // These give the tag and the shared row.
+  uint32_t bits;  // These give the tag, the second bucket and the shared row.
 };
 
 constexpr int kNumWays = 64, kNoWay = -1;
+
+struct Way {
+  int index;
+  uint32_t age;
+};
+
 // The number of keys that are looked up at a time.
 constexpr int kBlock = 256;
 
@@ -80,6 +89,13 @@ class Directory {
     return {static_cast<uint32_t>(uint64_t{first} * num_buckets_ >> 32), Mix(first + high)};
   }
 
+  // The hash with the key's second bucket in place of its first.
+  Hash Second(Hash hash) const {
+    const uint64_t skipped = uint64_t{Mix(hash.bits + kGolden)} * (num_buckets_ - 1) >> 32;
+    const uint32_t bucket = hash.bucket + 1 + static_cast<uint32_t>(skipped);
+    return {bucket < num_buckets_ ? bucket : bucket - num_buckets_, hash.bits};
+  }
+
   static uint32_t Entry(uint32_t bucket, int way) { return bucket * kNumWays + way; }
 
   // The row of the way, or for kNoWay, the key's shared row.
@@ -92,45 +108,66 @@ class Directory {
   uint32_t& stamp(uint32_t entry) const { return stamps_[entry]; }
 
   template <class Isa>
+  JAXOPS_INLINE uint64_t EmptyWays(Isa isa, uint32_t bucket) const {
+    return WaysWith(isa, bucket, 0);
+  }
+
+  // The key's way in the one bucket that the hash has.
+  template <class Isa>
   JAXOPS_INLINE int Find(Isa isa, Hash hash, Key key) const {
-    return FindAmong(Candidates(isa, hash), hash.bucket, key);
+    return FindAmong(WaysWith(isa, hash.bucket, hash.tag()), hash.bucket, key);
   }
 
   // Writes the own rows of up to kBlock keys, with kPad for none. Also writes their entries, if
   // that is not null, and prefetches their stamps.
   //
   // All keys go through each of the reads that may miss the cache before the next, so that those
-  // overlap. No CPU can predict whether a key is in the first way that has its tag, so nothing
-  // branches on that.
+  // overlap. No CPU can predict which bucket has a key, or whether it is in the first way there
+  // that has its tag. So nothing branches on that: each pass lists the keys that are left.
   template <class Isa>
   JAXOPS_INLINE void FindBlock(Isa isa, const Key* keys, int count, int32_t* rows,
                                uint32_t* entries) const {
-    uint32_t buckets[kBlock], bits[kBlock], starts[kBlock];
+    uint32_t firsts[kBlock], seconds[kBlock], bits[kBlock];
     for (int i = 0; i < count; ++i) {
       const Hash hash = HashOf(keys[i]);
-      buckets[i] = hash.bucket;
+      firsts[i] = hash.bucket;
+      seconds[i] = Second(hash).bucket;
       bits[i] = hash.bits;
-      starts[i] = Start(hash.bucket);
     }
-    uint64_t candidates[kBlock];
-    for (int i = 0; i < count; ++i) {
-      if (i + kAhead < count) Prefetch(&tag(buckets[i + kAhead], 0), 1);
-      candidates[i] = Candidates(isa, {buckets[i], bits[i]});
-      const int way = __builtin_ctzll(candidates[i] | (candidates[i] == 0));
-      rows[i] = static_cast<int32_t>(starts[i] + way);
-      Prefetch(keys_ + rows[i], 1);
-      if (entries) Prefetch(stamps_ + (entries[i] = Entry(buckets[i], way)), 1);
-    }
-    int others[kBlock], num_others = 0;
-    for (int i = 0; i < count; ++i) {
-      others[num_others] = i;
-      num_others += (candidates[i] == 0) | (keys_[rows[i]].value() != keys[i].value());
-    }
-    for (int k = 0; k < num_others; ++k) {
-      const int i = others[k];
-      const int way = FindAmong(candidates[i] & (candidates[i] - 1), buckets[i], keys[i]);
-      rows[i] = way == kNoWay ? kPad : static_cast<int32_t>(starts[i] + way);
-      if (entries) entries[i] = Entry(buckets[i], std::max(way, 0));
+    int left[kBlock];
+    std::iota(left, left + count, 0);
+    std::fill_n(rows, count, kPad);
+    if (entries) std::fill_n(entries, count, 0);
+    for (const uint32_t* buckets : {firsts, seconds}) {
+      uint64_t candidates[kBlock];
+      int open[kBlock], num_open = 0;
+      for (int k = 0; k < count; ++k) {
+        if (k + kAhead < count) Prefetch(&tag(buckets[left[k + kAhead]], 0), kNumWays);
+        const int i = left[k];
+        candidates[i] = WaysWith(isa, buckets[i], Hash{0, bits[i]}.tag());
+        open[num_open] = i;
+        num_open += candidates[i] != 0;
+      }
+      while (const int length = std::exchange(num_open, 0)) {
+        for (int k = 0; k < length; ++k) {
+          const int i = open[k], way = __builtin_ctzll(candidates[i]);
+          rows[i] = static_cast<int32_t>(Start(buckets[i]) + way);
+          Prefetch(keys_ + rows[i], 1);
+          if (entries) Prefetch(stamps_ + (entries[i] = Entry(buckets[i], way)), 1);
+        }
+        for (int k = 0; k < length; ++k) {
+          const int i = open[k];
+          const bool is_other = keys_[rows[i]].value() != keys[i].value();
+          rows[i] |= -int32_t{is_other} & kPad;
+          candidates[i] &= candidates[i] - 1;
+          open[num_open] = i;
+          num_open += is_other & (candidates[i] != 0);
+        }
+      }
+      for (int k = 0, length = std::exchange(count, 0); k < length; ++k) {
+        left[count] = left[k];
+        count += rows[left[k]] == kPad;
+      }
     }
   }
 
@@ -144,19 +181,20 @@ class Directory {
   }
 
   // The bucket's first empty way, or else the longest unused; kNoWay if all were used `now`.
-  JAXOPS_INLINE int Oldest(uint32_t bucket, uint32_t now) const {
+  JAXOPS_INLINE Way Oldest(uint32_t bucket, uint32_t now) const {
     const uint8_t* tags = &tag(bucket, 0);
     const uint32_t* stamps = &stamp(Entry(bucket, 0));
     const uint32_t size = Size(bucket);
     uint32_t ages[kNumWays], most = 0, first = kNumWays;
     for (uint32_t way = 0; way < kNumWays; ++way) {
-      ages[way] = ((now - stamps[way]) | -uint32_t{tags[way] == 0}) & -uint32_t{way < size};
+      const uint32_t age = std::min(now - stamps[way], UINT32_MAX - 1);
+      ages[way] = (age | -uint32_t{tags[way] == 0}) & -uint32_t{way < size};
       most = std::max(most, ages[way]);
     }
     for (uint32_t way = 0; way < kNumWays; ++way) {
       first = std::min(first, way | -uint32_t{ages[way] != most});
     }
-    return most == 0 ? kNoWay : static_cast<int>(first);
+    return {most == 0 ? kNoWay : static_cast<int>(first), most};
   }
 
   void Enter(Hash hash, int way, Key key, uint32_t now) const {
@@ -170,15 +208,21 @@ class Directory {
     Prefetch(&stamp(Entry(bucket, 0)), kNumWays * sizeof(uint32_t));
   }
 
+  void PrefetchWay(uint32_t bucket, int way) const {
+    Prefetch(keys_ + Start(bucket) + way, 1);
+    Prefetch(&tag(bucket, way), 1);
+    Prefetch(&stamp(Entry(bucket, way)), 1);
+  }
+
  private:
   uint32_t Start(uint32_t bucket) const { return bucket * size_ + std::min(bucket, num_larger_); }
   uint32_t Size(uint32_t bucket) const { return size_ + (bucket < num_larger_); }
 
   template <class Isa>
-  JAXOPS_INLINE uint64_t Candidates(Isa isa, Hash hash) const {
+  JAXOPS_INLINE uint64_t WaysWith(Isa isa, uint32_t bucket, uint8_t wanted) const {
     // A corrupt state could have a tag in a way that has no row.
-    const uint64_t exist = ~uint64_t{0} >> (kNumWays - Size(hash.bucket));
-    return Matches(isa, &tag(hash.bucket, 0), hash.tag()) & exist;
+    const uint64_t exist = ~uint64_t{0} >> (kNumWays - Size(bucket));
+    return Matches(isa, &tag(bucket, 0), wanted) & exist;
   }
 
   JAXOPS_INLINE int FindAmong(uint64_t candidates, uint32_t bucket, Key key) const {

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax import lax
 
 from jaxops import _checks, _dtypes
 from jaxops._static import exportable
-from jaxops._types import Ids, Keys, Leaf
+from jaxops._tree import FlatTree
+from jaxops._types import Ids, Keys, Leaf, PyTree
+from jaxops.rows.group import without_repeats
 from jaxops.rows.vocabulary import directory
 from jaxops.rows.vocabulary.admit import HALF_LIFE, admit
 from jaxops.rows.vocabulary.directory import NUM_WAYS, Directory
@@ -62,8 +64,8 @@ def vocabulary(num_rows: int, *, min_count: int = 1, num_shared: int = 64) -> Vo
 
     Two keys never share an *own* row, and a key keeps its row until it is evicted. A key with no
     row of its own gets one of the last few, the *shared* rows, by its hash. Each key can own one of
-    at most 64 rows. When all of those are taken, it evicts the key that was used longest ago, so a
-    few keys are evicted before the whole table is full.
+    at most 128 rows. When all of those are taken, it evicts the key that was used longest ago. That
+    hardly ever happens until the table is 95% full.
 
     Args:
         num_rows: That of the table. Any number will do that is larger than `num_shared`.
@@ -109,15 +111,16 @@ def vocabulary(num_rows: int, *, min_count: int = 1, num_shared: int = 64) -> Vo
     )
 
 
-def vocabulary_find(vocab: VocabularyState, keys: ArrayLike) -> Ids:
+def vocabulary_find(vocab: VocabularyState, keys: PyTree) -> PyTree:
     """Each key's own row, or else its shared one. Use it to evaluate and to serve.
 
     Args:
         vocab: From `vocabulary`.
-        keys: From `as_keys`, of shape `[..., 2]`.
+        keys: From `as_keys`, of shape `[..., 2]`, or a pytree of such arrays.
 
     Returns:
-        Valid int32 rows, of shape `[...]`. On an Explicit mesh, they are split as the keys are.
+        For each array, valid int32 rows of shape `[...]`. On an Explicit mesh, they are split as
+            the keys are.
 
     Raises:
         TypeError: If the keys are not those of `as_keys`.
@@ -128,12 +131,27 @@ def vocabulary_find(vocab: VocabularyState, keys: ArrayLike) -> Ids:
         >>> print(rows, jaxops.vocabulary_find(vocab, jaxops.as_keys([2**40, 0])))
         [0] [0 9]
     """
-    return _find(vocab, _check(vocab, keys))
+    flat = _check(vocab, keys)
+    return flat.unflatten(_find(vocab, flat.leaves))
+
+
+def vocabulary_contains(vocab: VocabularyState, keys: PyTree) -> PyTree:
+    """Whether each key owns a row. One that waits for a row, or was evicted, does not.
+
+    The arguments and errors are those of `vocabulary_find`.
+
+    Examples:
+        >>> _, vocab, _ = jaxops.vocabulary_admit(jaxops.vocabulary(100), jaxops.as_keys(["a"]))
+        >>> print(jaxops.vocabulary_contains(vocab, jaxops.as_keys(["a", "b"])))
+        [ True False]
+    """
+    flat = _check(vocab, keys)
+    return flat.unflatten(_contains(vocab, flat.leaves))
 
 
 def vocabulary_admit(
-    vocab: VocabularyState, keys: ArrayLike, where: ArrayLike | None = None
-) -> tuple[Ids, VocabularyState, Ids]:
+    vocab: VocabularyState, keys: PyTree, where: PyTree = None
+) -> tuple[PyTree, VocabularyState, Ids]:
     """Finds and counts a batch's keys, and gives rows to those that have earned one.
 
     No row that this call returns is evicted by it, so new keys for which there is no room are left
@@ -142,18 +160,20 @@ def vocabulary_admit(
 
     Args:
         vocab: From `vocabulary`.
-        keys: From `as_keys`, of shape `[..., 2]`. Each repeat adds to a key's count.
-        where: Bools that broadcast to `[...]`. A key with False, such as padding, changes nothing,
-            and is only looked up in the new state.
+        keys: From `as_keys`, of shape `[..., 2]`, or a pytree of such arrays, which is one batch.
+            Each repeat adds to a key's count.
+        where: Bools that broadcast to `[...]`, in the structure of `keys`, with None for an array
+            that needs no mask. A key with False, such as padding, changes nothing, and is only
+            looked up in the new state.
 
     Returns:
         `(rows, vocab, fresh)`. `rows` is `vocabulary_find` of the new `vocab`. `fresh` is a vector
-            with an entry for each key: a newly given row at the first position of its key that is
-            not masked, and `PAD` elsewhere.
+            with an entry for each key, in the order of `jax.tree.leaves(keys)`: a newly given row
+            at the first position of its key that is not masked, and `PAD` elsewhere.
 
     Raises:
         TypeError: If the keys are not those of `as_keys`, or `where` does not hold bools.
-        ValueError: If `where` has the wrong shape.
+        ValueError: If `where` has the wrong shape or structure.
 
     Examples:
         >>> vocab = jaxops.vocabulary(3, num_shared=1)
@@ -164,29 +184,68 @@ def vocabulary_admit(
         >>> print(rows, vocab.num_evicted)
         [1 0] 1
     """
-    keys = _check(vocab, keys)
-    mask = _checks.as_array("where", True if where is None else where)
-    if mask.dtype != bool:
-        raise TypeError(f"where must hold bools, but has dtype {mask.dtype}")
-    sizes = zip(mask.shape[::-1], keys.shape[-2::-1], strict=False)
-    if mask.ndim >= keys.ndim or any(own not in (1, size) for own, size in sizes):
-        raise ValueError(f"where has shape {mask.shape}, but there are {keys.shape[:-1]} keys")
-    return _admit(vocab, keys, mask)
+    flat = _check(vocab, keys)
+    masks = [None] * len(flat.leaves) if where is None else flat.flatten("where", where)
+    masks = list(map(_check_mask, flat.paths, masks, flat.leaves))
+    rows, vocab, fresh = _admit(vocab, flat.leaves, masks)
+    return flat.unflatten(rows), vocab, fresh
 
 
-def _check(vocab: VocabularyState, keys: Leaf) -> Keys:
+def vocabulary_remove(vocab: VocabularyState, keys: PyTree) -> tuple[VocabularyState, Ids]:
+    """Forgets keys: each gives up its row, or if it waits for one, its count.
+
+    A key that is not there changes nothing. The table keeps a key's values until its row is given
+    out again; to erase them now, pass `freed` to `reset_rows`. The arguments and errors are those
+    of `vocabulary_find`.
+
+    Returns:
+        `(vocab, freed)`. `freed` is a vector with an entry for each key, in the order of
+            `jax.tree.leaves(keys)`: a freed row at its key's first position, and `PAD` elsewhere.
+
+    Examples:
+        >>> _, vocab, _ = jaxops.vocabulary_admit(jaxops.vocabulary(100), jaxops.as_keys([7, 8]))
+        >>> vocab, freed = jaxops.vocabulary_remove(vocab, jaxops.as_keys([8, 8, 9]))
+        >>> print(freed[0], freed[1:] == jaxops.PAD, vocab.occupied.sum())
+        1 [ True  True] 1
+    """
+    return _remove(vocab, _check(vocab, keys).leaves)
+
+
+def are_keys(x: Leaf) -> bool:
+    return _checks.is_array(x) and x.dtype == jnp.uint32 and x.shape[-1:] == (2,)
+
+
+def check_keys(name: str, x: Leaf) -> None:
+    if not are_keys(x):
+        found = f"{x.dtype}{list(x.shape)}" if _checks.is_array(x) else f"a {type(x).__name__}"
+        raise TypeError(
+            f"{name} must be uint32[..., 2], but is {found}; pass jaxops.as_keys(ids), which must "
+            "be called outside jit"
+        )
+
+
+def _check(vocab: VocabularyState, keys: PyTree) -> FlatTree:
     if not isinstance(vocab, VocabularyState):
         raise TypeError(f"vocab must come from jaxops.vocabulary, but is a {type(vocab).__name__}")
     if not isinstance(vocab.waiting, Waiting | None):
         raise TypeError("vocab was saved with a min_count over 1; restore it into one that has too")
-    is_array = _checks.is_array(keys)
-    if not (is_array and keys.dtype == jnp.uint32 and keys.shape[-1:] == (2,)):
-        found = f"{keys.dtype}{list(keys.shape)}" if is_array else f"a {type(keys).__name__}"
-        raise TypeError(
-            f"keys must be uint32[..., 2], but is {found}; pass jaxops.as_keys(ids), which must be "
-            "called outside jit"
-        )
-    return keys
+    flat = FlatTree("keys", keys)
+    if not any(map(_checks.is_array, flat.leaves)):
+        check_keys("keys", keys)
+    for path, x in zip(flat.paths, flat.leaves, strict=True):
+        check_keys(f"keys{path}", x)
+    return flat
+
+
+def _check_mask(path: str, where: Leaf, keys: Keys) -> jax.Array:
+    name = f"where{path}"
+    mask = _checks.as_array(name, True if where is None else where)
+    if mask.dtype != bool:
+        raise TypeError(f"{name} must hold bools, but has dtype {mask.dtype}")
+    sizes = zip(mask.shape[::-1], keys.shape[-2::-1], strict=False)
+    if mask.ndim >= keys.ndim or any(own not in (1, size) for own, size in sizes):
+        raise ValueError(f"{name} has shape {mask.shape}, but there are {keys.shape[:-1]} keys")
+    return mask
 
 
 def _own(vocab: VocabularyState) -> Directory:
@@ -199,19 +258,40 @@ def _occupied(vocab: VocabularyState) -> jax.Array:
 
 
 @jax.jit
-def _find(vocab: VocabularyState, keys: Keys) -> Ids:
-    if keys.size == 0:
+def _find(vocab: VocabularyState, keys: list[Keys]) -> list[Ids]:
+    if (listed := _listed(keys)).size == 0:
         return _for_each_key(jnp.zeros(0, jnp.int32), keys)
-    return _for_each_key(look_up(_own(vocab), _listed(keys)), keys)
+    return _for_each_key(look_up(_own(vocab), listed), keys)
 
 
 @jax.jit
-def _admit(vocab: VocabularyState, keys: Keys, mask: jax.Array) -> tuple[Ids, VocabularyState, Ids]:
-    if keys.size == 0:
+def _contains(vocab: VocabularyState, keys: list[Keys]) -> list[jax.Array]:
+    return [rows < _own(vocab).capacity for rows in _find(vocab, keys)]
+
+
+@jax.jit
+def _remove(vocab: VocabularyState, keys: list[Keys]) -> tuple[VocabularyState, Ids]:
+    if (listed := _listed(keys)).size == 0:
+        return vocab, jnp.zeros(0, jnp.int32)
+    own, waiting = _own(vocab), vocab.waiting
+    if waiting:
+        held = Directory(*waiting[:3], jnp.int32(waiting.tags.size))
+        entries = without_repeats(held.find_in(held.first_bucket(listed), listed))
+        waiting = waiting._replace(tags=held.remove(entries).tags)
+    entries = without_repeats(own.find(listed))
+    return vocab._replace(tags=own.remove(entries).tags, waiting=waiting), own.row_of(entries)
+
+
+@jax.jit
+def _admit(
+    vocab: VocabularyState, keys: list[Keys], masks: list[jax.Array]
+) -> tuple[list[Ids], VocabularyState, Ids]:
+    if (listed := _listed(keys)).size == 0:
         return _find(vocab, keys), vocab, jnp.zeros(0, jnp.int32)
-    mask = jnp.broadcast_to(mesh.replicate(mask), keys.shape[:-1]).ravel()
+    pairs = zip(masks, keys, strict=True)
+    mask = jnp.concat([jnp.broadcast_to(mesh.replicate(x), y.shape[:-1]).ravel() for x, y in pairs])
     now = vocab.clock + _duration(mask.sum(dtype=jnp.uint32), len(vocab.tags))
-    rows, fresh, totals, arrays = admit(_own(vocab), vocab.waiting or (), _listed(keys), mask, now)
+    rows, fresh, totals, arrays = admit(_own(vocab), vocab.waiting or (), listed, mask, now)
     counters = map(_dtypes.add_to_count, (getattr(vocab, name) for name in _COUNTERS), totals)
     waiting = Waiting._make([*arrays[3:], vocab.waiting.min_count]) if vocab.waiting else None
     vocab = VocabularyState._make([*arrays[:3], now, vocab.num_shared, *counters, waiting])
@@ -226,10 +306,15 @@ def _duration(num_keys: jax.Array, num_buckets: int) -> jax.Array:
     return jnp.minimum((total + (num_buckets - 1)) // num_buckets, longest)
 
 
-def _listed(keys: Keys) -> Keys:
+def _count(keys: Keys) -> int:
+    return math.prod(keys.shape[:-1])
+
+
+def _listed(keys: list[Keys]) -> Keys:
     """Every device has the whole vocabulary, and so needs all the keys."""
-    return mesh.replicate(keys).reshape(math.prod(keys.shape[:-1]), 2)
+    return jnp.concat([mesh.replicate(x).reshape(_count(x), 2) for x in keys])
 
 
-def _for_each_key(rows: Ids, keys: Keys) -> Ids:
-    return mesh.retype(rows.reshape(keys.shape[:-1]), jax.typeof(keys[..., 0]))
+def _for_each_key(rows: Ids, keys: list[Keys]) -> list[Ids]:
+    pairs = zip(lax.split(rows, list(map(_count, keys))), keys, strict=True)
+    return [mesh.retype(x.reshape(y.shape[:-1]), jax.typeof(y[..., 0])) for x, y in pairs]

@@ -31,6 +31,13 @@ def group(ids: Ids, num_rows: int | None) -> Groups:
     return Groups(*GROUP(ids, num_rows=PAD if num_rows is None else num_rows))
 
 
+def without_repeats(ids: Ids) -> Ids:
+    """The ids, with `PAD` in place of each one that has come before."""
+    target, positions = group(ids, None).target, lax.iota(jnp.int32, ids.shape[0])
+    firsts = scatter(jnp.full_like(ids, PAD), target, "min", positions)
+    return jnp.where(gather(firsts, target) == positions, ids, PAD)
+
+
 def groups_of_distinct(ids: Ids) -> Groups:
     """`group`, for ids that are distinct already. Each `PAD` stays where it is."""
     target = jnp.where(ids == PAD, PAD, jnp.arange(ids.shape[0], dtype=jnp.int32))

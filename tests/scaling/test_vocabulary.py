@@ -15,11 +15,15 @@ import jaxops
 from jaxops.rows.vocabulary.directory import Directory, hash_keys
 from tests.helpers import ROOT, assert_close, assert_identical, compiled, make_mesh, normal, sweep
 from tests.scaling.test_checkpoints import through_flax, through_orbax
+from tests.vocabulary import model
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 # `advance(start(), range(6))`. Never write these again: a new format gets files of its own.
-PINNED = ROOT / "tests/data/vocabulary_format_1"
+PINNED = ROOT / "tests/data/vocabulary_two_buckets_format_1"
+# The same, from a release that put each key in its first bucket.
+ONE_BUCKET = ROOT / "tests/data/vocabulary_format_1"
+LOADERS = {".pickle": pickle.loads, ".msgpack": lambda x: flax.serialization.from_bytes(start(), x)}
 ROWS = 136
 ADAMW = optax.adamw(0.1)
 
@@ -51,17 +55,33 @@ def test_the_hash_of_keys_never_changes():
 
 @pytest.mark.parametrize("num_buckets", [3, 2**16 + 1, 2**25 - 1])
 def test_a_bucket_is_the_same_share_of_the_hash_in_a_table_of_any_size(num_buckets):
-    keys = keys_at(0)
-    buckets = Directory(None, range(num_buckets), None, None).bucket_of(jnp.asarray(keys))
-    assert buckets.tolist() == [x * num_buckets >> 32 for x in hash_keys(keys)[0].tolist()]
+    keys, slots = keys_at(0), model.Slots(0, 0)
+    own, slots.buckets = Directory(None, range(num_buckets), None, None), range(num_buckets)
+    buckets = (x(jnp.asarray(keys)).tolist() for x in (own.first_bucket, own.second_bucket))
+    expected = map(slots.buckets_of, keys.view(np.uint64)[:, 0].tolist())
+    assert list(zip(*buckets, strict=True)) == list(expected)
 
 
-@pytest.mark.parametrize(
-    ("suffix", "load"),
-    [(".pickle", pickle.loads), (".msgpack", lambda x: flax.serialization.from_bytes(start(), x))],
-)
-def test_format_1_opens_whole_and_resumes(suffix, load):
-    stored, fresh = load(PINNED.with_suffix(suffix).read_bytes()), advance(start(), range(6))
+@pytest.mark.parametrize("suffix", LOADERS)
+def test_a_vocabulary_of_one_bucket_opens_with_every_key_on_its_row_and_resumes(suffix):
+    for stored in LOADERS[suffix](ONE_BUCKET.with_suffix(suffix).read_bytes()):
+        rows = np.flatnonzero(stored.occupied)
+        keys = np.asarray(stored.keys)[rows]
+        assert len(rows) == stored.num_admitted - stored.num_evicted > 40
+        assert jaxops.vocabulary_find(stored, keys).tolist() == rows.tolist()
+        again, new, _ = jaxops.vocabulary_admit(stored, keys)
+        assert (again.tolist(), new.num_admitted) == (rows.tolist(), stored.num_admitted)
+    # Each key that waited needs just the rest of its count.
+    is_held = np.ravel((stored.waiting.tags != 0) & (stored.waiting.counts == 2))
+    keys = np.asarray(stored.waiting.keys)[is_held]
+    assert len(keys) > 10
+    assert jaxops.vocabulary_contains(jaxops.vocabulary_admit(stored, keys)[1], keys).all()
+
+
+@pytest.mark.parametrize("suffix", LOADERS)
+def test_format_1_opens_whole_and_resumes(suffix):
+    stored = LOADERS[suffix](PINNED.with_suffix(suffix).read_bytes())
+    fresh = advance(start(), range(6))
     assert stored[0].num_evicted > 0
     assert stored[1].waiting.counts.any()
     assert_identical(stored, fresh)
@@ -157,6 +177,9 @@ def test_split_keys_need_no_mesh_context_and_no_placed_vocabulary(kind):
     assert_identical((actual, vocab.occupied), (expected, expected[1].occupied))
     assert_identical(jaxops.vocabulary_find(expected[1], keys), rows)
     assert kind == AxisType.Auto or rows.sharding == sharding
+    both = keys, keys_at(1)
+    for function in (jaxops.vocabulary_contains, jaxops.vocabulary_remove):
+        assert_identical(function(vocab, both), function(expected[1], jax.device_get(both)))
 
     tx, table = SETUPS["exact"][1], jax.device_put(normal(0, ROWS, 4), sharding.update(spec=P("x")))
     new, _ = jaxops.reset_rows(tx, table, tx.init(table), True, actual[2], 7)

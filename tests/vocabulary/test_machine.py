@@ -12,7 +12,18 @@ from tests.back_ends import BackEnds, assert_same
 from tests.helpers import sweep
 from tests.vocabulary import model
 
-ADMIT, FIND = BackEnds(jaxops.vocabulary_admit), BackEnds(jaxops.vocabulary_find)
+
+def as_tree(x):
+    """A batch as two features. The first has a third of it, and another rank."""
+    return {"a": x[None, : len(x) // 3], "b": (x[len(x) // 3 :],)}
+
+
+def as_list(tree):
+    return np.concatenate([tree["a"][0], *tree["b"]]).tolist()
+
+
+ADMIT, REMOVE = BackEnds(jaxops.vocabulary_admit), BackEnds(jaxops.vocabulary_remove)
+FIND = BackEnds(lambda *args: (jaxops.vocabulary_find(*args), jaxops.vocabulary_contains(*args)))
 LENGTH = 150
 # Ways of making a key of a small number.
 KINDS = {
@@ -41,12 +52,18 @@ class Pair:
         self.vocab = self.vocab._replace(clock=np.uint32(self.model.now % 2**32))
 
     def admit(self, keys, where):
-        rows, self.vocab, fresh = agreed(ADMIT(self.vocab, jaxops.as_keys(keys), np.array(where)))
-        assert (rows.tolist(), fresh.tolist()) == self.model.admit(keys, where)
+        batch = as_tree(jaxops.as_keys(keys)), as_tree(np.array(where))
+        rows, self.vocab, fresh = agreed(ADMIT(self.vocab, *batch))
+        assert (as_list(rows), fresh.tolist()) == self.model.admit(keys, where)
 
     def find(self, keys):
-        rows = agreed(FIND(self.vocab, jaxops.as_keys(keys)))
-        assert rows.tolist() == list(map(self.model.find, keys))
+        rows, owns = agreed(FIND(self.vocab, as_tree(jaxops.as_keys(keys))))
+        assert as_list(rows) == list(map(self.model.find, keys))
+        assert as_list(owns) == [key in self.model.own.row_of for key in keys]
+
+    def remove(self, keys):
+        self.vocab, freed = agreed(REMOVE(self.vocab, as_tree(jaxops.as_keys(keys))))
+        assert freed.tolist() == self.model.remove(keys)
 
     def check(self):
         rows = np.flatnonzero(self.vocab.occupied)
@@ -79,6 +96,10 @@ class Machine(RuleBasedStateMachine):
     def find(self, keys):
         self.pair.find(keys)
 
+    @rule(keys=batches())
+    def remove(self, keys):
+        self.pair.remove(keys)
+
     @rule(half_lives=st.sampled_from([0.4, 1, 2, 32]))
     def wait(self, half_lives):
         self.pair.wait(int(half_lives * model.HALF_LIFE))
@@ -107,12 +128,13 @@ def test_batches_that_threads_share(name):
 
 
 @pytest.mark.parametrize("min_count", [1, 2])
-def test_keys_that_are_picked_to_share_a_bucket_and_a_tag(min_count):
-    hashed = ((key, *model.hashes(key)) for key in range(160_000))
-    keys = [key for key, first, second in hashed if first * 3 >> 32 == 1 and second >> 24 == 77]
+def test_keys_that_are_picked_to_share_both_buckets_and_a_tag(min_count):
     pair, rng = Pair(133, min_count, 3), np.random.default_rng(0)
+    buckets = tuple(pair.model.own.buckets[1:])
+    keys = [key for key in range(400_000) if model.hashes(key)[1] >> 24 == 77]
+    keys = [key for key in keys if pair.model.own.buckets_of(key) == buckets]
     for _ in range(6):
         pair.admit(rng.choice(keys, LENGTH).tolist(), [True] * LENGTH)
         pair.check()
-    assert np.flatnonzero(pair.vocab.occupied).tolist() == list(range(44, 87))
+    assert np.flatnonzero(pair.vocab.occupied).tolist() == list(range(44, 130))
     assert pair.vocab.num_evicted > 0

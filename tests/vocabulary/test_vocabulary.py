@@ -12,7 +12,7 @@ from tests.helpers import assert_identical, compiled, count_compiles, spec, swee
 
 
 def owns(vocab, ids):
-    return (vocabulary_find(vocab, as_keys(ids)) < len(vocab.keys) - vocab.num_shared).tolist()
+    return jaxops.vocabulary_contains(vocab, as_keys(ids)).tolist()
 
 
 def after(vocab, *batches):
@@ -37,6 +37,48 @@ def test_more_new_keys_than_rows_fill_every_row_and_share_the_rest(size):
     assert set(rows[rows >= size].tolist()) == set(range(size, size + 5))
     assert vocab.occupied.tolist() == [True] * size + [False] * 5
     assert (vocab.num_admitted, vocab.num_evicted, vocab.num_on_shared) == (size, 0, 900 - size)
+
+
+@pytest.mark.usefixtures("fast_machine_code")
+@pytest.mark.parametrize("is_full_of_idle_keys", [False, True])
+@pytest.mark.parametrize(("load", "most"), [(0.8, 0), (0.9, 0.0005), (0.95, 0.005)])
+def test_a_fixed_set_of_keys_keeps_its_rows_while_there_is_room(load, most, is_full_of_idle_keys):
+    size, rng = 32_000, np.random.default_rng(0)
+    vocab = vocabulary(size + 64)
+    if is_full_of_idle_keys:
+        vocab = after(vocab, *-rng.integers(1, 2**62, size=(100, size // 50)))
+    ids = rng.integers(2**62, size=int(load * size))
+    num_starts = np.zeros(len(ids), int)
+    for _ in range(5):
+        for batch in np.resize(rng.permutation(len(ids)), (48, size // 50)):
+            _, vocab, fresh = vocabulary_admit(vocab, as_keys(ids[batch]))
+            num_starts[batch] += np.asarray(fresh) != PAD
+    assert np.mean(num_starts != 1) <= most
+
+
+@pytest.mark.usefixtures("fast_machine_code")
+def test_one_batch_can_fill_most_of_the_table():
+    vocab = after(vocabulary(32_064), range(25_600))
+    assert (vocab.num_admitted, vocab.num_on_shared) == (25_600, 0)
+
+
+def test_features_in_one_call_do_not_evict_each_other():
+    keys = {"item": as_keys([1, 2]), "history": (as_keys([[2, 3, 4, 0]]), as_keys([]))}
+    where = {"item": None, "history": ([True, True, True, False], None)}
+    rows, vocab, fresh = vocabulary_admit(vocabulary(4, num_shared=1), keys, where)
+    expected = {"item": [0, 1], "history": ([[1, 2, 3, 3]], [])}
+    assert jax.tree.map(lambda x: x.tolist(), rows) == expected
+    assert (fresh.tolist(), vocab.num_evicted) == ([1, 2, PAD, PAD, 0, PAD], 0)
+
+
+def test_a_removed_key_gives_up_its_row_or_its_count():
+    vocab = after(vocabulary(3, num_shared=1, min_count=2), [1, 1, 2, 2], [3])
+    vocab, freed = jaxops.vocabulary_remove(vocab, (as_keys([9, 2]), as_keys([[3, 2]])))
+    assert freed.tolist() == [PAD, 1, PAD, PAD]
+    assert owns(after(vocab, [2, 3]), [1, 2, 3]) == [True, False, False]
+    vocab = after(vocab, [4, 4])
+    assert (owns(vocab, [1, 4]), vocab.num_evicted) == ([True, True], 0)
+    assert_identical(jaxops.vocabulary_remove(vocab, as_keys([])), (vocab, np.int32([])))
 
 
 @pytest.mark.parametrize("clock", [0, 2**31 - 100, 2**32 - 100])
@@ -119,6 +161,11 @@ def test_under_jaxs_transformations(x64):
     any_length = spec(*jax.export.symbolic_shape("n, 2"), dtype=jnp.uint32)
     export = jax.export.export(jax.jit(vocabulary_admit), platforms=["cpu", "cuda", "tpu"])
     assert_identical(export(vocab, any_length).call(vocab, keys[0]), expected[0])
+    for function in (jaxops.vocabulary_contains, jaxops.vocabulary_remove):
+        stacked = jax.tree.map(lambda *x: np.stack(x), *(function(vocab, x) for x in keys))
+        assert_identical(jax.vmap(function, (None, 0))(vocab, keys), stacked)
+        exported = jax.export.export(jax.jit(function))(vocab, any_length)
+        assert_identical(exported.call(vocab, keys[0]), function(vocab, keys[0]))
     grad = jax.grad(lambda table: table[vocabulary_admit(vocab, keys[0])[0]].sum())(jnp.ones(9))
     assert grad.tolist() == np.bincount(expected[0][0], minlength=9).tolist()
 
@@ -153,6 +200,9 @@ def test_on_a_cpu_each_is_one_kernel():
         (lambda v: vocabulary_find(v, [[1, 0]]), TypeError, "is a list; pass jaxops.as_keys"),
         (lambda v: vocabulary_find(v, np.ones((3, 2), int)), TypeError, r"is int64\[3, 2\]"),
         (lambda v: vocabulary_admit(v, np.ones(3, "u4")), TypeError, r"is uint32\[3\]"),
+        (lambda v: vocabulary_find(v, (as_keys(1), np.ones(3))), TypeError, r"keys\[1\] must be"),
+        (lambda v: vocabulary_admit(v, (as_keys(1),), True), ValueError, "structure of keys"),
+        (lambda v: jaxops.vocabulary_remove(v, ["a"]), TypeError, "pass jaxops.as_keys"),
         (lambda v: vocabulary_find(as_keys(1), v), TypeError, "vocab must come from"),
         (lambda v: vocabulary_admit(v, as_keys([1]), [1]), TypeError, "where must hold bools"),
         (lambda v: vocabulary_admit(v, as_keys([1]), [True] * 2), ValueError, "where has shape"),

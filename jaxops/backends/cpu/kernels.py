@@ -59,7 +59,7 @@ def _has_bags(table: Aval, ids: Aval, *_: Aval, num_bags: int | None) -> bool:
 
 
 @implements(FIND)
-@implements(LOOK_UP)
+@implements(LOOK_UP, version=2)
 @implements(READ, lambda table, ids: _can_move(table))
 @implements(SUM, _are_large)
 @implements(SUM_GROUPS, lambda ids, bags, weights, values: _hold_floats(values) and ids.size > 0)
@@ -110,7 +110,7 @@ def _insert(*_: Aval) -> Call:
     return Call(in_place={0: 0, 1: 1})
 
 
-@implements(ADMIT)
+@implements(ADMIT, version=2)
 def _admit(keys: Aval, where: Aval, now: Aval, *state: Aval) -> Call:
     return Call(in_place={3 + i: 3 + k for k, i in enumerate(changed_arrays(state))})
 

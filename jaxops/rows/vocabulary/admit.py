@@ -1,16 +1,18 @@
 """Giving rows to new keys.
 
 A vocabulary is one `Directory` of the keys that own a row, and with a `min_count`, a second one of
-the keys that wait for a row, with their counts. Both have the same buckets. In one call:
+the keys that wait for a row, with their counts. Both have the same buckets, but a waiting key uses
+only its first. In one call:
 
 1. Each key that owns a row is stamped, which keeps it from being evicted.
 2. Each other key adds its occurrences to what is left of its count.
-3. Those that reach `min_count` take the rows of their bucket's empty or oldest ways, in order of
-   their values, for as long as there are any. They leave the waiting list.
-4. The rest stay on that list, or enter it in the same way.
+3. Those that reach `min_count` take empty or old ways of their buckets, as `placement.py`
+   describes, for as long as there are any. They leave the waiting list.
+4. The rest stay on that list, or enter it in place of their bucket's empty or oldest ways.
 
-So the result does not depend on the order of the batch. The reference sorts it by bucket and key,
-which makes each of those steps an operation on whole arrays.
+Keys take turns in order of their first buckets, and then of their values, so the result does not
+depend on the order of the batch. The reference sorts the batch in that order, which makes each of
+the steps an operation on whole arrays.
 """
 
 from typing import NamedTuple
@@ -21,11 +23,12 @@ from jax import lax
 
 from jaxops._types import Aval, Ids, Keys
 from jaxops.lowering.after import after
-from jaxops.lowering.cumulative import running_max
+from jaxops.lowering.cumulative import rank_in_run, running_max
 from jaxops.lowering.operation import Operation
 from jaxops.rows.indexing import PAD, gather, scatter
 from jaxops.rows.vocabulary import look_up
 from jaxops.rows.vocabulary.directory import Directory
+from jaxops.rows.vocabulary.placement import place
 
 HALF_LIFE = 2**15
 """A count halves each time that the clock runs this far without its key being seen."""
@@ -49,7 +52,7 @@ def admit(
 
 
 class _Sorted(NamedTuple):
-    """A batch in order of buckets and keys. Each run of equal keys is decided at its end."""
+    """A batch in order of first buckets and keys. Each run of equal keys is decided at its end."""
 
     keys: Keys
     buckets: Ids
@@ -61,7 +64,7 @@ class _Sorted(NamedTuple):
 
 def _sort(own: Directory, keys: Keys, where: jax.Array) -> _Sorted:
     positions, end = lax.iota(jnp.int32, keys.shape[0]), len(own.tags)
-    buckets = jnp.where(where, own.bucket_of(keys), end)
+    buckets = jnp.where(where, own.first_bucket(keys), end)
     buckets, high, low, origins = lax.sort((buckets, keys[:, 1], keys[:, 0], positions), num_keys=3)
     is_start = positions == 0
     for x in (buckets, high, low):
@@ -80,7 +83,7 @@ def _reference(keys: Keys, where: jax.Array, now: jax.Array, *state: jax.Array) 
     if waiting := state[4:]:
         entries, waiting_arrays = _after_waiting(own, batch, is_new, now, *waiting)
     else:
-        entries, waiting_arrays = own.make_room(batch.buckets, is_new, now), []
+        entries, waiting_arrays = place(own, batch.keys, is_new, now), []
     is_admitted = entries != PAD
     is_eviction = is_admitted & (gather(own.tags, entries, 2) != 0)
     outcomes = jnp.stack([is_admitted, is_eviction, is_new & ~is_admitted])
@@ -97,16 +100,18 @@ def _after_waiting(
     """The entries in `own` of the new keys that are admitted, and the new waiting list."""
     keys, tags, stamps, all_counts, min_count = state
     waiting = Directory(keys, tags, stamps, jnp.int32(tags.size))
-    held = jnp.where(is_new, waiting.find(batch.keys), PAD)
+    held = jnp.where(is_new, waiting.find_in(batch.buckets, batch.keys), PAD)
     halvings = jnp.minimum((now - gather(stamps, held, 2)) // HALF_LIFE, 31).astype(jnp.int32)
     counts = jnp.where(held == PAD, 0, gather(all_counts, held, 2) >> halvings)
     counts += jnp.minimum(batch.counts, min_count - counts)
-    entries = own.make_room(batch.buckets, is_new & (counts >= min_count), now)
+    entries = place(own, batch.keys, is_new & (counts >= min_count), now)
 
     waits = is_new & (entries == PAD)
     held = after(held, counts)
     waiting = waiting.remove(jnp.where(waits, PAD, held)).touch(jnp.where(waits, held, PAD), now)
-    entered = waiting.make_room(batch.buckets, waits & (held == PAD), now)
+    enters = waits & (held == PAD)
+    turns = rank_in_run(enters, batch.buckets != jnp.roll(batch.buckets, 1))
+    entered = waiting.entry_in_turn(batch.buckets, jnp.where(enters, turns, -1), now)
     held = jnp.where(waits, jnp.minimum(held, entered), PAD)
     waiting = waiting.enter(held, batch.keys, now)
     return entries, [*waiting[:3], scatter(all_counts, held, "set", counts)]

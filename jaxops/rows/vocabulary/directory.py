@@ -1,15 +1,15 @@
 """A hash table of 64-bit keys, of a fixed size, that forgets those that were used longest ago.
 
 Its rows are divided among buckets as evenly as they can be, at most 64 to each. A key can only be
-in the bucket that its hash names, so no search has a loop. This is a set-associative cache, so the
-64 positions in a bucket are its *ways*. Each way has a *tag*, which is one more byte of its key's
-hash or else 0 for none, and a *stamp*, which is the time of its last use. Tags and stamps are
+in the two buckets that its hash names, so no search has a loop. This is a set-associative cache, so
+the 64 positions in a bucket are its *ways*. Each way has a *tag*, which is one more byte of its
+key's hash or else 0 for none, and a *stamp*, which is the time of its last use. Tags and stamps are
 indexed by *entry*, `64 * bucket + way`, and keys by row:
 
     130 rows make 3 buckets, of rows 0 to 43, 44 to 86 and 87 to 129. Entry 65 is row 45.
 
-A directory is saved with the state, so `hash_keys` and `row_of` are part of the state format.
-csrc/vocabulary/directory.h must agree with this module bit for bit.
+A directory is saved with the state, so `hash_keys`, the buckets and `row_of` are part of the state
+format. csrc/vocabulary/directory.h must agree with this module bit for bit.
 """
 
 from typing import NamedTuple
@@ -20,15 +20,15 @@ import numpy as np
 from jax import lax
 
 from jaxops._types import Ids, Keys
-from jaxops.lowering.cumulative import rank_in_run
 from jaxops.rows.indexing import GOLDEN, PAD, gather, mix, scatter
 
 NUM_WAYS = 64
-_NEVER_USED = np.uint32(2**32 - 1)
+EMPTY = np.uint32(2**32 - 1)
+"""The age of an empty way, which is older than any other."""
 
 
 def hash_keys(keys: Keys) -> tuple[jax.Array, jax.Array]:
-    """Two uint32 for each key. The first gives its bucket; the second, its tag and shared row."""
+    """Two uint32 for each key. One gives its first bucket, and the other all the rest."""
     high = mix(keys[:, 1] + GOLDEN)
     first = mix(keys[:, 0] ^ high)
     return first, mix(first + high)
@@ -49,8 +49,13 @@ class Directory(NamedTuple):
     stamps: jax.Array
     capacity: jax.Array
 
-    def bucket_of(self, keys: Keys) -> Ids:
+    def first_bucket(self, keys: Keys) -> Ids:
         return _high_word(hash_keys(keys)[0], len(self.tags)).astype(jnp.int32)
+
+    def second_bucket(self, keys: Keys) -> Ids:
+        """It is another than the first, unless there is only one."""
+        skipped = _high_word(mix(hash_keys(keys)[1] + GOLDEN), len(self.tags) - 1)
+        return (self.first_bucket(keys) + 1 + skipped.astype(jnp.int32)) % len(self.tags)
 
     def row_of(self, entries: Ids) -> Ids:
         """The row of each entry; `PAD` for a way that its bucket is too small to have."""
@@ -65,25 +70,30 @@ class Directory(NamedTuple):
 
     def find(self, keys: Keys) -> Ids:
         """The entry of each key. Keys may repeat."""
-        buckets = self.bucket_of(keys)
+        buckets = self.first_bucket(keys), self.second_bucket(keys)
+        return jnp.minimum(*(self.find_in(x, keys) for x in buckets))
+
+    def find_in(self, buckets: Ids, keys: Keys) -> Ids:
         entries = _entries_in(buckets)
         has_tag = gather(self.tags, buckets) == _tag_of(keys)[:, None]
         held = gather(self.keys, jnp.where(has_tag, self.row_of(entries), 0))
         is_same = (held[..., 0] == keys[:, :1]) & (held[..., 1] == keys[:, 1:])
         return jnp.where(has_tag & is_same, entries, PAD).min(1)
 
-    def make_room(self, buckets: Ids, is_wanted: jax.Array, now: jax.Array) -> Ids:
-        """An entry for each key that `is_wanted`, given the keys' sorted buckets; `PAD` if full.
+    def ages(self, buckets: Ids, now: jax.Array) -> jax.Array:
+        """How long each way of the buckets has been unused; 0 for one that a bucket lacks."""
+        # The difference is right even if the clock has wrapped round.
+        ages = jnp.minimum(now - gather(self.stamps, buckets), EMPTY - 1)
+        ages = jnp.where(gather(self.tags, buckets) == 0, EMPTY, ages)
+        return jnp.where(self.row_of(_entries_in(buckets)) == PAD, 0, ages)
+
+    def entry_in_turn(self, buckets: Ids, turns: jax.Array, now: jax.Array) -> Ids:
+        """The entry that each bucket gives away in that turn, counted from 0; `PAD` if none.
 
         Empty ways go first, and then the longest unused. Ties go to the lowest. A way that was
         used `now` is never given.
         """
-        turns = rank_in_run(is_wanted, buckets != jnp.roll(buckets, 1))
-        turns = jnp.where(is_wanted & (turns < NUM_WAYS), turns, -1)
-        # The difference is right even if the clock has wrapped round.
-        ages = now - gather(self.stamps, buckets)
-        ages = jnp.where(gather(self.tags, buckets) == 0, _NEVER_USED, ages)
-        ages = jnp.where(self.row_of(_entries_in(buckets)) == PAD, 0, ages)
+        ages, turns = self.ages(buckets, now), jnp.where(turns < NUM_WAYS, turns, -1)
         ways = lax.platform_dependent(ages, turns, cpu=_by_rounds, default=_by_sorting)
         has_room = (turns >= 0) & (turns < jnp.sum(ages > 0, 1, jnp.int32))
         return jnp.where(has_room, buckets * NUM_WAYS + ways, PAD)
