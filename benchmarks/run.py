@@ -4,7 +4,7 @@ import argparse
 import pathlib
 
 from harness import describe_machine
-from parts import idle_steps, overheads, raw_ids, stacks, sweeps
+from parts import idle_steps, overheads, raw_ids, stacks, storage, sweeps
 
 
 def main() -> None:
@@ -19,6 +19,7 @@ def main() -> None:
         "stacks": stacks.run,
         "grids": stacks.grids,
         "vocabulary": raw_ids.run,
+        "storage": storage.run,
         "sizes": lambda: sweeps.table_sizes(args.plot),
         "variations": sweeps.variations,
         "scan": sweeps.inside_scan,

@@ -38,6 +38,9 @@ from jaxops.rows.indexing import PAD
 from jaxops.sparse.collectives import psum
 from jaxops.sparse.norm import global_norm
 from jaxops.sparse.row_sparse import RowSparse, is_sparse
+from jaxops.storage.changes import apply_changes, changes_since, fingerprints
+from jaxops.storage.quantize import dequantize_rows, quantize_rows
+from jaxops.training.raw_ids import RawIds
 from jaxops.training.trainer import Trainer
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState, accumulate_gradients
 from jaxops.transforms.exact import catch_up, exact
@@ -53,6 +56,7 @@ __all__ = [
     "AccumulatorState",
     "AccumulatorStatus",
     "RMSPropState",
+    "RawIds",
     "RowSparse",
     "Trainer",
     "accumulate_gradients",
@@ -64,17 +68,22 @@ __all__ = [
     "accumulator_set_global_step",
     "accumulator_take_gradient",
     "apply_centered_rms_prop",
+    "apply_changes",
     "apply_rms_prop",
     "as_keys",
     "catch_up",
+    "changes_since",
     "conditional_accumulator",
+    "dequantize_rows",
     "embedding_bag",
     "exact",
+    "fingerprints",
     "global_norm",
     "has_kernels",
     "is_sparse",
     "lazy",
     "psum",
+    "quantize_rows",
     "reset_rows",
     "rmsprop",
     "rowwise_adagrad",

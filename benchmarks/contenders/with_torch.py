@@ -3,6 +3,7 @@
 import itertools
 
 import jax
+import numpy as np
 import torch
 from harness import Bags, Contender, Work, queuing
 from large_cases import WIDTH, Lookups
@@ -70,3 +71,9 @@ def lookups(work: Lookups, optimizer: str, depth: int) -> Contender:
 
     batches = [_tensor(ids, torch.int64) for ids in itertools.islice(work.batches(), depth)]
     return queuing(start, torch.get_device_module(DEVICE).synchronize, batches)
+
+
+def prepack(table: np.ndarray, bits: int) -> Contender:
+    name = {8: "embedding_bag_byte_prepack", 4: "embedding_bag_4bit_prepack"}[bits]
+    pack, weights = getattr(torch.ops.quantized, name), torch.tensor(table)
+    return Contender(lambda _: pack(weights))

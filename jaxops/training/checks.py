@@ -91,6 +91,21 @@ def check_state(run: Run, optimizer: Optimizer) -> None:
         )
 
 
+def check_vocabularies(run: Run, tables: list[tuple[str, int]]) -> None:
+    """`tables` has the path and the length of one table of each `RawIds`."""
+    if len(run.vocabularies) != len(tables):
+        raise ValueError(
+            f"this run has {len(run.vocabularies)} vocabularies, but the trainer has "
+            f"{len(tables)} RawIds; give the trainer the raw_ids that the run was made with"
+        )
+    for i, (vocab, (path, length)) in enumerate(zip(run.vocabularies, tables, strict=True)):
+        if len(vocab.keys) != length:
+            raise ValueError(
+                f"params{path} has {length} rows, but run.vocabularies[{i}] has {len(vocab.keys)}, "
+                "and its keys cannot move; keep the table's length, and the order of raw_ids"
+            )
+
+
 def check_argument(leaf: Leaf) -> Leaf:
     """A leaf of a step's arguments, as an array, a number, or something that can be static."""
     if is_dynamic(leaf):

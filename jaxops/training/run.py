@@ -11,6 +11,7 @@ import optax
 from jaxops._static import exportable
 from jaxops._types import Params
 from jaxops.ops.accumulator_state import AccumulatorState, Refusals
+from jaxops.ops.vocabulary import VocabularyState
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState, HeldLosses
 from jaxops.transforms.exact_state import ExactState
 from jaxops.transforms.wrapping import find_states
@@ -33,7 +34,8 @@ class Run(tuple):
 
     Attributes:
         count: The number of calls of `step` so far.
-        vocabularies: An empty tuple. It is part of the saved format, and is kept for raw ids.
+        vocabularies: One for each of the trainer's `raw_ids`, in their order. They are donated with
+            the run.
     """
 
     # JAX, orbax and flax all take a tuple that has these names for a named tuple. The standard
@@ -50,7 +52,7 @@ class Run(tuple):
     def __new__(
         cls,
         count: jax.Array,
-        vocabularies: tuple[()],
+        vocabularies: tuple[VocabularyState, ...],
         _params: Params,
         _opt_state: optax.OptState,
         _held_losses: HeldLosses | None,

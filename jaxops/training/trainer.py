@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,8 +14,11 @@ from jaxops import _checks, _dtypes
 from jaxops._types import Params, PyTree, RowAxesSpec, Scalar, Tables, TreeDef
 from jaxops.autodiff.differentiate import TracedLoss, check_options, differentiate
 from jaxops.autodiff.sparse_grad import check_result
+from jaxops.ops.vocabulary import vocabulary
 from jaxops.training import checks, moving
+from jaxops.training.features import Features
 from jaxops.training.optimizer import Optimizer, assemble
+from jaxops.training.raw_ids import RawIds, Table, check_raw_ids, tables_of
 from jaxops.training.run import Run, windows_of
 from jaxops.transforms.accumulate_gradients import HeldLosses
 from jaxops.transforms.exact import catch_up_read, caught_up_copy
@@ -41,6 +44,8 @@ class Trainer:
         has_aux: Whether `loss_fn` returns `(loss, aux)`.
         average: The decay of an average of the weights, which starts at the params, and after each
             step becomes `average * itself + (1 - average) * params`. It needs a stock optimizer.
+        raw_ids: A `RawIds` for each vocabulary. Its features then hold keys in the arguments of
+            `step` and `evaluate`, and rows in those of the functions that they call.
         row_axes: As in `value_and_sparse_grad`.
         skip_zeros: As in `value_and_sparse_grad`.
         keep_sharded: As in `value_and_sparse_grad`.
@@ -64,6 +69,7 @@ class Trainer:
         *,
         has_aux: bool = False,
         average: ArrayLike | None = None,
+        raw_ids: RawIds | Sequence[RawIds] = (),
         row_axes: RowAxesSpec = 1,
         skip_zeros: bool = False,
         keep_sharded: bool = False,
@@ -74,6 +80,7 @@ class Trainer:
             checks.check_tables(tables), row_axes, skip_zeros, keep_sharded
         )
         self._decay = None if average is None else _checks.real_scalar("average", average, 0, 1)[0]
+        self._raw_ids = check_raw_ids(raw_ids)
         optimizer = check_transformation(optimizer, "optimizer")
 
         @functools.cache
@@ -93,19 +100,27 @@ class Trainer:
                 arguments, and come back in `aux`.
             opt_state: The state of the optimizer that the trainer was given, as from a dense run or
                 from `unwrap`. 16-bit slots are widened. By default it is `optimizer.init(params)`.
+                With `raw_ids` it is refused, since its rows have no keys.
 
         Raises:
             ValueError: If `tables` matches nothing, `params` holds something that is not trained,
-                `opt_state` does not fit, or the optimizer is one that `exact` or `lazy` refuses.
+                `opt_state` or a `RawIds` does not fit, or the optimizer is one that `exact` or
+                `lazy` refuses.
             TypeError: If a stock transform would meet a table's gradient outside `exact` or `lazy`.
         """
         params = checks.check_params(params)
-        optimizer = self._optimizer(params)
+        if self._raw_ids and opt_state is not None:
+            raise ValueError(
+                "with raw_ids, a run starts with no keys, so the rows of opt_state would belong to "
+                "none; leave it out, or to resume, restore a saved run into trainer.init(params)"
+            )
+        optimizer, tables = self._optimizer(params), self._raw_tables(params)
         params = moving.copied(lambda: params, params)
         state = moving.started(optimizer, self._fresh(params), opt_state)
         no_losses = HeldLosses(jnp.zeros(()), jnp.zeros(())) if windows_of(state) else None
         count, held_losses = moving.copied(lambda: (jnp.int32(0), no_losses), params)
-        return Run(count, (), params, state, held_losses)
+        vocabularies = moving.copied(lambda: tuple(map(_vocabulary, self._raw_ids, tables)), params)
+        return Run(count, vocabularies, params, state, held_losses)
 
     def step(
         self, run: Run, *args: Any, update_args: Mapping[str, Any] | None = None, **kwargs: Any
@@ -125,8 +140,10 @@ class Trainer:
             `(run, loss)`, or with `has_aux`, `(run, (loss, aux))`.
 
         Raises:
-            ValueError: If the run was donated already, or the loss uses a table densely.
-            TypeError: If `run` is not a run, or a static argument is not hashable.
+            ValueError: If the run was donated already, the loss uses a table densely, or a
+                feature of `raw_ids` is missing.
+            TypeError: If `run` is not a run, a static argument is not hashable, or a feature does
+                not hold keys.
 
         Warns:
             UserWarning: If each step has to make a pass over a table, as when its rows choose ids.
@@ -134,6 +151,7 @@ class Trainer:
         checks.check_run(run)
         if not isinstance(update_args, Mapping | None):
             raise TypeError(f"update_args must be a dict, but is a {type(update_args).__name__}")
+        self._check_features((args, kwargs), needs_all=True)
         return self._compiled_step(run, arguments=(args, kwargs), extra=dict(update_args or {}))
 
     def evaluate(
@@ -145,6 +163,8 @@ class Trainer:
         donated, and the arguments are as in `step`. As under `jax.jit`, each new `fun` is compiled,
         and what it closes over is fixed then. So define it once, and pass it whatever changes.
 
+        With `raw_ids`, it may be given any of the features. It finds their keys, and admits none.
+
         Returns:
             `(run, result)`. Training goes on as it would have, but for rounding.
 
@@ -153,6 +173,7 @@ class Trainer:
         """
         checks.check_run(run)
         checks.check_fit(run)
+        self._check_features((args, kwargs), needs_all=False)
         return self._compiled_evaluate(
             run, fun=_checks.function("fun", fun), arguments=(args, kwargs)
         )
@@ -184,8 +205,9 @@ class Trainer:
     def replace(self, run: Run, params: Params, opt_state: optax.OptState | None = None) -> Run:
         """A run that goes on from other params: to edit or grow them, or to change a setting.
 
-        It keeps the count, the state of stochastic rounding, the average and the gradients in an
-        open window. It makes a pass over each table and slot, and leaves the old run as it is.
+        It keeps the count, the state of stochastic rounding, the average, the vocabularies and the
+        gradients in an open window. It makes a pass over each table and slot, and leaves the old
+        run as it is.
 
         Args:
             run: The run so far.
@@ -196,11 +218,13 @@ class Trainer:
 
         Raises:
             ValueError: As `init` and `params` do, or if part of the state cannot be kept. That is
-                so for an array that shrank, unless `opt_state` is all the state that it has.
+                so for an array that shrank, unless `opt_state` is all the state that it has, and
+                for a table of `raw_ids` with another number of rows.
         """
         checks.check_run(run)
         checks.check_fit(run)
         params = moving.edited(checks.check_params(params), run._params)
+        self._check_vocabularies(run, params)
         optimizer, old = self._optimizer(params), self._compiled_current(run)
         # With the same types, the old state serves as the pattern, and no new one need be made.
         is_same = _types(old._opt_state) == _types(optimizer.state_types)
@@ -214,7 +238,21 @@ class Trainer:
     def _optimizer_of(self, run: Run) -> Optimizer:
         optimizer = self._optimizer(run._params)
         checks.check_state(run, optimizer)
+        self._check_vocabularies(run, run._params)
         return optimizer
+
+    def _raw_tables(self, params: Params) -> list[list[Table]]:
+        return tables_of(self._raw_ids, params, self._options.row_axes)
+
+    def _check_vocabularies(self, run: Run, params: Params) -> None:
+        checks.check_vocabularies(
+            run, [(x.path, x.type.shape[0]) for x, *_ in self._raw_tables(params)]
+        )
+
+    def _check_features(self, arguments: PyTree, needs_all: bool) -> None:
+        """Checks them ahead of `jit`, which would narrow raw ids, or refuse them in its words."""
+        if self._raw_ids:
+            Features(self._raw_ids, arguments, needs_all)
 
     def _fresh(self, params: Params) -> optax.OptState:
         return moving.copied(lambda: self._optimizer(params).tx.init(params), params)
@@ -226,6 +264,8 @@ class Trainer:
             return check_result(result, self._has_aux)
 
         optimizer, held_losses = self._optimizer_of(run), run._held_losses
+        features = Features(self._raw_ids, arguments, needs_all=True)
+        run, arguments = features.admitted(run, optimizer.tx, self._raw_tables(run._params))
         # One trace serves both the catch-up and the gradient, so they agree on which rows are read.
         traced, passes = TracedLoss(loss_and_aux, run._params, self._options), list[str]()
         params, state = catch_up_read(
@@ -254,6 +294,7 @@ class Trainer:
             return 0.0, _call(fun, params, arguments)[0]
 
         self._optimizer_of(run)
+        arguments = Features(self._raw_ids, arguments, needs_all=False).found(run)
         traced = TracedLoss(as_aux, run._params, self._options)
         params, state = catch_up_read(run._params, run._opt_state, traced, lambda reason: None)
         return run._replace(_params=params, _opt_state=state), traced.aux(params)
@@ -273,6 +314,11 @@ class Trainer:
             return now._params
         average = self._optimizer(now._params).average(now._opt_state)
         return jax.tree.map(in_place_of, now._params, average)
+
+
+def _vocabulary(settings: RawIds, tables: list[Table]) -> PyTree:
+    num_rows = tables[0].type.shape[0]
+    return vocabulary(num_rows, min_count=settings.min_count, num_shared=settings.num_shared)
 
 
 def _call(fun: Callable[..., PyTree], params: Params, arguments: PyTree) -> tuple[PyTree, PyTree]:

@@ -1,0 +1,1 @@
+"""Making tables smaller to save and to serve. Files are left to other libraries."""

@@ -1,0 +1,175 @@
+"""Checkpoints of only the rows that changed, which are found by comparing hashes of the rows.
+
+Changes are dicts of NumPy arrays, with an entry for each leaf that changed, by its position:
+
+    {"before": digest, "after": digest,
+     "leaf_0": {"ids": int32[k], "rows": [k, ...]},
+     "leaf_3": {"whole": the array}}
+
+A digest stands for a whole tree: the path of each leaf, and the hashes of its rows. Users save
+changes, so these names and the digest are a format that can never change.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxops import _dtypes
+from jaxops._tree import FlatTree, key_names
+from jaxops._types import PyTree
+from jaxops.storage import hashing, leaves
+from jaxops.storage.leaves import Array
+
+_Entry = dict[str, np.ndarray]
+
+
+def fingerprints(tree: PyTree) -> PyTree:
+    """A 64-bit hash of each row of each leaf, from which `changes_since` tells what changed.
+
+    A hash depends on every bit of its row and on the bit's position, and on the row's shape and
+    dtype. It is the same on every back end and mesh, and for a NumPy array. It is not
+    cryptographic: a changed row keeps its hash only by a chance of about 2^-64, or by design.
+
+    Args:
+        tree: Any pytree of arrays, random keys and numbers, such as a run of a `Trainer`. A leaf's
+            rows are along its first axis, and a scalar is one row.
+
+    Returns:
+        The *marks*: the tree, with `uint32[rows, 2]` for each leaf.
+
+    Raises:
+        TypeError: If a leaf is anything else, such as a string.
+
+    Examples:
+        >>> marks = jaxops.fingerprints(jnp.array([[1, 2], [2, 1], [1, 2]]))
+        >>> print((marks == marks[:1]).all(1))
+        [ True False  True]
+    """
+    flat = FlatTree("tree", tree)
+    return flat.unflatten(map(hashing.hash_rows, _arrays(flat)))
+
+
+def changes_since(tree: PyTree, marks: PyTree) -> tuple[dict[str, Any], PyTree]:
+    """The rows in which the tree differs from the one that gave `marks`. Call it outside `jit`.
+
+    It reads each leaf once, and copies only the rows that changed. A leaf that has grown, or has
+    changed in every row, is copied whole. If the tree spans processes, call it in all of them:
+    each gets all the changes.
+
+    Args:
+        tree: As in `fingerprints`.
+        marks: From `fingerprints` or the last `changes_since`, for a tree of the same structure.
+
+    Returns:
+        `(changes, marks)`. `changes` is plain dicts of NumPy arrays, none of them empty, so orbax
+            opens it with no target. The new `marks` are `fingerprints(tree)`; go on with them only
+            once the changes are safely saved.
+
+    Raises:
+        TypeError: If a leaf is traced, or as in `fingerprints`.
+        ValueError: If `marks` are not those of such a tree, or a leaf has become empty.
+
+    Examples:
+        >>> old = {"table": jnp.zeros((1000, 8)), "step": 0}
+        >>> new = {"table": old["table"].at[7].set(1), "step": 1}
+        >>> changes, marks = jaxops.changes_since(new, jaxops.fingerprints(old))
+        >>> sum(x.nbytes for x in jax.tree.leaves(changes))
+        76
+    """
+    flat = FlatTree("tree", tree)
+    arrays, old = _concrete(flat, "changes_since"), flat.flatten("marks", marks)
+    for path, x in zip(flat.paths, old, strict=True):
+        if getattr(x, "dtype", None) != np.uint32 or x.shape[1:] != (2,):
+            raise ValueError(f"marks{path} is not from fingerprints; pass fingerprints(old_tree)")
+    new = list(map(hashing.hash_rows, arrays))
+    changes: dict[str, Any] = {"before": _digest(flat, old), "after": _digest(flat, new)}
+    for i, path in enumerate(flat.paths):
+        if entry := _entry(path, arrays[i], old[i], new[i]):
+            changes[f"leaf_{i}"] = entry
+    return changes, flat.unflatten(new)
+
+
+def apply_changes(tree: PyTree, changes: Mapping[str, Any]) -> PyTree:
+    """The tree that `changes_since` was given, bit for bit. Call it outside `jit`.
+
+    Args:
+        tree: The tree whose marks `changes_since` was given. It may be on other devices or another
+            mesh. It is left as it is.
+        changes: From `changes_since`.
+
+    Returns:
+        The tree, with a new array for each leaf that changed, sharded as the old one is.
+
+    Raises:
+        TypeError: As in `changes_since`, or if `changes` are not from there.
+        ValueError: If the changes were taken from another tree, as when earlier ones were skipped
+            or these were applied already, or if they are damaged.
+
+    Examples:
+        >>> old, new = jnp.array([1, 2]), jnp.array([1, 5])
+        >>> changes, _ = jaxops.changes_since(new, jaxops.fingerprints(old))
+        >>> print(jaxops.apply_changes(old, changes))
+        [1 5]
+    """
+    if not (isinstance(changes, Mapping) and {"before", "after"} <= changes.keys()):
+        raise TypeError("changes must be the dict that changes_since returns as its first result")
+    flat = FlatTree("tree", tree)
+    arrays, results = _concrete(flat, "apply_changes"), list(flat.leaves)
+    marks = list(map(hashing.hash_rows, arrays))
+    if not np.array_equal(_digest(flat, marks), changes["before"]):
+        raise ValueError(
+            "these changes were taken from another tree; restore the full checkpoint into the "
+            "structure that was saved, and then apply each later set of changes once, in order"
+        )
+    for i, path in enumerate(flat.paths):
+        if entry := changes.get(f"leaf_{i}"):
+            results[i] = leaves.as_leaf(_changed(arrays[i], entry), flat.leaves[i])
+            marks[i] = hashing.hash_rows(leaves.as_array(f"tree{path}", results[i]))
+    if not np.array_equal(_digest(flat, marks), changes["after"]):
+        raise ValueError(
+            "these changes are damaged, as they do not give the tree that they were taken for; "
+            "resume from the checkpoint before them"
+        )
+    return flat.unflatten(results)
+
+
+def _arrays(flat: FlatTree) -> list[Array]:
+    return list(map(leaves.as_array, (f"tree{x}" for x in flat.paths), flat.leaves))
+
+
+def _concrete(flat: FlatTree, function: str) -> list[Array]:
+    if any(isinstance(x, jax.core.Tracer) for x in flat.leaves):
+        raise TypeError(f"tree is traced, but {function} runs on the host; call it outside jit")
+    return _arrays(flat)
+
+
+def _digest(flat: FlatTree, marks: list[jax.Array]) -> np.ndarray:
+    hashes = [leaves.to_host(x).tolist() for x in list(map(hashing.hash_whole, marks))]
+    return hashing.digest(ascii([*zip(map(key_names, flat.keys), hashes, strict=True)]).encode())
+
+
+def _entry(path: str, x: Array, old: jax.Array, new: jax.Array) -> _Entry:
+    """What the changes hold for a leaf, given its old and new marks. It is empty if nothing."""
+    if len(old) == len(new):
+        ids = np.flatnonzero(leaves.to_host(_differ(jax.device_put(old, new.sharding), new)))
+        if len(ids) == 0:
+            return {}
+        if len(ids) < len(new) <= _dtypes.INT32_MAX:
+            ids = ids.astype(np.int32)
+            return {"ids": ids, "rows": leaves.read(x, ids)}
+    if x.size == 0:
+        raise ValueError(f"tree{path} has become empty; save the tree whole, and take new marks")
+    return {"whole": leaves.to_host(x).copy()}
+
+
+@jax.jit
+def _differ(old: jax.Array, new: jax.Array) -> jax.Array:
+    return (old[:, 0] != new[:, 0]) | (old[:, 1] != new[:, 1])
+
+
+def _changed(x: Array, entry: _Entry) -> Array:
+    if "whole" in entry:
+        return np.asarray(entry["whole"])
+    return leaves.written(x, np.asarray(entry["ids"]), np.asarray(entry["rows"]))

@@ -1,0 +1,68 @@
+"""A 64-bit hash of each row of an array.
+
+A row is a list of 32-bit words: one for each value of up to 32 bits, and several, the lowest first,
+for a wider one. With `i` counting from 1, and all arithmetic modulo 2^32, its hash is
+
+    sum(mix(word[i] ^ (i * GOLDEN))), sum(mix(word[i] + i * STRIDE))
+
+plus a hash of the row's dtype and shape. `mix` is a bijection, so a change to one word always
+shows. Integer sums do not depend on their order, so every back end and sharding gives these bits.
+
+Saved changes hold digests of these hashes, so the formulas can never change.
+"""
+
+import hashlib
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops.rows.indexing import GOLDEN, mix
+from jaxops.sharding import mesh
+from jaxops.storage.leaves import Array, as_integers
+
+_STRIDE = np.uint32(0x85EBCA6B)
+
+
+def hash_rows(x: Array) -> jax.Array:
+    """`uint32[rows, 2]`. A scalar has one row."""
+    seed = digest(f"{x.dtype.name}{[*x.shape[1:]] if x.ndim else ''}".encode())[:2]
+    if isinstance(x, jax.Array):
+        return _hash_rows(x, seed)
+    x = np.atleast_1d(x)
+    if x.itemsize > 4:  # JAX would narrow it.
+        x = np.ascontiguousarray(x)[..., None].view(np.uint32)
+    # The hash may be reading the caller's own memory, which the caller is free to change next.
+    return jax.block_until_ready(_hash_rows(x, seed))
+
+
+@jax.jit
+def hash_whole(words: jax.Array) -> jax.Array:
+    """`uint32[2]`, for an array of uint32 that is taken as one row."""
+    return _sums(words, 0)
+
+
+def digest(data: bytes) -> np.ndarray:
+    """`uint32[4]`, for a short text."""
+    return np.frombuffer(hashlib.sha256(data).digest(), "<u4")[:4].astype(np.uint32)
+
+
+@jax.jit
+def _hash_rows(x: jax.Array, seed: jax.Array) -> jax.Array:
+    x = as_integers(jnp.atleast_1d(lax.stop_gradient(x)))
+    words = (jnp.stack([x, x >> 32], -1) if x.itemsize > 4 else x).astype(jnp.uint32)
+    return _sums(words, 1) + seed[None]
+
+
+def _sums(words: jax.Array, first_axis: int) -> jax.Array:
+    axes, positions = range(first_axis, words.ndim), jnp.ones_like(words)
+    for axis in axes:
+        index = lax.broadcasted_iota(jnp.uint32, words.shape, axis)
+        stride = jnp.asarray(math.prod(words.shape[axis + 1 :]), jnp.uint32)
+        positions += mesh.retype(index, jax.typeof(words)) * stride
+    terms = mix(words ^ (positions * GOLDEN)), mix(words + positions * _STRIDE)
+    # XLA's CPU compiler fuses one reduction of a pair. For two sums, it would store all the terms.
+    sums = lax.reduce(terms, (np.uint32(0),) * 2, lambda a, b: (a[0] + b[0], a[1] + b[1]), axes)
+    return jnp.stack(sums, -1)

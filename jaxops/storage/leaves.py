@@ -1,0 +1,108 @@
+"""Reading and writing rows of any leaf, bit for bit.
+
+XLA may change a float that it only moves: it converts bfloat16 to gather it, and gathers from a
+sharded table by adding zeros, which loses -0.0. So floats are moved as integers. A NumPy array
+stays in NumPy, where it keeps its 64 bits.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops import _checks, _dtypes
+from jaxops._types import Ids, Leaf
+from jaxops.rows.indexing import PAD, gather, scatter
+from jaxops.sharding import mesh
+
+Array = jax.Array | np.ndarray
+
+# Rows are read in chunks of at most this size, so that one compilation serves any number of them.
+_CHUNK_ROWS, _CHUNK_BYTES = 8192, 2**22
+
+
+def as_array(name: str, leaf: Leaf) -> Array:
+    """The leaf in its own dtype, or for random keys, their data."""
+    if _is_key(leaf):
+        return jax.random.key_data(leaf)
+    if _checks.is_array(leaf) or isinstance(leaf, int | float | complex):
+        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        if jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool:
+            return array
+    found = f"has dtype {leaf.dtype}" if _checks.is_array(leaf) else f"is {leaf!r:.60}"
+    raise TypeError(f"{name} must be a numeric array or a number, but {found}; save it separately")
+
+
+def as_leaf(array: Array, like: Leaf) -> Leaf:
+    """The array as the same kind of leaf as `like`, and on its devices."""
+    if not isinstance(like, jax.Array):
+        if isinstance(like, np.ndarray):
+            return np.array(array)
+        return np.asarray(array)[()] if isinstance(like, np.generic) else array.item()
+    if _is_key(like):
+        data = as_leaf(array, jax.random.key_data(like))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like))
+    # On a CPU, a JAX array may share the memory of the NumPy array that it is made from.
+    array = array.copy() if isinstance(array, np.ndarray) else array
+    return jax.device_put(array, like.sharding if like.committed else None)
+
+
+def to_host(x: Array) -> np.ndarray:
+    """It may share the memory of `x`. If `x` spans processes, all of them must call this."""
+    if isinstance(x, jax.Array) and _checks.is_traced(x):
+        x = jax.device_put(x, mesh.whole_copies(x.sharding))
+    return np.asarray(x)
+
+
+def read(x: Array, ids: np.ndarray) -> np.ndarray:
+    """`x[ids]`, on the host."""
+    if isinstance(x, np.ndarray):
+        return x[ids]
+    rows = np.empty((len(ids), *x.shape[1:]), x.dtype)
+    size = int(np.clip(_CHUNK_BYTES // rows[:1].nbytes, 1, min(_CHUNK_ROWS, len(x))))
+    for first in range(0, len(ids), size):
+        part = rows[first : first + size]
+        bits = to_host(_read_bits(x, _padded(ids[first : first + size], size, PAD)))
+        part[:] = np.ascontiguousarray(bits[: len(part)]).view(x.dtype).reshape(part.shape)
+    return rows
+
+
+def written(x: Array, ids: np.ndarray, rows: np.ndarray) -> Array:
+    """A copy of `x` with these rows. The ids are distinct."""
+    if isinstance(x, np.ndarray):
+        x = x.copy()
+        x[ids] = rows
+        return x
+    size = 1 << (len(ids) - 1).bit_length()  # Few sizes need few compilations.
+    return _written(x, _padded(ids, size, PAD), _padded(rows, size, 0))
+
+
+def as_integers(x: jax.Array) -> jax.Array:
+    """The bits of floats. Complex numbers gain an axis for their two parts."""
+    if _dtypes.is_complex(x.dtype):
+        x = jnp.stack([x.real, x.imag], -1)
+    if not _dtypes.is_inexact(x.dtype):
+        return x
+    return lax.bitcast_convert_type(x, jnp.dtype(f"uint{jnp.finfo(x.dtype).bits}"))
+
+
+@jax.jit
+def _read_bits(x: jax.Array, ids: Ids) -> jax.Array:
+    return gather(as_integers(x), ids)
+
+
+@jax.jit
+def _written(x: jax.Array, ids: Ids, rows: jax.Array) -> jax.Array:
+    bits = scatter(as_integers(x), ids, "set", as_integers(rows))
+    if not _dtypes.is_inexact(x.dtype):
+        return bits
+    parts = lax.bitcast_convert_type(bits, _dtypes.real(x.dtype))
+    return lax.complex(parts[..., 0], parts[..., 1]) if _dtypes.is_complex(x.dtype) else parts
+
+
+def _padded(x: np.ndarray, length: int, fill: int) -> np.ndarray:
+    return np.concatenate([x, np.full((length - len(x), *x.shape[1:]), fill, x.dtype)])
+
+
+def _is_key(x: Leaf) -> bool:
+    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

@@ -1,0 +1,131 @@
+"""Turning the keys among a step's arguments into rows."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.tree_util import keystr
+
+from jaxops import _compat
+from jaxops._tree import key_names
+from jaxops._types import Ids, Keys, PyTree
+from jaxops.lowering.cumulative import running_sum
+from jaxops.ops.keys import as_keys
+from jaxops.ops.vocabulary import (
+    VocabularyState,
+    are_keys,
+    check_keys,
+    vocabulary_admit,
+    vocabulary_find,
+)
+from jaxops.rows.indexing import PAD, gather, scatter
+from jaxops.sharding import mesh
+from jaxops.training.raw_ids import RawIds, Table
+from jaxops.training.run import Run
+from jaxops.transforms.reset_rows import reset_rows
+
+# Few of a batch's keys are new, and drawing a row costs more than training it. So new rows are
+# drawn in a loop, for this share of the batch at a time, but never fewer than so many.
+_MAX_CHUNKS, _MIN_CHUNK = 16, 128
+
+
+class Features:
+    """The leaves of `(args, kwargs)`, and which of them hold the keys of each vocabulary."""
+
+    def __init__(self, raw_ids: Sequence[RawIds], arguments: PyTree, needs_all: bool):
+        items, self._treedef = jax.tree.flatten_with_path(arguments)
+        self._raw_ids, self._leaves = raw_ids, [leaf for _, leaf in items]
+        self._names = [("args", "kwargs")[path[0].idx] + keystr(path[1:]) for path, _ in items]
+        paths = [set(key_names(path[1:])) for path, _ in items]
+        self._positions = [
+            [i for i, path in enumerate(paths) if path.intersection(x.features)] for x in raw_ids
+        ]
+        named = [i for positions in self._positions for i in positions]
+        for i in named:
+            check_keys(f"the feature {self._names[i]}", self._leaves[i])
+            if named.count(i) > 1:
+                raise ValueError(f"{self._names[i]} is a feature of two RawIds; keep it in one")
+        missing = [y for x in raw_ids for y in x.features if not any(y in path for path in paths)]
+        # A function to evaluate may need only some features. But it must not get keys for rows.
+        strays = [i for i, x in enumerate(self._leaves) if are_keys(x) and i not in named]
+        if missing and (needs_all or strays):
+            found = ", ".join(self._names[i] for i in (strays or range(len(items)))) or "nothing"
+            raise ValueError(
+                f"raw_ids names the feature {missing[0]!r}, which matches no argument; found "
+                f"{found}. Pass keys under their feature's name, as a keyword or in a dict"
+                + ("" if needs_all else ", and make random keys with jax.random.key")
+            )
+
+    def found(self, run: Run) -> PyTree:
+        """The arguments with rows in place of keys."""
+        return self._with(list(map(vocabulary_find, run.vocabularies, self._batches())))
+
+    def admitted(
+        self, run: Run, tx: optax.GradientTransformation, tables: list[list[Table]]
+    ) -> tuple[Run, PyTree]:
+        """The run with the keys admitted and their new rows reset, and then as `found`."""
+        vocabularies, rows = list(run.vocabularies), []
+        for i, keys in enumerate(self._batches()):
+            for position in self._positions[i]:
+                _check_devices_agree(self._names[position], self._leaves[position], vocabularies[i])
+            where = [_is_not_pad(self._raw_ids[i], x) for x in keys]
+            own_rows, vocabularies[i], fresh = vocabulary_admit(vocabularies[i], keys, where)
+            run = _with_new_rows(run, tx, tables[i], vocabularies[i], fresh)
+            rows.append(own_rows)
+        return run._replace(vocabularies=tuple(vocabularies)), self._with(rows)
+
+    def _batches(self) -> list[PyTree]:
+        # A vocabulary with no feature among the arguments gets an empty batch.
+        return [[self._leaves[i] for i in x] or [as_keys([])] for x in self._positions]
+
+    def _with(self, rows: list[list[Ids]]) -> PyTree:
+        leaves = list(self._leaves)
+        for settings, positions, own_rows in zip(self._raw_ids, self._positions, rows, strict=True):
+            for i, x in zip(positions, own_rows, strict=False):
+                leaves[i] = jnp.where(_is_not_pad(settings, leaves[i]), x, PAD)
+        return jax.tree.unflatten(self._treedef, leaves)
+
+
+def _is_not_pad(settings: RawIds, keys: Keys) -> jax.Array | bool:
+    if settings.pad is None:
+        return True
+    low, high = as_keys(settings.pad)
+    return (keys[..., 0] != low) | (keys[..., 1] != high)
+
+
+def _check_devices_agree(name: str, keys: Keys, vocab: VocabularyState) -> None:
+    own_axes = _compat.varying_axes(jax.typeof(vocab.keys))
+    if axes := [x for x in mesh.axes_that_may_differ(keys) if x not in own_axes]:
+        raise ValueError(
+            f"{name} may differ along the axis {axes[0]!r} of pmap or shard_map, so devices would "
+            "give one row to different keys; call step outside it, on a batch sharded over a mesh"
+        )
+
+
+def _with_new_rows(
+    run: Run,
+    tx: optax.GradientTransformation,
+    tables: list[Table],
+    vocab: VocabularyState,
+    fresh: Ids,
+) -> Run:
+    if fresh.size == 0:
+        return run
+    is_symbolic = jax.export.is_symbolic_dim(fresh.size)
+    size = _MIN_CHUNK if is_symbolic else max(fresh.size // _MAX_CHUNKS + 1, _MIN_CHUNK)
+    counts = running_sum(fresh != PAD)
+    packed = jnp.full_like(fresh, PAD, shape=(fresh.size + size,))
+    packed = scatter(packed, jnp.where(fresh != PAD, counts - 1, PAD), "set", fresh)
+
+    def reset_chunk(chunk: jax.Array, carry: PyTree) -> PyTree:
+        rows = lax.dynamic_slice_in_dim(packed, chunk * size, size)
+        keys, (params, state) = gather(vocab.keys, rows), carry
+        for table in tables:
+            params, state = reset_rows(tx, params, state, table.mask, rows, table.new_rows(keys))
+        return params, state
+
+    num_chunks = -(-counts[-1] // size)
+    params, state = lax.fori_loop(0, num_chunks, reset_chunk, (run._params, run._opt_state))
+    return run._replace(_params=params, _opt_state=state)
