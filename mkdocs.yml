@@ -13,6 +13,8 @@ nav:
   - scaling.md
   - own-step.md
   - vocabulary.md
+  - checkpoints.md
+  - serving.md
   - tensorflow.md
   - errors.md
   - performance.md

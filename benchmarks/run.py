@@ -19,6 +19,7 @@ def main() -> None:
         "stacks": stacks.run,
         "grids": stacks.grids,
         "vocabulary": raw_ids.run,
+        "resets": raw_ids.resets,
         "storage": storage.run,
         "sizes": lambda: sweeps.table_sizes(args.plot),
         "variations": sweeps.variations,

@@ -51,7 +51,7 @@ def with_keys(ratings: Ratings) -> Ratings:
 
 def train(trainer: jaxops.Trainer, ratings: Ratings, folder: pathlib.Path, steps: int) -> tuple:
     """Goes on from the last checkpoint in the folder, if it has one."""
-    checkpoints = Checkpoints(folder, max_deltas=50)
+    checkpoints = Checkpoints(folder)
     params = {name: jnp.zeros((size, WIDTH)) for name, size in NUM_ROWS.items()}
     run = checkpoints.restore(trainer.init(params))
     print(f"Training from step {run.count} to {steps}")
@@ -64,7 +64,14 @@ def train(trainer: jaxops.Trainer, ratings: Ratings, folder: pathlib.Path, steps
     return run
 
 
-def report(trainer: jaxops.Trainer, run: tuple, test: Ratings, folder: pathlib.Path) -> None:
+def report_sizes(folder: pathlib.Path) -> None:
+    for kind in ("full", "delta"):
+        for last in sorted((folder / kind).iterdir(), key=lambda x: int(x.name))[-1:]:
+            size = sum(x.stat().st_size for x in last.rglob("*") if x.is_file())
+            print(f"The last {kind} checkpoint, of step {last.name}, takes {size / 1e6:.2f} MB")
+
+
+def report_errors(trainer: jaxops.Trainer, run: tuple, test: Ratings, folder: pathlib.Path) -> None:
     run, error = trainer.evaluate(run, loss_fn, with_keys(test))
     params = trainer.params(run)
     print("Tables     Held-out RMSE  Bytes a row")
@@ -89,14 +96,15 @@ def main() -> None:
         parser.error("--steps must be at least 1")
     ratings, test = load()
     # A lazy optimizer leaves the rows that a step does not read as they are, so deltas are small.
-    optimizer = jaxops.lazy(optax.adamw(0.01, weight_decay=1.0))
+    optimizer = jaxops.lazy(optax.adamw(0.005, weight_decay=1.0))
     raw_ids = [jaxops.RawIds(name, name, min_count=2) for name in NUM_ROWS]
     trainer = jaxops.Trainer(loss_fn, optimizer, list(NUM_ROWS), raw_ids=raw_ids)
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.folder or pathlib.Path(scratch)
         for steps in (args.steps // 2, args.steps):  # The second half resumes from the files.
             run = train(trainer, with_keys(ratings), folder, steps)
-        report(trainer, run, test, folder)
+        report_sizes(folder)
+        report_errors(trainer, run, test, folder)
 
 
 if __name__ == "__main__":

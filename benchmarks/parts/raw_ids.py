@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import models
 import numpy as np
 from contenders import with_jax
-from harness import Bags, Contender, Work, compare_pairs, donating, normal, on_device
+from harness import Bags, Contender, Work, compare_pairs, donating, header, normal, on_device, row
 
 import jaxops
 from jaxops.rows.indexing import GOLDEN
@@ -109,6 +109,31 @@ def on_strings(make: Callable[[int], str]) -> tuple[Contender, Contender]:
     strings = list(map(make, range(1_000_000)))
     in_dict = Contender(lambda _: dict.fromkeys(strings))
     return Contender(lambda _: jaxops.as_keys(strings)), in_dict
+
+
+def share_reset(load: float, batch_share: float, is_full: bool) -> float:
+    """The share of a fixed set of keys that, in five epochs, do not get a row exactly once."""
+    rng, size = np.random.default_rng(0), int(batch_share * ROWS)
+    admit, vocab = jax.jit(jaxops.vocabulary_admit, donate_argnums=0), jaxops.vocabulary(ROWS + 64)
+    for _ in range(2 * ROWS // size * is_full):
+        _, vocab, _ = admit(vocab, jaxops.as_keys(-rng.integers(1, 2**62, size=size)))
+    ids = rng.integers(2**62, size=int(load * ROWS))
+    num_starts = np.zeros(len(ids), int)
+    for _ in range(5):
+        for batch in np.resize(rng.permutation(len(ids)), (-(-len(ids) // size), size)):
+            _, vocab, fresh = admit(vocab, jaxops.as_keys(ids[batch]))
+            num_starts[batch] += np.asarray(fresh) != jaxops.PAD
+    return float(np.mean(num_starts != 1))
+
+
+def resets() -> None:
+    loads = 0.8, 0.9, 0.95, 0.98
+    header(
+        "Keys reset", "The table starts", "Batch", *(f"Keys for {x:.0%} of the rows" for x in loads)
+    )
+    for is_full, share in itertools.product((False, True), (0.02, 0.15)):
+        shares = (f"{100 * share_reset(x, share, is_full):.2g}%" for x in loads)
+        row("Full of idle keys" if is_full else "Empty", f"{share:.0%} of the rows", *shares)
 
 
 def run() -> None:

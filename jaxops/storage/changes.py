@@ -4,7 +4,8 @@ Changes are dicts of NumPy arrays, with an entry for each leaf that changed, by 
 
     {"before": digest, "after": digest,
      "leaf_0": {"ids": int32[k], "rows": [k, ...]},
-     "leaf_3": {"whole": the array}}
+     "leaf_3": {"whole": the array},
+     "leaf_4": {"number": a Python number, as an array}}
 
 A digest stands for a whole tree: the path of each leaf, and the hashes of its rows. Users save
 changes, so these names and the digest are a format that can never change.
@@ -18,7 +19,8 @@ import numpy as np
 
 from jaxops import _dtypes
 from jaxops._tree import FlatTree, key_names
-from jaxops._types import PyTree
+from jaxops._types import Leaf, PyTree
+from jaxops.sparse.row_sparse import as_kind, is_sparse, unchecked
 from jaxops.storage import hashing, leaves
 from jaxops.storage.leaves import Array
 
@@ -47,7 +49,7 @@ def fingerprints(tree: PyTree) -> PyTree:
         >>> print((marks == marks[:1]).all(1))
         [ True False  True]
     """
-    flat = FlatTree("tree", tree)
+    flat = _flatten(tree)
     return flat.unflatten(map(hashing.hash_rows, _arrays(flat)))
 
 
@@ -76,9 +78,9 @@ def changes_since(tree: PyTree, marks: PyTree) -> tuple[dict[str, Any], PyTree]:
         >>> new = {"table": old["table"].at[7].set(1), "step": 1}
         >>> changes, marks = jaxops.changes_since(new, jaxops.fingerprints(old))
         >>> sum(x.nbytes for x in jax.tree.leaves(changes))
-        76
+        72
     """
-    flat = FlatTree("tree", tree)
+    flat = _flatten(tree)
     arrays, old = _concrete(flat, "changes_since"), flat.flatten("marks", marks)
     for path, x in zip(flat.paths, old, strict=True):
         if getattr(x, "dtype", None) != np.uint32 or x.shape[1:] != (2,):
@@ -87,7 +89,8 @@ def changes_since(tree: PyTree, marks: PyTree) -> tuple[dict[str, Any], PyTree]:
     changes: dict[str, Any] = {"before": _digest(flat, old), "after": _digest(flat, new)}
     for i, path in enumerate(flat.paths):
         if entry := _entry(path, arrays[i], old[i], new[i]):
-            changes[f"leaf_{i}"] = entry
+            is_number = leaves.is_number(flat.leaves[i])
+            changes[f"leaf_{i}"] = {"number": entry["whole"]} if is_number else entry
     return changes, flat.unflatten(new)
 
 
@@ -115,7 +118,7 @@ def apply_changes(tree: PyTree, changes: Mapping[str, Any]) -> PyTree:
     """
     if not (isinstance(changes, Mapping) and {"before", "after"} <= changes.keys()):
         raise TypeError("changes must be the dict that changes_since returns as its first result")
-    flat = FlatTree("tree", tree)
+    flat = _flatten(tree)
     arrays, results = _concrete(flat, "apply_changes"), list(flat.leaves)
     marks = list(map(hashing.hash_rows, arrays))
     if not np.array_equal(_digest(flat, marks), changes["before"]):
@@ -125,14 +128,27 @@ def apply_changes(tree: PyTree, changes: Mapping[str, Any]) -> PyTree:
         )
     for i, path in enumerate(flat.paths):
         if entry := changes.get(f"leaf_{i}"):
-            results[i] = leaves.as_leaf(_changed(arrays[i], entry), flat.leaves[i])
+            results[i] = _changed(flat.leaves[i], arrays[i], entry)
             marks[i] = hashing.hash_rows(leaves.as_array(f"tree{path}", results[i]))
     if not np.array_equal(_digest(flat, marks), changes["after"]):
         raise ValueError(
             "these changes are damaged, as they do not give the tree that they were taken for; "
             "resume from the checkpoint before them"
         )
-    return flat.unflatten(results)
+    return jax.tree.map(_as_sparse_as, tree, flat.unflatten(results), is_leaf=is_sparse)
+
+
+def _flatten(tree: PyTree) -> FlatTree:
+    """A `RowSparse` cannot hold marks in place of its leaves, so it is taken as a pair."""
+
+    def as_pair(x: Leaf) -> PyTree:
+        return (x.indices, x.values) if is_sparse(x) else x
+
+    return FlatTree("tree", jax.tree.map(as_pair, tree, is_leaf=is_sparse))
+
+
+def _as_sparse_as(old: Leaf, new: PyTree) -> Leaf:
+    return as_kind(type(old), unchecked(new[0], new[1], old.shape)) if is_sparse(old) else new
 
 
 def _arrays(flat: FlatTree) -> list[Array]:
@@ -169,7 +185,9 @@ def _differ(old: jax.Array, new: jax.Array) -> jax.Array:
     return (old[:, 0] != new[:, 0]) | (old[:, 1] != new[:, 1])
 
 
-def _changed(x: Array, entry: _Entry) -> Array:
-    if "whole" in entry:
-        return np.asarray(entry["whole"])
-    return leaves.written(x, np.asarray(entry["ids"]), np.asarray(entry["rows"]))
+def _changed(leaf: Leaf, x: Array, entry: _Entry) -> Leaf:
+    entry = {name: np.asarray(array) for name, array in entry.items()}
+    if "number" in entry:
+        return entry["number"].item()
+    new = entry["whole"] if "whole" in entry else leaves.written(x, entry["ids"], entry["rows"])
+    return leaves.as_leaf(new, leaf)

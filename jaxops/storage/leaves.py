@@ -21,30 +21,35 @@ Array = jax.Array | np.ndarray
 _CHUNK_ROWS, _CHUNK_BYTES = 8192, 2**22
 
 
+def is_number(leaf: Leaf) -> bool:
+    return isinstance(leaf, int | float | complex) and not _checks.is_array(leaf)
+
+
 def as_array(name: str, leaf: Leaf) -> Array:
     """The leaf in its own dtype, or for random keys, their data."""
     if _is_key(leaf):
-        return jax.random.key_data(leaf)
-    if _checks.is_array(leaf) or isinstance(leaf, int | float | complex):
+        return as_array(name, jax.random.key_data(leaf))
+    if _checks.is_array(leaf) or is_number(leaf):
         array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
         if jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool:
-            return array
+            if isinstance(array, jax.Array):
+                is_on_host = jax.typeof(array).memory_space == jax.memory.Space.Host
+                return np.asarray(array) if is_on_host else array
+            return _narrowed(array) if is_number(leaf) else array
     found = f"has dtype {leaf.dtype}" if _checks.is_array(leaf) else f"is {leaf!r:.60}"
     raise TypeError(f"{name} must be a numeric array or a number, but {found}; save it separately")
 
 
 def as_leaf(array: Array, like: Leaf) -> Leaf:
-    """The array as the same kind of leaf as `like`, and on its devices."""
-    if not isinstance(like, jax.Array):
-        if isinstance(like, np.ndarray):
-            return np.array(array)
-        return np.asarray(array)[()] if isinstance(like, np.generic) else array.item()
+    """The array as the same kind of leaf as `like`, and on its devices, if that loses nothing."""
     if _is_key(like):
         data = as_leaf(array, jax.random.key_data(like))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like))
-    # On a CPU, a JAX array may share the memory of the NumPy array that it is made from.
+    # On a CPU, even a JAX array may share the memory of the NumPy array that it is made from.
     array = array.copy() if isinstance(array, np.ndarray) else array
-    return jax.device_put(array, like.sharding if like.committed else None)
+    if isinstance(like, jax.Array) and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
+        return jax.device_put(array, like.sharding if like.committed else None)
+    return array[()] if isinstance(like, np.generic) else array
 
 
 def to_host(x: Array) -> np.ndarray:
@@ -98,6 +103,18 @@ def _written(x: jax.Array, ids: Ids, rows: jax.Array) -> jax.Array:
         return bits
     parts = lax.bitcast_convert_type(bits, _dtypes.real(x.dtype))
     return lax.complex(parts[..., 0], parts[..., 1]) if _dtypes.is_complex(x.dtype) else parts
+
+
+def _narrowed(number: np.ndarray) -> np.ndarray:
+    """A Python number in 32 bits, if they hold it.
+
+    orbax restores an int32 as a Python int if its target has one there, as a new `TrainState` does.
+    The restored tree must still have the fingerprints of the one that was saved.
+    """
+    dtype = {"i": np.int32, "f": np.float32, "c": np.complex64}.get(number.dtype.kind, number.dtype)
+    with np.errstate(all="ignore"):
+        narrow = number.astype(dtype)
+    return narrow if narrow.astype(number.dtype).tobytes() == number.tobytes() else number
 
 
 def _padded(x: np.ndarray, length: int, fill: int) -> np.ndarray:

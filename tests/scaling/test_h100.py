@@ -82,3 +82,18 @@ def test_the_measures_see_what_they_look_for():
     assert (step.loops, step.largest_copy) == (1, h100.ROWS * cases.WIDTH)
     assert step.unordered_sums > 0
     assert step.temporaries > 2000 * MB
+
+
+def test_a_trainer_resets_the_new_rows_of_raw_ids_in_place():
+    def loss(table, word):
+        return jnp.sum(table[word] ** 2)
+
+    trainer = jaxops.Trainer(loss, cases.ADAMW, True, raw_ids=jaxops.RawIds("word", True))
+    case = cases.Case(
+        lambda: trainer.init(jnp.zeros((h100.ROWS, cases.WIDTH))),
+        lambda run, ids: trainer.step(run, word=ids.astype(jnp.uint32)),
+        (cases.NUM_IDS, 2),
+        h100.ROWS,
+    )
+    assert_in_place(step := h100.compile_case(case))
+    assert step.loops == 1

@@ -75,3 +75,30 @@ def test_skewed_ids_are_routed_between_two_processes():
     address = free_address()
     commands = [[sys.executable, "-c", SKEWED, address, str(i)] for i in range(2)]
     assert run_together(commands).count("equal") == 2
+
+
+DELTA = """
+import sys, jax
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+import numpy as np
+import jaxops
+
+def tree(step):
+    table = np.arange(24, dtype=np.float32).reshape(8, 3)
+    table[[1, 6]] += step
+    sharding = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x"))
+    return jax.device_put([table, np.full(2, step, np.int32)], sharding)
+
+changes, _ = jaxops.changes_since(tree(1), jaxops.fingerprints(tree(0)))
+assert changes["leaf_0"]["ids"].tolist() == [1, 6]
+for actual, expected in zip(jaxops.apply_changes(tree(0), changes), tree(1)):
+    np.testing.assert_array_equal(actual.addressable_data(0), expected.addressable_data(0))
+print("equal")
+"""
+
+
+@pytest.mark.sweep
+def test_each_process_gets_all_the_changes_and_applies_its_own():
+    address = free_address()
+    commands = [[sys.executable, "-c", DELTA, address, str(i)] for i in range(2)]
+    assert run_together(commands).count("equal") == 2

@@ -73,8 +73,8 @@ def test_a_vocabulary_of_one_bucket_opens_with_every_key_on_its_row_and_resumes(
         assert (again.tolist(), new.num_admitted) == (rows.tolist(), stored.num_admitted)
     # Each key that waited needs just the rest of its count.
     is_held = np.ravel((stored.waiting.tags != 0) & (stored.waiting.counts == 2))
-    keys = np.asarray(stored.waiting.keys)[is_held]
-    assert len(keys) > 10
+    keys = np.asarray(stored.waiting.keys)[is_held][::4]
+    assert len(keys) == 25
     assert jaxops.vocabulary_contains(jaxops.vocabulary_admit(stored, keys)[1], keys).all()
 
 

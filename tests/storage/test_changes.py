@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from jaxops import apply_changes, changes_since, fingerprints
+from jaxops import RowSparse, apply_changes, changes_since, fingerprints
 from tests.back_ends import as_for_a_gpu
 from tests.helpers import (
     MB,
@@ -163,10 +163,34 @@ def test_changes_of_format_1_still_apply():
     assert_same_tree(apply_changes(mixed(0), stored), mixed(1))
 
 
-@pytest.mark.parametrize("new", [jnp.zeros((4, 2), int), jnp.zeros((4, 1, 2)), jnp.zeros((3, 2))])
-def test_a_leaf_of_another_dtype_or_shape_is_saved_whole(new):
-    old = jnp.zeros((4, 2))
-    assert_identical(apply_changes(old, changes_since(new, fingerprints(old))[0]), new)
+def through_changes(old, new):
+    return apply_changes(old, changes_since(new, fingerprints(old))[0])
+
+
+KINDS = [0, 2**40, 0.1, np.float32(0), np.ones(2), jnp.int32(3), jnp.zeros(4), jnp.zeros(4, int)]
+
+
+@pytest.mark.parametrize("old", [*KINDS, jnp.zeros((4, 1)), jnp.zeros(5), jnp.zeros(0)], ids=repr)
+def test_a_leaf_may_become_one_of_another_kind_dtype_or_shape(old):
+    for new in KINDS:
+        assert_identical(through_changes(old, new), new)
+
+
+def test_changes_apply_to_a_counter_that_orbax_restored_as_a_python_number(tmp_path):
+    old, new = ({"step": jnp.int32(x), "best": jnp.float32(x / 10)} for x in (1, 2))
+    restored = through_orbax(old, {"step": 0, "best": 0.0}, tmp_path)
+    assert type(restored["step"]) is int
+    assert_identical(apply_changes(restored, changes_since(new, fingerprints(old))[0]), new)
+
+
+def test_a_sparse_gradient_and_an_array_in_host_memory():
+    def tree(last):
+        on_host = jax.device_put(jnp.array([1, last]), jax.memory.Space.Host)
+        return RowSparse([1, last], jnp.ones(2), (5,)), on_host
+
+    rows, array = through_changes(tree(2), tree(3))
+    assert (rows.to_dense().tolist(), array.tolist()) == ([0, 1, 0, 1, 0], [1, 3])
+    assert array.sharding == tree(3)[1].sharding
 
 
 def test_a_missing_repeated_misordered_or_damaged_delta_never_loads():

@@ -103,7 +103,9 @@ def test_under_jaxs_transformations_and_on_meshes(bits, x64):
         rows = spec(*jax.export.symbolic_shape("n"), x.shape[1], dtype=x.dtype)
         assert_identical(jax.export.export(own)(rows).call(x), expected)
         for kind in (AxisType.Auto, AxisType.Explicit):
-            sharding = jax.NamedSharding(make_mesh((2, 2), "xy", (kind,) * 2), jax.P("x", "y"))
+            sharding = jax.NamedSharding(
+                make_mesh((2, 2), ("x", "y"), (kind,) * 2), jax.P("x", "y")
+            )
             actual = function(jax.device_put(x, sharding), bits)
             assert_identical(actual, expected)
             assert actual.sharding.spec[0] == "x"

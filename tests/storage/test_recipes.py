@@ -9,6 +9,7 @@ import sys
 import jax.numpy as jnp
 import movies
 import numpy as np
+import optax
 import pytest
 import server
 from checkpoints import Checkpoints
@@ -56,6 +57,21 @@ def test_checkpoints_survive_a_kill_in_the_middle_of_a_save(event, name, last, t
         checkpoints.save(step, tree_at(step))
     assert_identical(Checkpoints(tmp_path).restore(tree_at(0)), tree_at(5))
     assert [x.name for x in (tmp_path / "full").iterdir()] == ["3"]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("optimizer", "pays"),
+    [(optax.adagrad(0.1), True), (jaxops.lazy(optax.adamw(0.1)), True), (optax.adamw(0.1), False)],
+)
+def test_deltas_pay_unless_exact_sweeps_the_table_in_a_turn_of_its_ring(optimizer, pays):
+    trainer = jaxops.Trainer(lambda table, ids: table[ids].sum(), optimizer, True)
+    run = trainer.init(jnp.ones((2048, 16)))
+    marks = jaxops.fingerprints(run)
+    for _ in range(32):  # This is sqrt(rows * width / 32).
+        run, _ = trainer.step(run, np.int32([1, 2]))
+    table = jaxops.changes_since(run, marks)[0]["leaf_1"]
+    assert len(table["rows" if pays else "whole"]) == (2 if pays else 2048)
 
 
 def test_checkpoints_refuse_to_mix_two_runs(tmp_path):
