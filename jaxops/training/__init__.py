@@ -10,5 +10,6 @@ out of sight. Every way to look at them, or to change them, first catches up the
 
 `trainer.py` has those methods, and `run.py` the state. `optimizer.py` puts our wrappers around the
 user's optimizer, `moving.py` moves arrays into a run, and `checks.py` refuses what would go wrong.
-`raw_ids.py` has the settings of a vocabulary, and `features.py` turns keys into rows.
+`raw_ids.py` has the settings of a vocabulary, `features.py` turns keys into rows, and `pairing.py`
+checks which tables those rows are looked up in.
 """

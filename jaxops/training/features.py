@@ -1,6 +1,7 @@
 """Turning the keys among a step's arguments into rows."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ from jaxops.ops.vocabulary import (
 )
 from jaxops.rows.indexing import PAD, gather, scatter
 from jaxops.sharding import mesh
+from jaxops.training.pairing import Feature
 from jaxops.training.raw_ids import RawIds, Table
 from jaxops.training.run import Run
 from jaxops.transforms.reset_rows import reset_rows
@@ -29,6 +31,12 @@ from jaxops.transforms.reset_rows import reset_rows
 # Few of a batch's keys are new, and drawing a row costs more than training it. So new rows are
 # drawn in a loop, for this share of the batch at a time, but never fewer than so many.
 _MAX_CHUNKS, _MIN_CHUNK = 16, 128
+
+
+class WithRows(NamedTuple):
+    arguments: PyTree
+    """They have rows in place of keys."""
+    features: list[Feature]
 
 
 class Features:
@@ -48,24 +56,25 @@ class Features:
             if named.count(i) > 1:
                 raise ValueError(f"{self._names[i]} is a feature of two RawIds; keep it in one")
         missing = [y for x in raw_ids for y in x.features if not any(y in path for path in paths)]
-        # A function to evaluate may need only some features. But it must not get keys for rows.
-        strays = [i for i, x in enumerate(self._leaves) if are_keys(x) and i not in named]
-        if missing and (needs_all or strays):
-            found = ", ".join(self._names[i] for i in (strays or range(len(items)))) or "nothing"
+        self._strays = [i for i, x in enumerate(self._leaves) if are_keys(x) and i not in named]
+        # A function to evaluate may need only some features, but must not get keys for rows. One
+        # pair of words is more likely a random key.
+        suspects = [i for i in self._strays if self._leaves[i].ndim > 1]
+        if missing and (needs_all or suspects):
+            found = ", ".join(self._names[i] for i in (suspects or range(len(items)))) or "nothing"
             raise ValueError(
                 f"raw_ids names the feature {missing[0]!r}, which matches no argument; found "
                 f"{found}. Pass keys under their feature's name, as a keyword or in a dict"
                 + ("" if needs_all else ", and make random keys with jax.random.key")
             )
 
-    def found(self, run: Run) -> PyTree:
-        """The arguments with rows in place of keys."""
+    def found(self, run: Run) -> WithRows:
         return self._with(list(map(vocabulary_find, run.vocabularies, self._batches())))
 
     def admitted(
         self, run: Run, tx: optax.GradientTransformation, tables: list[list[Table]]
-    ) -> tuple[Run, PyTree]:
-        """The run with the keys admitted and their new rows reset, and then as `found`."""
+    ) -> tuple[Run, WithRows]:
+        """The run, with the keys admitted and their new rows reset."""
         vocabularies, rows = list(run.vocabularies), []
         for i, keys in enumerate(self._batches()):
             for position in self._positions[i]:
@@ -80,12 +89,14 @@ class Features:
         # A vocabulary with no feature among the arguments gets an empty batch.
         return [[self._leaves[i] for i in x] or [as_keys([])] for x in self._positions]
 
-    def _with(self, rows: list[list[Ids]]) -> PyTree:
+    def _with(self, rows: list[list[Ids]]) -> WithRows:
         leaves = list(self._leaves)
-        for settings, positions, own_rows in zip(self._raw_ids, self._positions, rows, strict=True):
-            for i, x in zip(positions, own_rows, strict=False):
+        features = [Feature(self._names[i], None, leaves[i]) for i in self._strays]
+        for vocabulary, settings in enumerate(self._raw_ids):
+            for i, x in zip(self._positions[vocabulary], rows[vocabulary], strict=False):
                 leaves[i] = jnp.where(_is_not_pad(settings, leaves[i]), x, PAD)
-        return jax.tree.unflatten(self._treedef, leaves)
+                features.append(Feature(self._names[i], vocabulary, leaves[i]))
+        return WithRows(jax.tree.unflatten(self._treedef, leaves), features)
 
 
 def _is_not_pad(settings: RawIds, keys: Keys) -> jax.Array | bool:

@@ -18,6 +18,7 @@ from jaxops.ops.vocabulary import vocabulary
 from jaxops.training import checks, moving
 from jaxops.training.features import Features
 from jaxops.training.optimizer import Optimizer, assemble
+from jaxops.training.pairing import check_lookups
 from jaxops.training.raw_ids import RawIds, Table, check_raw_ids, tables_of
 from jaxops.training.run import Run, windows_of
 from jaxops.transforms.accumulate_gradients import HeldLosses
@@ -141,7 +142,7 @@ class Trainer:
 
         Raises:
             ValueError: If the run was donated already, the loss uses a table densely, or a
-                feature of `raw_ids` is missing.
+                feature of `raw_ids` is missing or is looked up in a table that is not its own.
             TypeError: If `run` is not a run, a static argument is not hashable, or a feature does
                 not hold keys.
 
@@ -264,10 +265,11 @@ class Trainer:
             return check_result(result, self._has_aux)
 
         optimizer, held_losses = self._optimizer_of(run), run._held_losses
-        features = Features(self._raw_ids, arguments, needs_all=True)
-        run, arguments = features.admitted(run, optimizer.tx, self._raw_tables(run._params))
+        keys, tables = Features(self._raw_ids, arguments, True), self._raw_tables(run._params)
+        run, (arguments, features) = keys.admitted(run, optimizer.tx, tables)
         # One trace serves both the catch-up and the gradient, so they agree on which rows are read.
         traced, passes = TracedLoss(loss_and_aux, run._params, self._options), list[str]()
+        check_lookups(traced, run._params, features, tables)
         params, state = catch_up_read(
             run._params, run._opt_state, traced, passes.append, with_sweep=optimizer.adds_exact
         )
@@ -294,8 +296,9 @@ class Trainer:
             return 0.0, _call(fun, params, arguments)[0]
 
         self._optimizer_of(run)
-        arguments = Features(self._raw_ids, arguments, needs_all=False).found(run)
+        arguments, features = Features(self._raw_ids, arguments, needs_all=False).found(run)
         traced = TracedLoss(as_aux, run._params, self._options)
+        check_lookups(traced, run._params, features, self._raw_tables(run._params))
         params, state = catch_up_read(run._params, run._opt_state, traced, lambda reason: None)
         return run._replace(_params=params, _opt_state=state), traced.aux(params)
 

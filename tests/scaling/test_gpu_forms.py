@@ -22,6 +22,7 @@ REPEATS = {
     "bfloat16, rounded `rowwise_adagrad`",
     "Raw ids, `lazy(adamw)`",
     "`keep_sharded`, `lazy(adamw)`",
+    "`keep_sharded`, `exact(adamw)`",
 }
 
 

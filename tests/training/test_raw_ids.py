@@ -273,6 +273,48 @@ def test_a_step_copies_no_table_slot_or_vocabulary(dtype):
     assert temporary_bytes(step, run, spec(256, 2, dtype=jnp.uint32), donate=0) < 3 * MB
 
 
+LOOKUPS = {
+    "indexing": lambda table, rows: table[rows],
+    "masked and cast": lambda table, rows: table.astype("float16")[jnp.where(rows == PAD, 0, rows)],
+    "take": lambda table, rows: jnp.take(table, jnp.concatenate([rows[1:], rows[:1]]), axis=0),
+    "vmap": lambda table, rows: jax.vmap(lambda row: table[row])(rows),
+    "a bag": lambda table, rows: jaxops.embedding_bag(table, rows[None]),
+}
+
+
+@pytest.mark.parametrize("tables", [True, "a"])
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_a_table_that_the_rows_index_cannot_be_left_out(name, tables):
+    def loss(params, user):
+        return params["a"][user].sum() + LOOKUPS[name](params["b"], user).sum()
+
+    trainer = Trainer(loss, ADAMW, tables, raw_ids=RawIds("user", "a"))
+    run, keys = jax.eval_shape(trainer.init, zeros()), as_keys([1, 2])
+    for method in (trainer.step, lambda run, user: trainer.evaluate(run, loss, user=user)):
+        with pytest.raises(ValueError, match=r"kwargs\['user'\] are looked up in params\['b'\]"):
+            jax.eval_shape(method, run, user=keys)
+
+
+def test_keys_cannot_be_left_out_of_the_features_but_a_random_key_can():
+    def loss(params, user, friend, rng):
+        return params["a"][user].sum() + params["b"][friend].sum() + jax.random.normal(rng)
+
+    trainer, keys = small(loss=loss), as_keys([1, 2])
+    run, others = jax.eval_shape(trainer.init, zeros()), {"user": keys, "rng": keys[0]}
+    jax.eval_shape(trainer.step, run, friend=np.int32(keys), **others)
+    with pytest.raises(ValueError, match=r"kwargs\['friend'\] seems to hold keys"):
+        jax.eval_shape(trainer.step, run, friend=keys, **others)
+
+
+def test_ids_that_are_computed_from_the_rows_may_index_any_table():
+    def loss(params, user):
+        return params["a"][user].sum() + params["b"][(jnp.arange(200) % 3)[user]].sum()
+
+    trainer = Trainer(loss, ADAMW, True, raw_ids=RawIds("user", "a"))
+    run = jax.eval_shape(trainer.init, zeros())
+    assert jax.eval_shape(trainer.step, run, user=as_keys([1, 2]))[1].shape == ()
+
+
 def begin(*raw_ids, params=None, **options):
     return Trainer(loss, ADAMW, TABLES, raw_ids=raw_ids, **options).init(params or start())
 
