@@ -24,6 +24,8 @@ from jaxops.sharding import mesh
 from jaxops.storage.leaves import Array, as_integers
 
 _STRIDE = np.uint32(0x85EBCA6B)
+# A NumPy array is copied to the device this much at a time.
+_CHUNK_BYTES = 2**24
 
 
 def hash_rows(x: Array) -> jax.Array:
@@ -32,10 +34,8 @@ def hash_rows(x: Array) -> jax.Array:
     if isinstance(x, jax.Array):
         return _hash_rows(x, seed)
     x = np.atleast_1d(x)
-    if x.itemsize > 4:  # JAX would narrow it.
-        x = np.ascontiguousarray(x)[..., None].view(np.uint32)
-    # The hash may be reading the caller's own memory, which the caller is free to change next.
-    return jax.block_until_ready(_hash_rows(x, seed))
+    size = max(_CHUNK_BYTES // max(x[:1].nbytes, 1), 1)
+    return jnp.concat([_hash_from_host(x[i : i + size], seed) for i in range(0, len(x) or 1, size)])
 
 
 @jax.jit
@@ -47,6 +47,13 @@ def hash_whole(words: jax.Array) -> jax.Array:
 def digest(data: bytes) -> np.ndarray:
     """`uint32[4]`, for a short text."""
     return np.frombuffer(hashlib.sha256(data).digest(), "<u4")[:4].astype(np.uint32)
+
+
+def _hash_from_host(x: np.ndarray, seed: np.ndarray) -> jax.Array:
+    if x.itemsize > 4:  # JAX would narrow it.
+        x = np.ascontiguousarray(x)[..., None].view(np.uint32)
+    # The hash may be reading the caller's own memory, which the caller is free to change next.
+    return jax.block_until_ready(_hash_rows(x, seed))
 
 
 @jax.jit

@@ -55,8 +55,8 @@ def _check_pair(feature: Feature, path: str, owner: int | None) -> None:
         return
     if feature.vocabulary is None:
         raise ValueError(
-            f"{feature.name} seems to hold keys, but is looked up in params{path} as it is; pass it "
-            f"under a name among the features of raw_ids[{owner}], or if it holds rows, as int32"
+            f"{feature.name} seems to hold keys, but is looked up in params{path} as it is; name "
+            f"it among the features of raw_ids[{owner}], or if it holds rows, pass it as int32"
         )
     raise ValueError(
         f"the rows of {feature.name} are looked up in params{path}, which is not among the tables "

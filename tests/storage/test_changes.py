@@ -15,6 +15,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from jaxops import RowSparse, apply_changes, changes_since, fingerprints
+from jaxops.storage import leaves
 from tests.back_ends import as_for_a_gpu
 from tests.helpers import (
     MB,
@@ -225,7 +226,9 @@ def test_changes_share_no_memory_with_the_tree():
 @pytest.mark.memory
 @pytest.mark.usefixtures("fast_machine_code")
 def test_finding_changes_takes_their_memory_and_compiles_once():
-    assert temporary_bytes(fingerprints, spec(2**20, 64)) <= 8.1 * MB
+    for table in (spec(2**20, 64), spec(2**20, 4, 16, dtype="bfloat16")):
+        assert temporary_bytes(fingerprints, table) <= 8.1 * MB
+        assert temporary_bytes(leaves._read_bits, table, spec(8192, dtype="int32")) < 4 * MB
     old = normal(0, 2**17, 64)
     marks, tables = fingerprints(old), [old.at[::step].add(1) for step in (1000, 12)]
     changes_since(tables[0], marks)
@@ -236,7 +239,7 @@ def test_finding_changes_takes_their_memory_and_compiles_once():
     tracemalloc.stop()
     assert compiles == []
     assert peak < 1.1 * changes["leaf_0"]["rows"].nbytes + MB
-    assert_identical(apply_changes(old, changes), tables[1])
+    assert_identical([apply_changes(x, changes) for x in (old, np.array(old))], [tables[1]] * 2)
 
 
 @pytest.mark.parametrize(
