@@ -124,8 +124,9 @@ def _quantize(table: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
     # XLA would multiply by a constant's reciprocal, which rounds differently from PyTorch.
     scale = as_stored((high - low) / jnp.where(jnp.isnan(high), high, top))
     fits = jnp.isfinite(top * scale + low)
-    codes = jnp.where(fits & (scale != 0), jnp.clip(jnp.round((x - low) / scale), 0, top), 0)
-    codes = codes.astype(jnp.uint8)
+    levels = jnp.where(fits & (scale != 0), jnp.clip((x - low) / scale, 0, top), 0)
+    # Adding 2**23 rounds to an integer and leaves it in the low bits, faster than a conversion.
+    codes = (levels + 2.0**23).view(jnp.uint32).astype(jnp.uint8)
     if bits == 4:
         codes = codes[..., ::2] | codes[..., 1::2] << 4
     pair = jnp.where(fits, jnp.concatenate([scale, low], -1), jnp.nan).astype(_SCALE_DTYPES[bits])

@@ -109,7 +109,7 @@ class Machine(RuleBasedStateMachine):
         self.pair.check()
 
 
-TestMachine = Machine.TestCase
+TestMachine = pytest.mark.sweep(Machine.TestCase)
 TestMachine.settings = settings(stateful_step_count=30)
 
 LARGE = {"1": (5001, 1, 7), "2": (5001, 2, 7), "3, with two rows": (3, 3, 1)}
