@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 import safetensors
 
+RawId = int | np.integer | str | bytes
 GOLDEN = 0x9E3779B97F4A7C15
 
 
@@ -26,9 +27,10 @@ def mix32(x: int) -> int:
     return x ^ x >> 16
 
 
-def key_of(raw_id: int | str | bytes) -> int:
+def key_of(raw_id: RawId) -> int:
     """What `jaxops.as_keys` gives, as one number."""
-    if isinstance(raw_id, int):
+    if isinstance(raw_id, int | np.integer):
+        raw_id = int(raw_id)
         if -(2**63) <= raw_id < 2**64:
             return raw_id % 2**64
         return mix64(key_of(raw_id.to_bytes(raw_id.bit_length() // 8 + 1, "little", signed=True)))
@@ -59,8 +61,10 @@ class Table:
             self.keys, self.rows = file.get_tensor("keys"), file.get_tensor("rows")
             self.bits = int(file.metadata()["bits"])
 
-    def look_up(self, raw_ids: Iterable[int | str | bytes]) -> np.ndarray:
+    def look_up(self, raw_ids: Iterable[RawId]) -> np.ndarray:
         """A float32 row for each raw id. An id that owns no row gets its shared one."""
+        if isinstance(raw_ids, str | bytes):
+            raise TypeError(f"raw_ids must be a list of ids, but is the one id {raw_ids!r}")
         keys = np.fromiter(map(key_of, raw_ids), np.uint64)
         first, last = (np.searchsorted(self.keys, keys, side) for side in ("left", "right"))
         hashes = np.fromiter(map(shared_hash, keys.tolist()), np.int64)

@@ -105,7 +105,10 @@ def test_a_served_row_is_the_one_that_the_vocabulary_finds(bits, num_known, tmp_
     packed = jaxops.quantize_rows(table, bits)[jaxops.vocabulary_find(vocab, keys)]
     served = server.Table(tmp_path / "table")
     assert_close(served.look_up(raw_ids), jaxops.dequantize_rows(packed, bits))
+    assert_identical(served.look_up(np.array(raw_ids[1::3])), served.look_up(raw_ids[1::3]))
     assert served.look_up([]).shape == (0, 6)
+    with pytest.raises(TypeError, match="must be a list of ids"):
+        served.look_up("café-1")
 
 
 def test_the_server_does_not_import_jax():
