@@ -2,8 +2,8 @@
 
 Such a table is not reset for a new key, which would inherit the values of the key that it evicted,
 and the table may even be too short. Only a plain lookup is refused, in which nothing but masks,
-casts and reshapes comes between. Rows that are computed with, as in `shelves[shelf_of[item]]`, may
-rightly go anywhere. Keys that no vocabulary has turned into rows are refused in the same way.
+clamps, casts and reshapes comes between. Rows that are computed with, as in `bins[bin_of[item]]`,
+may rightly go anywhere. Keys that no vocabulary has turned into rows are refused in the same way.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,6 +23,9 @@ from jaxops.rows.read import READ
 from jaxops.training.raw_ids import Table
 
 _LOOKUPS = p.gather_p, POOL.primitive, READ.primitive
+# By name, since older versions of JAX lack some of these primitives.
+_CLAMPS, _JOINS = {"min", "max", "clamp"}, {"concatenate", "stack"}
+_PARTS = {"slice", "dynamic_slice", "split", "unstack"}
 
 
 class Feature(NamedTuple):
@@ -66,18 +69,22 @@ def _check_pair(feature: Feature, path: str, owner: int | None) -> None:
 
 
 def _sources(graph: Graph, ids: Var) -> Iterator[jax.Array]:
-    """The constants whose values may reach `ids` unchanged."""
-    pending, seen = [ids], set[Var]()
+    """The constants whose values may reach `ids` unchanged, but for a clamp."""
+    pending, seen = [(ids, True)], set[tuple[Var, bool]]()
     while pending:
-        if (var := pending.pop()) in seen:
+        if (item := pending.pop()) in seen:
             continue
-        seen.add(var)
+        seen.add(item)
+        var, is_whole = item
         eqn = graph.makers.get(var)
         if var in graph.constants:
             yield graph.constants[var]
+        elif eqn and (is_copy(eqn) or eqn.primitive in (p.transpose_p, p.rev_p)):
+            pending.append((eqn.invars[0], is_whole))
+        elif eqn and eqn.primitive.name in _PARTS:
+            pending.append((eqn.invars[0], False))
         elif eqn and eqn.primitive is p.select_n_p:
-            pending += eqn.invars[1:]
-        elif eqn and eqn.primitive is p.concatenate_p:
-            pending += eqn.invars
-        elif eqn and (is_copy(eqn) or has(eqn, Trait.PICKS)):
-            pending.append(eqn.invars[0])
+            pending += [(x, is_whole) for x in eqn.invars[1:]]
+        # A model may join its features, and then look each column up in a table of its own.
+        elif eqn and eqn.primitive.name in (_CLAMPS | _JOINS if is_whole else _CLAMPS):
+            pending += [(x, is_whole) for x in eqn.invars]

@@ -277,6 +277,9 @@ LOOKUPS = {
     "indexing": lambda table, rows: table[rows],
     "masked and cast": lambda table, rows: table.astype("float16")[jnp.where(rows == PAD, 0, rows)],
     "take": lambda table, rows: jnp.take(table, jnp.concatenate([rows[1:], rows[:1]]), axis=0),
+    "clamped": lambda table, rows: table[jnp.clip(rows, 0, len(table) - 1).astype(jnp.uint32)],
+    "stacked": lambda table, rows: table[jnp.stack([rows, rows]).T],
+    "split": lambda table, rows: table[jnp.split(rows, 2)[1]],
     "vmap": lambda table, rows: jax.vmap(lambda row: table[row])(rows),
     "a bag": lambda table, rows: jaxops.embedding_bag(table, rows[None]),
 }
@@ -304,6 +307,17 @@ def test_keys_cannot_be_left_out_of_the_features_but_a_random_key_can():
     jax.eval_shape(trainer.step, run, friend=np.int32(keys), **others)
     with pytest.raises(ValueError, match=r"kwargs\['friend'\] seems to hold keys"):
         jax.eval_shape(trainer.step, run, friend=keys, **others)
+
+
+@pytest.mark.parametrize("join", [jnp.stack, jnp.concatenate])
+def test_features_may_be_joined_and_then_taken_apart(join):
+    def loss(params, user, item):
+        ids = join([user, item])
+        return params["a"][ids[0]].sum() + params["b"][jnp.split(ids, 2)[1]].sum()
+
+    trainer = Trainer(loss, ADAMW, True, raw_ids=[RawIds("user", "a"), RawIds("item", "b")])
+    run, keys = jax.eval_shape(trainer.init, zeros()), as_keys([1, 2])
+    assert jax.eval_shape(trainer.step, run, user=keys, item=keys)[1].shape == ()
 
 
 def test_ids_that_are_computed_from_the_rows_may_index_any_table():
