@@ -25,7 +25,7 @@ from jaxops.training.raw_ids import Table
 _LOOKUPS = p.gather_p, POOL.primitive, READ.primitive
 # By name, since older versions of JAX lack some of these primitives.
 _CLAMPS, _JOINS = {"min", "max", "clamp"}, {"concatenate", "stack"}
-_PARTS = {"slice", "dynamic_slice", "split", "unstack"}
+_PARTS = {"dynamic_slice", "split", "unstack"}
 
 
 class Feature(NamedTuple):
@@ -70,6 +70,7 @@ def _check_pair(feature: Feature, path: str, owner: int | None) -> None:
 
 def _sources(graph: Graph, ids: Var) -> Iterator[jax.Array]:
     """The constants whose values may reach `ids` unchanged, but for a clamp."""
+    # Each variable comes with whether all of it reaches `ids`, or only a part.
     pending, seen = [(ids, True)], set[tuple[Var, bool]]()
     while pending:
         if (item := pending.pop()) in seen:
@@ -81,7 +82,7 @@ def _sources(graph: Graph, ids: Var) -> Iterator[jax.Array]:
             yield graph.constants[var]
         elif eqn and (is_copy(eqn) or eqn.primitive in (p.transpose_p, p.rev_p)):
             pending.append((eqn.invars[0], is_whole))
-        elif eqn and eqn.primitive.name in _PARTS:
+        elif eqn and (has(eqn, Trait.PICKS) or eqn.primitive.name in _PARTS):
             pending.append((eqn.invars[0], False))
         elif eqn and eqn.primitive is p.select_n_p:
             pending += [(x, is_whole) for x in eqn.invars[1:]]

@@ -280,6 +280,7 @@ LOOKUPS = {
     "clamped": lambda table, rows: table[jnp.clip(rows, 0, len(table) - 1).astype(jnp.uint32)],
     "stacked": lambda table, rows: table[jnp.stack([rows, rows]).T],
     "split": lambda table, rows: table[jnp.split(rows, 2)[1]],
+    "reduced": lambda table, rows: table[rows.max(keepdims=True)],
     "vmap": lambda table, rows: jax.vmap(lambda row: table[row])(rows),
     "a bag": lambda table, rows: jaxops.embedding_bag(table, rows[None]),
 }
