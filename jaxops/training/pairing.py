@@ -22,7 +22,7 @@ from jaxops.rows.pool import POOL
 from jaxops.rows.read import READ
 from jaxops.training.raw_ids import Table
 
-_LOOKUPS = p.gather_p, POOL.primitive, READ.primitive
+_LOOKUPS = p.gather_p, p.dynamic_slice_p, POOL.primitive, READ.primitive
 # By name, since older versions of JAX lack some of these primitives.
 _CLAMPS, _JOINS = {"min", "max", "clamp"}, {"concatenate", "stack"}
 _PARTS = {"dynamic_slice", "split", "unstack"}
@@ -44,7 +44,7 @@ def check_lookups(
     graph, paths = dataflow_of(fun.traced.jaxpr).graph, FlatTree("params", params).paths
     path_of = dict(zip(graph.inputs, (paths[i] for i in (*fun.views, *fun.dense_at)), strict=False))
     owners = {table.path: i for i, own in enumerate(tables) for table in own}
-    for eqn in (x for x in graph.eqns if x.primitive in _LOOKUPS):
+    for eqn in (x for x in graph.eqns if x.primitive in _LOOKUPS and len(x.invars) > 1):
         table, ids = eqn.invars[:2]
         while table in graph.makers and has(graph.makers[table], Trait.KEEPS_VALUES):
             table = graph.makers[table].invars[0]

@@ -281,6 +281,7 @@ LOOKUPS = {
     "stacked": lambda table, rows: table[jnp.stack([rows, rows]).T],
     "split": lambda table, rows: table[jnp.split(rows, 2)[1]],
     "reduced": lambda table, rows: table[rows.max(keepdims=True)],
+    "one row": lambda table, rows: table[rows[0]],
     "vmap": lambda table, rows: jax.vmap(lambda row: table[row])(rows),
     "a bag": lambda table, rows: jaxops.embedding_bag(table, rows[None]),
 }
