@@ -2,7 +2,7 @@
 
 from jaxops import _old_pickles, backends  # noqa: F401
 from jaxops.autodiff.sparse_grad import sparse_grad, value_and_sparse_grad
-from jaxops.backends.cpu.library import has_kernels
+from jaxops.backends import has_kernels
 from jaxops.ops.accumulate_map import accumulate_map
 from jaxops.ops.accumulate_n import accumulate_n
 from jaxops.ops.accumulate_n import accumulate_n as accumulate_n_v2

@@ -1,8 +1,11 @@
 """The dtypes that arithmetic runs in."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
 from jaxops._types import Flag
@@ -39,6 +42,29 @@ def real(dtype: DTypeLike) -> np.dtype:
 
 def widen(x: jax.Array) -> jax.Array:
     return x.astype(wide(x.dtype))
+
+
+def cast(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """`x.astype(dtype)`, for a caller that relies on the rounding to 16 bits, or on its overflow.
+
+    On a GPU, XLA drops a plain cast to 16 bits if the next operation widens the result again.
+    """
+    is_narrowing = is_16_bit(dtype) and x.dtype == jnp.float32
+    return (_rounded(x, jnp.dtype(dtype)) if is_narrowing else x).astype(dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _rounded(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    info = jnp.finfo(dtype)
+    normal = lax.reduce_precision(x, info.nexp, info.nmant)
+    if dtype == jnp.bfloat16:
+        return normal
+    # That has flushed float16's subnormal values, which are the multiples of the smallest one.
+    gap = float(info.smallest_subnormal)
+    return jnp.where(jnp.abs(x) < float(info.smallest_normal), jnp.rint(x / gap) * gap, normal)
+
+
+_rounded.defjvp(lambda dtype, primals, tangents: (_rounded(*primals, dtype), tangents[0]))
 
 
 def abs_sq(x: jax.Array) -> jax.Array:

@@ -7,7 +7,6 @@ import hypothesis
 import jax
 import pytest
 
-from jaxops.backends.cuda import readiness
 from tests.cuda import emulator
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
@@ -61,7 +60,9 @@ def _start_with_a_quick_compiler():
 
 
 def pytest_runtest_setup(item):
-    if readiness.IS_WANTED and jax.default_backend() == "cpu" and item.get_closest_marker("memory"):
+    from tests.helpers import IS_EMULATING  # Importing it starts JAX's back ends.
+
+    if IS_EMULATING and item.get_closest_marker("memory"):
         pytest.skip("the CPU's compiler does not show the memory of a GPU's forms")
 
 
@@ -107,7 +108,8 @@ def _free_executables():
 @pytest.fixture(autouse=True, scope="session")
 def _cuda_kernels_everywhere():
     """With `JAXOPS_KERNELS=cuda` and no GPU, every test runs on the emulated kernels."""
-    from tests.back_ends import with_cuda_kernels  # Importing it starts JAX's back ends.
+    from tests.back_ends import with_cuda_kernels
+    from tests.helpers import IS_EMULATING
 
-    with with_cuda_kernels() if readiness.IS_WANTED else contextlib.nullcontext():
+    with with_cuda_kernels() if IS_EMULATING else contextlib.nullcontext():
         yield

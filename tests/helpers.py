@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import math
+import os
 import pathlib
 
 import jax
@@ -11,13 +12,14 @@ import pytest
 
 import jaxops
 from jaxops import is_sparse
-from jaxops.backends.cuda import readiness
 from tests.reference import f64
 
 ROOT = pathlib.Path(__file__).parent.parent
 MB = 2**20
 IS_ON_CPU = jax.default_backend() == "cpu"
-KERNELS_RUN = IS_ON_CPU and jaxops.has_kernels() and not readiness.IS_WANTED
+IS_EMULATING = IS_ON_CPU and os.environ.get("JAXOPS_KERNELS") == "cuda"
+"""Whether every test runs on the emulated CUDA kernels."""
+KERNELS_RUN = IS_ON_CPU and jaxops.has_kernels() and not IS_EMULATING
 # XLA's CPU compiler in JAX 0.10 converts a whole bfloat16 table to float32 to write a row of it.
 XLA_COPIES_BFLOAT16 = jax.__version_info__ < (0, 11) and IS_ON_CPU and not KERNELS_RUN
 BFLOAT16_IN_PLACE = pytest.param(

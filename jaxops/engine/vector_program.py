@@ -25,6 +25,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxops import _dtypes
 from jaxops._types import Ids, Rows, Shape
 from jaxops.rows.indexing import gather, zero_padding
 from jaxops.rows.round import round_for
@@ -202,8 +203,8 @@ _MEANINGS: dict[Op, Callable[..., jax.Array]] = {
     Op.NOT: lambda x: 1 - x,
     Op.IS_FINITE: jnp.isfinite,
     Op.SELECT: lambda which, x, y: jnp.where(which == 0, x, y),
-    Op.ROUND_BFLOAT16: lambda x: x.astype(jnp.bfloat16),
-    Op.ROUND_FLOAT16: lambda x: x.astype(jnp.float16),
+    Op.ROUND_BFLOAT16: lambda x: _dtypes.cast(x, jnp.bfloat16),
+    Op.ROUND_FLOAT16: lambda x: _dtypes.cast(x, jnp.float16),
     Op.ROW_SUM: lambda x: jnp.sum(x, range(1, x.ndim), keepdims=True),
     Op.LOOK_UP: lambda index, entries: gather(entries.ravel(), index.ravel()).reshape(index.shape),
 }

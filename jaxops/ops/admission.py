@@ -289,7 +289,7 @@ def take(state: AccumulatorState, ready: Flag) -> tuple[PyTree, AccumulatorState
         total = held
         if settings.reduction != "sum":
             total = held / divisor(state.weight).astype(held.dtype)
-        return jnp.where(ready, total, 0).astype(dtype), jnp.where(ready, 0, held)
+        return _dtypes.cast(jnp.where(ready, total, 0), dtype), jnp.where(ready, 0, held)
 
     results = list(map(reduce, flat.leaves, settings.shapes, settings.dtypes))
     grads, has_gradient = [grad for grad, _ in results], jnp.asarray(ready)

@@ -30,14 +30,21 @@ def with_values(arrays: Sequence[_T]) -> list[tuple[_T, _T]]:
     return list(zip(arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :], strict=True))
 
 
-def _reference(ids: Ids, *arrays: jax.Array) -> list[Table]:
-    backwards, from_end = group(ids[::-1], None), lax.iota(jnp.int32, ids.shape[0])
+def in_turns(ids: Ids, table: Table, values: Rows) -> tuple[Ids, Ids]:
+    """The distinct ids, and for each, how many ids name a row before its last position."""
+    backwards, from_end = (
+        group(ids[::-1], None, may_have_gaps=True),
+        lax.iota(jnp.int32, ids.shape[0]),
+    )
     last = ids.shape[0] - 1 - scatter(jnp.full_like(ids, PAD), backwards.target, "min", from_end)
-    first, rows = with_values(arrays)[0]
-    num_rows = count_rows(first.shape, row_axes_of(first, rows))
-    turns = gather(running_sum(is_row(ids, num_rows)) - 1, last)
+    num_rows = count_rows(table.shape, row_axes_of(table, values))
+    return backwards.ids, gather(running_sum(is_row(ids, num_rows)) - 1, last)
+
+
+def _reference(ids: Ids, *arrays: jax.Array) -> list[Table]:
+    distinct, turns = in_turns(ids, *with_values(arrays)[0])
     return [
-        scatter(table, backwards.ids, "set", gather(values, turns % values.shape[0]))
+        scatter(table, distinct, "set", gather(values, turns % values.shape[0]))
         for table, values in with_values(arrays)
     ]
 

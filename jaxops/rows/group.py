@@ -27,8 +27,10 @@ class Groups(NamedTuple):
     size: jax.Array
 
 
-def group(ids: Ids, num_rows: int | None) -> Groups:
-    return Groups(*GROUP(ids, num_rows=PAD if num_rows is None else num_rows))
+def group(ids: Ids, num_rows: int | None, may_have_gaps: bool = False) -> Groups:
+    """If it `may_have_gaps`, `PAD` may lie among the distinct ids, which saves a GPU launches."""
+    num_rows = PAD if num_rows is None else num_rows
+    return Groups(*GROUP(ids, num_rows=num_rows, may_have_gaps=may_have_gaps))
 
 
 def without_repeats(ids: Ids) -> Ids:
@@ -44,15 +46,23 @@ def groups_of_distinct(ids: Ids) -> Groups:
     return Groups(ids, target, jnp.sum(ids != PAD, dtype=jnp.int32))
 
 
-@jax.jit(static_argnames="num_rows")
-def _reference(ids: Ids, *, num_rows: int) -> Groups:
+@jax.jit(static_argnames=("num_rows", "may_have_gaps"))
+def _reference(ids: Ids, *, num_rows: int, may_have_gaps: bool) -> Groups:
     ids = mesh.replicate(jnp.where(is_row(ids, num_rows), ids, PAD))
     length = ids.shape[0]
     if length == 0:
         return Groups(ids, ids, jnp.int32(0))
     on_cpu = first_by_sorting if jax.export.is_symbolic_dim(length) else first_by_hashing
     first = lax.platform_dependent(ids, cpu=on_cpu, default=first_by_sorting)
-    is_first = (first == jnp.arange(length, dtype=jnp.int32)) & (ids != PAD)
+    return groups_from_firsts(ids, first, has_gaps=False)
+
+
+def groups_from_firsts(ids: Ids, first: Ids, has_gaps: bool) -> Groups:
+    """The groups, given the first position of each id. Each id is a row or `PAD`."""
+    is_first = (first == jnp.arange(ids.shape[0], dtype=jnp.int32)) & (ids != PAD)
+    if has_gaps:
+        target = jnp.where(ids == PAD, PAD, first)
+        return Groups(jnp.where(is_first, ids, PAD), target, is_first.sum(dtype=jnp.int32))
     seen = running_sum(is_first)
     target = jnp.where(ids == PAD, PAD, gather(seen, first) - 1)
     distinct = scatter(jnp.full_like(ids, PAD), jnp.where(is_first, target, PAD), "set", ids)
@@ -93,5 +103,5 @@ def first_by_sorting(ids: Ids) -> Ids:
 GROUP = Operation(
     "group",
     reference=_reference,
-    result_types=lambda ids, num_rows: [ids, ids, ids.update(shape=())],
+    result_types=lambda ids, **_: [ids, ids, ids.update(shape=())],
 )

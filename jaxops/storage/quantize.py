@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxops import _checks
+from jaxops import _checks, _dtypes
 from jaxops.sharding import mesh
 
 _SCALE_DTYPES: dict[int, np.dtype] = {8: np.dtype("float32"), 4: np.dtype("float16")}
@@ -112,7 +112,7 @@ def _quantize(table: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
     """The packed rows, and whether each fits the layout."""
 
     def as_stored(x: jax.Array) -> jax.Array:
-        return x.astype(_SCALE_DTYPES[bits]).astype(jnp.float32)
+        return _dtypes.cast(x, _SCALE_DTYPES[bits]).astype(jnp.float32)
 
     def extremes(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         return lax.min(a[0], b[0]), lax.max(a[1], b[1])
@@ -122,7 +122,8 @@ def _quantize(table: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
     low, high = (y[..., None] for y in lax.reduce((x, x), limits, extremes, [x.ndim - 1]))
     low = as_stored(low)
     # XLA would multiply by a constant's reciprocal, which rounds differently from PyTorch.
-    scale = as_stored((high - low) / jnp.where(jnp.isnan(high), high, top))
+    quotient = (high - low) / jnp.where(jnp.isnan(high), high, top)
+    scale = as_stored(nearest_quotient(high - low, top, quotient))
     fits = jnp.isfinite(top * scale + low)
     levels = jnp.where(fits & (scale != 0), jnp.clip((x - low) / scale, 0, top), 0)
     # Adding 2**23 rounds to an integer and leaves it in the low bits, faster than a conversion.
@@ -131,6 +132,12 @@ def _quantize(table: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
         codes = codes[..., ::2] | codes[..., 1::2] << 4
     pair = jnp.where(fits, jnp.concatenate([scale, low], -1), jnp.nan).astype(_SCALE_DTYPES[bits])
     return jnp.concatenate([codes, _to_bytes(pair)], -1), fits[..., 0]
+
+
+def nearest_quotient(x: jax.Array, top: int, guess: jax.Array) -> jax.Array:
+    """`x / top`, rounded correctly, given a GPU's quotient, which may be off by two last bits."""
+    remainder = x - (top + 1) * guess + guess  # This is exact, as `top + 1` is a power of two.
+    return jnp.where(jnp.isfinite(remainder), guess + remainder / top, guess)
 
 
 @jax.jit(static_argnums=(1, 2))

@@ -6,13 +6,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 from jax.tree_util import keystr
 
 from jaxops import _compat
 from jaxops._tree import key_names
 from jaxops._types import Ids, Keys, PyTree
-from jaxops.lowering.cumulative import running_sum
 from jaxops.ops.keys import as_keys
 from jaxops.ops.vocabulary import (
     VocabularyState,
@@ -21,16 +19,12 @@ from jaxops.ops.vocabulary import (
     vocabulary_admit,
     vocabulary_find,
 )
-from jaxops.rows.indexing import PAD, gather, scatter
+from jaxops.rows.indexing import PAD
 from jaxops.sharding import mesh
 from jaxops.training.pairing import Feature
 from jaxops.training.raw_ids import RawIds, Table
 from jaxops.training.run import Run
-from jaxops.transforms.reset_rows import reset_rows
-
-# Few of a batch's keys are new, and drawing a row costs more than training it. So new rows are
-# drawn in a loop, for this share of the batch at a time, but never fewer than so many.
-_MAX_CHUNKS, _MIN_CHUNK = 16, 128
+from jaxops.transforms.reset_rows import reset_to_draws
 
 
 class WithRows(NamedTuple):
@@ -124,19 +118,6 @@ def _with_new_rows(
 ) -> Run:
     if fresh.size == 0:
         return run
-    is_symbolic = jax.export.is_symbolic_dim(fresh.size)
-    size = _MIN_CHUNK if is_symbolic else max(fresh.size // _MAX_CHUNKS + 1, _MIN_CHUNK)
-    counts = running_sum(fresh != PAD)
-    packed = jnp.full_like(fresh, PAD, shape=(fresh.size + size,))
-    packed = scatter(packed, jnp.where(fresh != PAD, counts - 1, PAD), "set", fresh)
-
-    def reset_chunk(chunk: jax.Array, carry: PyTree) -> PyTree:
-        rows = lax.dynamic_slice_in_dim(packed, chunk * size, size)
-        keys, (params, state) = gather(vocab.keys, rows), carry
-        for table in tables:
-            params, state = reset_rows(tx, params, state, table.mask, rows, table.new_rows(keys))
-        return params, state
-
-    num_chunks = -(-counts[-1] // size)
-    params, state = lax.fori_loop(0, num_chunks, reset_chunk, (run._params, run._opt_state))
+    draws = {x.position: x.new_row for x in tables}
+    params, state = reset_to_draws(tx, run._params, run._opt_state, draws, fresh, vocab.keys)
     return run._replace(_params=params, _opt_state=state)

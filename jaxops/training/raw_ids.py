@@ -81,23 +81,18 @@ class Table(NamedTuple):
 
     path: str
     type: jax.ShapeDtypeStruct
-    mask: Tables
-    """It picks this leaf alone."""
+    position: int
+    """Its position among the leaves of the params."""
     initializer: Initializer
 
-    def new_rows(self, keys: Keys) -> Rows:
-        """A draw for each key. It needs no state, and does not depend on the key's batch."""
-        shape = (1, *self.type.shape[1:])
-
-        def draw(key: Keys) -> Rows:
-            rng = jax.random.wrap_key_data(key, impl="threefry2x32")
-            rng = jax.random.fold_in(rng, jnp.uint32(zlib.crc32(self.path.encode())))
-            row = jnp.asarray(self.initializer(rng, shape, self.type.dtype))
-            name = f"the initializer's result for params{self.path}"
-            _checks.same_shape(name, row.shape, "its shape argument", shape)
-            return row[0]
-
-        return jax.vmap(draw)(keys)
+    def new_row(self, key: Keys) -> Rows:
+        """A batch of one row. The draw needs no state, and does not depend on the key's batch."""
+        shape, rng = (1, *self.type.shape[1:]), jax.random.wrap_key_data(key, impl="threefry2x32")
+        rng = jax.random.fold_in(rng, jnp.uint32(zlib.crc32(self.path.encode())))
+        row = jnp.asarray(self.initializer(rng, shape, self.type.dtype))
+        name = f"the initializer's result for params{self.path}"
+        _checks.same_shape(name, row.shape, "its shape argument", shape)
+        return row
 
 
 def check_raw_ids(raw_ids: RawIds | Sequence[RawIds]) -> tuple[RawIds, ...]:
@@ -146,9 +141,8 @@ def _tables(name: str, settings: RawIds, flat: FlatTree, row_axes: RowAxesSpec) 
                 f"{owner} has {x.shape[0]} rows, which leaves none for a key to own beside the "
                 f"{settings.num_shared} shared ones; add rows, or lower num_shared in {name}"
             )
-        mask = flat.unflatten(j == i for j in range(len(flat.leaves)))
         type = jax.ShapeDtypeStruct(x.shape, x.dtype)
-        tables.append(Table(flat.paths[i], type, mask, initializer_of(i)))
+        tables.append(Table(flat.paths[i], type, i, initializer_of(i)))
     return tables
 
 

@@ -5,7 +5,7 @@ only its new values. A state that also keeps times, or holds rows by id, has its
 in `analysis/records.py`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -15,8 +15,9 @@ import optax
 
 from jaxops import _boxes, _checks, _dtypes
 from jaxops._tree import FlatTree, check_row_axes, pick_by_name, pick_row_axes, pick_tables
-from jaxops._types import Leaf, Params, PyTree, RowAxesSpec, Rows, Table, Tables
+from jaxops._types import Ids, Leaf, Params, PyTree, RowAxesSpec, Rows, Table, Tables
 from jaxops.engine.update import MIN_LENGTH
+from jaxops.rows.draw import draw_rows
 from jaxops.rows.fill import fill_rows
 from jaxops.rows.stacks import count_rows
 from jaxops.sharding import mesh
@@ -76,20 +77,36 @@ def reset_rows(
     picked = _pick(flat, tables, values, row_axes)
     ids = jnp.asarray(check_ids("ids", ids, picked[0].num_rows))
     state = FlatTree("opt_state", opt_state)
-    slots = _new_slots(tx, flat, state, picked)
+    new = _new_rows(tx, flat, state, picked)
     if ids.size == 0:
         return params, opt_state
+    ids, arrays = mesh.replicate(ids), _arrays(flat, state)
+    filled = _fill([arrays[i] for i in new], ids, list(new.values()))
+    return _written(flat, state, picked, ids, dict(zip(new, filled, strict=True)))
 
-    ids = mesh.replicate(ids)
-    writes = [(flat.leaves, x.position, x.values) for x in picked]
-    writes += [(state.leaves, i, rows) for i, rows in slots.items()]
-    old = [_boxes.unboxed(leaves[i]) for leaves, i, _ in writes]
-    for (leaves, i, _), new in zip(writes, _fill(old, ids, [x[2] for x in writes]), strict=True):
-        leaves[i] = _boxes.boxer(leaves[i])(new)
-    row_ranks = {flat.paths[x.position]: x.values.ndim - 1 for x in picked}
-    return flat.unflatten(flat.leaves), records.map_records(
-        records.without_rows, state.unflatten(state.leaves), ids=ids, row_ranks=row_ranks
-    )
+
+def reset_to_draws(
+    tx: optax.GradientTransformation,
+    params: Params,
+    opt_state: optax.OptState,
+    draws: Mapping[int, Callable[[jax.Array], Rows]],
+    ids: Ids,
+    seeds: jax.Array,
+) -> tuple[Params, optax.OptState]:
+    """As `reset_rows`, for distinct ids, with values that are drawn only for those that name a row.
+
+    For each table, by its position among the params, `draws` makes a batch of one row from that
+    row's entry in `seeds`.
+    """
+    flat, state = FlatTree("params", params), FlatTree("opt_state", opt_state)
+    ids, arrays = mesh.replicate(ids), _arrays(flat, state)
+    picked = [_Table(i, arrays[i], 1, arrays[i]) for i in draws]
+
+    def draw(seed: jax.Array) -> dict[int, Rows]:
+        drawn = [x._replace(values=_as_stored(draws[x.position](seed), x.array)) for x in picked]
+        return _new_rows(tx, flat, state, drawn)
+
+    return _written(flat, state, picked, ids, draw_rows(arrays, ids, seeds, draw))
 
 
 _fill = jax.jit(fill_rows)
@@ -104,6 +121,23 @@ class _Table(NamedTuple):
     @property
     def num_rows(self) -> int | None:
         return count_rows(self.array.shape, self.row_axes)
+
+
+def _arrays(flat: FlatTree, state: FlatTree) -> list[Leaf]:
+    """The leaves of the params, and then those of the state."""
+    return list(map(_boxes.unboxed, [*flat.leaves, *state.leaves]))
+
+
+def _written(
+    flat: FlatTree, state: FlatTree, tables: list[_Table], ids: Ids, new: dict[int, Table]
+) -> tuple[Params, optax.OptState]:
+    """The params and the state, with these of their `_arrays`, and no record of the rows."""
+    old = [*flat.leaves, *state.leaves]
+    leaves = [_boxes.boxer(x)(new[i]) if i in new else x for i, x in enumerate(old)]
+    row_ranks = {flat.paths[x.position]: x.array.ndim - x.row_axes for x in tables}
+    opt_state = state.unflatten(leaves[len(flat.leaves) :])
+    opt_state = records.map_records(records.without_rows, opt_state, ids=ids, row_ranks=row_ranks)
+    return flat.unflatten(leaves[: len(flat.leaves)]), opt_state
 
 
 def _pick(flat: FlatTree, tables: Tables, values: PyTree, row_axes: RowAxesSpec) -> list[_Table]:
@@ -140,14 +174,20 @@ def _as_rows(name: str, values: Leaf, owner: str, table: Table, row_axes: int) -
         )
     if _dtypes.is_complex(rows.dtype):
         _checks.same_kind(name, rows.dtype, owner, table.dtype)
-    rows = mesh.replicate(jnp.asarray(rows, table.dtype))
+    rows = _as_stored(rows, table)
     return rows if rows.shape else jnp.broadcast_to(rows, (1, *row))
 
 
-def _new_slots(
+def _as_stored(rows: Rows, table: Table) -> Rows:
+    """A float32 slot that starts as a copy of a 16-bit table must get the rounded values."""
+    rows = _dtypes.widen(jnp.asarray(rows, table.dtype))
+    return mesh.replicate(_dtypes.cast(rows, table.dtype))
+
+
+def _new_rows(
     tx: optax.GradientTransformation, flat: FlatTree, state: FlatTree, tables: list[_Table]
 ) -> dict[int, Rows]:
-    """The new rows of each slot of the tables, by its position in the state."""
+    """The new rows of the tables and of their slots, by their positions among the `_arrays`."""
     leaves = list(map(_boxes.unboxed, flat.leaves))
     owners = _owners(tx, flat, leaves, tables)
     for table in tables:
@@ -171,7 +211,8 @@ def _new_slots(
             shape = (*table.array.shape[: table.row_axes], *slots[i].shape[1:])
             own = _boxes.unboxed(state.leaves[i]).shape
             _checks.same_shape(f"opt_state{path}", own, f"tx.init(params){path}", shape)
-    return slots
+    own_rows = {x.position: x.values for x in tables}
+    return own_rows | {len(flat.leaves) + i: rows for i, rows in slots.items()}
 
 
 def _owners(

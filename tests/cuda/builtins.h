@@ -6,6 +6,7 @@
 
 #define __global__
 #define __device__
+#define __shared__ static  // Blocks run one after another.
 #define __forceinline__ inline
 #define __launch_bounds__(threads, blocks)
 
@@ -40,6 +41,9 @@ inline int max(int x, int y) { return x > y ? x : y; }
 inline unsigned min(unsigned x, unsigned y) { return x < y ? x : y; }
 inline unsigned max(unsigned x, unsigned y) { return x > y ? x : y; }
 
+inline int __ffsll(long long x) { return __builtin_ffsll(x); }
+
+void __syncthreads();
 inline void __syncwarp(unsigned mask) { Exchange(mask, 0, threadIdx.x % 32); }
 
 template <class T>
@@ -48,14 +52,29 @@ T __shfl_xor_sync(unsigned mask, T x, int distance) {
 }
 
 // The other lanes get a turn first, so that they can race with this one.
-inline int atomicCAS(int* at, int expected, int value) {
+template <class Change>
+int Atomically(int* at, Change change) {
   __syncwarp(1u << threadIdx.x % 32);
   const int old = *at;
-  if (old == expected) *at = value;
+  *at = change(old);
   return old;
 }
 
-inline void atomicAdd(int* at, int value) { *at += value; }
+inline int atomicCAS(int* at, int expected, int x) {
+  return Atomically(at, [=](int old) { return old == expected ? x : old; });
+}
+inline int atomicAdd(int* at, int x) {
+  return Atomically(at, [=](int old) { return old + x; });
+}
+inline int atomicExch(int* at, int x) {
+  return Atomically(at, [=](int) { return x; });
+}
+inline int atomicMin(int* at, int x) {
+  return Atomically(at, [=](int old) { return min(old, x); });
+}
+inline int atomicMax(int* at, int x) {
+  return Atomically(at, [=](int old) { return max(old, x); });
+}
 
 // Calls a kernel with the pointers, unless it takes another number of them.
 template <class... Pointers>

@@ -27,7 +27,7 @@ HERE = pathlib.Path(__file__).parent
 COMPILER = shlex.split(os.environ.get("CXX", "c++"))
 IS_AVAILABLE = shutil.which(COMPILER[0]) is not None
 ORDERS = ("forwards", "backwards", "shuffled")
-"""Of the lanes in a warp, and of the warps in a grid."""
+"""Of the lanes in a warp, the warps in a block, and the blocks in a grid."""
 
 FLAGS = "-std=c++17 -shared -fPIC -ffp-contract=off -fno-strict-aliasing -Wall -Wextra -Werror"
 ENTRY = """
@@ -85,7 +85,8 @@ def _to_library(source):
 
 def with_low_thresholds():
     """Lets the small batches of tests reach the paths that are meant for large ones."""
-    return mock.patch.multiple(TUNING, few_threads=2**14, most_comparisons=2**20, small_lookup=0)
+    low = {"few_threads": 2**14, "resident_threads": 2**9, "most_comparisons": 2**20}
+    return mock.patch.multiple(TUNING, small_lookup=0, **low)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,8 @@
 //
 // Each lane of a warp is a fiber, which runs alone until it has to meet other lanes. So if a lane
 // reads what another writes, with no meeting in between, the result depends on the order of the
-// lanes, as it may on a GPU. Warps run one after another. Tests choose both orders.
+// lanes, as it may on a GPU. Blocks run one after another, and so do a block's warps, each until it
+// ends or comes to the block's barrier. Tests choose all three orders.
 
 #include <dlfcn.h>
 #include <setjmp.h>
@@ -31,17 +32,17 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-constexpr unsigned kWarp = 32;
+constexpr unsigned kWarp = 32, kMaxBlock = 256;
 enum Order { kForwards, kBackwards, kShuffled };
 Order order = kShuffled;
 
 struct Lane {
   alignas(16) char stack[1 << 18];
   jmp_buf place;
-  bool is_done;
+  bool is_done, is_at_barrier;
   unsigned mask;  // The lanes that it waits for, if any.
   unsigned value, from, received;
-} lanes[kWarp];
+} block[kMaxBlock];
 
 jmp_buf scheduler;
 std::function<void()> run_thread;
@@ -56,7 +57,7 @@ __attribute__((noinline)) void Switch(jmp_buf from, jmp_buf to) {
 }
 
 void RunLane() {
-  for (Lane& lane = lanes[threadIdx.x % kWarp];; lane.is_done = true) {
+  for (Lane& lane = block[threadIdx.x];; lane.is_done = true) {
     Switch(lane.place, scheduler);
     run_thread();
   }
@@ -65,7 +66,7 @@ void RunLane() {
 __attribute__((noinline)) void StartFiber() {
   static ucontext_t context;
   getcontext(&context);
-  context.uc_stack.ss_sp = lanes[threadIdx.x].stack;
+  context.uc_stack.ss_sp = block[threadIdx.x].stack;
   context.uc_stack.ss_size = sizeof(Lane::stack);
   makecontext(&context, RunLane, 0);
   if (!_setjmp(scheduler)) setcontext(&context);
@@ -80,7 +81,7 @@ std::vector<unsigned> InOrder(unsigned count, std::mt19937& random) {
 }
 
 // If all the lanes of the mask have come to it, hands each its value, and lets them go on.
-void TryToMeet(unsigned mask) {
+void TryToMeet(Lane* lanes, unsigned mask) {
   for (unsigned rest = mask; rest; rest &= rest - 1) {
     const Lane& lane = lanes[__builtin_ctz(rest)];
     if (lane.mask != mask || !(mask >> lane.from & 1)) return;
@@ -92,34 +93,45 @@ void TryToMeet(unsigned mask) {
   }
 }
 
-// False if a lane waits for one that never comes.
-bool RunWarp(unsigned first_thread, const std::vector<unsigned>& turns) {
-  for (Lane& lane : lanes) lane.is_done = false;
+void RunWarp(unsigned first_thread, const std::vector<unsigned>& turns) {
+  Lane* const lanes = block + first_thread;
   for (bool has_moved = true; has_moved;) {
     has_moved = false;
     for (const unsigned i : turns) {
-      if (lanes[i].is_done || lanes[i].mask) continue;
+      if (lanes[i].is_done || lanes[i].is_at_barrier || lanes[i].mask) continue;
       threadIdx.x = first_thread + i;
       Switch(scheduler, lanes[i].place);
       has_moved = true;
     }
-    for (const Lane& lane : lanes) TryToMeet(lane.mask);
+    for (unsigned i = 0; i < kWarp; ++i) TryToMeet(lanes, lanes[i].mask);
   }
-  return std::all_of(lanes, lanes + kWarp, [](const Lane& lane) { return lane.is_done; });
+}
+
+// False if a lane waits for one that never comes.
+bool RunBlock(unsigned size, std::mt19937& random) {
+  const auto all = [&](bool Lane::* flag) {
+    return std::all_of(block, block + size, std::mem_fn(flag));
+  };
+  do {
+    for (unsigned i = 0; i < size; ++i) block[i].is_done = block[i].is_at_barrier = false;
+    for (const unsigned warp : InOrder(size / kWarp, random)) {
+      RunWarp(warp * kWarp, InOrder(kWarp, random));
+    }
+  } while (all(&Lane::is_at_barrier));
+  return all(&Lane::is_done);
 }
 
 bool RunGrid(unsigned num_blocks, unsigned block_size) {
   static bool has_fibers = false;
-  for (threadIdx.x = 0; !has_fibers && threadIdx.x < kWarp; ++threadIdx.x) {
-    lanes[threadIdx.x].mask = 0;
+  for (threadIdx.x = 0; !has_fibers && threadIdx.x < kMaxBlock; ++threadIdx.x) {
+    block[threadIdx.x].mask = 0;
     StartFiber();
   }
   has_fibers = true;
   std::mt19937 random;
-  const unsigned warps = block_size / kWarp;
-  for (const unsigned warp : InOrder(num_blocks * warps, random)) {
-    blockIdx.x = warp / warps;
-    if (!(has_fibers = RunWarp(warp % warps * kWarp, InOrder(kWarp, random)))) return false;
+  for (const unsigned number : InOrder(num_blocks, random)) {
+    blockIdx.x = number;
+    if (!(has_fibers = RunBlock(block_size, random))) return false;
   }
   return true;
 }
@@ -156,7 +168,7 @@ ffi::Error Launch(ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dict
   const auto kernel = reinterpret_cast<bool (*)(void* const*, unsigned)>(dlsym(library, "Kernel"));
   const int32_t num_blocks = *attributes.get<int32_t>("grid_x");
   const int32_t block_size = *attributes.get<int32_t>("block_x");
-  if (num_blocks < 1 || block_size % kWarp || block_size > 1024 ||
+  if (num_blocks < 1 || block_size % kWarp || block_size > int{kMaxBlock} ||
       args.size() + results.size() > 512) {
     return ffi::Error::InvalidArgument("a GPU would refuse this launch");
   }
@@ -191,10 +203,15 @@ ffi::Error Launch(ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dict
 }  // namespace
 
 unsigned Exchange(unsigned mask, unsigned value, unsigned from) {
-  Lane& lane = lanes[threadIdx.x % kWarp];
+  Lane& lane = block[threadIdx.x];
   lane.mask = mask, lane.value = value, lane.from = from;
   Switch(lane.place, scheduler);
   return lane.received;
+}
+
+void __syncthreads() {
+  block[threadIdx.x].is_at_barrier = true;
+  Switch(block[threadIdx.x].place, scheduler);
 }
 
 // A NaN that was loaded keeps its bits on a GPU, so one of the orders leaves NaNs as they are.

@@ -11,6 +11,7 @@ from jax.experimental import checkify
 from jax.sharding import AxisType
 
 from jaxops import dequantize_rows, quantize_rows
+from jaxops.storage.quantize import nearest_quotient
 from tests.back_ends import as_for_a_gpu
 from tests.helpers import assert_identical, make_mesh, normal, spec, sweep
 
@@ -51,11 +52,26 @@ def test_the_bytes_and_their_values_are_the_references(bits, table):
     assert (np.abs(actual - table) <= half_step + rounding).all()
 
 
+@BOTH
+def test_the_scale_does_not_depend_on_the_last_bits_of_a_gpus_division(bits):
+    rng, top = np.random.default_rng(0), 2**bits - 1
+    spans = np.exp(rng.uniform(-60, 88, 100_000)).astype(np.float32)
+    expected = spans / np.float32(top)
+    guesses = (expected.view("i4") + rng.integers(-2, 3, len(spans), "i4")).view("f4")
+    assert_identical(jax.jit(nearest_quotient, static_argnums=1)(spans, top, guesses), expected)
+
+
+def test_a_row_whose_scale_is_subnormal_in_float16_keeps_it():
+    table = np.float32([[0, 1e-4, 4.5e-4, 3e-4]])
+    assert_is_quantized(packed := quantize_rows(table, 4), table, 4)
+    np.testing.assert_allclose(dequantize_rows(packed, 4), table, atol=1.6e-5)
+
+
 def test_the_layout():
     row = [[-1.0, 0.0, 6.5, 3.0]]
-    assert bytes(quantize_rows(row, 4)[0]).hex(" ") == "20 8f 00 38 00 bc"
+    assert np.asarray(quantize_rows(row, 4)).tobytes().hex(" ") == "20 8f 00 38 00 bc"
     row = [[-1.0, 0.0, 126.5]]
-    assert bytes(quantize_rows(row)[0]).hex(" ") == "00 02 ff 00 00 00 3f 00 00 80 bf"
+    assert np.asarray(quantize_rows(row)).tobytes().hex(" ") == "00 02 ff 00 00 00 3f 00 00 80 bf"
 
 
 @BOTH
@@ -77,6 +93,7 @@ def test_any_leading_shape_and_any_float(bits, shape):
         (4, [np.nan, 0]),
         (4, [-np.inf, -np.inf]),
         (4, [-7e4, 0]),
+        (4, [-1e5, 0]),
         (4, [0, 1e6]),
     ],
 )

@@ -343,7 +343,7 @@ def step(**changes):
 def in_pmap():
     trainer = small()
     run = trainer.init(zeros())
-    jax.pmap(lambda keys: trainer.step(run, user=keys))(as_keys([[1], [2]]))
+    jax.pmap(lambda keys: trainer.step(run, user=keys))(as_keys([[1], [2]][: jax.device_count()]))
 
 
 def wrong_initializer():

@@ -90,7 +90,7 @@ def _fill(ids: Aval, *arrays: Aval) -> Call:
 
 
 @implements(GROUP)
-def _group(ids: Aval, *, num_rows: int) -> Call:
+def _group(ids: Aval, *, num_rows: int, may_have_gaps: bool) -> Call:
     return Call([num_rows])
 
 

@@ -22,17 +22,7 @@ _ROOT = pathlib.Path(__file__).parents[3]
 _LIBRARY = "jaxops/backends/cpu/libjaxops.so"
 
 
-def has_kernels() -> bool:
-    """Whether row operations on a CPU run on the native kernels, rather than in plain JAX.
-
-    Results are the same either way, up to rounding. It is False if jaxops was installed without a
-    C++ compiler, if jaxlib cannot load the kernels, or if the environment variable
-    `JAXOPS_KERNELS` was 0 when jaxops was imported.
-
-    Examples:
-        >>> isinstance(jaxops.has_kernels(), bool)
-        True
-    """
+def is_loaded() -> bool:
     return bool(_targets())
 
 

@@ -96,7 +96,7 @@ class _Writer:
         if number_stores:
             self._define(i for _, i in number_stores)
             # One lane overwrites these numbers, so the others must have read them.
-            self.lines += ["__syncwarp(GroupMask());", *(line for line, _ in number_stores)]
+            self.lines += ["SyncGroup();", *(line for line, _ in number_stores)]
 
     def _for_each_tile(self, uses: Sequence[_Use]) -> None:
         missing = self._missing(i for _, i in uses)

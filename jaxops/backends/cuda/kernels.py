@@ -1,8 +1,8 @@
-"""For each operation that has a CUDA kernel, the types that it accepts and how it is run."""
+"""The operations that sum rows: updating, adding, merging and pooling."""
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,52 +12,33 @@ from jax import lax
 from jaxops._dtypes import KERNEL_FLOATS
 from jaxops._tree import chunks
 from jaxops._types import Aval, Ids, Rows, Table
-from jaxops.backends.cuda import readiness
-from jaxops.backends.cuda.launch import MAX_POINTERS, Argument, Kernel, Offset, Output, Task, launch
+from jaxops.backends.cuda.call import MAX_LENGTH, implements
+from jaxops.backends.cuda.launch import MAX_POINTERS, Argument, Kernel, Output, Task, launch
 from jaxops.backends.cuda.runs import terms_of, to_runs
 from jaxops.backends.cuda.tuning import TUNING, row_layout
 from jaxops.backends.cuda.update import run_programs, update_tables
 from jaxops.engine.run_rows import NUM_MERGED, UPDATE_ROWS, Rowwise, Settings, suits_a_kernel
 from jaxops.engine.run_tables import UPDATE_TABLES, by_table
 from jaxops.engine.vector_program import Extent, Instruction, Op, VectorProgram
-from jaxops.lowering.operation import Function, Implementation, Needs, Operation
 from jaxops.rows.add import ADD
 from jaxops.rows.batch import NUM_OPERANDS, Batch, from_operand
-from jaxops.rows.indexing import PAD
 from jaxops.rows.merge_all import MERGE_ALL
 from jaxops.rows.pool import DOTS, POOL, bags_shape
 from jaxops.rows.stacks import count_rows, row_axes_of
-from jaxops.rows.stale import STALE, queries_in
 
-# The kernels count positions and columns in int32, and add to those.
-_MAX_LENGTH = 2**29
 # One group sums a bag of up to this many ids. A longer one is shared out, as a frequent id is.
 _LONGEST_BAG = 256
 
 _COPY = VectorProgram((Extent.FULL,), 0, (Instruction(Op.COPY, (0,)),), (), (1, jnp.dtype("f4")))
 _SET = VectorProgram((Extent.FULL,) * 2, 1, _COPY.instructions, ((0, 2),), None)
 _ADD = _SET._replace(instructions=(Instruction(Op.ADD, (1, 0)),))
-_STALE = Kernel("stale", "stale.cuh", "ListIfStale(task, group);", {"kLanes": 1, "kPad": PAD})
-
-
-def _implements(
-    operation: Operation, accepts: Callable[..., bool]
-) -> Callable[[Function], Function]:
-    def is_usable(*avals: Aval, **params: object) -> bool:
-        return accepts(*avals, **params) and readiness.is_ready()
-
-    def register(run: Function) -> Function:
-        operation.add(Implementation("cuda", run, is_usable, Needs.THIS_PROCESS))
-        return run
-
-    return register
 
 
 def _can_sum(ids: Aval, values: Aval) -> bool:
     """Whether a kernel can sum rows of these values for these ids, and has anything to do."""
     width = math.prod(values.shape[1:])
     has_floats = values.dtype in KERNEL_FLOATS and values.size > 0
-    return has_floats and 0 < ids.size <= _MAX_LENGTH and width <= _MAX_LENGTH
+    return has_floats and 0 < ids.size <= MAX_LENGTH and width <= MAX_LENGTH
 
 
 def _can_update(*avals: Aval, program: VectorProgram, **_: object) -> bool:
@@ -83,27 +64,23 @@ def _can_pool(table: Aval, ids: Aval, *_: Aval, num_bags: int | None) -> bool:
     return _can_sum(ids, table) and num_bags != 0 and not is_small
 
 
-def _can_find_stale(*avals: Aval) -> bool:
-    return all(0 < x.ids.size <= _MAX_LENGTH and x.stamps.size for x in queries_in(avals))
-
-
-@_implements(UPDATE_TABLES, _can_update_all)
+@implements(UPDATE_TABLES, _can_update_all)
 def _update_tables(*args: jax.Array, settings: Sequence[Settings]) -> list[jax.Array]:
     works = list(itertools.starmap(Rowwise.of, by_table(args, settings)))
     return [x for written in update_tables(works) for x in written.results]
 
 
-@_implements(UPDATE_ROWS, _can_update)
+@implements(UPDATE_ROWS, _can_update)
 def _update_rows(*args: jax.Array, **settings: Any) -> list[jax.Array]:
     return update_tables([Rowwise.of(args, Settings(**settings))])[0].results
 
 
-@_implements(ADD, _can_add)
+@implements(ADD, _can_add)
 def _add(table: Table, *operands: jax.Array, is_merged: bool) -> list[Table]:
     return [_with_sums(_ADD, table, Batch.of(*operands).replace(is_merged=is_merged))]
 
 
-@_implements(MERGE_ALL, _can_merge)
+@implements(MERGE_ALL, _can_merge)
 def _merge_all(*operands: jax.Array, nums_rows: Sequence[int | None], **_: object) -> list[Rows]:
     """XLA makes the ids, so that it can drop the sums if only the ids are used."""
     batches = [Batch.of(*own) for own in chunks(operands, NUM_OPERANDS)]
@@ -113,7 +90,7 @@ def _merge_all(*operands: jax.Array, nums_rows: Sequence[int | None], **_: objec
     return [x for runs, written in pairs for x in (runs.merged_ids(), written.results[-1])]
 
 
-@_implements(POOL, _can_pool)
+@implements(POOL, _can_pool)
 def _pool(
     table: Table, ids: Ids, bags: Ids, weights: jax.Array, *, num_bags: int | None
 ) -> list[Rows]:
@@ -133,7 +110,7 @@ def _pool(
     return [_with_sums(_SET, zeros, Batch(bags, table, ids, own)).reshape(shape)]
 
 
-@_implements(DOTS, _can_pool)
+@implements(DOTS, _can_pool)
 def _dots(table: Table, ids: Ids, bags: Ids, rows: Rows, *, num_bags: int | None) -> list[Rows]:
     dots, width = Output.new(ids.shape, jnp.float32), math.prod(table.shape[1:])
     args: dict[str, Argument] = {"table": table, "num_rows": len(table), "ids": ids, "dots": dots}
@@ -150,29 +127,3 @@ def _with_sums(program: VectorProgram, table: Table, batch: Batch) -> Table:
     num_rows = count_rows(table.shape, row_axes)
     work = Rowwise(program, batch, batch, [table], [], num_rows, row_axes, keeps_order=False)
     return update_tables([work])[0].stores[0]
-
-
-@_implements(STALE, _can_find_stale)
-def _stale(*args: jax.Array) -> list[jax.Array]:
-    """One array of zeros holds each table's hash set, and after each set, the table's count."""
-    queries = queries_in(args)
-    sizes = [1 << (2 * len(x.ids) - 1).bit_length() for x in queries]
-    starts = list(itertools.accumulate((size + 1 for size in sizes), initial=0))
-    zeros = Output(jnp.zeros(starts[-1], jnp.int32))
-    lists = [Output.new(x.ids.shape, jnp.int32) for x in queries]
-
-    def task(i: int) -> Task:
-        stamps, now, ids = queries[i]
-        args: dict[str, Argument] = {
-            "stale": lists[i],
-            "ids": ids,
-            "stamps": Offset(stamps, 0),
-            "now": now,
-        }
-        args |= {"set": Offset(zeros, starts[i]), "set_size": sizes[i]}
-        args |= {"number": Offset(zeros, starts[i + 1] - 1), "num_rows": stamps.size}
-        return Task(_STALE, len(ids), args)
-
-    launch(list(map(task, range(len(queries)))))
-    pairs = zip(lists, starts[1:], strict=True)
-    return [x for stale, end in pairs for x in (stale.value, zeros.value[end - 1])]

@@ -25,7 +25,7 @@ import numpy as np
 
 from jaxops._tree import chunks
 from jaxops.backends.cuda import nvrtc
-from jaxops.backends.cuda.tuning import TUNING
+from jaxops.backends.cuda.tuning import TUNING, WARP
 
 MAX_POINTERS = 512
 """A kernel's parameters may take 4 KiB."""
@@ -33,13 +33,16 @@ MAX_POINTERS = 512
 # XLA loads this custom call's PTX, and passes it a pointer for each operand and then each result.
 _TARGET = "__gpu$xla.gpu.ptx"
 _ENTRY = "JAXOPS_ENTRY"
-_TYPES = {
+TYPES = {
     "float32": "float",
     "bfloat16": "Bfloat16",
     "float16": "Float16",
     "int32": "int",
     "uint32": "unsigned",
+    "uint8": "unsigned char",
+    "bool": "bool",
 }
+"""The dtypes that a kernel's arrays may have, and their names in the source."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -73,6 +76,11 @@ class Kernel(NamedTuple):
     """Statements that may use `task`, and the int `group`."""
     constants: Mapping[str, int]
     """Those that the header needs, which always include `kLanes`."""
+
+    @property
+    def block(self) -> int:
+        """The threads in a block. A group of several warps has a block to itself."""
+        return lanes if (lanes := self.constants["kLanes"]) > WARP else TUNING.block
 
 
 class Task(NamedTuple):
@@ -118,8 +126,8 @@ def _as_pointer(arg: Argument) -> Offset | None:
 
 def _pointer_type(array: jax.Array | Output) -> str:
     if isinstance(array, Output):
-        return f"{_TYPES[array.value.dtype.name]}*"
-    return f"const {_TYPES[array.dtype.name]}*"
+        return f"{TYPES[array.value.dtype.name]}*"
+    return f"const {TYPES[array.dtype.name]}*"
 
 
 def _definitions(task: Task) -> str:
@@ -130,7 +138,7 @@ def _definitions(task: Task) -> str:
         return _pointer_type(pointer.array) if pointer else "Absent" if arg is None else "unsigned"
 
     _, header, body, constants = task.kernel
-    numbers = {"kBlock": TUNING.block, **constants}
+    numbers = {"kBlock": task.kernel.block, **constants}
     lines = [
         *(f"[[maybe_unused]] constexpr int {name} = {int(x)};" for name, x in numbers.items()),
         f'#include "{header}"',
@@ -158,7 +166,8 @@ def _launch_as_one(definitions: str, tasks: Sequence[Task]) -> None:
     # An array that is overwritten comes twice, as an operand and as a result. We use the second.
     parameters = [*map(parameter, inputs), *["void*"] * len(in_place), *map(parameter, outputs)]
     threads = (task.num_groups * task.kernel.constants["kLanes"] for task in tasks)
-    starts = list(itertools.accumulate((math.ceil(x / TUNING.block) for x in threads), initial=0))
+    block = tasks[0].kernel.block
+    starts = list(itertools.accumulate((math.ceil(x / block) for x in threads), initial=0))
     source = f"{definitions}\n{_entry_point(parameters, tasks, starts, names)}"
     ptx = nvrtc.to_ptx(source)
     # XLA may keep a kernel by its name, so different code must have different names.
@@ -169,7 +178,7 @@ def _launch_as_one(definitions: str, tasks: Sequence[Task]) -> None:
         [jax.ShapeDtypeStruct(x.value.shape, x.value.dtype) for x in outputs],
         input_output_aliases=dict(enumerate(in_place, len(inputs))),
     )
-    sizes = {"grid_x": starts[-1], "block_x": TUNING.block, "shared_mem_bytes": 0}
+    sizes = {"grid_x": starts[-1], "block_x": block, "shared_mem_bytes": 0}
     sizes |= dict.fromkeys(["grid_y", "grid_z", "block_y", "block_z"], 1)
     results = call(
         *inputs,

@@ -1,7 +1,6 @@
 """Compiling CUDA C++ to PTX, with the NVRTC that JAX's CUDA packages install."""
 
 import ctypes
-import ctypes.util
 import functools
 import pathlib
 import re
@@ -9,6 +8,8 @@ import sys
 
 HEADERS = pathlib.Path(__file__).with_name("device")
 
+# Either version serves either of JAX's CUDA packages. CUDA 13 has dropped compute capability 7.0.
+_NAMES = "libnvrtc.so.12", "libnvrtc.so.13", "libnvrtc.so"
 # Groups of one warp take different branches, which is safe only from Volta on.
 _OLDEST_GPU = 70
 # Without fused multiply-adds, every operation rounds as IEEE 754 says, and so as it does on a CPU.
@@ -19,16 +20,26 @@ _PTX_VERSION = "8.0"
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """NVRTC, from NVIDIA's wheels, or else from the system.
+    """NVRTC, from NVIDIA's wheels, or else from the system's library path.
 
     Raises:
         OSError: If there is none.
     """
-    folders = (pathlib.Path(x, "nvidia") for x in sys.path)
-    in_wheels = (path for x in folders for path in sorted(x.glob("*/lib/libnvrtc.so.*")))
-    return ctypes.CDLL(
-        str(next(in_wheels, 0) or ctypes.util.find_library("nvrtc") or "libnvrtc.so")
-    )
+    errors = []
+    for name in _NAMES:
+        in_wheels = [
+            x for y in sys.path for x in sorted(pathlib.Path(y).glob(f"nvidia/*/lib/{name}"))
+        ]
+        try:
+            for path in in_wheels[:1]:
+                # NVRTC opens this by name, and in some wheels does not look beside itself.
+                for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
+                    ctypes.CDLL(str(builtins))
+                return ctypes.CDLL(str(path))
+            return ctypes.CDLL(name)
+        except OSError as error:
+            errors.append(str(error))
+    raise OSError("; ".join(errors))
 
 
 @functools.cache

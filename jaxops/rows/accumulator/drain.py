@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops import _dtypes
 from jaxops._types import Rows
 from jaxops.lowering.operation import Operation
 from jaxops.rows.indexing import per_row
@@ -20,7 +21,7 @@ def _reference(
 ) -> tuple[Rows, Rows]:
     is_taken = per_row(jnp.arange(len(sums), dtype=jnp.int32) < count, sums)
     means = sums / per_row(divisors, sums)
-    return jnp.where(is_taken, 0, sums), jnp.where(is_taken, means, 0).astype(dtype)
+    return jnp.where(is_taken, 0, sums), _dtypes.cast(jnp.where(is_taken, means, 0), dtype)
 
 
 DRAIN = Operation(

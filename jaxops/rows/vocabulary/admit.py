@@ -15,13 +15,14 @@ depend on the order of the batch. The reference sorts the batch in that order, w
 the steps an operation on whole arrays.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._types import Aval, Ids, Keys
+from jaxops._types import Aval, Ids, Keys, Shaped
 from jaxops.lowering.after import after
 from jaxops.lowering.cumulative import rank_in_run, running_max
 from jaxops.lowering.operation import Operation
@@ -117,7 +118,7 @@ def _after_waiting(
     return entries, [*waiting[:3], scatter(all_counts, held, "set", counts)]
 
 
-def changed_arrays(state: tuple[Aval, ...]) -> list[int]:
+def changed_arrays(state: Sequence[Shaped]) -> list[int]:
     """The positions of the arrays that a call changes: all but `capacity` and `min_count`."""
     return [i for i, x in enumerate(state) if x.ndim]
 

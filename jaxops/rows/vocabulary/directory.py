@@ -9,7 +9,7 @@ indexed by *entry*, `64 * bucket + way`, and keys by row:
     130 rows make 3 buckets, of rows 0 to 43, 44 to 86 and 87 to 129. Entry 65 is row 45.
 
 A directory is saved with the state, so `hash_keys`, the buckets and `row_of` are part of the state
-format. csrc/vocabulary/directory.h must agree with this module bit for bit.
+format. The kernels, in directory.h and directory.cuh, must agree with this module bit for bit.
 """
 
 from typing import NamedTuple

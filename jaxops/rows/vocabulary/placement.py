@@ -12,7 +12,8 @@ bucket serves its queue, in the order of the list, up to a quota:
 
 A bucket that refuses a key in round 3 or 5 has nothing left, so the key asks its other bucket next.
 Hence a key evicts only if both of its buckets are full, and goes without only if this call has
-used every way in both. csrc/vocabulary/placement.h must agree with this module bit for bit.
+used every way in both. The kernels, in placement.h and placement.cuh, must agree with this module
+bit for bit.
 """
 
 import functools
@@ -27,7 +28,7 @@ from jaxops.lowering.cumulative import running_sum
 from jaxops.rows.indexing import PAD, gather, scatter
 from jaxops.rows.vocabulary.directory import EMPTY, Directory
 
-_FIRST_FILLING, _FIRST_EVICTING, _NUM_ROUNDS = 3, 5, 7
+FIRST_FILLING, FIRST_EVICTING, NUM_ROUNDS = 3, 5, 7
 
 
 class _Queues(NamedTuple):
@@ -70,14 +71,14 @@ def place(own: Directory, keys: Keys, is_wanted: jax.Array, now: jax.Array) -> I
         prefers_second = jnp.where(empty.any(1), empty[:, 1] > empty[:, 0], age[:, 1] > age[:, 0])
         is_open = is_wanted & (turns < 0).all(1)
         asks = is_open[:, None] & jnp.stack([~prefers_second, prefers_second], 1)
-        quota = jnp.where(round < _FIRST_FILLING, (empty + 1) // 2, empty)
-        quota = jnp.where(round < _FIRST_EVICTING, quota, num_unused - given)
+        quota = jnp.where(round < FIRST_FILLING, (empty + 1) // 2, empty)
+        quota = jnp.where(round < FIRST_EVICTING, quota, num_unused - given)
         ahead, total = queues.lengths(asks)
         turns = jnp.where(asks & (ahead < quota), given + ahead, turns)
         return given + jnp.minimum(total, quota), turns
 
     start = jnp.zeros_like(num_empty), jnp.full_like(num_empty, -1)
-    rounds = functools.partial(lax.fori_loop, 0, _NUM_ROUNDS, serve)
+    rounds = functools.partial(lax.fori_loop, 0, NUM_ROUNDS, serve)
     # An accelerator would wait for the host at each turn of a loop.
     unrolled = functools.partial(rounds, unroll=True)
     _, turns = lax.platform_dependent(start, cpu=rounds, default=unrolled)

@@ -8,8 +8,8 @@ import pytest
 
 import jaxops
 from jaxops import PAD, RowSparse, lazy
-from jaxops.backends.cuda import readiness
 from tests.helpers import (
+    IS_EMULATING,
     IS_ON_CPU,
     MB,
     assert_close,
@@ -125,7 +125,7 @@ def without_keys(tree):
 
 @pytest.mark.parametrize("name", sweep(WORKS, always=COMMON))
 def test_it_equals_the_optimizer_on_the_touched_rows(name):
-    if "nois" in name and (readiness.IS_WANTED or not IS_ON_CPU):
+    if "nois" in name and (IS_EMULATING or not IS_ON_CPU):
         pytest.skip("noise is drawn by position, and a GPU lists the rows in another order")
     inner = WORKS[name]
     tx, dense_update = lazy(inner), jax.jit(inner.update)

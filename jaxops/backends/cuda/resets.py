@@ -1,0 +1,79 @@
+"""Starting rows afresh, at the cost of the ids that name a row."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+from jax import lax
+
+from jaxops._types import Aval, Ids, Jaxpr, Rows, Table
+from jaxops.backends.cuda.call import MAX_LENGTH, implements
+from jaxops.backends.cuda.launch import TYPES, Argument, Kernel, Offset, Output, Task, launch
+from jaxops.backends.cuda.tuning import TUNING, row_layout
+from jaxops.jaxpr.graph import graph_of, open_jit
+from jaxops.jaxpr.primitives import Trait, has
+from jaxops.rows.draw import DRAW, rows_for, split_arrays
+from jaxops.rows.fill import FILL, in_turns, with_values
+from jaxops.rows.indexing import gather
+from jaxops.rows.stacks import count_rows, row_axes_of
+from jaxops.rows.write import write_rows
+
+# The ids that a group looks at, in a batch that is long enough to fill the GPU all the same.
+_CHUNK = 32
+_FUSIBLE = Trait.ELEMENTWISE | Trait.MOVES_AXES | Trait.RESHAPES | Trait.RANDOM | Trait.WINDOW
+
+
+def _can_fill(ids: Aval, *arrays: Aval) -> bool:
+    are_known = all(x.dtype.name in TYPES and x.size > 0 for x in arrays)
+    return are_known and 0 < ids.size <= MAX_LENGTH
+
+
+def _can_draw(ids: Aval, seeds: Aval, *arrays: Aval, jaxpr: Jaxpr) -> bool:
+    """Whether XLA can compute each value of a new row on its own."""
+    eqns = graph_of(jaxpr).expanded(open_jit).eqns
+    is_fusible = all(has(x, _FUSIBLE) or x.primitive is lax.iota_p for x in eqns)
+    return is_fusible and _can_fill(ids, *split_arrays(arrays, jaxpr)[1])
+
+
+@implements(FILL, _can_fill)
+def _fill(ids: Ids, *arrays: jax.Array) -> list[Table]:
+    pairs = with_values(arrays)
+    if all(len(values) == 1 for _, values in pairs):  # Repeats of an id then write the same row.
+        return _filled(pairs, ids, None)
+    return _filled(pairs, *in_turns(ids, *pairs[0]))
+
+
+def _filled(pairs: Sequence[tuple[Table, Rows]], ids: Ids, turns: Ids | None) -> list[Table]:
+    def task(table: Output, values: Rows) -> Task:
+        layout = row_layout(math.prod(values.shape[1:]))
+        chunk = 1 if len(ids) * layout["kLanes"] <= TUNING.few_threads else _CHUNK
+        num_rows = count_rows(table.value.shape, row_axes_of(table.value, values))
+        args: dict[str, Argument] = {"table": table, "num_rows": num_rows, "length": len(ids)}
+        args |= {"ids": Offset(ids, 0), "turns": None if turns is None else Offset(turns, 0)}
+        args |= {"values": values, "num_values": len(values)}
+        kernel = Kernel("fill", "fill.cuh", "Fill(task, group);", layout | {"kChunk": chunk})
+        return Task(kernel, math.ceil(len(ids) / chunk), args)
+
+    tables = [Output(table) for table, _ in pairs]
+    launch([task(table, values) for table, (_, values) in zip(tables, pairs, strict=True)])
+    return [x.value for x in tables]
+
+
+@implements(DRAW, _can_draw)
+def _draw(ids: Ids, seeds: jax.Array, *arrays: jax.Array, jaxpr: Jaxpr) -> list[Table]:
+    """XLA fuses a draw into the scatter that writes it, and there skips the ids that are `PAD`.
+
+    Even so it starts threads for every value. So an array whose new rows are all alike, as most
+    slots' are, goes to a kernel instead.
+    """
+    (consts, tables), graph = split_arrays(arrays, jaxpr), graph_of(jaxpr)
+    results, alike = dict[int, Table](), dict[int, tuple[Table, Rows]]()
+    for i, (table, row) in enumerate(zip(tables, graph.outputs, strict=True)):
+        if graph.inputs[-1] in (row, *(x for eqn in graph.ancestors([row]) for x in eqn.invars)):
+            # Without the barrier, two arrays would share one draw, which could not be fused.
+            own, _ = lax.optimization_barrier((gather(seeds, ids), i))
+            results[i] = write_rows(table, ids, rows_for(jaxpr, consts, own)[i])
+        else:
+            alike[i] = table, rows_for(jaxpr, consts, seeds[:1])[i]
+    results |= zip(alike, _filled(list(alike.values()), ids, None), strict=True)
+    return [results[i] for i in range(len(tables))]

@@ -1,0 +1,62 @@
+"""The operations that find distinct ids, with the hash sets of `device/sets.cuh`."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._types import Aval, Ids, Shaped
+from jaxops.backends.cuda.call import implements
+from jaxops.backends.cuda.launch import Argument, Kernel, Offset, Output, Task, launch
+from jaxops.rows.group import GROUP, Groups, groups_from_firsts
+from jaxops.rows.indexing import PAD, gather
+from jaxops.rows.stale import STALE, queries_in
+
+_CONSTANTS = {"kLanes": 1, "kPad": PAD}
+_ENTER = Kernel("first", "sets.cuh", "EnterId(task, group);", _CONSTANTS)
+_STALE = Kernel("stale", "sets.cuh", "ListIfStale(task, group);", _CONSTANTS)
+
+
+def set_size(length: int) -> int:
+    return 1 << (2 * length - 1).bit_length()
+
+
+def fits_a_set(items: Shaped, *_: Aval, **__: object) -> bool:
+    """Whether there are items, and few enough that int32 can index their sets."""
+    return 0 < items.shape[0] <= 2**27
+
+
+def _can_find_stale(*avals: Aval) -> bool:
+    return all(fits_a_set(x.ids) and x.stamps.size for x in queries_in(avals))
+
+
+@implements(GROUP, fits_a_set)
+def _group(ids: Ids, *, num_rows: int, may_have_gaps: bool) -> Groups:
+    entries = Output(jnp.zeros(set_size(len(ids)), jnp.int32))
+    slots = Output.new(ids.shape, jnp.int32)
+    args: dict[str, Argument] = {"ids": ids, "length": len(ids), "num_rows": num_rows}
+    args |= {"set": entries, "set_size": len(entries.value), "slots": slots}
+    launch([Task(_ENTER, len(ids), args)])
+    firsts = len(ids) - gather(entries.value, slots.value)
+    return groups_from_firsts(jnp.where(slots.value == PAD, PAD, ids), firsts, may_have_gaps)
+
+
+@implements(STALE, _can_find_stale)
+def _stale(*args: jax.Array) -> list[jax.Array]:
+    """One array of zeros holds each table's hash set, and after each set, the table's count."""
+    queries = queries_in(args)
+    sizes = [set_size(len(x.ids)) for x in queries]
+    starts = list(itertools.accumulate((size + 1 for size in sizes), initial=0))
+    zeros = Output(jnp.zeros(starts[-1], jnp.int32))
+    lists = [Output.new(x.ids.shape, jnp.int32) for x in queries]
+
+    def task(i: int) -> Task:
+        stamps, now, ids = queries[i]
+        args: dict[str, Argument] = {"ids": ids, "stamps": Offset(stamps, 0), "now": now}
+        args |= {"set": Offset(zeros, starts[i]), "set_size": sizes[i], "stale": lists[i]}
+        args |= {"number": Offset(zeros, starts[i + 1] - 1), "num_rows": stamps.size}
+        return Task(_STALE, len(ids), args)
+
+    launch(list(map(task, range(len(queries)))))
+    pairs = zip(lists, starts[1:], strict=True)
+    return [x for stale, end in pairs for x in (stale.value, zeros.value[end - 1])]
