@@ -130,6 +130,11 @@ def maker_of(x: Any) -> tuple[Eqn | None, Sequence[Leaf]]:
     return eqn, eqn.in_tracers if eqn else ()
 
 
+def result_number(x: Any) -> int:
+    """Which of its equation's results a staged value is."""
+    return next(i for i, var in enumerate(x.parent.outvars) if var is x.val)
+
+
 def is_zeros(x: Leaf) -> bool:
     """Whether a staged value is known to be a broadcast of a literal 0, as from `zeros_like`."""
     eqn, operands = maker_of(x)

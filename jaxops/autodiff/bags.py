@@ -30,6 +30,7 @@ from jaxops.jaxpr.primitives import is_understood
 from jaxops.jaxpr.variables import has_tangent
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD, is_row
+from jaxops.rows.pool import POOL
 from jaxops.rows.runs import sum_by
 
 bag_p = Primitive("jaxops_bag")
@@ -43,7 +44,10 @@ _Follow = Callable[[Eqn, View], Views]
 
 
 def with_bags(graph: Graph, views: Views, follow: _Follow, may_weigh: bool) -> Graph | None:
-    """The graph with a `bag_p` for each bag; None if it has none."""
+    """The graph with a `bag_p` for each bag, and with the calls around pooled lookups opened.
+
+    It is None if there is no bag, and no pooled lookups that could run together.
+    """
     pairs = zip(graph.inputs, views, strict=True)
     tables = {var: view for var, view in pairs if view and view.is_plain}
     if not tables:
@@ -58,7 +62,8 @@ def with_bags(graph: Graph, views: Views, follow: _Follow, may_weigh: bool) -> G
         if all(uses[eqn.outvars[0]] == 1 for eqn in chain.eqns) and end not in changes:
             changes |= dict.fromkeys(chain.eqns) | {end: bag}
     eqns = [new for eqn in graph.eqns if (new := changes.get(eqn, eqn)) is not None]
-    return dataclasses.replace(graph, eqns=eqns) if changes else None
+    has_several = sum(eqn.primitive is POOL.primitive for eqn in eqns) > 1
+    return dataclasses.replace(graph, eqns=eqns) if changes or has_several else None
 
 
 class _Finder:

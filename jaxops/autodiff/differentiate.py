@@ -26,6 +26,7 @@ from jaxops.autodiff.loss import (
 from jaxops.autodiff.reading import materialize
 from jaxops.autodiff.rewrite import rewrite
 from jaxops.autodiff.rewritten import Site
+from jaxops.autodiff.sources import source_of
 from jaxops.autodiff.views import View
 from jaxops.jaxpr.provenance import CATCH_UP, is_outside_scope
 from jaxops.lowering.after import after
@@ -108,6 +109,7 @@ def differentiate(
             site_gradient(site, listed.replace(values=values), tables[site.table])
         )
     batches = [join(x) if x else _no_rows(view, tables[view]) for view, x in parts.items()]
+    batches = [batch.replace(source=source_of(batch.values)) for batch in batches]
     if fun.options.skip_zeros:
         batches = [batch.without_zeros() for batch in batches]
 
@@ -118,7 +120,7 @@ def differentiate(
             loss if returns_loss else None,
             aux,
             dense_grads,
-            [(x.values, x.weights) for x in batches],
+            [(x.source.array if x.source else x.values, x.weights) for x in batches],
         )
         return after(mesh.vary(jnp.int32(0), axes), results)
 

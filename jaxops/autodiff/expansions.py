@@ -28,7 +28,8 @@ _Function = Callable[..., jax.Array | Sequence[jax.Array]]
 def expand(eqn: Eqn, views: Views) -> Jaxpr | None:
     """A jaxpr with the equation's operands and results; None if it hides no lookup."""
     rule, table_at = _RULES.get(eqn.primitive.name, (None, 0))
-    if not (rule and views[table_at] and (function := rule(eqn))):
+    has_table = any(views) if table_at is None else views[table_at]
+    if not (rule and has_table and (function := rule(eqn))):
         return None
     with equations.context_of(eqn):
         return jax.make_jaxpr(function)(*(var.aval for var in eqn.invars))
@@ -106,12 +107,14 @@ def _reference(function: _Function) -> Callable[[Eqn], _Function]:
     return lambda eqn: functools.partial(function, **eqn.params)
 
 
-# Each primitive's name maps to its rule, and to the position of the table among its operands.
-_RULES: dict[str, tuple[Callable[[Eqn], _Function | None], int]] = {
+# Each primitive's name maps to its rule, and to the position of the table among its operands,
+# which is None if it has several.
+_RULES: dict[str, tuple[Callable[[Eqn], _Function | None], int | None]] = {
     "bcoo_dot_general": (_bcoo_product, 2),
     "bcsr_dot_general": (_bcsr_product, 3),
     "bcoo_dot_general_sampled": (_bcoo_sampled, 1),
     pool.POOL.primitive.name: (_reference(pool.POOL.reference), 0),
+    pool.POOL_ALL.primitive.name: (_reference(pool.POOL_ALL.reference), None),
     pool.DOTS.primitive.name: (_reference(pool.DOTS.reference), 0),
     read.READ.primitive.name: (_reference(read.by_indexing), 0),
 }

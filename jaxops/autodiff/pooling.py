@@ -14,11 +14,11 @@ import jax.numpy as jnp
 from jaxops import _compat
 from jaxops._types import Eqn, Ids, Rows, Table
 from jaxops.autodiff.reading import materialize
-from jaxops.autodiff.rewritten import Arrays, Operand, Outcome, Rewritten, Site, listing
+from jaxops.autodiff.rewritten import Arrays, Begun, Operand, Outcome, Rewritten, Site, listing
 from jaxops.autodiff.views import RowRequest, View, move
 from jaxops.rows.batch import Batch, from_operand, is_given
 from jaxops.rows.indexing import PAD, is_row
-from jaxops.rows.pool import pool
+from jaxops.rows.pool import Pool, pool
 from jaxops.rows.stacks import with_one_row_axis
 from jaxops.sharding import mesh
 
@@ -51,20 +51,29 @@ def pooled_lookup(
     axes = _compat.varying_axes(result)
     table = view.history()[0]
 
-    def run(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
+    def begin(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Begun:
         x = plan(*materialize(arrays, args[1:]))
         rows, ids = with_one_row_axis(arrays[table], table.row_axes), _in_table(view, arrays, x.ids)
-        sums = pool(rows, ids, x.weights, x.bags, None if x.bags is None else num_bags)
-        if x.dropped is not None and x.weights is not None:
-            sums = sums + _discarded(rows, _in_table(view, arrays, x.dropped), x.weights)
-        sums = mesh.vary(sums.reshape(num_bags, *table.row_shape), axes)
-        value = x.finish((sums + zeros[0] if is_live else sums).reshape(num_bags, *view.row_shape))
-        listed = x.listing.replace(ids=_in_table(view, arrays, x.listing.ids))
-        listed = jax.tree.map(lambda y: mesh.vary(y.ravel(), axes), listed)
-        return [value.reshape(result.shape).astype(result.dtype)], [listed] if is_live else []
+
+        def finish(sums: Rows) -> Outcome:
+            if x.dropped is not None and x.weights is not None:
+                sums = sums + _discarded(rows, _in_table(view, arrays, x.dropped), x.weights)
+            sums = mesh.vary(sums.reshape(num_bags, *table.row_shape), axes)
+            sums = (sums + zeros[0] if is_live else sums).reshape(num_bags, *view.row_shape)
+            value = x.finish(sums).reshape(result.shape).astype(result.dtype)
+            listed = x.listing.replace(ids=_in_table(view, arrays, x.listing.ids))
+            listed = jax.tree.map(lambda y: mesh.vary(y.ravel(), axes), listed)
+            return [value], [listed] if is_live else []
+
+        own_bags = None if x.bags is None else num_bags
+        return Begun(Pool(rows, ids, x.weights, x.bags, own_bags), finish)
+
+    def run(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
+        begun = begin(arrays, args, zeros)
+        return begun.finish(pool(*begun.pool))
 
     site = Site(table, num_ids, axes, num_bags=num_bags, has_weights=has_weights)
-    return Rewritten(run, [None], [site] if is_live else [])
+    return Rewritten(run, [None], [site] if is_live else [], begin)
 
 
 def _discarded(table: Table, ids: Ids, weights: jax.Array) -> Rows:

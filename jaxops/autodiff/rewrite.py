@@ -13,7 +13,6 @@ for a metric, and otherwise raises `DenseUse`.
 """
 
 import contextlib
-import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 
 import jax.numpy as jnp
@@ -36,8 +35,8 @@ from jaxops.autodiff.rewritten import (
     Rewritten,
     TooManyIndexMaps,
     Views,
-    split_by_site,
 )
+from jaxops.autodiff.stages import in_stages
 from jaxops.autodiff.views import View
 from jaxops.jaxpr import equations
 from jaxops.jaxpr.graph import Graph, graph_of
@@ -124,21 +123,8 @@ class _Rewriter:
                 makers.update(dict.fromkeys(eqn.outvars, eqn))
             known.update(zip(eqn.outvars, part.views, strict=True))
             parts[eqn if operands is eqn.invars else eqn.replace(invars=operands)] = part
-        graph = dataclasses.replace(graph, eqns=list(parts))
-
-        def run(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
-            own_zeros = dict(zip(parts, split_by_site(parts.values(), zeros), strict=True))
-            listings = []
-
-            def apply(eqn: Eqn, operands: list[Operand]) -> Sequence[Operand]:
-                results, own = parts[eqn].run(arrays, operands, own_zeros[eqn])
-                listings.extend(own)
-                return results
-
-            return graph.evaluate(args, apply), listings
-
         sites = [site for part in parts.values() for site in part.sites]
-        return Rewritten(run, [known.get(var) for var in graph.outputs], sites)
+        return Rewritten(in_stages(graph, parts), [known.get(var) for var in graph.outputs], sites)
 
     def _equation(
         self, eqn: Eqn, views: Views, live: Sequence[bool], makers: Mapping[Var, Eqn]

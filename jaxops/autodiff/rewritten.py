@@ -19,6 +19,7 @@ from jaxops.autodiff.views import View
 from jaxops.jaxpr.primitives import Trait, has
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD
+from jaxops.rows.pool import Pool
 from jaxops.sharding import mesh
 
 
@@ -82,6 +83,14 @@ class Rewritten(NamedTuple):
     views: Views
     """The results that are tables. Among arguments and results, a table appears as its `View`."""
     sites: Sequence[Site] = ()
+    begin: Callable[[Arrays, Sequence[Operand], Sequence[Rows]], "Begun"] | None = None
+    """For a pooled lookup, the first half of `run`, so that several can be pooled at once."""
+
+
+class Begun(NamedTuple):
+    pool: Pool
+    finish: Callable[[Rows], Outcome]
+    """Takes the bags' sums."""
 
 
 class DenseUse(Exception):

@@ -12,6 +12,7 @@ apart, and XLA drops an unused one.
 """
 
 import functools
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
@@ -20,11 +21,12 @@ import jax.numpy as jnp
 
 from jaxops._tree import split_list
 from jaxops._types import Aval, Eqn, Table, Var
-from jaxops.engine.run_rows import UPDATE_ROWS, Rowwise, Settings, Written
+from jaxops.engine.run_rows import NUM_MERGED, UPDATE_ROWS, Rowwise, Settings, Written
 from jaxops.engine.run_tables import run_on_tables
-from jaxops.lowering.operation import ALL_PLATFORMS, Implementation, Needs, Operation
+from jaxops.lowering.operation import ALL_PLATFORMS, Idle, Implementation, Needs, Operation
 from jaxops.rows.add import add_rows
-from jaxops.rows.batch import Batch
+from jaxops.rows.batch import NUM_OPERANDS, Batch
+from jaxops.rows.indexing import PAD
 from jaxops.rows.round import round_rows
 
 _T = TypeVar("_T")
@@ -153,6 +155,20 @@ def _prune(eqn: Eqn, is_used: list[bool]) -> Eqn:
     return eqn.replace(invars=invars, outvars=outvars, params={"parts": tuple(parts)})
 
 
+def _idle(*, parts: Sequence[_Part]) -> Idle:
+    """With no ids, merged or not, each store is the table that it was."""
+    fills, kept = dict[int, int](), dict[int, int]()
+    arguments, results = (
+        _args_by_part(range(sys.maxsize), parts),
+        _results_by_part(range(sys.maxsize), parts),
+    )
+    for part, args, own in zip(parts, arguments, results, strict=True):
+        fills |= {args[0]: PAD, args[NUM_MERGED]: PAD}
+        for result, (table, _) in zip(own[1:], part.settings.program.stores, strict=False):
+            kept[result] = args[NUM_MERGED + NUM_OPERANDS + table]
+    return Idle(fills, kept)
+
+
 def _result_types(*avals: Aval, parts: Sequence[_Part]) -> list[Aval]:
     def types(part: _Part, avals: Sequence[Aval]) -> list[Aval]:
         written = UPDATE_ROWS.result_types(*avals, **part.settings._asdict())
@@ -166,6 +182,7 @@ UPDATE_AND_APPLY = Operation(
     reference=functools.partial(_run, may_join=False),
     result_types=_result_types,
     prune=_prune,
+    idle=_idle,
 )
 UPDATE_AND_APPLY.add(
     Implementation(ALL_PLATFORMS, functools.partial(_run, may_join=True), needs=Needs.WHOLE_ARRAYS)

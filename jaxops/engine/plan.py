@@ -103,7 +103,7 @@ def work_for(job: Job, merged: Batch, fusion: Fusion, values: Values) -> Rowwise
     row = job.with_rank(merged.values).shape[1:]
     return Rowwise(
         fusion.program,
-        job.grad,
+        job.grad.from_source(),
         merged,
         [job.tables[name] for name in fusion.tables],
         [job.without_rank(x) if x.shape[1:] == row else x for x in operands_of(fusion, values)],

@@ -1,7 +1,8 @@
 """A branch that XLA runs in place.
 
 XLA updates a table in place inside a `while` loop, but often copies it around a `cond`. A GPU waits
-for the host at each test of a loop, so there we use the one kind of `cond` that copies nothing,
+for the host at each test of a loop, and once at a `cond`. So there, a branch with little work runs
+in every call, as `masking.py` describes. Any other is the one kind of `cond` that copies nothing,
 whose *false* branch does the writing.
 """
 
@@ -14,6 +15,9 @@ from jax import lax
 
 from jaxops._types import PyTree
 from jaxops.jaxpr.closures import trace_open
+from jaxops.lowering.masking import masked
+
+GPUS = "cuda", "rocm"
 
 
 def run_if(condition: jax.Array, fun: Callable[[PyTree], PyTree], value: PyTree) -> PyTree:
@@ -33,8 +37,8 @@ def run_if(condition: jax.Array, fun: Callable[[PyTree], PyTree], value: PyTree)
 
     @jax.custom_jvp
     def run(condition: jax.Array, consts: Leaves, leaves: Leaves) -> Leaves:
-        forms = {"cuda": branch, "rocm": branch, "default": loop}
-        return lax.platform_dependent(condition, consts, leaves, **forms)
+        on_gpus = dict.fromkeys(GPUS, masked(body) or branch)
+        return lax.platform_dependent(condition, consts, leaves, default=loop, **on_gpus)
 
     @run.defjvp
     def _(primals: PyTree, tangents: PyTree) -> PyTree:

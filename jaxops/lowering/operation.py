@@ -62,6 +62,22 @@ class Implementation(NamedTuple):
         return is_in_group or self.platform in (platform, ALL_PLATFORMS)
 
 
+class Idle(NamedTuple):
+    """How to call an operation that overwrites arrays so that it leaves them as they are."""
+
+    fills: Mapping[int, int]
+    """For some arguments, by position, the number to fill each with."""
+    kept: Mapping[int, int]
+    """For some results, the argument that each then equals."""
+
+
+_IDLE_FORMS: dict[Primitive, Callable[..., Idle]] = {}
+
+
+def idle_form(eqn: Eqn) -> Idle | None:
+    return form(**eqn.params) if (form := _IDLE_FORMS.get(eqn.primitive)) else None
+
+
 @dataclasses.dataclass
 class Operation:
     """It is called with arrays and hashable keywords, and returns a list of arrays."""
@@ -76,6 +92,8 @@ class Operation:
     takes the cotangents first."""
     prune: Callable[[Eqn, list[bool]], Eqn] | None = None
     """Given which of an equation's results are used, a cheaper equation that still has those."""
+    idle: Callable[..., Idle] | None = None
+    """Given the keywords, how `masking.py` can keep it from writing."""
 
     def __post_init__(self) -> None:
         self.implementations: list[Implementation] = []
@@ -91,6 +109,8 @@ class Operation:
         self._lower_apart("cpu")
         if self.prune:
             _compat.register_pruning(primitive, self.prune)
+        if self.idle:
+            _IDLE_FORMS[primitive] = self.idle
 
     def add(self, implementation: Implementation) -> None:
         """Puts it ahead of those that the operation has."""

@@ -10,7 +10,7 @@ gradient of pooled bags has only a row for each bag, which its ids share:
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,13 @@ from jaxops.sharding.split import Split, split_axis, split_of
 NUM_OPERANDS = 4
 
 
+class Source(NamedTuple):
+    """A larger array that holds some rows, which are `array[positions]`, perhaps widened."""
+
+    array: Rows
+    positions: Ids
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Batch:
@@ -38,6 +45,8 @@ class Batch:
     """For each id, its row of `values`. One out of range gives it a row of zeros."""
     weights: jax.Array | None = None
     """For each id, a float32 factor of its row."""
+    source: Source | None = None
+    """Where `values` can also be read, which spares XLA from making them."""
     is_merged: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether each id is `PAD`, or a row of the table that no other id names. A merge on one CPU
     puts every `PAD` last, which its kernels rely on. Elsewhere, `PAD` may be in any position."""
@@ -53,7 +62,17 @@ class Batch:
         return self.bags is None and self.weights is None
 
     def replace(self, **changes: Any) -> "Batch":
-        return dataclasses.replace(self, **changes)
+        source = None if "values" in changes else self.source
+        return dataclasses.replace(self, **{"source": source, **changes})
+
+    def from_source(self) -> "Batch":
+        """The same sum, for a reader that takes only the rows of `values` that its ids list."""
+        if self.source is None:
+            return self
+        array, bags = self.source
+        if self.bags is not None:
+            bags = jnp.where(is_row(self.bags, len(bags)), gather(bags, self.bags), PAD)
+        return self.replace(values=array, bags=bags)
 
     def rows(self) -> Rows:
         """A row for each id, which for `PAD` may be anything."""
@@ -101,6 +120,7 @@ class Batch:
             batch.values,
             jnp.pad(bags, widths, constant_values=PAD),
             None if batch.weights is None else jnp.pad(batch.weights, widths),
+            batch.source,
         )
 
     def spread(self, split: Split) -> "Batch":

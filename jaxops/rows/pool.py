@@ -1,6 +1,7 @@
 """Summing the rows of each bag of ids, without a row for each id in between."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +9,25 @@ from jax import lax
 from jax.interpreters import ad
 
 from jaxops import _compat, _dtypes
+from jaxops._tree import chunks
 from jaxops._types import Aval, Ids, Rows, Shape, Table
 from jaxops.lowering.operation import Operation
 from jaxops.rows.batch import as_operand, is_given
 from jaxops.rows.indexing import is_row, per_row
 from jaxops.rows.runs import sum_by
 from jaxops.sharding import mesh
+
+_T = TypeVar("_T")
+
+
+class Pool(NamedTuple):
+    """The arguments of `pool`."""
+
+    table: Table
+    ids: Ids
+    weights: jax.Array | None
+    bags: Ids | None
+    num_bags: int | None
 
 
 def pool(
@@ -28,12 +42,33 @@ def pool(
     A bag is the last axis of `ids`, unless `ids` is a vector and `bags` names each one's bag. An id
     or a bag out of range adds nothing, whatever its weight.
     """
+    return pool_all([Pool(table, ids, weights, bags, num_bags)])[0]
+
+
+def pool_all(pools: Sequence[Pool]) -> list[Rows]:
+    """`pool` of each. On a GPU they share launches."""
+    if len(pools) == 1:
+        return POOL(*_operands(*pools[0][:4]), num_bags=pools[0].num_bags)
+    operands = [x for own in pools for x in _operands(*own[:4])]
+    return POOL_ALL(*operands, nums_bags=tuple(x.num_bags for x in pools))
+
+
+def by_pool(
+    args: Sequence[_T], nums_bags: Sequence[int | None]
+) -> list[tuple[Sequence[_T], int | None]]:
+    """The arguments of `POOL_ALL`, as those of `POOL` for each table."""
+    return list(zip(chunks(args, len(args) // len(nums_bags)), nums_bags, strict=True))
+
+
+def _operands(
+    table: Table, ids: Ids, weights: jax.Array | None, bags: Ids | None
+) -> tuple[jax.Array, ...]:
     if weights is not None:
         weights = weights.astype(_dtypes.real(_dtypes.wide(table.dtype)))
     given = (jax.typeof(x) for x in (table, ids, bags, weights) if x is not None)
     axes = frozenset().union(*map(_compat.varying_axes, given))
     weights = None if weights is None else mesh.vary(weights, axes)
-    return POOL(table, ids, as_operand(bags), as_operand(weights), num_bags=num_bags)[0]
+    return table, ids, as_operand(bags), as_operand(weights)
 
 
 def rows_or_zeros(table: Table, ids: Ids) -> Rows:
@@ -83,6 +118,13 @@ def _transpose_weights(
     return DOTS(*args[:3], ad.instantiate_zeros(cotangents[0]), num_bags=num_bags)[0]
 
 
+def for_each_pool(function: Callable[..., Sequence[_T]]) -> Callable[..., list[_T]]:
+    def run(*args: object, nums_bags: Sequence[int | None]) -> list[_T]:
+        return [function(*own, num_bags=x)[0] for own, x in by_pool(args, nums_bags)]
+
+    return run
+
+
 POOL = Operation(
     "pool",
     reference=_pool,
@@ -94,6 +136,9 @@ POOL = Operation(
         )
     ],
     transposes={3: _transpose_weights},
+)
+POOL_ALL = Operation(
+    "pool_all", reference=for_each_pool(POOL), result_types=for_each_pool(POOL.result_types)
 )
 DOTS = Operation(
     "dots",

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._types import Ids, Rows, Table
-from jaxops.lowering.operation import Operation
+from jaxops.lowering.operation import Idle, Operation
 from jaxops.rows.indexing import PAD, is_row, scatter
 from jaxops.rows.routing import Round, Shards, routed
 from jaxops.rows.stacks import row_axes_of
@@ -35,4 +35,5 @@ WRITE = Operation(
     "write",
     reference=lambda table, ids, rows: [scatter(table, ids, "set", rows)],
     result_types=lambda table, ids, rows: [table],
+    idle=lambda: Idle({1: PAD}, {0: 0}),
 )

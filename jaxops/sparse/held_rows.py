@@ -17,13 +17,12 @@ from jaxops.lowering.loops import run_if
 from jaxops.rows.accumulator.buckets import EMPTY
 from jaxops.rows.accumulator.drain import drain
 from jaxops.rows.accumulator.find import find, find_in_empty
+from jaxops.rows.accumulator.hold import hold
 from jaxops.rows.accumulator.insert import insert
-from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch
 from jaxops.rows.group import Groups, group, groups_of_distinct
 from jaxops.rows.indexing import PAD
 from jaxops.rows.merge import merge_with_zeros
-from jaxops.rows.read import read_rows
 from jaxops.rows.stacks import count_rows
 from jaxops.rows.write import write_rows
 from jaxops.sharding import mesh
@@ -97,7 +96,11 @@ def num_rows(held: HeldRows, shape: PartialShape) -> int | None:
 
 
 def locate(held: HeldRows, batch: Batch, num_rows: int | None) -> Location:
-    groups = groups_of_distinct(batch.ids) if batch.is_merged else group(batch.ids, num_rows)
+    groups = (
+        groups_of_distinct(batch.ids)
+        if batch.is_merged
+        else group(batch.ids, num_rows, may_have_gaps=True)
+    )
     return Location(groups, *find(held.buckets, held.indices, held.size, groups.ids))
 
 
@@ -117,14 +120,9 @@ def add(
     positions = jnp.where(accept, location.positions, PAD)
     if ids.size == 0:
         return held, positions
-    destinations = positions
-    if not batch.is_merged:
-        destinations = jnp.where(target != PAD, read_rows(positions, target), PAD)
-    added = held._replace(
-        values=add_rows(held.values, batch.replace(ids=destinations, is_merged=False)),
-        weights=add_rows(held.weights, Batch(positions, jnp.broadcast_to(weight, positions.shape))),
-        size=jnp.where(accept, location.size, held.size),
-    )
+    values, weights = hold(held.values, held.weights, positions, weight, batch.replace(ids=target))
+    size = jnp.where(accept, location.size, held.size)
+    added = held._replace(values=values, weights=weights, size=size)
     return added, jnp.where(positions >= held.size, positions, PAD)
 
 
@@ -141,7 +139,9 @@ def enter(held: HeldRows, ids: Ids, positions: Ids, hashed: bool) -> HeldRows:
 @jax.jit
 def drop(held: HeldRows, ids: Ids) -> HeldRows:
     """The held rows, as if no gradient had listed these ids."""
-    positions, _ = find(held.buckets, held.indices, held.size, group(ids, None).ids)
+    positions, _ = find(
+        held.buckets, held.indices, held.size, group(ids, None, may_have_gaps=True).ids
+    )
     positions = mesh.replicate(jnp.where(positions < held.size, positions, PAD))
 
     # An entry cannot be taken out of the buckets, so the rest are entered anew. That costs the

@@ -52,8 +52,8 @@ def generate(work: Rowwise, is_one_tile: bool) -> str:
     return f"""\
 const int end = min((group + 1) * kChunk, static_cast<int>(task.length));
 for (int position = group * kChunk; position < end; ++position) {{
-  if (!StartsRun(task, position)) {{ {elsewhere} continue; }}
-  [[maybe_unused]] const int id = IdAt(task, position);
+  const int id = StartsRun(task, position) ? Through(task.rows, IdAt(task, position)) : kPad;
+  if (id == kPad) {{ {elsewhere} continue; }}
   {statements}
 }}"""
 

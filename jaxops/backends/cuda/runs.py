@@ -25,6 +25,8 @@ from jaxops.rows.indexing import PAD
 _FAN = 32
 # A batch that is longer than one of these gets that level of block sums.
 _LEVELS = 2**7, 2**14
+# XLA gives a much shorter list a bitonic sort, which takes longer than a radix sort of this many.
+_RADIX_LENGTH = 2**15
 _BY_COUNTING = Kernel(
     "sort", "sort.cuh", "SortByCounting(task, group);", {"kLanes": 32, "kRanked": 4}
 )
@@ -40,7 +42,15 @@ class Runs(NamedTuple):
     terms: Mapping[str, Argument]
     """The arguments of `device/terms.cuh`, and the block sums."""
     is_merged: bool
-    num_levels: int = 0
+    most_levels: int = 0
+    """How many levels of block sums the kernel can read. Tables of one width agree on it, so that
+    they share kernels."""
+    rows: Ids | None = None
+    """If the ids are not rows themselves, the row of each, or `PAD`."""
+
+    @property
+    def num_levels(self) -> int:
+        return 0 if self.is_merged else sum(self.length > x for x in _LEVELS)
 
     @property
     def id_args(self) -> dict[str, Argument]:
@@ -48,7 +58,7 @@ class Runs(NamedTuple):
 
     @property
     def constants(self) -> dict[str, int]:
-        return {"kIsMerged": self.is_merged, "kLevels": self.num_levels, "kFan": _FAN}
+        return {"kIsMerged": self.is_merged, "kLevels": self.most_levels, "kFan": _FAN}
 
     def merged_ids(self) -> Ids:
         """Each id at the start of its run, and `PAD` everywhere else."""
@@ -62,7 +72,7 @@ class Runs(NamedTuple):
 def terms_of(values: Rows, sources: Ids | None, weights: jax.Array | None) -> dict[str, Argument]:
     """The arguments of `device/terms.cuh`, for terms that are in their own order."""
     lists: dict[str, Argument] = {"origins": None, "sources": sources, "weights": weights}
-    return lists | {"values": values, "num_values": len(values)}
+    return lists | {"values": Offset(values, 0), "num_values": len(values)}
 
 
 def to_runs(batches: Sequence[Batch], nums_rows: Sequence[int | None]) -> list[Runs]:
@@ -85,9 +95,12 @@ def to_runs(batches: Sequence[Batch], nums_rows: Sequence[int | None]) -> list[R
             terms["sources" if batch.weights is None else "origins"] = moved
         return Runs(keys, first_key, num_rows, len(batch.ids), terms, batch.is_merged)
 
-    result = list(map(runs, batches, sizes))
-    for least in _LEVELS:
-        result = _with_block_sums(result, [math.prod(x.values.shape[1:]) for x in batches], least)
+    result, widths = (
+        list(map(runs, batches, sizes)),
+        [math.prod(x.values.shape[1:]) for x in batches],
+    )
+    for level in range(1, len(_LEVELS) + 1):
+        result = _with_block_sums(result, widths, level)
     return result
 
 
@@ -129,29 +142,35 @@ def _sort_by_xla(lists: Sequence[_List]) -> Iterator[_Sorted]:
             for x, first in zip(some, first_keys, strict=True)
         ]
         payloads = [lax.iota(jnp.int32, len(ids)) if x is None else x for ids, x, _ in some]
-        joint, moved = lax.sort_key_val(jnp.concatenate(keys), jnp.concatenate(payloads))
+        spare = max(_RADIX_LENGTH - sum(map(len, keys)), 0)
+        joint, moved = lax.sort_key_val(
+            jnp.concatenate([*keys, jnp.full(spare, 2**32 - 1, jnp.uint32)]),
+            jnp.concatenate([*payloads, jnp.zeros(spare, jnp.int32)]),
+        )
         starts = itertools.accumulate(map(len, keys), initial=0)
         for first_key, start in zip(first_keys, starts, strict=False):
             yield _Sorted(Offset(joint, start), first_key, Offset(moved, start))
 
 
-def _with_block_sums(all_runs: Sequence[Runs], widths: Sequence[int], least: int) -> list[Runs]:
-    """One more level of sums, for each batch that has over `least` ids to merge."""
+def _with_block_sums(all_runs: Sequence[Runs], widths: Sequence[int], level: int) -> list[Runs]:
+    """One more level of sums, for each batch that is long enough."""
     tasks, sums = [], dict[int, Output]()
     for i, (runs, width) in enumerate(zip(all_runs, widths, strict=True)):
-        if runs.length > least and not runs.is_merged:
-            num_blocks = runs.length // _FAN ** (runs.num_levels + 1)
-            sums[i] = Output.new((num_blocks, width), jnp.float32)
+        if runs.num_levels >= level:
+            sums[i] = Output.new((runs.length // _FAN**level, width), jnp.float32)
             constants = row_layout(width) | runs.constants
             kernel = Kernel("block_sums", "runs.cuh", "SumBlock(task, group);", constants)
             args = {**runs.id_args, **runs.terms, "block_sums": sums[i]}
-            tasks.append(Task(kernel, num_blocks, args))
+            tasks.append(Task(kernel, len(sums[i].value), args))
     launch(tasks)
+    of_width = {widths[i]: x for i, x in sums.items()}
 
-    def with_level(runs: Runs, sums: jax.Array) -> Runs:
-        level = runs.num_levels + 1
-        return runs._replace(
-            terms={**runs.terms, f"sums{level}": Offset(sums, 0)}, num_levels=level
-        )
+    def with_level(i: int, runs: Runs) -> Runs:
+        if runs.is_merged or widths[i] not in of_width:
+            return runs
+        # A shorter batch gets another's sums, only so that the two have arguments of one type.
+        own = Offset(sums.get(i, of_width[widths[i]]).value, 0)
+        terms = {**runs.terms, f"sums{level}": own, "num_levels": runs.num_levels}
+        return runs._replace(terms=terms, most_levels=level)
 
-    return [with_level(x, sums[i].value) if i in sums else x for i, x in enumerate(all_runs)]
+    return list(itertools.starmap(with_level, enumerate(all_runs)))

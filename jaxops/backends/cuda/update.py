@@ -1,5 +1,6 @@
 """Running vector programs on the rows of several tables, with as few launches as one takes."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -14,6 +15,7 @@ from jaxops.backends.cuda.runs import Runs, to_runs
 from jaxops.backends.cuda.tuning import TUNING, row_layout
 from jaxops.engine.run_rows import Rowwise, Written
 from jaxops.engine.vector_program import Extent, Op
+from jaxops.rows.indexing import PAD
 
 
 def update_tables(works: Sequence[Rowwise]) -> list[Written]:
@@ -26,7 +28,11 @@ def update_tables(works: Sequence[Rowwise]) -> list[Written]:
 def run_programs(works: Sequence[Rowwise], all_runs: Sequence[Runs]) -> list[Written]:
     """An update lists its rows at the starts of the runs, and has zeros everywhere else."""
     outputs = list(map(_outputs, works))
-    launch(list(map(_task, works, all_runs, _packed_operands(works), outputs)))
+    threads = sum(
+        x.length * _layout(work)["kLanes"] for work, x in zip(works, all_runs, strict=True)
+    )
+    task = functools.partial(_task, 1 if threads <= TUNING.few_threads else TUNING.chunk)
+    launch(list(map(task, works, all_runs, _packed_operands(works), outputs)))
 
     def written(work: Rowwise, own: dict[str, Output]) -> Written:
         results = [x.value for x in own.values()]
@@ -51,23 +57,27 @@ def _outputs(work: Rowwise) -> dict[str, Output]:
     return outputs
 
 
-def _task(
-    work: Rowwise, runs: Runs, packed: dict[str, Argument], outputs: dict[str, Output]
-) -> Task:
-    program, width = work.program, math.prod(work.batch.values.shape[1:])
+def _layout(work: Rowwise) -> dict[str, int]:
     # A sum along a row that fits one tile needs no second loop, so it is worth more registers.
-    has_row_sum = any(op is Op.ROW_SUM for op, _ in program.instructions)
-    layout = row_layout(width, stretch=2 if has_row_sum else 1)
-    chunk = 1 if runs.length * layout["kLanes"] <= TUNING.few_threads else TUNING.chunk
-    body = generate(work, is_one_tile=width <= layout["kLanes"] * layout["kOwn"])
-    kernel = Kernel("update", "instructions.cuh", body, layout | runs.constants | {"kChunk": chunk})
+    has_row_sum = any(op is Op.ROW_SUM for op, _ in work.program.instructions)
+    return row_layout(math.prod(work.batch.values.shape[1:]), stretch=2 if has_row_sum else 1)
+
+
+def _task(
+    chunk: int, work: Rowwise, runs: Runs, packed: dict[str, Argument], outputs: dict[str, Output]
+) -> Task:
+    program, layout = work.program, _layout(work)
+    body = generate(work, is_one_tile=layout["kWidth"] <= layout["kLanes"] * layout["kOwn"])
+    kernel = Kernel(
+        "update", "instructions.cuh", body, layout | runs.constants | {"kChunk": chunk, "kPad": PAD}
+    )
 
     inputs = enumerate(list[Argument]([*(Offset(x, 0) for x in work.tables), *work.operands]), 1)
     in_packs = {i for x in (Extent.SCALAR, Extent.LIST) for i in packed_inputs(work, x)}
     arrays: dict[str, Argument] = {f"array{i}": x for i, x in inputs if i not in in_packs}
     # A catch-up has no gradient, and XLA need not make the zeros that stand for one.
     terms = runs.terms if any(0 in sources for _, sources in program.instructions) else {}
-    args = {**runs.id_args, **terms, **packed, **arrays, **outputs}
+    args = {**runs.id_args, "rows": runs.rows, **terms, **packed, **arrays, **outputs}
     return Task(kernel, math.ceil(runs.length / chunk), args)
 
 

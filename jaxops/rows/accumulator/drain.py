@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxops import _dtypes
 from jaxops._types import Rows
-from jaxops.lowering.operation import Operation
+from jaxops.lowering.operation import Idle, Operation
 from jaxops.rows.indexing import per_row
 
 
@@ -28,4 +28,5 @@ DRAIN = Operation(
     "drain",
     reference=_reference,
     result_types=lambda sums, divisors, count, dtype: [sums, sums.update(dtype=dtype)],
+    idle=lambda dtype: Idle({2: 0}, {0: 0}),
 )

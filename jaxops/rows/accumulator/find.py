@@ -24,7 +24,7 @@ def find(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids,
 
 def find_in_empty(ids: Ids) -> tuple[Ids, jax.Array]:
     """`find`, when nothing is held."""
-    return _with_new(jnp.full_like(ids, EMPTY), jnp.int32(0), ids)
+    return with_new(jnp.full_like(ids, EMPTY), jnp.int32(0), ids)
 
 
 def _by_hashing(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
@@ -40,7 +40,7 @@ def _by_hashing(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tup
         return bucket, misses(bucket)
 
     bucket, _ = lax.while_loop(lambda carry: carry[1].any(), step, (start, misses(start)))
-    return _with_new(jnp.where(ids == PAD, EMPTY, read_rows(buckets, bucket)), size, ids)
+    return with_new(jnp.where(ids == PAD, EMPTY, read_rows(buckets, bucket)), size, ids)
 
 
 def _by_binary_search(
@@ -56,10 +56,11 @@ def _by_binary_search(
     at = jnp.searchsorted(ordered, held, method="scan_unrolled").astype(jnp.int32)
     asked_at = jnp.where((gather(ordered, at) == held) & (held != PAD), gather(origins, at), PAD)
     found = scatter(jnp.full_like(ids, EMPTY), asked_at, "set", lax.iota(jnp.int32, len(held)))
-    return _with_new(found, size, ids)
+    return with_new(found, size, ids)
 
 
-def _with_new(found: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
+def with_new(found: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
+    """The result of `find`, given the position of each id that is held, and else `EMPTY`."""
     is_new = (found == EMPTY) & (ids != PAD)
     positions = jnp.where(is_new, size + _ranks(is_new), found)
     return positions, size + jnp.sum(is_new, dtype=jnp.int32)

@@ -2,7 +2,8 @@
 //
 // One id may fill much of a batch, and one group would take long to sum it. So earlier kernels have
 // summed each aligned block of kFan equal ids into `sums1`, and each kFan of those into `sums2`.
-// kLevels says how many of the two there are. A run takes the largest blocks that fit inside it.
+// A task has `num_levels` of the two, and none has more than kLevels. A run takes the largest
+// blocks that fit inside it.
 //
 // Tables that share a sort have their ids moved apart: a task's row 0 has the key `first_key`.
 
@@ -51,7 +52,7 @@ template <int kLevel, class Task>
 DEVICE void AddRun(Tile& sum, const Task& task, int from, int to, int tile) {
   if constexpr (kLevel < kLevels) {
     const int first_block = (from + kFan - 1) / kFan, end_block = to / kFan;
-    if (first_block < end_block) {
+    if (kLevel < static_cast<int>(task.num_levels) && first_block < end_block) {
       AddItems<kLevel>(sum, task, from, first_block * kFan, tile);
       AddRun<kLevel + 1>(sum, task, first_block, end_block, tile);
       from = end_block * kFan;

@@ -1,0 +1,73 @@
+"""Finding, adding to and entering the rows that an accumulator holds."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._types import Aval, Ids, Rows
+from jaxops.backends.cuda.call import MAX_LENGTH, implements
+from jaxops.backends.cuda.kernels import can_sum
+from jaxops.backends.cuda.launch import Argument, Kernel, Output, Task, launch
+from jaxops.backends.cuda.runs import to_runs
+from jaxops.backends.cuda.update import run_programs
+from jaxops.engine.run_rows import Rowwise
+from jaxops.engine.vector_program import Extent, Instruction, Op, VectorProgram, extent_of
+from jaxops.rows.accumulator.find import FIND, with_new
+from jaxops.rows.accumulator.hold import HOLD
+from jaxops.rows.accumulator.insert import INSERT
+from jaxops.rows.batch import Batch
+from jaxops.rows.indexing import PAD, is_row
+from jaxops.rows.write import write_rows
+
+_CONSTANTS = {"kLanes": 1, "kPad": PAD}
+_FIND = Kernel("find", "buckets.cuh", "FindHeld(task, group);", _CONSTANTS)
+_INSERT = Kernel("insert", "buckets.cuh", "InsertHeld(task, group);", _CONSTANTS)
+# The gradient is value 0, the sums 1, their weights 2, and the gradient's weight 3.
+_ADDITIONS = Instruction(Op.ADD, (1, 0)), Instruction(Op.ADD, (2, 3))
+
+
+def _has_ids(*avals: Aval) -> bool:
+    return 0 < avals[-1].size <= MAX_LENGTH
+
+
+def _can_hold(sums: Aval, weights: Aval, positions: Aval, *rest: Aval, is_merged: bool) -> bool:
+    return can_sum(positions, rest[-1]) and sums.dtype == weights.dtype == jnp.float32
+
+
+def _table(buckets: jax.Array, held: Ids) -> dict[str, Argument]:
+    return {"buckets": buckets, "num_buckets": len(buckets), "held": held, "capacity": len(held)}
+
+
+@implements(FIND, _has_ids)
+def _find(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
+    found = Output.new(ids.shape, jnp.int32)
+    launch([Task(_FIND, len(ids), _table(buckets, held) | {"ids": ids, "found": found})])
+    return with_new(found.value, size, ids)
+
+
+@implements(INSERT, _has_ids)
+def _insert(buckets: jax.Array, held: Ids, ids: Ids, positions: Ids) -> tuple[jax.Array, Ids]:
+    held, new = write_rows(held, positions, ids), Output(buckets)
+    args = _table(buckets, held)
+    args |= {"buckets": new, "positions": positions}
+    launch([Task(_INSERT, len(ids), args)])
+    return new.value, held
+
+
+@implements(HOLD, _can_hold)
+def _hold(
+    sums: Rows,
+    weights: jax.Array,
+    positions: Ids,
+    weight: jax.Array,
+    *operands: jax.Array,
+    is_merged: bool,
+) -> list[jax.Array]:
+    """The sort and the block sums ignore the positions, so XLA shares them among calls."""
+    batch = Batch.of(*operands).replace(is_merged=is_merged)
+    per_row = extent_of((2,), (2, *sums.shape[1:]))
+    inputs = Extent.FULL, Extent.FULL, per_row, Extent.SCALAR
+    program = VectorProgram(inputs, 2, _ADDITIONS, ((0, 4), (1, 5)), None)
+    work = Rowwise(program, batch, batch, [sums, weights], [weight], len(sums), keeps_order=False)
+    (runs,) = to_runs([batch], [len(positions)])
+    rows = jnp.where(is_row(positions, len(sums)), positions, PAD)
+    return run_programs([work], [runs._replace(rows=rows)])[0].stores
