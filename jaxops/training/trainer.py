@@ -14,6 +14,7 @@ from jaxops import _checks, _dtypes
 from jaxops._types import Params, PyTree, RowAxesSpec, Scalar, Tables, TreeDef
 from jaxops.autodiff.differentiate import TracedLoss, check_options, differentiate
 from jaxops.autodiff.sparse_grad import check_result
+from jaxops.lowering.scalars import with_scalars_together
 from jaxops.ops.vocabulary import vocabulary
 from jaxops.training import checks, moving
 from jaxops.training.features import Features
@@ -289,7 +290,7 @@ class Trainer:
             held_losses = held_losses.after(window, loss, extra.get("weight", 1))
         params = optax.apply_updates(params, updates)
         run = Run(_dtypes.increment(run.count), run.vocabularies, params, state, held_losses)
-        return run, (loss, aux) if self._has_aux else loss
+        return with_scalars_together(run), (loss, aux) if self._has_aux else loss
 
     def _evaluate(self, run: Run, fun: Callable[..., Any], arguments: PyTree) -> tuple[Run, Any]:
         def as_aux(params: Params) -> tuple[Scalar, PyTree]:

@@ -222,6 +222,7 @@ def accumulate_gradients(
             state.accumulator, submission, jnp.where(staleness_ok, staleness, 0), may_wait
         )
         accumulator, positions = admission.add(accumulator, verdict)
+        accumulator = admission.enter(accumulator, positions, verdict, hashed=False)
         required = num_required(accumulator.global_step) if callable(num_required) else num_required
         required, required_ok = _checks.int32_scalar("num_required", required, 1)
         ready = required_ok & (accumulator.num_accumulated >= jnp.where(flush, 1, required))
@@ -231,8 +232,7 @@ def accumulate_gradients(
 
         def close(carry: PyTree) -> tuple[PyTree, PyTree]:
             state, positions = carry
-            full = admission.enter(state.accumulator, positions, verdict, hashed=False)
-            grads, accumulator, updated = admission.take(full, True)
+            grads, accumulator, updated = admission.take(state.accumulator, True)
 
             def optimize(old: optax.OptState) -> tuple[PyTree, optax.OptState]:
                 updates, new = inner.update(grads, old, params, **extra_args)

@@ -18,4 +18,4 @@ reordered, so the batch alone fixes every bit. That lets `tests/cuda/` run the s
 `runs.py` sorts, `launch.py` and `nvrtc.py` run source, and `readiness.py` says whether they may.
 """
 
-from jaxops.backends.cuda import accumulator, bags, kernels, resets, sets, vocabulary  # noqa: F401
+from jaxops.backends.cuda import accumulator, bags, kernels, resets, scalars, sets, vocabulary  # noqa: F401
