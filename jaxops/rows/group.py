@@ -54,15 +54,12 @@ def _reference(ids: Ids, *, num_rows: int, may_have_gaps: bool) -> Groups:
         return Groups(ids, ids, jnp.int32(0))
     on_cpu = first_by_sorting if jax.export.is_symbolic_dim(length) else first_by_hashing
     first = lax.platform_dependent(ids, cpu=on_cpu, default=first_by_sorting)
-    return groups_from_firsts(ids, first, has_gaps=False)
+    return groups_from_firsts(ids, first)
 
 
-def groups_from_firsts(ids: Ids, first: Ids, has_gaps: bool) -> Groups:
+def groups_from_firsts(ids: Ids, first: Ids) -> Groups:
     """The groups, given the first position of each id. Each id is a row or `PAD`."""
     is_first = (first == jnp.arange(ids.shape[0], dtype=jnp.int32)) & (ids != PAD)
-    if has_gaps:
-        target = jnp.where(ids == PAD, PAD, first)
-        return Groups(jnp.where(is_first, ids, PAD), target, is_first.sum(dtype=jnp.int32))
     seen = running_sum(is_first)
     target = jnp.where(ids == PAD, PAD, gather(seen, first) - 1)
     distinct = scatter(jnp.full_like(ids, PAD), jnp.where(is_first, target, PAD), "set", ids)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxops import _dtypes
 from jaxops._types import Ids, Rows
@@ -49,6 +50,18 @@ def merge_with_zeros(batch: Batch, num_rows: int | None, split: Split | None = N
     if not batch.is_merged:  # A merge has just made it so.
         return merged
     return merged.replace(values=zero_padding(merged.ids, _dtypes.widen(merged.values)))
+
+
+def as_merged(batch: Batch) -> Batch:
+    """A batch with bags and no weights, whose ids are distinct rows or `PAD`, as a merged one."""
+
+    def with_padding_last(ids: Ids, bags: Ids) -> tuple[Ids, Ids]:
+        groups = group(ids, None)
+        return groups.ids, scatter(jnp.full_like(bags, PAD), groups.target, "set", bags)
+
+    forms = {"cpu": with_padding_last, "default": lambda *lists: lists}
+    ids, bags = lax.platform_dependent(batch.ids, batch.bags, **forms)
+    return batch.replace(ids=ids, bags=bags, is_merged=True)
 
 
 def merge_each(

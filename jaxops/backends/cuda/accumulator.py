@@ -1,25 +1,32 @@
-"""Finding, adding to and entering the rows that an accumulator holds."""
+"""Finding, adding to, entering and taking the rows that an accumulator holds."""
+
+import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxops._dtypes import KERNEL_FLOATS
 from jaxops._types import Aval, Ids, Rows
 from jaxops.backends.cuda.call import MAX_LENGTH, implements
 from jaxops.backends.cuda.kernels import can_sum
 from jaxops.backends.cuda.launch import Argument, Kernel, Output, Task, launch
 from jaxops.backends.cuda.runs import to_runs
+from jaxops.backends.cuda.tuning import TUNING, WARP, row_layout
 from jaxops.backends.cuda.update import run_programs
 from jaxops.engine.run_rows import Rowwise
 from jaxops.engine.vector_program import Extent, Instruction, Op, VectorProgram, extent_of
-from jaxops.rows.accumulator.find import FIND, with_new
+from jaxops.rows.accumulator.drain import DRAIN
+from jaxops.rows.accumulator.find import FIND, NUMBER, with_new
 from jaxops.rows.accumulator.hold import HOLD
 from jaxops.rows.accumulator.insert import INSERT
-from jaxops.rows.batch import Batch
+from jaxops.rows.batch import Batch, from_operand
 from jaxops.rows.indexing import PAD, is_row
 from jaxops.rows.write import write_rows
 
 _CONSTANTS = {"kLanes": 1, "kPad": PAD}
 _FIND = Kernel("find", "buckets.cuh", "FindHeld(task, group);", _CONSTANTS)
+_NUMBER = Kernel("number", "buckets.cuh", "NumberNew(task, group);", _CONSTANTS | {"kLanes": WARP})
 _INSERT = Kernel("insert", "buckets.cuh", "InsertHeld(task, group);", _CONSTANTS)
 # The gradient is value 0, the sums 1, their weights 2, and the gradient's weight 3.
 _ADDITIONS = Instruction(Op.ADD, (1, 0)), Instruction(Op.ADD, (2, 3))
@@ -33,6 +40,10 @@ def _can_hold(sums: Aval, weights: Aval, positions: Aval, *rest: Aval, is_merged
     return can_sum(positions, rest[-1]) and sums.dtype == weights.dtype == jnp.float32
 
 
+def _can_drain(sums: Aval, divisors: Aval, count: Aval, *, dtype: np.dtype) -> bool:
+    return can_sum(divisors, sums) and sums.dtype == jnp.float32 and dtype in KERNEL_FLOATS
+
+
 def _table(buckets: jax.Array, held: Ids) -> dict[str, Argument]:
     return {"buckets": buckets, "num_buckets": len(buckets), "held": held, "capacity": len(held)}
 
@@ -42,6 +53,15 @@ def _find(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids
     found = Output.new(ids.shape, jnp.int32)
     launch([Task(_FIND, len(ids), _table(buckets, held) | {"ids": ids, "found": found})])
     return with_new(found.value, size, ids)
+
+
+@implements(NUMBER, lambda found, size, ids: 0 < ids.size**2 <= TUNING.most_comparisons)
+def _number(found: Ids, size: jax.Array, ids: Ids) -> list[jax.Array]:
+    positions, new_size = Output.new(ids.shape, jnp.int32), Output.new((), jnp.int32)
+    args: dict[str, Argument] = {"found": from_operand(found), "ids": ids, "length": len(ids)}
+    args |= {"size": size, "positions": positions, "new_size": new_size}
+    launch([Task(_NUMBER, math.ceil(len(ids) / WARP), args)])
+    return [positions.value, new_size.value]
 
 
 @implements(INSERT, _has_ids)
@@ -71,3 +91,12 @@ def _hold(
     (runs,) = to_runs([batch], [len(positions)])
     rows = jnp.where(is_row(positions, len(sums)), positions, PAD)
     return run_programs([work], [runs._replace(rows=rows)])[0].stores
+
+
+@implements(DRAIN, _can_drain)
+def _drain(sums: Rows, divisors: jax.Array, count: jax.Array, *, dtype: np.dtype) -> list[Rows]:
+    left, means = Output(sums), Output.new(sums.shape, dtype)
+    kernel = Kernel("drain", "drain.cuh", "Drain(task, group);", row_layout(sums[0].size))
+    args: dict[str, Argument] = {"sums": left, "divisors": divisors, "count": count, "means": means}
+    launch([Task(kernel, len(sums), args)])
+    return [left.value, means.value]

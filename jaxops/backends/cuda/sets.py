@@ -9,11 +9,12 @@ from jaxops._types import Aval, Ids, Shaped
 from jaxops.backends.cuda.call import implements
 from jaxops.backends.cuda.launch import Argument, Kernel, Offset, Output, Task, launch
 from jaxops.rows.group import GROUP, Groups, groups_from_firsts
-from jaxops.rows.indexing import PAD, gather
+from jaxops.rows.indexing import PAD
 from jaxops.rows.stale import STALE, queries_in
 
 _CONSTANTS = {"kLanes": 1, "kPad": PAD}
-_ENTER = Kernel("first", "sets.cuh", "EnterId(task, group);", _CONSTANTS)
+_ENTER = Kernel("enter", "sets.cuh", "EnterId(task, group);", _CONSTANTS)
+_FIRST = Kernel("first", "sets.cuh", "ListIfFirst(task, group);", _CONSTANTS)
 _STALE = Kernel("stale", "sets.cuh", "ListIfStale(task, group);", _CONSTANTS)
 
 
@@ -32,13 +33,16 @@ def _can_find_stale(*avals: Aval) -> bool:
 
 @implements(GROUP, fits_a_set)
 def _group(ids: Ids, *, num_rows: int, may_have_gaps: bool) -> Groups:
-    entries = Output(jnp.zeros(set_size(len(ids)), jnp.int32))
-    slots = Output.new(ids.shape, jnp.int32)
+    size = set_size(len(ids))
+    zeros = Output(jnp.zeros(size + 1, jnp.int32))
+    slots, firsts, distinct = (Output.new(ids.shape, jnp.int32) for _ in range(3))
     args: dict[str, Argument] = {"ids": ids, "length": len(ids), "num_rows": num_rows}
-    args |= {"set": entries, "set_size": len(entries.value), "slots": slots}
+    args |= {"set": zeros, "set_size": size, "number": Offset(zeros, size), "slots": slots}
     launch([Task(_ENTER, len(ids), args)])
-    firsts = len(ids) - gather(entries.value, slots.value)
-    return groups_from_firsts(jnp.where(slots.value == PAD, PAD, ids), firsts, may_have_gaps)
+    launch([Task(_FIRST, len(ids), args | {"firsts": firsts, "distinct": distinct})])
+    if may_have_gaps:
+        return Groups(distinct.value, firsts.value, zeros.value[size])
+    return groups_from_firsts(jnp.where(firsts.value == PAD, PAD, ids), firsts.value)
 
 
 @implements(STALE, _can_find_stale)

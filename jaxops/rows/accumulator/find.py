@@ -8,6 +8,7 @@ from jaxops._types import Ids
 from jaxops.lowering.cumulative import running_sum
 from jaxops.lowering.operation import ACCELERATORS, Implementation, Operation
 from jaxops.rows.accumulator.buckets import EMPTY, bucket_sequence
+from jaxops.rows.batch import as_operand, is_given
 from jaxops.rows.indexing import PAD, gather, scatter
 from jaxops.rows.read import read_rows
 from jaxops.sharding.split import split_of
@@ -24,7 +25,7 @@ def find(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids,
 
 def find_in_empty(ids: Ids) -> tuple[Ids, jax.Array]:
     """`find`, when nothing is held."""
-    return with_new(jnp.full_like(ids, EMPTY), jnp.int32(0), ids)
+    return with_new(None, jnp.int32(0), ids)
 
 
 def _by_hashing(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
@@ -59,8 +60,14 @@ def _by_binary_search(
     return with_new(found, size, ids)
 
 
-def with_new(found: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
+def with_new(found: Ids | None, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
     """The result of `find`, given the position of each id that is held, and else `EMPTY`."""
+    positions, new_size = NUMBER(as_operand(found), size, ids)
+    return positions, new_size
+
+
+def _number(found: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
+    found = found if is_given(found) else jnp.full_like(ids, EMPTY)
     is_new = (found == EMPTY) & (ids != PAD)
     positions = jnp.where(is_new, size + _ranks(is_new), found)
     return positions, size + jnp.sum(is_new, dtype=jnp.int32)
@@ -89,6 +96,7 @@ def _ranks(is_new: jax.Array) -> jax.Array:
     return split.map(on_each_device)(is_new)
 
 
+NUMBER = Operation("number", reference=_number, result_types=lambda found, size, ids: [ids, size])
 FIND = Operation(
     "find",
     reference=_by_hashing,

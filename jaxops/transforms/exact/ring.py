@@ -27,7 +27,7 @@ from jax.typing import ArrayLike
 
 from jaxops import _dtypes
 from jaxops._types import Ids, Rows, Shape, Table
-from jaxops.rows.indexing import per_row
+from jaxops.rows.indexing import PAD, is_row, per_row, scatter
 from jaxops.sharding import mesh
 from jaxops.transforms.analysis import records
 from jaxops.transforms.exact import quotient
@@ -119,6 +119,16 @@ def sweep(ring: Ring) -> Ids:
     num_runs = -(-ring.stamps.size // (_RUN * ring.length))
     runs = ring.position + ring.length * jnp.arange(num_runs, dtype=jnp.int32)
     return (_RUN * runs[:, None] + jnp.arange(_RUN, dtype=jnp.int32)[None]).ravel()
+
+
+def rest_of_sweep(ring: Ring, ids: Ids) -> Ids:
+    """The sweep, with `PAD` for each of these distinct rows, and for an id out of range."""
+    runs, offsets = divmod(ids, _RUN)
+    turns, positions = divmod(runs, ring.length)
+    at = jnp.where((ids != PAD) & (positions == ring.position), _RUN * turns + offsets, PAD)
+    swept = sweep(ring)
+    swept = jnp.where(is_row(swept, ring.stamps.size), swept, PAD)
+    return scatter(swept, at, "set", jnp.full_like(ids, PAD))
 
 
 def advance(ring: Ring, step: IdleStep) -> Ring:

@@ -19,7 +19,9 @@ from jaxops._types import Params, PyTree
 from jaxops.engine.rule import Change, Job, Touched
 from jaxops.engine.update import update_rows
 from jaxops.lowering.after import after
+from jaxops.rows.merge import as_merged
 from jaxops.rows.stale import Query, stale_rows
+from jaxops.sharding import mesh
 from jaxops.sparse.row_sparse import (
     FinalUpdate,
     RowSparse,
@@ -112,7 +114,12 @@ def _with_sweep(grad: RowSparse, own: Ring, form: Form, num_stale: jax.Array | N
     if not any(form.terms):
         return grad
     batch = batch_of(grad)
-    batch = batch.replace(ids=after(batch.ids, num_stale)).with_zero_rows(ring.sweep(own))
+    batch = batch.replace(ids=after(batch.ids, num_stale))
+    if batch.is_merged and batch.is_plain and not mesh.is_on_mesh(batch.ids):
+        # A window's rows are merged already, and a GPU would have to sort them all again.
+        batch = as_merged(batch.with_zero_rows(ring.rest_of_sweep(own, batch.ids)))
+    else:
+        batch = batch.with_zero_rows(ring.sweep(own))
     return from_batch(batch, grad.shape, grad.dtype, rounding_key=rounding_key_of(grad))
 
 

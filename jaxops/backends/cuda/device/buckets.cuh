@@ -34,6 +34,24 @@ DEVICE void FindHeld(const Task& task, int i) {
   }
 }
 
+DEVICE int Found(const int* found, int i) { return found[i]; }
+DEVICE int Found(Absent, int) { return kPad; }
+
+// The kernel that gives new ids the next positions, in a short list. A group has kLanes
+// neighbouring ids, and counts the new ones before those itself, which saves a launch.
+template <class Task>
+DEVICE void NumberNew(const Task& task, int group) {
+  const int first = group * kLanes, own = first + Lane(), length = task.length;
+  const auto is_new = [&](int i) { return (task.ids[i] != kPad) & (Found(task.found, i) == kPad); };
+  int count = 0;
+  _Pragma("unroll 8") for (int i = Lane(); i < first; i += kLanes) count += is_new(i);
+  count = *task.size + SumOverLanes(count);
+  if (own >= length) return;
+  for (int i = first; i < own; ++i) count += is_new(i);
+  task.positions[own] = is_new(own) ? count : Found(task.found, own);
+  if (own == length - 1) *task.new_size = count + is_new(own);
+}
+
 // The kernel that enters positions, whose ids are held already. A lower position takes a bucket
 // from a higher one, and the thread goes on with whichever lost. So in the end each has the bucket
 // that it would get if they were entered one at a time, from the lowest.

@@ -41,7 +41,7 @@ DEVICE Entered EnterPosition(const Task& task, int position, unsigned hash, unsi
   return entered;
 }
 
-// The kernel that finds where each id first appears.
+// The two kernels that find where each id first appears.
 template <class Task>
 DEVICE void EnterId(const Task& task, int position) {
   const int id = task.ids[position];
@@ -49,6 +49,15 @@ DEVICE void EnterId(const Task& task, int position) {
   task.slots[position] = static_cast<unsigned>(id) < task.num_rows
                              ? EnterPosition(task, position, Mix(id), Mix(Mix(id)), is_same).slot
                              : kPad;
+}
+
+template <class Task>
+DEVICE void ListIfFirst(const Task& task, int position) {
+  const int slot = task.slots[position];
+  const int first = slot == kPad ? kPad : task.length - task.set[slot];
+  task.firsts[position] = first;
+  task.distinct[position] = first == position ? task.ids[position] : kPad;
+  if (first == position) atomicAdd(task.number, 1);
 }
 
 // The kernel that lists the distinct stale rows, each at any one of its positions.
