@@ -54,13 +54,24 @@ class Case:
     def placed(self, ids: np.ndarray) -> jax.Array:
         return jax.device_put(ids, P("x") if self.is_on_mesh else None)
 
-    def run(self, step: Callable[[Any, jax.Array], Any]) -> list[np.ndarray]:
-        """What five calls of the compiled `step` add to each leaf. That closes a window of four."""
+    def run(self, step: Callable[[Any, jax.Array], Any]) -> tuple[list[np.ndarray], float]:
+        """What five calls of the compiled `step` add to each leaf. That closes a window of four.
+
+        The largest `fit_error` of `exact` comes apart. It is itself mostly rounding, so two runs
+        that agree in all else differ in its third digit.
+        """
         state = start = jax.jit(self.init)()
         for ids in itertools.islice(self.batches(), 5):
             state = step(state, self.placed(ids))
-        pairs = zip(*(jax.tree.leaves(jax.device_get(x)) for x in (state, start)), strict=True)
-        return [new.astype(float) - old.astype(float) for new, old in pairs]
+        changes, fit_errors = [], [0.0]
+        for (path, new), old in zip(
+            jax.tree.leaves_with_path(state), jax.tree.leaves(start), strict=True
+        ):
+            is_fit = jax.tree_util.keystr(path).endswith(".fit_error")
+            (fit_errors if is_fit else changes).append(
+                np.asarray(new, float) - np.asarray(old, float)
+            )
+        return changes, float(np.max(fit_errors))
 
 
 def distance(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
@@ -100,13 +111,19 @@ def training(
     return dataclasses.replace(case(tx, True), dense=case(peer, False))
 
 
-def with_trainer(case: Case, loss_fn: Any = models.pairs, **options: Any) -> Case:
-    """The same model, under a `Trainer` with stock AdamW."""
-    trainer = jaxops.Trainer(loss_fn, ADAMW, "table", **options)
+def keys_of(ids: jax.Array) -> jax.Array:
+    """A 64-bit key for each id."""
+    return jnp.stack([ids, ids % 3], -1).astype(jnp.uint32)
+
+
+def with_trainer(case: Case, loss_fn: Any = models.pairs, tx: Any = ADAMW, **options: Any) -> Case:
+    """The same model, under a `Trainer`."""
+    trainer = jaxops.Trainer(loss_fn, tx, "table", **options)
+    given = keys_of if "raw_ids" in options else jnp.asarray
     return dataclasses.replace(
         case,
         init=lambda: trainer.init(case.init()[0]),
-        step=lambda run, ids: trainer.step(run, ids)[0],
+        step=lambda run, ids: trainer.step(run, ids=given(ids))[0],
     )
 
 
@@ -155,8 +172,7 @@ def _with_raw_ids(case: Case, tx: Any, min_count: int) -> Case:
         return case.init(), jaxops.vocabulary(case.num_rows, min_count=min_count)
 
     def step(state: Any, ids: jax.Array) -> Any:
-        keys = jnp.stack([ids, ids % 3], -1).astype(jnp.uint32)
-        rows, vocab, fresh = jaxops.vocabulary_admit(state[1], keys)
+        rows, vocab, fresh = jaxops.vocabulary_admit(state[1], keys_of(ids))
         values = jnp.sin(jnp.arange(16 * WIDTH).reshape(16, WIDTH)) / 10
         return case.step(jaxops.reset_rows(tx, *state[0], "table", fresh, values), rows), vocab
 
@@ -191,6 +207,12 @@ def all_cases(rows: int, num_devices: int) -> dict[str, Case]:
     )
     return _ops(rows) | {
         "`Trainer`, AdamW": with_trainer(one(lazy, ADAMW)),
+        "`Trainer`, AdamW on raw ids": with_trainer(
+            one(lazy, ADAMW), raw_ids=jaxops.RawIds("ids", "table")
+        ),
+        "`Trainer`, AdamW in a window of 4": with_trainer(
+            one(lazy, multi_steps, loss_fn=models.one_lookup), models.one_lookup, window(exact)
+        ),
         "`lazy(adamw)`": one(lazy, ADAMW),
         "`lazy(adamw)`, one lookup": one(lazy, ADAMW, loss_fn=models.one_lookup),
         "`exact(adamw)`": one(exact, ADAMW, is_exact=True),

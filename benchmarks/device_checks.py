@@ -11,6 +11,7 @@ import numpy as np
 from harness import header, row
 
 from jaxops.backends.cuda import readiness
+from jaxops.transforms.exact.quotient import MAX_FIT_ERROR
 
 KERNELS, PLAIN = "CUDA kernels", "Without CUDA kernels"
 
@@ -59,17 +60,25 @@ def check_kernels() -> bool:
 
 def check_steps(named: dict[str, cases.Case]) -> bool:
     """Each step must give the same bits twice, and what it gives on a CPU."""
-    header("Whole steps", "Step", "Form", "Distance from a CPU's run", "A second run", "Result")
+    header(
+        "Whole steps",
+        "Step",
+        "Form",
+        "Distance from a CPU's run",
+        "`fit_error`",
+        "A second run",
+        "Result",
+    )
     results = []
     for name, case in named.items():
         with case.on(jax.devices("cpu")[:1]):
-            expected = case.run(jit_as(PLAIN, case.step))
+            expected, _ = case.run(jit_as(PLAIN, case.step))
         for form in forms():
             step = jit_as(form, case.step)
             with jax.default_matmul_precision("highest"), case.on(jax.devices()):
-                first, second = case.run(step), case.run(step)
+                (first, fit_error), (second, _) = case.run(step), case.run(step)
             distance, repeats = cases.distance(first, expected), cases.distance(second, first) == 0
-            results.append(repeats and distance < cases.TOLERANCE)
+            results.append(repeats and distance < cases.TOLERANCE and fit_error <= MAX_FIT_ERROR)
             again = "the same" if repeats else "differs"
-            row(name, form, f"{distance:.1e}", again, _verdict(results[-1]))
+            row(name, form, f"{distance:.1e}", f"{fit_error:.1e}", again, _verdict(results[-1]))
     return all(results)

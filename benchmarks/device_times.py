@@ -31,6 +31,9 @@ _FOR_LARGE = {"own": [8], "flight": [2, 8], "chunk": [1, 32], "block": [64, 256]
 TUNINGS = {
     "Reference, `lazy(adam)`": _FOR_LARGE,
     "Bags, `rowwise_adagrad`": _FOR_LARGE,
+    "MLPerf's tables, `Trainer`": {"chunk": [1, 32], "small_array": [0]},
+    "Reference, `Trainer` on raw ids": {"resident_threads": [2**16, 2**20]},
+    "Wide rows, `Trainer`": {"own": [8], "chunk": [1]},
     "`lazy(adamw)`": {"most_comparisons": [0], "few_threads": [0]},
     "26 tables, `rowwise_adagrad`": {
         "most_comparisons": [2**29],

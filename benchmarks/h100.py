@@ -1,7 +1,7 @@
 """Compiles whole donated steps for an H100, on a machine that need not have one. Nothing is run.
 
 It needs the `h100` extra. XLA's output shows memory, launches and loops, but no times.
-With `JAXOPS_KERNELS=cuda`, the steps have the CUDA kernels.
+With `JAXOPS_KERNELS=0`, the steps are in plain JAX.
 """
 
 import argparse

@@ -99,6 +99,46 @@ def _count_positive(ids: jax.Array, rows: jax.Array) -> jax.Array:
     return update_rows(rule, [Job(Batch(ids, rows), (ROWS,), {})])[1]
 
 
+def _many_tables(tables: Any, ids: Any, slopes: jax.Array) -> Any:
+    def loss_fn(tables: Any) -> Any:
+        rows = jnp.concatenate(list(map(jaxops.embedding_bag, tables, ids)), 1)
+        return jnp.sum(rows * slopes), rows
+
+    grads, rows = jaxops.sparse_grad(loss_fn, True, has_aux=True)(tables)
+    tx = jaxops.rowwise_adagrad(0.125)
+    return optax.apply_updates(tables, tx.update(grads, tx.init(tables), tables)[0]), rows
+
+
+def _trained(tx: Any, ids: np.ndarray, **options: Any) -> Check:
+    """A `Trainer`'s step for each of the batches of ids, with a gradient that is given."""
+
+    def loss_fn(table: jax.Array, ids: jax.Array, slopes: jax.Array) -> jax.Array:
+        return jnp.sum(table[ids] * slopes)
+
+    def train(table: jax.Array, ids: jax.Array, slopes: jax.Array) -> Any:
+        trainer = jaxops.Trainer(loss_fn, tx, True, **options)
+        step = lambda run, ids: (trainer.step(run, ids=ids, slopes=slopes)[0], None)  # noqa: E731
+        run = jax.lax.scan(step, trainer.init(table), ids)[0]
+        return run._replace(_held_losses=None)  # XLA has summed those.
+
+    return train, (_values(0, ROWS, 16), ids, _values(1, ids.shape[1], 16))
+
+
+def _vocabulary(keys: jax.Array, table: jax.Array, values: jax.Array) -> Any:
+    """More keys earn a row than the table has."""
+
+    def admit(state: Any, keys: jax.Array) -> Any:
+        rows, vocab, fresh = jaxops.vocabulary_admit(state[0], keys, keys[:, 0] % 7 != 0)
+        return (
+            vocab,
+            jaxops.reset_rows(tx, state[1], tx.init(table), True, fresh, values)[0],
+        ), rows
+
+    tx = optax.sgd(1.0)
+    state, rows = jax.lax.scan(admit, (jaxops.vocabulary(len(table), min_count=2), table), keys)
+    return state, rows, jaxops.vocabulary_find(state[0], keys)
+
+
 def all_checks() -> dict[str, Check]:
     rowwise = jaxops.rowwise_adagrad(0.125, weight_decay=0.25)
     rounded, lazy = jaxops.stochastic_rounding, jaxops.lazy
@@ -106,8 +146,15 @@ def all_checks() -> dict[str, Check]:
     segments, weights = _ids(3, len(many)), _values(4, len(many))
     bags = Batch(many, _values(2, ROWS, 32), segments, weights)
     stamps = (_bits(5, ROWS) % 5).astype(np.int32)
+    keys = jaxops.as_keys((_bits(8, 5, 2000) % 6000).astype(np.int64) * (2**32 + 1))
+    momentum = lazy(optax.sgd(0.125, 0.75))
+    window = jaxops.accumulate_gradients(momentum, 3, tables=True, capacity=1500)
+    draws = jaxops.RawIds("ids", True, initializer=jax.nn.initializers.uniform(1.0))
+    sizes = [(ROWS, 40), (7, 1), (500, 3)]
+    tables = [_values(i, rows, 8) for i, (rows, _) in enumerate(sizes)]
+    many_ids = [_ids(i, 500, length) % rows for i, (rows, length) in enumerate(sizes)]
     return {
-        "Momentum, a short batch": _training(lazy(optax.sgd(0.125, 0.75)), 2000, 64),
+        "Momentum, a short batch": _training(momentum, 2000, 64),
         "Adagrad, a long batch": _training(lazy(optax.adagrad(0.125)), 70_000, 128),
         "Lion, odd widths": _training(lazy(optax.lion(0.125)), 500, 1, 3, 50),
         "Row-wise, tables that share launches": _training(rowwise, 9000, 16, 16, 16, 16),
@@ -123,6 +170,10 @@ def all_checks() -> dict[str, Check]:
         "A merge of bags": (lambda batch: merge(batch, ROWS), (bags,)),
         "A catch-up": (_catch_up, (table, stamps, _values(6, 5), many)),
         "A total": (_count_positive, (many[:5000], _values(7, 5000, 24))),
+        "Tables of different lengths": (_many_tables, (tables, many_ids, _values(9, 500, 24))),
+        "A vocabulary": (_vocabulary, (keys, table[:700], _values(9, 3, 32))),
+        "A trainer on raw ids": _trained(momentum, keys, raw_ids=draws),
+        "A window that overflows": _trained(window, _ids(10, 8, 900) % ROWS),
     }
 
 

@@ -5,11 +5,16 @@ each with 104,857 ids from a power law of 1.05. Nothing is pooled. The rows are 
 their gradient is given. jaxops holds the tables as one array.
 
 The *bags* are 65,536 of 20 Zipf ids, in a table of 10,000,000 x 128. Each is scored with a vector.
+
+*MLPerf's tables* are the 26 of DLRM-DCNv2, each cut to at most 4,000,000 rows of 128, with 8,192
+samples of Zipf ids. The pooled rows are joined and written out, and their gradient is given.
+
+The *wide rows* are a language model's: 262,144 x 2,048, with 16,384 ids. Their gradient is given.
 """
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cases
@@ -23,28 +28,49 @@ from harness import Work
 
 import jaxops
 
-WIDTH = 128
+# fmt: off
+_MLPERF_ROWS = (
+    40_000_000, 39_060, 17_295, 7_424, 20_265, 3, 7_122, 1_543, 63, 40_000_000, 3_067_956, 405_282,
+    10, 2_209, 11_938, 155, 4, 976, 14, 40_000_000, 40_000_000, 40_000_000, 590_152, 12_973, 108,
+    36,
+)
+_MLPERF_LENGTHS = 3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1
+# fmt: on
 
 
 @dataclasses.dataclass(frozen=True)
 class Lookups:
-    """Each table gives `count` rows, and each of those is the sum for `length` ids."""
+    """Each table gives `count` rows, and each of those is the sum for its own `length` of ids."""
 
-    tables: int
-    rows: int
+    rows: Sequence[int]
+    lengths: Sequence[int]
     count: int
-    length: int
-    exponent: float
+    exponent: float = Work.exponent
+    width: int = 128
 
-    def stacks(self) -> Iterator[np.ndarray]:
-        """Each table's own ids."""
-        work = Work(self.rows, ids=self.count * self.length, exponent=self.exponent)
-        return work.stacks(self.tables)
+    @property
+    def sizes(self) -> list[int]:
+        """The number of ids in each table."""
+        return [self.count * x for x in self.lengths]
+
+    def offsets(self) -> np.ndarray:
+        """Where each bag starts among all the ids, and then where the last ends."""
+        return np.cumsum([0, *np.repeat(self.lengths, self.count)])
+
+    def own_ids(self) -> Iterator[np.ndarray]:
+        """Each table's own ids, end to end."""
+        works = [
+            Work(rows, ids=size, exponent=self.exponent)
+            for rows, size in zip(self.rows, self.sizes, strict=True)
+        ]
+        sources = {work: work.batches() for work in works}
+        while True:
+            yield np.concatenate([next(sources[work]) for work in works])
 
     def batches(self) -> Iterator[np.ndarray]:
         """The same ids, as rows of one array."""
-        starts = self.rows * np.arange(self.tables, dtype=np.int32)[:, None]
-        return ((stack + starts).ravel() for stack in self.stacks())
+        starts = np.cumsum([0, *self.rows[:-1]], dtype=np.int32).repeat(self.sizes)
+        return (ids + starts for ids in self.own_ids())
 
 
 class Large(NamedTuple):
@@ -60,65 +86,108 @@ class Large(NamedTuple):
 
     def least_bytes(self) -> int:
         """The results of the lookups are also written, and their gradients read."""
-        distinct = len(np.unique(next(self.work.batches())))
-        return WIDTH * (2 * 4 * self.work.tables * self.work.count + self.traffic * distinct)
+        work, distinct = self.work, len(np.unique(next(self.work.batches())))
+        return work.width * (2 * 4 * len(work.rows) * work.count + self.traffic * distinct)
 
 
-def _unpooled(
-    work: Lookups, tx: Any, peer: Any = None, *, sparse: bool = True, is_exact: bool = False
+def _given_gradient(
+    work: Lookups, tx: Any, peer: Any = None, how: str = "sparse_grad", **options: Any
 ) -> Case:
-    shape, count = (work.tables * work.rows, WIDTH), work.tables * work.count
+    """`how` is "sparse_grad", "catch_up", "Trainer" or "dense". `options` go to a `Trainer`.
 
-    def loss_fn(table: jax.Array, ids: jax.Array, slopes: jax.Array) -> Any:
-        rows = table.at[ids].get(mode="clip", wrap_negative_indices=False)
+    Tables that pool nothing are one array. Otherwise each is an array, and their rows are joined.
+    """
+    is_pooled, has_keys = max(work.lengths) > 1, "raw_ids" in options
+    shapes = [(x, work.width) for x in (work.rows if is_pooled else [sum(work.rows)])]
+
+    def look_up(tables: list[jax.Array], ids: jax.Array) -> jax.Array:
+        if not is_pooled:
+            return tables[0].at[ids].get(mode="clip", wrap_negative_indices=False)
+        pairs = zip(tables, jax.lax.split(ids, work.sizes), strict=True)
+        return jnp.concatenate([x[own.reshape(work.count, -1)].sum(1) for x, own in pairs], 1)
+
+    def loss_fn(tables: list[jax.Array], ids: jax.Array, slopes: jax.Array) -> Any:
+        rows = look_up(tables, ids)
         return jnp.sum(rows * slopes), rows
 
+    start, train = _stepping(tx, loss_fn, how, options)
+
     def init() -> Any:
-        table = 0.1 * jax.random.normal(jax.random.key(0), shape)
-        slopes = jax.random.normal(jax.random.key(1), (count, WIDTH))
-        return table, tx.init(table), slopes, jnp.zeros_like(slopes)
+        tables = [0.1 * jax.random.normal(jax.random.key(i), x) for i, x in enumerate(shapes)]
+        rows = jax.eval_shape(look_up, tables, jnp.zeros(sum(work.sizes), jnp.int32))
+        slopes = jax.random.normal(jax.random.key(len(shapes)), rows.shape)
+        return start(tables), slopes, jnp.zeros_like(slopes)
 
     def step(state: Any, ids: jax.Array) -> Any:
-        table, opt_state, slopes, _ = state
-        if is_exact:
-            table, opt_state = jaxops.catch_up(table, opt_state, loss_fn, ids, slopes)
-        grad = functools.partial(jaxops.sparse_grad, tables=True) if sparse else jax.grad
-        grads, rows = grad(loss_fn, has_aux=True)(table, ids, slopes)
-        updates, opt_state = tx.update(grads, opt_state, table)
-        return optax.apply_updates(table, updates), opt_state, slopes, rows
+        trained, rows = train(state[0], cases.keys_of(ids) if has_keys else ids, state[1])
+        return trained, state[1], rows
 
-    dense = peer and _unpooled(work, peer, sparse=False)
-    return Case(init, step, (count,), shape[0], dense, source=work.batches)
+    dense = peer and _given_gradient(work, peer, how="dense")
+    source = work.own_ids if is_pooled else work.batches
+    return Case(init, step, (sum(work.sizes),), max(shapes)[0], dense, source=source)
+
+
+def _stepping(
+    tx: Any, loss_fn: Callable[..., Any], how: str, options: dict[str, Any]
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """`state = start(tables)`, and `state, rows = train(state, ids, slopes)`."""
+    trainer = jaxops.Trainer(loss_fn, tx, True, has_aux=True, **options)
+
+    def by_trainer(run: Any, ids: jax.Array, slopes: jax.Array) -> Any:
+        run, (_, rows) = trainer.step(run, ids=ids, slopes=slopes)
+        return run, rows
+
+    def by_hand(state: Any, *args: jax.Array) -> Any:
+        tables, opt_state = jaxops.catch_up(*state, loss_fn, *args) if how == "catch_up" else state
+        grad = jax.grad if how == "dense" else functools.partial(jaxops.sparse_grad, tables=True)
+        grads, rows = grad(loss_fn, has_aux=True)(tables, *args)
+        updates, opt_state = tx.update(grads, opt_state, tables)
+        return (optax.apply_updates(tables, updates), opt_state), rows
+
+    return (trainer.init, by_trainer) if how == "Trainer" else (lambda x: (x, tx.init(x)), by_hand)
 
 
 def all_cases(scale: float = 1) -> dict[str, Large]:
     """`scale` shrinks the tables and the batches alike."""
-    reference = Lookups(10, int(scale * 1_677_721), int(scale * 104_857), 1, 1.05)
-    bags = Lookups(1, int(scale * 10_000_000), int(scale * 65_536), 20, Work.exponent)
+
+    def lookups(rows: Sequence[int], lengths: Sequence[int], count: int, **rest: Any) -> Lookups:
+        return Lookups([max(int(scale * x), 1) for x in rows], lengths, int(scale * count), **rest)
+
+    reference = lookups([1_677_721] * 10, [1] * 10, 104_857, exponent=1.05)
+    bags, wide = lookups([10_000_000], [20], 65_536), lookups([262_144], [1], 16_384, width=2048)
+    mlperf = lookups([min(x, 4_000_000) for x in _MLPERF_ROWS], _MLPERF_LENGTHS, 8192)
     adam, sgd, adagrad = (x(models.LR) for x in (optax.adam, optax.sgd, optax.adagrad))
     rowwise, lazy = jaxops.rowwise_adagrad(models.LR), jaxops.lazy
     clipped = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)
     pooled = functools.partial(
         cases.training,
-        shape=(bags.rows, WIDTH),
+        shape=(*bags.rows, bags.width),
         loss_fn=models.bags,
-        ids=(bags.count, bags.length),
+        ids=(bags.count, *bags.lengths),
         has_matrix=False,
     )
-    exact = _unpooled(reference, jaxops.exact(ADAMW, True), ADAMW, is_exact=True)
+    exact = _given_gradient(reference, jaxops.exact(ADAMW, True), ADAMW, "catch_up")
     rounded = pooled(jaxops.stochastic_rounding(rowwise), adagrad, dtype="bfloat16")
     exact_bags = pooled(jaxops.exact(ADAMW, "table"), ADAMW, is_exact=True)
+    trained = functools.partial(_given_gradient, how="Trainer")
+    on_raw_ids = trained(reference, lazy(adam), raw_ids=jaxops.RawIds("ids", True))
     return {
+        "MLPerf's tables, `Trainer`": Large(
+            trained(mlperf, rowwise, adagrad), mlperf, 12, "adagrad", "0.7 ms"
+        ),
+        "Reference, `Trainer` on ready rows": Large(trained(reference, lazy(adam)), reference, 28),
+        "Reference, `Trainer` on raw ids": Large(
+            on_raw_ids, reference, 28, target="1.35x the time on ready rows"
+        ),
+        "Wide rows, `Trainer`": Large(trained(wide, ADAMW, ADAMW), wide, 52, "adam", "0.6 ms"),
         "Reference, `lazy(adam)`": Large(
-            _unpooled(reference, lazy(adam), adam), reference, 28, "adam", "1.0 ms"
+            _given_gradient(reference, lazy(adam), adam), reference, 28, "adam", "1.0 ms"
         ),
         "Reference, `lazy(sgd)`": Large(
-            _unpooled(reference, lazy(sgd), sgd), reference, 12, "sgd", "0.7 ms"
+            _given_gradient(reference, lazy(sgd), sgd), reference, 12, "sgd", "0.7 ms"
         ),
         "Reference, `exact(adamw)`": Large(exact, reference, 52, target="1.7 ms"),
-        "Bags, `rowwise_adagrad`": Large(
-            pooled(rowwise, adagrad), bags, 12, "adagrad", "3x the plain forms"
-        ),
+        "Bags, `rowwise_adagrad`": Large(pooled(rowwise, adagrad), bags, 12, "adagrad", "0.32 ms"),
         "Bags, rounded bfloat16": Large(rounded, bags, 6),
         "Bags, clipped `lazy(adamw)`": Large(pooled(lazy(clipped), clipped), bags, 28),
         "Bags, `exact(adamw)`": Large(exact_bags, bags, 52),

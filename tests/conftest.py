@@ -111,5 +111,8 @@ def _cuda_kernels_everywhere():
     from tests.back_ends import with_cuda_kernels
     from tests.helpers import IS_EMULATING
 
-    with with_cuda_kernels() if IS_EMULATING else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if IS_EMULATING:
+            stack.enter_context(with_cuda_kernels())
+            stack.enter_context(emulator.with_a_gpus_branches())
         yield

@@ -60,7 +60,7 @@ def test_it_checks_times_and_tunes_the_cuda_kernels(capsys, monkeypatch):
         output = run("--only", "Bags, `rowwise_adagrad`")
         assert output.count("| the emulator's | passed |") == len(kernel_checks.all_checks())
         assert output.count("| Bags, `rowwise_adagrad` | {") == 7
-        assert "| 3x the plain forms |" in output
+        assert "| 0.32 ms |" in output
         assert "Not timed" in run("--parts", "small", "--minutes", "0")
         wrong = dict.fromkeys(kernel_checks.emulated_digests(), "")
         monkeypatch.setattr(kernel_checks, "emulated_digests", lambda: wrong)

@@ -5,7 +5,7 @@ import itertools
 import fbgemm_gpu.split_table_batched_embeddings_ops_training as fbgemm
 import torch
 from harness import Bags, Contender, queuing
-from large_cases import WIDTH, Lookups
+from large_cases import Lookups
 
 from contenders.with_jax import FIRST_SUM_OF_SQUARES, LR
 from contenders.with_torch import DEVICE
@@ -35,20 +35,20 @@ def recommender(work: Bags, rowwise: bool) -> Contender:
 
 def lookups(work: Lookups, optimizer: str, depth: int) -> Contender:
     """The gradient of the looked-up rows is given. Its Adagrad is the row-wise one."""
-    kinds, is_pooled = fbgemm.OptimType, work.length > 1
+    kinds, is_pooled = fbgemm.OptimType, max(work.lengths) > 1
     place = fbgemm.EmbeddingLocation.DEVICE, fbgemm.ComputeDevice.CUDA
     if DEVICE == "cpu":
         place = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
     names = {"adam": kinds.ADAM, "sgd": kinds.EXACT_SGD, "adagrad": kinds.EXACT_ROWWISE_ADAGRAD}
     tables = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
-        [(work.rows, WIDTH, *place)] * work.tables,
+        [(rows, work.width, *place) for rows in work.rows],
         optimizer=names[optimizer],
         learning_rate=LR,
         pooling_mode=fbgemm.PoolingMode.SUM if is_pooled else fbgemm.PoolingMode.NONE,
     )
-    offsets = work.length * torch.arange(work.tables * work.count + 1, device=DEVICE)
-    stacks = itertools.islice(work.stacks(), depth)
-    batches = [torch.tensor(x.ravel(), dtype=torch.int64, device=DEVICE) for x in stacks]
+    offsets = torch.tensor(work.offsets(), device=DEVICE)
+    all_ids = itertools.islice(work.own_ids(), depth)
+    batches = [torch.tensor(x, dtype=torch.int64, device=DEVICE) for x in all_ids]
     slopes = torch.randn_like(tables(batches[0], offsets))
     wait = torch.get_device_module(DEVICE).synchronize
     return queuing(lambda ids: tables(ids, offsets).backward(slopes), wait, batches)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import torch
 from harness import Bags, Contender, Work, queuing
-from large_cases import WIDTH, Lookups
+from large_cases import Lookups
 
 from contenders.with_jax import FIRST_SUM_OF_SQUARES, LR, init_params
 
@@ -56,16 +56,18 @@ def recommender(work: Bags) -> Contender:
 
 def lookups(work: Lookups, optimizer: str, depth: int) -> Contender:
     """The tables are one array, and the gradient of the looked-up rows is given."""
-    kind = torch.nn.Embedding if work.length == 1 else torch.nn.EmbeddingBag
-    options = {} if work.length == 1 else {"mode": "sum"}
-    table = kind(work.tables * work.rows, WIDTH, sparse=True, device=DEVICE, **options)
+    is_pooled = max(work.lengths) > 1
+    kind = torch.nn.EmbeddingBag if is_pooled else torch.nn.Embedding
+    options = {"mode": "sum", "include_last_offset": True} if is_pooled else {}
+    table = kind(sum(work.rows), work.width, sparse=True, device=DEVICE, **options)
+    offsets = [_tensor(work.offsets(), torch.int64)] if is_pooled else []
     kinds = {"adam": torch.optim.SparseAdam, "sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad}
     tx = kinds[optimizer](table.parameters(), LR)
-    slopes = torch.randn(work.tables * work.count, WIDTH, device=DEVICE)
+    slopes = torch.randn(len(work.rows) * work.count, work.width, device=DEVICE)
 
     def start(ids: torch.Tensor) -> None:
         with torch.sparse.check_sparse_tensor_invariants(False):
-            table(ids.view(len(slopes), -1).squeeze(1)).backward(slopes)
+            table(ids, *offsets).backward(slopes)
             tx.step()
         tx.zero_grad()
 

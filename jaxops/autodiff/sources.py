@@ -17,6 +17,7 @@ from jax.extend.core import primitives as p
 
 from jaxops import _compat, _dtypes
 from jaxops._types import Eqn, Rows
+from jaxops.jaxpr.graph import graph_of
 from jaxops.jaxpr.primitives import Trait, broadcast_axes, has, is_understood
 from jaxops.rows.batch import Source
 from jaxops.sharding import mesh
@@ -48,9 +49,7 @@ def _cuts(x: jax.Array) -> Iterator[tuple[jax.Array, tuple[int, int, int]]]:
         eqn, operands = _compat.maker_of(x)
         if eqn is None or len(operands) != 1 or not _is_countable(whole := operands[0]):
             return
-        if not is_understood(eqn):
-            return
-        if eqn.primitive.name in ("split", "unstack"):
+        if eqn.primitive.name in ("split", "unstack") and is_understood(eqn):
             axis, part = eqn.params["axis"], _compat.result_number(x)
             after = math.prod(whole.shape[axis + 1 :])
             sizes = eqn.params.get("sizes", [1] * whole.shape[axis])
@@ -67,6 +66,11 @@ def _is_countable(x: jax.Array) -> bool:
 
 
 def _keeps_values_in_order(eqn: Eqn, operand: jax.Array, result: jax.Array) -> bool:
+    if eqn.primitive is p.jit_p:  # `jnp.hstack` makes such calls, which do nothing.
+        body = graph_of(eqn.params["jaxpr"])
+        return body.outputs == body.inputs
+    if not is_understood(eqn):
+        return False
     if eqn.primitive is p.convert_element_type_p:
         return _dtypes.is_16_bit(operand.dtype) and result.dtype == jnp.float32
     if eqn.primitive is p.broadcast_in_dim_p and broadcast_axes(eqn) is None:

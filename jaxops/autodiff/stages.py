@@ -59,14 +59,14 @@ def in_stages(
 def _steps(parts: Mapping[Eqn, Rewritten]) -> list[list[Eqn]]:
     """The equations, in an order to run them. A step that has several pools them together."""
     pooled = [eqn for eqn, part in parts.items() if part.begin]
-    # Effects must keep their order, and an equation with no result is there for one.
-    has_effects = any(eqn.effects or not eqn.outvars for eqn in parts)
-    if len(pooled) < 2 or has_effects or any(eqn.ctx != pooled[0].ctx for eqn in pooled):
+    if len(pooled) < 2 or any(eqn.ctx != pooled[0].ctx for eqn in pooled):
         return [[eqn] for eqn in parts]
-    ready_in = collections.defaultdict[Var, int](int)
+    ready_in, last_effect = collections.defaultdict[Var, int](int), 0
     alone, together = (collections.defaultdict[int, list[Eqn]](list) for _ in range(2))
     for eqn, part in parts.items():
         stage = max((ready_in[var] for var in eqn.invars), default=0)
+        if eqn.effects:  # These keep their order.
+            stage = last_effect = max(stage, last_effect)
         (together if part.begin else alone)[stage].append(eqn)
         ready_in.update(dict.fromkeys(eqn.outvars, stage + bool(part.begin)))
     stages = range(len(together) + 1)

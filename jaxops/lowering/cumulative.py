@@ -43,7 +43,9 @@ def _running(
 @jax.jit(static_argnums=(0, 1))
 def _in_blocks(combine: Callable[..., jax.Array], zero: int, x: jax.Array) -> jax.Array:
     blocks = jnp.pad(x, (0, -len(x) % _BLOCK), constant_values=zero).reshape(-1, _BLOCK)
-    terms = jnp.where(jnp.tri(_BLOCK, dtype=bool)[None], blocks[:, None], zero)
+    # XLA would take long to fold the broadcast of a mask that had the shape of one block.
+    entry, term = (lax.broadcasted_iota(jnp.int32, (*blocks.shape, _BLOCK), i) for i in (1, 2))
+    terms = jnp.where(term <= entry, blocks[:, None], zero)
     result = lax.reduce(terms, jnp.array(zero, x.dtype), combine, [2])
     if len(blocks) > 1:
         earlier = _in_blocks(combine, zero, result[:-1, -1])

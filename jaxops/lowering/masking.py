@@ -34,6 +34,8 @@ def masked(body: Jaxpr) -> Callable[[jax.Array, Leaves, Leaves], Leaves] | None:
     """
     if body.effects or _has_loop(body) or not all(map(holds_array, body.invars)):
         return None
+    if not all(var.aval.sharding.mesh.empty for var in body.invars):
+        return None  # The devices would exchange rows in every call.
     graph = graph_of(body).expanded(open_jit)
     # For each value, the input that it equals if the condition does not hold.
     origins: dict[Var, Var] = {var: var for var in graph.inputs}

@@ -1,5 +1,7 @@
 """Unmodified flax and equinox models."""
 
+import functools
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -84,8 +86,10 @@ def test_embedding_layers_get_the_gradient_of_jax_grad(build, ids, rows):
     def loss(params):
         return jnp.sum((apply(params, ids) - 1) ** 2)
 
-    ours = jax.jit(jaxops.value_and_sparse_grad(loss, "embedding"))(params)
-    assert_close(ours, jax.jit(jax.value_and_grad(loss))(params))
+    # On a GPU, XLA would skip the roundings to bfloat16 in one of the two programs.
+    jit = functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
+    ours = jit(jaxops.value_and_sparse_grad(loss, "embedding"))(params)
+    assert_close(ours, jit(jax.value_and_grad(loss))(params))
     assert [listed(x) for x in jax.tree.leaves(ours, is_sparse) if is_sparse(x)] == [rows]
 
 

@@ -21,6 +21,7 @@ import jax
 
 from jaxops.backends.cuda import nvrtc
 from jaxops.backends.cuda.tuning import TUNING
+from jaxops.lowering import loops
 from jaxops.lowering.operation import Implementation
 
 HERE = pathlib.Path(__file__).parent
@@ -87,6 +88,11 @@ def with_low_thresholds():
     """Lets the small batches of tests reach the paths that are meant for large ones."""
     low = {"few_threads": 2**14, "resident_threads": 2**9, "most_comparisons": 2**20}
     return mock.patch.multiple(TUNING, small_lookup=0, **low)
+
+
+def with_a_gpus_branches():
+    """It acts on what is traced inside it, so use it with an optimizer of its own."""
+    return mock.patch.object(loops, "GPUS", (*loops.GPUS, "cpu"))
 
 
 @contextlib.contextmanager

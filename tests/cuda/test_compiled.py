@@ -13,15 +13,18 @@ import h100
 import jax
 import jax.numpy as jnp
 import kernel_checks
+import models
 import pytest
 
 import jaxops
-from jaxops.backends.cuda import nvrtc, readiness
-from tests.helpers import MB
+from jaxops.backends.cuda import nvrtc, readiness, trial
+from tests.helpers import MB, spec
 
 pytestmark = [pytest.mark.h100, pytest.mark.usefixtures("standard_promotion")]
 
 CASES = h100.every_case()
+MLPERF, WINDOW = "MLPerf's tables, `Trainer`", "`Trainer`, AdamW in a window of 4"
+READY_ROWS, RAW_IDS = (f"Reference, `Trainer` on {x}" for x in ("ready rows", "raw ids"))
 # The most temporaries, in MiB, and the most launches.
 TARGETS = {
     "`lazy(adamw)`, one lookup": (10, 16),
@@ -32,10 +35,15 @@ TARGETS = {
     "Bags, clipped `lazy(adamw)`": (100, 30),
     "Bags, `exact(adamw)`": (100, 38),
     "26 tables, `rowwise_adagrad`": (100, 50),
+    MLPERF: (100, 35),
+    "`accumulate_gradients(lazy(adamw), 4)`": (20, 60),
+    WINDOW: (20, 60),
 }
 OTHERS = [
     "Bags, `Trainer`",
-    "`accumulate_gradients(exact(adamw), 4)`",
+    RAW_IDS,
+    "Raw ids with `min_count`, `exact(adamw)`",
+    "Wide rows, `Trainer`",
     "float16, rounded `exact(adamw)`",
     "Ragged bags, `rowwise_adagrad`",
     "A stack of 8, `lazy(adamw)`",
@@ -69,7 +77,38 @@ def test_temporaries_and_launches(name):
     step, _ = compiled(name)
     assert step.temporaries <= TARGETS[name][0] * MB
     assert step.launches <= TARGETS[name][1]
+    assert step.loops == step.count("conditional") == 0
+
+
+def test_raw_ids_add_little_to_a_step():
+    ready, raw = (compiled(x)[0] for x in (READY_ROWS, RAW_IDS))
+    assert raw.temporaries <= ready.temporaries + 100 * MB
+    assert raw.launches <= ready.launches + 30
+    assert raw.loops == raw.count("conditional") == 0
+    assert not re.search(rf"\[{CASES[RAW_IDS].ids[0]},(\d+,)*64[,\]]", raw.text)
+
+
+@pytest.mark.parametrize(
+    ("initializer", "dtype"),
+    [(jax.nn.initializers.lecun_normal(), "float32"), (jax.nn.initializers.uniform(), "bfloat16")],
+)
+def test_no_row_is_drawn_for_a_key_that_is_not_new(initializer, dtype):
+    """The average starts as a copy of the table, so two arrays need each draw."""
+    options = {"average": 0.9, "raw_ids": jaxops.RawIds("ids", "table", initializer=initializer)}
+    bags = cases.training(
+        cases.ADAMW, None, (10**6, 128), ids=(65_536, 20), dtype=dtype, has_matrix=False
+    )
+    with collecting_ptx():
+        step = h100.compile_case(cases.with_trainer(bags, models.bags, **options))
+    assert step.temporaries < 200 * MB  # A row for each key would take 320 or 640.
     assert step.loops == 0
+
+
+def test_many_tables_share_each_kernel_and_only_the_model_joins_rows():
+    step, _ = compiled(MLPERF)
+    kernels = re.findall(r'\bname = \\?"jaxops_(\w+)_[0-9a-f]{16}', step.text)
+    assert sorted(kernels) == ["block_sums", "block_sums", "pool", "update"]
+    assert re.findall(r"= f32\[([\d,]+)\]\S* concatenate\(", step.text) == ["8192,3328"]
 
 
 @pytest.mark.parametrize("name", [*TARGETS, *OTHERS])
@@ -133,9 +172,11 @@ def test_so_do_the_kernels_that_a_gpu_is_checked_with(name, tmp_path):
     assert_assembles(kernels, tmp_path)
 
 
-def test_so_does_the_one_that_a_process_tries_first(tmp_path):
+def test_so_do_those_that_a_process_tries_first(tmp_path):
     with collecting_ptx() as kernels:
-        jax.eval_shape(readiness._trial, *[jax.ShapeDtypeStruct((512,), "int32")] * 2)
+        ids = spec(300, dtype="int32")
+        jax.eval_shape(trial.addition, ids, ids)
+        jax.eval_shape(trial.update, spec(50, 16), spec(50), ids, spec(300, 16), spec())
     assert_assembles(kernels, tmp_path)
 
 

@@ -11,11 +11,12 @@ from tests.helpers import IS_ON_CPU
 pytestmark = [needs_cuda, pytest.mark.skipif(not IS_ON_CPU, reason="a GPU is not emulated")]
 
 
-def run(body, start=(0,) * 256):
+def run(body, start=(0,) * 256, lanes=4):
     def fun(x):
         output = Output(x)
         source = f"const int i = group * kLanes + Lane(); int* const x = task.x; {body}"
-        launch([Task(Kernel("test", "groups.cuh", source, {"kLanes": 4}), 64, {"x": output})])
+        kernel = Kernel("test", "groups.cuh", source, {"kLanes": lanes})
+        launch([Task(kernel, 256 // lanes, {"x": output})])
         return output.value
 
     return on_cuda(fun, np.int32(start))
@@ -46,3 +47,13 @@ def test_a_nan_may_have_all_its_bits_set():
 
 def test_subnormal_values_are_kept():
     assert (run("x[i] = __float_as_int(3 * __int_as_float(x[i]));", [1] * 256) == 3).all()
+
+
+def test_the_warps_of_a_block_race_unless_all_wait_for_each_other():
+    swap, numbers = "const int other = x[i ^ 32]; {} x[i] = other;", np.arange(256)
+    assert (run(swap.format("SyncGroup();"), numbers, lanes=128) == numbers ^ 32).all()
+    with pytest.raises(AssertionError, match="Arrays are not equal"):
+        run(swap.format("__syncwarp(GroupMask());"), numbers, lanes=128)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="never comes"):
+        run("if (Lane() >= 32) x[i] = SumOverLanes(1);", lanes=128)
+    assert (run("x[i] = SumOverLanes(SumOverLanes(1));", lanes=128) == 128**2).all()

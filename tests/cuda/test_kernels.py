@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 from unittest import mock
 
 import jax
@@ -15,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxops
+from jaxops.backends.cuda import nvrtc
 from jaxops.backends.cuda.tuning import TUNING, Tuning
 from jaxops.engine.rule import Change, Job
 from jaxops.engine.run_rows import Rowwise, run_on_rows
@@ -54,9 +56,11 @@ def test_the_digests_that_a_gpu_is_held_to_are_the_emulators():
         # The paths for large batches must give the bits of those that a GPU takes for these.
         with with_cuda_kernels(), mock.patch.multiple(TUNING, **dataclasses.asdict(Tuning())):
             found[name] = kernel_checks.digest(jax.jit(functools.partial(fun))(*args))
-        assert kernel_checks.digest(on_cuda(fun, *args)) == found[name]
+        assert kernel_checks.digest(on_cuda(fun, *args)) == found[name], name
     assert found == kernel_checks.emulated_digests(), json.dumps(found, indent=2)
-    assert used == {"block_sums", "dots", "pool", "sort", "stale", "update"}
+    sources = "".join(x.read_text("utf-8") for x in nvrtc.HEADERS.parent.glob("*.py"))
+    names = re.findall(r'(?:Kernel|run|for_newcomers)\(\s*"(\w+)"', sources)
+    assert used == set(names) - {"double", "trial"}  # An example, and the trial's own.
 
 
 MERGE = BackEnds(lambda batch: merge_all([batch], [50])[0])
@@ -154,7 +158,7 @@ def test_rounding_at_random_is_the_references_where_lost_bits_or_the_range_decid
     assert_same(on_cuda(in_the_kernel, table, batch, key), expected)
 
 
-@pytest.mark.parametrize("width", sweep([200, 257, 1100], always=[257]))
+@pytest.mark.parametrize("width", sweep([200, 257, 1100, 4100], always=[257]))
 def test_one_sum_along_a_row_may_depend_on_another_however_wide_the_row(width):
     tx = jaxops.rowwise_adagrad(0.5, 0.1, weight_decay=0.1, max_norm=12.0)
 
@@ -168,15 +172,16 @@ def test_one_sum_along_a_row_may_depend_on_another_however_wide_the_row(width):
     assert launches_of(step, *args) == ["sort", "update"]
 
 
-def test_every_lane_reads_a_rows_own_number_before_one_overwrites_it():
+@pytest.mark.parametrize("width", [64, 2048])
+def test_every_lane_reads_a_rows_own_number_before_one_overwrites_it(width):
     def rule(grad, rows):
         return Change({"table": rows["count"][:, None] * grad, "count": rows["count"] + 1})
 
     def step(arrays, batch):
         return update_table(rule, Job(batch, (1,), arrays)).tables
 
-    arrays = {"table": np.zeros((1, 64), "f4"), "count": np.ones(1, "f4")}
-    new = on_cuda(step, arrays, Batch(np.int32([0, 0]), np.ones((2, 64), "f4")))
+    arrays = {"table": np.zeros((1, width), "f4"), "count": np.ones(1, "f4")}
+    new = on_cuda(step, arrays, Batch(np.int32([0, 0]), np.ones((2, width), "f4")))
     assert (new["table"] == 2).all()
     assert new["count"] == 2
 

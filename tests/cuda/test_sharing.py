@@ -83,22 +83,22 @@ def test_a_tables_bits_do_not_depend_on_its_neighbours(model):
     assert_same(run(tables, batches)[0], alone)
 
 
-def without_pooling(name, sizes):
+def launches(name, sizes):
     tables = tables_for(sizes)
     args = (tables, OPTIMIZERS[name].init(tables)), [np.zeros((x, 2), "i4") for *_, x in sizes]
-    return [x for x in launches_of(functools.partial(step, name), *args) if x != "pool"]
+    return launches_of(functools.partial(step, name), *args)
 
 
 @pytest.mark.parametrize("name", sweep(OPTIMIZERS, always=["rowwise"]))
 def test_four_tables_of_one_width_take_the_launches_of_one(name):
-    sizes = [(50, 8, 70), (7, 8, 80), (90_000, 8, 100), (600, 8, 70)]
-    assert without_pooling(name, sizes) == without_pooling(name, sizes[:1])
+    sizes = [(50, 8, 9000), (7, 8, 3), (90_000, 8, 100), (600, 8, 70)]
+    assert launches(name, sizes) == launches(name, sizes[:1])
 
 
 @pytest.mark.sweep
 def test_tables_with_more_arrays_than_a_kernel_can_take_are_split_between_launches():
     sizes = [(5 + i, 2, 3) for i in range(130)]
-    assert without_pooling("rowwise", sizes).count("update") in (2, 3)
+    assert launches("rowwise", sizes).count("update") in (2, 3)
     args = "rowwise", tables_for(sizes), [np.full((2, 3, 2), i, "i4") for i in range(len(sizes))]
     assert_close(
         on_cuda(functools.partial(train, args[0]), *args[1:]),

@@ -141,7 +141,8 @@ def test_each_operation_on_every_combination_of_special_values(op):
         np.testing.assert_allclose(result, expected, rtol=3e-7)
 
 
-# With s and t the tables: s = a * s + |g|; t = t + sum(g); update = g * scale / sqrt(s + 1) + bias.
+# With s and t the tables: s = a * s + |g|; t = t + sum(g); update = g * scale / sqrt(s + 1) * gain.
+# A GPU's plain rsqrt is off by two last bits, which a final sum could cancel into many more.
 SAMPLE = VectorProgram(
     inputs=(),
     num_tables=2,
@@ -158,7 +159,7 @@ SAMPLE = VectorProgram(
             (Op.SQRT, 13),
             (Op.MUL, 0, 5),
             (Op.DIV, 15, 14),
-            (Op.ADD, 16, 6),
+            (Op.MUL, 16, 6),
         ]
     ),
     stores=((0, 9), (1, 12)),

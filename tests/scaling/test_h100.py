@@ -1,7 +1,8 @@
-"""What XLA's compiler for an H100 makes of whole donated steps. Nothing here runs on one."""
+"""What XLA's compiler for an H100 makes of whole donated steps in plain JAX. Nothing is run."""
 
 import dataclasses
 import functools
+from unittest import mock
 
 import cases
 import h100
@@ -10,12 +11,19 @@ import pytest
 from jax import lax
 
 import jaxops
+from jaxops.backends.cuda import readiness
 from tests.helpers import MB, train_step
 
 pytestmark = [pytest.mark.h100, pytest.mark.usefixtures("standard_promotion")]
 
 CASES = cases.all_cases(h100.ROWS, h100.NUM_DEVICES)
 OPTAX_BRANCH, MANY = "`apply_if_finite(rmsprop)`", "26 tables, `rowwise_adagrad`"
+
+
+@pytest.fixture(autouse=True)
+def _without_kernels():
+    with mock.patch.object(readiness, "IS_WANTED", False):
+        yield
 
 
 @functools.cache
@@ -41,9 +49,9 @@ def test_the_branch_of_apply_if_finite_needs_the_option_that_the_manual_gives():
 
 
 @pytest.mark.parametrize("name", [x for x in CASES if "keep_sharded" not in x])
-def test_only_an_accumulator_has_a_loop_and_then_just_one(name):
-    holds_rows = any(x in name for x in ("accumulator", "accumulate_gradients", "window"))
-    assert compiled(name).loops == holds_rows
+def test_only_an_accumulator_or_a_trainers_new_rows_have_a_loop_and_then_just_one(name):
+    words = "accumulator", "accumulate_gradients", "window", "on raw ids"
+    assert compiled(name).loops == any(x in name for x in words)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -82,18 +90,3 @@ def test_the_measures_see_what_they_look_for():
     assert (step.loops, step.largest_copy) == (1, h100.ROWS * cases.WIDTH)
     assert step.unordered_sums > 0
     assert step.temporaries > 2000 * MB
-
-
-def test_a_trainer_resets_the_new_rows_of_raw_ids_in_place():
-    def loss(table, word):
-        return jnp.sum(table[word] ** 2)
-
-    trainer = jaxops.Trainer(loss, cases.ADAMW, True, raw_ids=jaxops.RawIds("word", True))
-    case = cases.Case(
-        lambda: trainer.init(jnp.zeros((h100.ROWS, cases.WIDTH))),
-        lambda run, ids: trainer.step(run, word=ids.astype(jnp.uint32)),
-        (cases.NUM_IDS, 2),
-        h100.ROWS,
-    )
-    assert_in_place(step := h100.compile_case(case))
-    assert step.loops == 1

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import jax
 from jax import lax
 
+from jaxops import _compat
 from jaxops._types import Aval, Ids, Jaxpr, Rows, Table
 from jaxops.backends.cuda.call import MAX_LENGTH, implements
 from jaxops.backends.cuda.launch import TYPES, Argument, Kernel, Offset, Output, Task, launch
 from jaxops.backends.cuda.tuning import TUNING, row_layout
-from jaxops.jaxpr.graph import graph_of, open_jit
+from jaxops.jaxpr.graph import graph_of
 from jaxops.jaxpr.primitives import Trait, has
 from jaxops.rows.draw import DRAW, rows_for, split_arrays
 from jaxops.rows.fill import FILL, in_turns, with_values
@@ -29,10 +30,17 @@ def _can_fill(ids: Aval, *arrays: Aval) -> bool:
 
 
 def _can_draw(ids: Aval, seeds: Aval, *arrays: Aval, jaxpr: Jaxpr) -> bool:
-    """Whether XLA can compute each value of a new row on its own."""
-    eqns = graph_of(jaxpr).expanded(open_jit).eqns
-    is_fusible = all(has(x, _FUSIBLE) or x.primitive is lax.iota_p for x in eqns)
-    return is_fusible and _can_fill(ids, *split_arrays(arrays, jaxpr)[1])
+    return _is_fusible(jaxpr) and _can_fill(ids, *split_arrays(arrays, jaxpr)[1])
+
+
+def _is_fusible(jaxpr: Jaxpr) -> bool:
+    """Whether XLA can compute each value of the results on its own."""
+    return all(
+        all(map(_is_fusible, _compat.bodies(eqn)))
+        if has(eqn, Trait.CALL | Trait.CUSTOM_CALL)
+        else has(eqn, _FUSIBLE) or eqn.primitive is lax.iota_p
+        for eqn in graph_of(jaxpr).eqns
+    )
 
 
 @implements(FILL, _can_fill)
