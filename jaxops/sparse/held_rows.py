@@ -168,11 +168,12 @@ def release(
     `divisor` is a scalar, or has an entry for each row.
     """
     divisors = jnp.broadcast_to(divisor, held.weights.shape)
-    values, taken = drain(held.values, divisors, jnp.where(ready, held.size, 0), dtype)
+    count = jnp.where(ready, held.size, 0)
+    values, taken = drain(held.values, divisors, count, dtype)
     left = HeldRows(
         indices=jnp.where(ready, PAD, held.indices),
         values=values,
-        weights=jnp.where(ready, 0, held.weights),
+        weights=drain(held.weights, divisors, count, held.weights.dtype)[0],
         size=jnp.where(ready, 0, held.size),
         # EMPTY is larger than any position, so this empties every bucket or none.
         buckets=jnp.maximum(held.buckets, jnp.where(ready, EMPTY, 0)),

@@ -15,7 +15,7 @@ from jaxops.rows.vocabulary.look_up import LOOK_UP
 from jaxops.rows.vocabulary.placement import FIRST_EVICTING, FIRST_FILLING, NUM_ROUNDS
 
 # The lanes that share a new key, and the int32s in its record.
-_LANES, _NEWCOMER_WORDS = 16, 16
+_LANES, _NEWCOMER_WORDS = 16, 14
 _NUM_COUNTERS = 4
 _STATE = (
     *("own_keys", "own_tags", "own_stamps", "capacity"),

@@ -29,7 +29,7 @@ struct Choice {
 
 // A place in a queue. Keys are numbered from 1 here, so that 0 ends a list.
 struct Link {
-  int next, bucket;
+  unsigned next : 31, is_second : 1;
 };
 
 // A distinct key of the batch that has no row.
@@ -57,8 +57,9 @@ DEVICE int& Head(const Task& task, int round, unsigned bucket, int list) {
 
 template <class Task>
 DEVICE void Join(const Task& task, int round, int bucket, int i) {
-  const int next = atomicExch(&Head(task, round, bucket, i % kLists), i + 1);
-  NewcomerAt(task, i).links[round % 2] = {next, bucket};
+  const unsigned next = atomicExch(&Head(task, round, bucket, i % kLists), i + 1);
+  Newcomer& own = NewcomerAt(task, i);
+  own.links[round % 2] = {next, bucket != own.first.bucket};
 }
 
 struct Queue {
@@ -76,8 +77,9 @@ DEVICE Queue ReadQueue(const Task& task, int round, int bucket, int quota, const
     const bool is_earlier = other.first.bucket == own.first.bucket
                                 ? other.key.value() < own.key.value()
                                 : other.first.bucket < own.first.bucket;
-    length += link.bucket == bucket;
-    ahead += link.bucket == bucket && is_earlier;
+    const bool is_here = (link.is_second ? other.second : other.first).bucket == bucket;
+    length += is_here;
+    ahead += is_here && is_earlier;
     at = link.next;
   }
   return {min(SumOverLanes(ahead), quota), min(SumOverLanes(length), quota)};
