@@ -194,7 +194,8 @@ def join(batches: Sequence[Batch]) -> Batch:
 
 def collapse(stack: Batch) -> Batch:
     """Joins batches that are stacked, as by `scan`, along the innermost axis of the stack."""
-    axis = stack.ids.ndim - 2
+    # Each batch's source counts its rows from 0, so the joint batch has none.
+    stack, axis = stack.replace(source=None), stack.ids.ndim - 2
     if split_axis(stack.ids) == axis + 1 and (split := split_of(stack.ids, axis + 2)):
         return split.map(collapse, split.spec(axis))(stack)
     if stack.bags is not None:

@@ -116,3 +116,19 @@ def test_a_penalty_on_a_slope_reaches_tables_that_were_pooled_together():
     assert_close(
         jax.jit(ours)(TABLES), jax.grad(lambda x: penalty(jax.grad, x))(TABLES), 1e-4, 1e-4
     )
+
+
+def test_gradients_that_are_summed_over_a_mapped_axis_keep_each_ones_own_rows():
+    ids, tx = np.arange(3 * BAGS, dtype=np.int32).reshape(3, BAGS) % 5, jaxops.lazy(optax.sgd(1.0))
+
+    def loss_fn(tables, ids):
+        return jnp.sum(jnp.concatenate([x[ids] for x in tables], 1) ** 2)
+
+    def step(ids):
+        grads = jaxops.psum(jaxops.sparse_grad(loss_fn, True)(TABLES, ids), "i")
+        return optax.apply_updates(TABLES, tx.update(grads, tx.init(TABLES), TABLES)[0])
+
+    # All the mapped copies get one sum, so the update is not mapped, and runs on a kernel.
+    actual = jax.jit(jax.vmap(jax.jit(step), out_axes=None, axis_name="i"))(ids)
+    grads = jax.grad(loss_fn)(TABLES, ids.ravel())
+    assert_close(actual, [x - y for x, y in zip(TABLES, grads, strict=True)], atol=1e-5)

@@ -4,9 +4,9 @@ While a step is lowered, each vector program is written out as CUDA C++, around 
 `device/`. NVRTC, which comes with JAX's CUDA packages, compiles that to PTX, and XLA launches it
 like a kernel of its own. So nothing is built when jaxops is installed.
 
-A row belongs to a *group* of up to 32 threads of one warp, its *lanes*. For an update, the ids are
-sorted, and the group at the start of each run of equal ids sums the run's gradients, runs the
-program and writes the row:
+A row belongs to a *group* of threads, its *lanes*, which are up to one warp, or for a wide row, a
+block. For an update, the ids are sorted, and the group at the start of each run of equal ids sums
+the run's gradients, runs the program and writes the row:
 
     sorted ids    3   3   3   7   7   9
     groups        *           *       *
@@ -14,8 +14,9 @@ program and writes the row:
 No row is ever made for each id. No float is added atomically, and no arithmetic is contracted or
 reordered, so the batch alone fixes every bit. That lets `tests/cuda/` run the same source on a CPU.
 
-`kernels.py` says what each kernel accepts, `update.py` and `generate.py` make the update's kernel,
-`runs.py` sorts, `launch.py` and `nvrtc.py` run source, and `readiness.py` says whether they may.
+Each module that is imported below adds the kernels of one subject, and says what they accept.
+`update.py` and `generate.py` make the update's kernel, `runs.py` sorts, `launch.py` and `nvrtc.py`
+run source, and `readiness.py` says whether they may.
 """
 
 from jaxops.backends.cuda import accumulator, bags, kernels, resets, scalars, sets, vocabulary  # noqa: F401
