@@ -10,7 +10,9 @@ from jax.sharding import PartitionSpec as P
 import jaxops
 from jaxops.engine.run_rows import UPDATE_ROWS
 from jaxops.lowering.operation import ACCELERATORS, Implementation, Needs, Operation
-from tests.helpers import make_mesh, spec
+from tests.helpers import IS_EMULATING, make_mesh, spec
+
+pytestmark = pytest.mark.skipif(IS_EMULATING, reason="the emulator takes the CPU for a GPU")
 
 
 def times(factor):

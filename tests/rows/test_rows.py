@@ -15,7 +15,7 @@ from jaxops.rows.sum import sum_terms
 from jaxops.rows.write import write_rows
 from tests.back_ends import BackEnds, assert_same, kernels_in, needs_kernels
 from tests.batches import DTYPES, Batch, batches, merged, padded, values_for
-from tests.helpers import sweep
+from tests.helpers import IS_EMULATING, sweep
 from tests.reference import PAD, f64
 
 pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")
@@ -77,6 +77,7 @@ def test_a_merge_lists_each_row_once_in_order_of_appearance(dtype, data):
         assert_same((result.ids, result.values), expected)
 
 
+@pytest.mark.skipif(IS_EMULATING, reason="this is the order of the CPU's sums")
 def test_sums_that_depend_on_their_order_follow_the_batch():
     rng = np.random.default_rng(0)
     ids = rng.integers(2000, size=9000).astype(np.int32)

@@ -26,13 +26,18 @@ REPEATS = {
 }
 
 
+def assert_agree(name, *runs):
+    actual, expected = ([*changes, fit_error] for changes, fit_error in runs)
+    assert any(change.any() for change in runs[1][0])
+    assert cases.distance(actual, expected) < (cases.TOLERANCE if "float16" in name else 1e-3)
+
+
 @pytest.mark.parametrize("name", sweep([x for x in CASES if x not in REPEATS], ["`lazy(adamw)`"]))
 def test_a_step_gives_the_same_run(name):
     case = CASES[name]
     with case.on(jax.devices()):
         actual, expected = case.run(as_for_a_gpu(case.step)), case.run(jax.jit(case.step))
-    assert any(change.any() for change in expected)
-    assert cases.distance(actual, expected) < (cases.TOLERANCE if "float16" in name else 1e-3)
+    assert_agree(name, actual, expected)
 
 
 @needs_cuda
@@ -44,4 +49,4 @@ def test_so_does_a_step_with_the_cuda_kernels(name):
     with case.on(jax.devices()):
         actual = in_every_order(case.run, jax.jit(lambda *args: case.step(*args)))
         expected = case.run(jax.jit(case.step))
-    assert cases.distance(actual, expected) < (cases.TOLERANCE if "float16" in name else 1e-3)
+    assert_agree(name, actual, expected)
