@@ -2,7 +2,8 @@
 
 The *reference work* is that of NVIDIA's dynamicemb benchmark: 10 tables of 1,677,721 x 128 float32,
 each with 104,857 ids from a power law of 1.05. Nothing is pooled. The rows are written out, and
-their gradient is given. jaxops holds the tables as one array.
+their gradient is given. jaxops holds the tables as one array. On raw ids, a timing repeats a few
+batches, so it is of keys that own their rows already.
 
 The *bags* are 65,536 of 20 Zipf ids, in a table of 10,000,000 x 128. Each is scored with a vector.
 

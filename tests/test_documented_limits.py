@@ -8,7 +8,16 @@ from jax.experimental import checkify
 from jax.sharding import AxisType
 
 import jaxops
-from tests.helpers import MB, assert_identical, make_mesh, run, spec, temporary_bytes, train_step
+from tests.helpers import (
+    IS_ON_CPU,
+    MB,
+    assert_identical,
+    make_mesh,
+    run,
+    spec,
+    temporary_bytes,
+    train_step,
+)
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -20,11 +29,11 @@ def test_a_trust_ratio_uses_the_touched_rows():
     assert (1 - lazy[0], 1 - dense[0]) == pytest.approx((0.1, 2.24), abs=0.005)
 
 
-# From JAX 0.12.2 on, XLA orders this read before the write by itself.
+# On a GPU, and from JAX 0.12.2 on, XLA orders this read before the write by itself.
 @pytest.mark.memory
 @pytest.mark.parametrize(
     ("place", "copies"),
-    [("outside", jax.__version_info__ < (0, 12, 2)), ("aux", False), ("new", False)],
+    [("outside", IS_ON_CPU and jax.__version_info__ < (0, 12, 2)), ("aux", False), ("new", False)],
 )
 def test_a_metric_copies_the_table_only_if_it_reads_the_old_one_outside_the_loss(place, copies):
     def loss(table, ids):

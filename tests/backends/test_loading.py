@@ -10,6 +10,8 @@ import pytest
 from tests.back_ends import needs_kernels
 from tests.helpers import ROOT, sweep
 
+pytestmark = pytest.mark.usefixtures("subprocesses_on_cpus")
+
 PROGRAM = """
 import ctypes, jax, numpy as np
 {sabotage}

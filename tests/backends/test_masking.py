@@ -64,8 +64,7 @@ def test_a_window_has_the_state_that_it_has_with_a_branch(name):
         rows[rng.integers(12), 3] = np.inf if name == "skipping" else 0
         batches = ids, rows, rng.choice(np.float32([1, 1, 2, 0]), 12), rng.random(12) < 0.1
         expected = with_branch((params, tx.init(params)), batches)
-        # The CPU's kernels take no masked rows, so only the GPU's forms count.
-        for actual in back_ends(params, batches)[:2]:
+        for actual in back_ends(params, batches):
             assert_close(actual, expected, rtol=1e-4, atol=1e-5)
             assert_same(
                 actual[0][1].accumulator.sums["table"], expected[0][1].accumulator.sums["table"]

@@ -183,3 +183,19 @@ def test_so_do_those_that_a_process_tries_first(tmp_path):
 def test_source_that_does_not_compile_raises_with_the_compilers_words():
     with pytest.raises(RuntimeError, match=r"missing\.cuh"):
         nvrtc.to_ptx('#include "missing.cuh"')
+
+
+def test_an_apply_does_no_work_in_proportion_to_what_is_held():
+    def temporaries(capacity):
+        case = cases.Case(
+            lambda: jaxops.sparse_conditional_accumulator((10**8, 16), capacity=capacity),
+            lambda held, ids: jaxops.sparse_accumulator_apply_gradient(
+                held, 0, ids, jnp.sin(ids[:, None] + jnp.arange(16))
+            ),
+            (256,),
+            10**8,
+        )
+        with collecting_ptx():
+            return h100.compile_case(case).temporaries
+
+    assert temporaries(2**14) == temporaries(2**22) < 2**16
