@@ -158,7 +158,7 @@ def _spread(mask: PyTree, flat: FlatTree) -> list[bool]:
     return [any(keys[: len(root)] == root for root in roots) for keys in flat.keys]
 
 
-def split_list(items: Sequence[_T], sizes: Iterable[int]) -> list[list[_T]]:
+def split_list(items: Iterable[_T], sizes: Iterable[int]) -> list[list[_T]]:
     """The items, cut into consecutive lists of these sizes."""
     remaining = iter(items)
     return [list(itertools.islice(remaining, size)) for size in sizes]

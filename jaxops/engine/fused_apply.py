@@ -12,8 +12,8 @@ apart, and XLA drops an unused one.
 """
 
 import functools
-import sys
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -84,11 +84,11 @@ class _Part(NamedTuple):
         return [*(written if self.apply.has_update else written[:-1]), applied]
 
 
-def _args_by_part(args: Sequence[_T], parts: Sequence[_Part]) -> list[list[_T]]:
+def _args_by_part(args: Iterable[_T], parts: Sequence[_Part]) -> list[list[_T]]:
     return split_list(args, (x.settings.num_args + (2 if x.apply else 0) for x in parts))
 
 
-def _results_by_part(results: Sequence[_T], parts: Sequence[_Part]) -> list[list[_T]]:
+def _results_by_part(results: Iterable[_T], parts: Sequence[_Part]) -> list[list[_T]]:
     return split_list(results, (len(x.results(range(x.settings.num_results), 0)) for x in parts))
 
 
@@ -158,10 +158,8 @@ def _prune(eqn: Eqn, is_used: list[bool]) -> Eqn:
 def _idle(*, parts: Sequence[_Part]) -> Idle:
     """With no ids, merged or not, each store is the table that it was."""
     fills, kept = dict[int, int](), dict[int, int]()
-    arguments, results = (
-        _args_by_part(range(sys.maxsize), parts),
-        _results_by_part(range(sys.maxsize), parts),
-    )
+    arguments = _args_by_part(itertools.count(), parts)
+    results = _results_by_part(itertools.count(), parts)
     for part, args, own in zip(parts, arguments, results, strict=True):
         fills |= {args[0]: PAD, args[NUM_MERGED]: PAD}
         for result, (table, _) in zip(own[1:], part.settings.program.stores, strict=False):

@@ -220,7 +220,7 @@ def add(state: AccumulatorState, verdict: Verdict) -> tuple[AccumulatorState, li
 def enter(
     state: AccumulatorState, positions: Sequence[Ids | None], verdict: Verdict, hashed: bool = True
 ) -> AccumulatorState:
-    """Records the ids of the rows that `add` began. Before a take, they need not be `hashed`."""
+    """Records the ids of the rows that `add` began. A take does not need them `hashed`."""
 
     def entered(held: Leaf, location: Location | None, positions: Ids | None) -> _Sum:
         if location is None or positions is None:

@@ -21,7 +21,7 @@ from jaxops.sharding import mesh
 
 class Groups(NamedTuple):
     ids: Ids
-    """The distinct ids that name a row, in order of first appearance, then `PAD`."""
+    """The distinct ids that name a row, in order of first appearance, and `PAD` for the rest."""
     target: Ids
     """For each id given, its position among the distinct ids; `PAD` if it names no row."""
     size: jax.Array

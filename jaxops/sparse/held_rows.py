@@ -96,11 +96,10 @@ def num_rows(held: HeldRows, shape: PartialShape) -> int | None:
 
 
 def locate(held: HeldRows, batch: Batch, num_rows: int | None) -> Location:
-    groups = (
-        groups_of_distinct(batch.ids)
-        if batch.is_merged
-        else group(batch.ids, num_rows, may_have_gaps=True)
-    )
+    if batch.is_merged:
+        groups = groups_of_distinct(batch.ids)
+    else:
+        groups = group(batch.ids, num_rows, may_have_gaps=True)
     return Location(groups, *find(held.buckets, held.indices, held.size, groups.ids))
 
 
@@ -127,7 +126,7 @@ def add(
 
 
 def enter(held: HeldRows, ids: Ids, positions: Ids, hashed: bool) -> HeldRows:
-    """Records the ids of new rows. Rows that are released next need not be `hashed`."""
+    """Records the ids of new rows. Until they are `hashed` too, they can only be released."""
     if ids.size == 0:
         return held
     if not hashed:
@@ -139,9 +138,8 @@ def enter(held: HeldRows, ids: Ids, positions: Ids, hashed: bool) -> HeldRows:
 @jax.jit
 def drop(held: HeldRows, ids: Ids) -> HeldRows:
     """The held rows, as if no gradient had listed these ids."""
-    positions, _ = find(
-        held.buckets, held.indices, held.size, group(ids, None, may_have_gaps=True).ids
-    )
+    distinct = group(ids, None, may_have_gaps=True).ids
+    positions, _ = find(held.buckets, held.indices, held.size, distinct)
     positions = mesh.replicate(jnp.where(positions < held.size, positions, PAD))
 
     # An entry cannot be taken out of the buckets, so the rest are entered anew. That costs the

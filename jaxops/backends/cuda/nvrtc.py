@@ -27,16 +27,13 @@ def library() -> ctypes.CDLL:
     """
     errors = []
     for name in _NAMES:
-        in_wheels = [
-            x for y in sys.path for x in sorted(pathlib.Path(y).glob(f"nvidia/*/lib/{name}"))
-        ]
+        in_wheels = (x for y in sys.path for x in pathlib.Path(y).glob(f"nvidia/*/lib/{name}"))
+        path = next(in_wheels, None)
         try:
-            for path in in_wheels[:1]:
-                # NVRTC opens this by name, and in some wheels does not look beside itself.
-                for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
-                    ctypes.CDLL(str(builtins))
-                return ctypes.CDLL(str(path))
-            return ctypes.CDLL(name)
+            # NVRTC opens this library by name, and in some wheels does not look beside itself.
+            for builtins in path.parent.glob("libnvrtc-builtins.so.*") if path else ():
+                ctypes.CDLL(str(builtins))
+            return ctypes.CDLL(str(path or name))
         except OSError as error:
             errors.append(str(error))
     raise OSError("; ".join(errors))

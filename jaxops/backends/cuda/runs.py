@@ -25,7 +25,7 @@ from jaxops.rows.indexing import PAD
 _FAN = 32
 # A batch that is longer than one of these gets that level of block sums.
 _LEVELS = 2**7, 2**14
-# XLA gives a much shorter list a bitonic sort, which takes longer than a radix sort of this many.
+# XLA gives a much shorter list a bitonic sort, which is slow. One of this length gets a radix sort.
 _RADIX_LENGTH = 2**15
 _BY_COUNTING = Kernel(
     "sort", "sort.cuh", "SortByCounting(task, group);", {"kLanes": 32, "kRanked": 4}
@@ -95,10 +95,8 @@ def to_runs(batches: Sequence[Batch], nums_rows: Sequence[int | None]) -> list[R
             terms["sources" if batch.weights is None else "origins"] = moved
         return Runs(keys, first_key, num_rows, len(batch.ids), terms, batch.is_merged)
 
-    result, widths = (
-        list(map(runs, batches, sizes)),
-        [math.prod(x.values.shape[1:]) for x in batches],
-    )
+    result = list(map(runs, batches, sizes))
+    widths = [math.prod(x.values.shape[1:]) for x in batches]
     for level in range(1, len(_LEVELS) + 1):
         result = _with_block_sums(result, widths, level)
     return result

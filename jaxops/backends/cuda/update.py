@@ -28,9 +28,7 @@ def update_tables(works: Sequence[Rowwise]) -> list[Written]:
 def run_programs(works: Sequence[Rowwise], all_runs: Sequence[Runs]) -> list[Written]:
     """An update lists its rows at the starts of the runs, and has zeros everywhere else."""
     outputs = list(map(_outputs, works))
-    threads = sum(
-        x.length * _layout(work)["kLanes"] for work, x in zip(works, all_runs, strict=True)
-    )
+    threads = sum(len(x.batch.ids) * _layout(x)["kLanes"] for x in works)
     task = functools.partial(_task, 1 if threads <= TUNING.few_threads else TUNING.chunk)
     launch(list(map(task, works, all_runs, _packed_operands(works), outputs)))
 
@@ -68,9 +66,8 @@ def _task(
 ) -> Task:
     program, layout = work.program, _layout(work)
     body = generate(work, is_one_tile=layout["kWidth"] <= layout["kLanes"] * layout["kOwn"])
-    kernel = Kernel(
-        "update", "instructions.cuh", body, layout | runs.constants | {"kChunk": chunk, "kPad": PAD}
-    )
+    constants = layout | runs.constants | {"kChunk": chunk, "kPad": PAD}
+    kernel = Kernel("update", "instructions.cuh", body, constants)
 
     inputs = enumerate(list[Argument]([*(Offset(x, 0) for x in work.tables), *work.operands]), 1)
     in_packs = {i for x in (Extent.SCALAR, Extent.LIST) for i in packed_inputs(work, x)}
