@@ -7,6 +7,7 @@ import hypothesis
 import jax
 import pytest
 
+from jaxops.backends.cuda import readiness
 from tests.cuda import emulator
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
@@ -39,7 +40,11 @@ def pytest_configure(config):
     """Compiling is most of the tests' time, so compilations are cheap, and are shared."""
     if not config.getoption("--xla-defaults"):
         _start_with_a_quick_compiler()
-    if jax.default_backend() != "cpu":
+    if jax.default_backend() == "cpu":
+        # A test that only lowers for a GPU would look for NVRTC, and a failure to find it would
+        # also turn the emulated kernels off for all later tests.
+        readiness.IS_WANTED = False
+    else:
         # The references are in float64, and a GPU's float32 product by default keeps only 10 bits.
         jax.config.update("jax_default_matmul_precision", "highest")
     if hasattr(config, "cache"):
