@@ -59,7 +59,7 @@ def _rounded(x: jax.Array, dtype: np.dtype) -> jax.Array:
     normal = lax.reduce_precision(x, info.nexp, info.nmant)
     if dtype == jnp.bfloat16:
         return normal
-    # That has flushed float16's subnormal values, which are the multiples of the smallest one.
+    # reduce_precision flushes float16's subnormal values, which are multiples of the smallest.
     gap = float(info.smallest_subnormal)
     return jnp.where(jnp.abs(x) < float(info.smallest_normal), jnp.rint(x / gap) * gap, normal)
 

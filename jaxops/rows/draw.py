@@ -20,6 +20,7 @@ from jaxops.rows.fill import fill_rows
 from jaxops.rows.indexing import PAD, gather, scatter
 
 _T = TypeVar("_T")
+# The loop takes at most this many turns, and each draws at least this many rows.
 _MAX_CHUNKS, _MIN_CHUNK = 16, 128
 
 

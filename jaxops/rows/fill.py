@@ -32,10 +32,8 @@ def with_values(arrays: Sequence[_T]) -> list[tuple[_T, _T]]:
 
 def in_turns(ids: Ids, table: Table, values: Rows) -> tuple[Ids, Ids]:
     """The distinct ids, and for each, how many ids name a row before its last position."""
-    backwards, from_end = (
-        group(ids[::-1], None, may_have_gaps=True),
-        lax.iota(jnp.int32, ids.shape[0]),
-    )
+    backwards = group(ids[::-1], None, may_have_gaps=True)
+    from_end = lax.iota(jnp.int32, ids.shape[0])
     last = ids.shape[0] - 1 - scatter(jnp.full_like(ids, PAD), backwards.target, "min", from_end)
     num_rows = count_rows(table.shape, row_axes_of(table, values))
     return backwards.ids, gather(running_sum(is_row(ids, num_rows)) - 1, last)

@@ -84,6 +84,7 @@ def _hold(
 ) -> list[jax.Array]:
     """The sort and the block sums ignore the positions, so XLA shares them among calls."""
     batch = Batch.of(*operands).replace(is_merged=is_merged)
+    # The weights have one number for each row, which is all of a row if the sums have one too.
     per_row = extent_of((2,), (2, *sums.shape[1:]))
     inputs = Extent.FULL, Extent.FULL, per_row, Extent.SCALAR
     program = VectorProgram(inputs, 2, _ADDITIONS, ((0, 4), (1, 5)), None)
@@ -96,7 +97,8 @@ def _hold(
 @implements(DRAIN, _can_drain)
 def _drain(sums: Rows, divisors: jax.Array, count: jax.Array, *, dtype: np.dtype) -> list[Rows]:
     left, means = Output(sums), Output.new(sums.shape, dtype)
-    kernel = Kernel("drain", "drain.cuh", "Drain(task, group);", row_layout(sums[0].size))
+    layout = row_layout(math.prod(sums.shape[1:]))
+    kernel = Kernel("drain", "drain.cuh", "Drain(task, group);", layout)
     args: dict[str, Argument] = {"sums": left, "divisors": divisors, "count": count, "means": means}
     launch([Task(kernel, len(sums), args)])
     return [left.value, means.value]

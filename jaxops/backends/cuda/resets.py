@@ -78,7 +78,7 @@ def _draw(ids: Ids, seeds: jax.Array, *arrays: jax.Array, jaxpr: Jaxpr) -> list[
     results, alike = dict[int, Table](), dict[int, tuple[Table, Rows]]()
     for i, (table, row) in enumerate(zip(tables, graph.outputs, strict=True)):
         if graph.inputs[-1] in (row, *(x for eqn in graph.ancestors([row]) for x in eqn.invars)):
-            # Without the barrier, two arrays would share one draw, which could not be fused.
+            # The barrier and `i` give each array a draw of its own. XLA cannot fuse a shared one.
             own, _ = lax.optimization_barrier((gather(seeds, ids), i))
             results[i] = write_rows(table, ids, rows_for(jaxpr, consts, own)[i])
         else:
