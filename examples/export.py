@@ -10,8 +10,13 @@ import safetensors.numpy
 import jaxops
 
 
-def export(path: pathlib.Path, vocab: Any, table: jax.Array, bits: int = 8) -> None:
-    """The file has `keys`, in ascending order, and `rows`: theirs, and then the shared ones."""
+def export(
+    path: pathlib.Path, vocab: Any, table: jax.Array, bits: int = 8, pad: Any = None
+) -> None:
+    """The file has `keys`, in ascending order, and `rows`: theirs, and then the shared ones.
+
+    `pad` is that of the table's `RawIds`. The server gives zeros for it, as training does.
+    """
     if len(table) != len(vocab.keys):
         raise ValueError(f"the table has {len(table)} rows, but the vocabulary {len(vocab.keys)}")
     owned = np.flatnonzero(vocab.occupied)
@@ -19,4 +24,7 @@ def export(path: pathlib.Path, vocab: Any, table: jax.Array, bits: int = 8) -> N
     order, shared = np.argsort(keys), np.arange(-int(vocab.num_shared), 0)
     packed = np.asarray(jaxops.quantize_rows(table, bits))
     tensors = {"keys": keys[order], "rows": packed[np.concatenate([owned[order], shared])]}
-    safetensors.numpy.save_file(tensors, path, metadata={"bits": str(bits)})
+    metadata = {"bits": str(bits)}
+    if pad is not None:
+        metadata["pad"] = str(jaxops.as_keys(pad).view("<u8").item())
+    safetensors.numpy.save_file(tensors, path, metadata=metadata)

@@ -86,6 +86,23 @@ def bodies(eqn: Eqn) -> list[Jaxpr]:
     return [x for group in groups for x in group if hasattr(x, "eqns")]
 
 
+def with_bodies(eqn: Eqn, old: Sequence[Jaxpr], new: Sequence[Jaxpr]) -> Eqn | None:
+    """The equation, with other jaxprs in place of these; None for hijax, which hides them."""
+    by_id = dict(zip(map(id, old), new, strict=True))
+
+    def renewed(x: Any) -> Any:
+        return tuple(map(renewed, x)) if type(x) is tuple else by_id.get(id(x), x)
+
+    params = {key: renewed(x) for key, x in eqn.params.items()}
+    return None if _is_hijax(eqn) else eqn.replace(params=params)
+
+
+def with_eqns(closed: Jaxpr, eqns: list[Eqn]) -> Jaxpr:
+    jaxpr, _ = open_jaxpr(closed)
+    new = jaxpr.replace(eqns=eqns)
+    return new if jaxpr is closed else closed.replace(jaxpr=new)
+
+
 def _is_hijax(eqn: Eqn) -> bool:
     return eqn.primitive.name == "call_hi_primitive"
 

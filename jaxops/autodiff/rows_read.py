@@ -62,6 +62,11 @@ class Reads:
         """
         return self._pruned.run(*tables) if any(self._views) else {}
 
+    @property
+    def choosers(self) -> list[int]:
+        """The `whole` tables that the ids of the others depend on."""
+        return [i for i in self.whole if any(self._views) and self._pruned.is_used[i]]
+
     def _follow(self, tables: Sequence[Table]) -> bool:
         """Whether the ids of all remaining tables can be found. If not, it gives up on some."""
         try:

@@ -2,7 +2,7 @@
 
 import contextlib
 import pathlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +29,13 @@ def bind(eqn: Eqn, args: Sequence[jax.Array], **changes: object) -> list[jax.Arr
     params: Any = eqn.primitive.get_bind_params(eqn.params | changes)
     result = eqn.primitive.bind(*args, **params)
     return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def call_of(eqn: Eqn, fun: Callable[..., Any]) -> Eqn:
+    """An equation to take the place of `eqn`, which calls `fun` on the same operands."""
+    with context_of(eqn):
+        (call,) = jax.make_jaxpr(jax.jit(fun))(*(var.aval for var in eqn.invars)).eqns
+    return eqn.replace(primitive=call.primitive, params=call.params, effects=call.effects)
 
 
 def user_line(nested: Sequence[Eqn], *, or_in: str = "") -> str:

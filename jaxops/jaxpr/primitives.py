@@ -53,6 +53,8 @@ class Trait(enum.Flag):
     """Gives zeros if all its operands are zeros."""
     PICKS = enum.auto()
     """Each value of its result is one of the values of its first operand."""
+    REARRANGES = enum.auto()
+    """Each value of its results is a value of an operand, other than one that only chooses it."""
     APERIODIC = enum.auto()
     """Never turns a growing count into a periodic value, as `rem` and `sin` do."""
 
@@ -108,6 +110,10 @@ _NAMES = {
         concatenate cumsum reduce_sum sort split stack unstack
     """,
     Trait.PICKS: "reduce_and reduce_max reduce_min reduce_or rev slice transpose",
+    Trait.REARRANGES: """
+        clamp concatenate dynamic_slice dynamic_update_slice gather max min pad scatter select_n
+        split stack tile unstack
+    """,
     Trait.APERIODIC: """
         add clamp eq exp ge gt integer_pow is_finite le log lt max min mul ne neg pow rsqrt select_n
         sqrt square sub
@@ -182,6 +188,23 @@ def is_copy(eqn: Eqn) -> bool:
     if len(eqn.outvars) != 1 or not has(eqn, Trait.KEEPS_VALUES | Trait.RESHAPES):
         return False
     return holds_array(eqn.invars[0]) and holds_array(eqn.outvars[0])
+
+
+def passes_on(eqn: Eqn, operand: int, output: int) -> bool:
+    """Whether values of the operand may reach the result unchanged, but for a cast."""
+    if has(eqn, Trait.KEEPS_VALUES | Trait.RESHAPES | Trait.PICKS):
+        return operand == (output if len(eqn.outvars) > 1 else 0)
+    name = eqn.primitive.name
+    if name in ("sort", "top_k", "optimization_barrier"):
+        return operand == output
+    passed = {
+        "gather": [0],
+        "dynamic_slice": [0],
+        "dynamic_update_slice": [0, 1],
+        "scatter": [0, 2],
+    }
+    is_choice = operand == 0 if name == "select_n" else operand not in passed.get(name, [operand])
+    return has(eqn, Trait.REARRANGES) and not is_choice
 
 
 def broadcast_axes(eqn: Eqn, *, may_transpose: bool = False) -> tuple[int, ...] | None:

@@ -1,5 +1,7 @@
 """Asking a trace, by its name scopes, what a value has been through or what a function calls."""
 
+import re
+
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
@@ -10,6 +12,8 @@ CATCH_UP = "jaxops.catch_up"
 """The name scope of the operations with which `catch_up` writes a table."""
 TRANSFORM = "jaxops.transform"
 """The name scope that shows one of our transformations in a trace of an optimizer."""
+RATES = "jaxops.rates="
+"""The start of the name scopes in which a trace of `exact` shows Adam's rates."""
 
 
 def leave_mark(scope: str) -> None:
@@ -21,6 +25,15 @@ def leave_mark(scope: str) -> None:
 def has_scope(jaxpr: Jaxpr, scope: str) -> bool:
     """Whether any equation, at any depth, was made inside that `jax.named_scope`."""
     return any(_is_in_scope(eqn, scope) for eqn in _compat.open_jaxpr(jaxpr)[0].eqns)
+
+
+def scopes_after(jaxpr: Jaxpr, start: str) -> set[str]:
+    """The rest of the name of each scope, at any depth, whose name has this start."""
+    found = set()
+    for eqn in _compat.open_jaxpr(jaxpr)[0].eqns:
+        found |= set(re.findall(f"{re.escape(start)}([^/)]*)", str(eqn.source_info.name_stack)))
+        found.update(*(scopes_after(body, start) for body in _compat.bodies(eqn)))
+    return found
 
 
 def is_outside_scope(x: Leaf, scope: str) -> bool:

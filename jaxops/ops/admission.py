@@ -314,6 +314,17 @@ def take(state: AccumulatorState, ready: Flag) -> tuple[PyTree, AccumulatorState
     return flat.unflatten(gradients), state, has_gradient
 
 
+def take_with(
+    state: AccumulatorState, verdict: Verdict
+) -> tuple[PyTree, AccumulatorState, jax.Array]:
+    """As `take`, with one more gradient if the verdict accepts it. Its rows need only fit alone."""
+    flat = flat_sums(state)
+    sums = (held_rows.doubled(x) if isinstance(x, HeldRows) else x for x in flat.leaves)
+    roomy = enter(*add(state._replace(sums=flat.unflatten(sums)), verdict), verdict, hashed=False)
+    gradient, emptied, has_gradient = take(roomy, True)
+    return gradient, emptied._replace(sums=take(state, True)[1].sums), has_gradient
+
+
 def _or_empty(keep: jax.Array, grad: jax.Array | Batch) -> jax.Array | Batch:
     if not isinstance(grad, Batch):
         return jnp.where(keep, grad, 0)

@@ -15,6 +15,7 @@ Saved vocabularies hold these keys, so the formulas can never change.
 """
 
 import numbers
+import re
 import uuid
 from typing import Any, NoReturn
 
@@ -32,6 +33,7 @@ _LOW_BYTES = np.array([256**count - 1 for count in range(8)], np.uint64)
 _LEAST, _MOST = -(2**63), 2**64 - 1
 # So many ids are converted at a time, which keeps NumPy's temporaries in the cache.
 _CHUNK = 8192
+_INTEGER = re.compile(r"\s*[+-]?[0-9]+\s*")
 
 
 def as_keys(x: Leaf) -> NDArray[np.uint32]:
@@ -53,7 +55,8 @@ def as_keys(x: Leaf) -> NDArray[np.uint32]:
 
     Raises:
         TypeError: If there is anything else, such as a float, a bool, None or NaN. The message
-            gives its position.
+            gives its position. Also if integers are mixed with strings that spell integers, since
+            one id would then get two keys. Each column of a table counts on its own.
 
     Examples:
         >>> jaxops.as_keys([1, 2**32 + 1, -1]).tolist()
@@ -65,17 +68,18 @@ def as_keys(x: Leaf) -> NDArray[np.uint32]:
         raise TypeError("x is traced, but as_keys runs on the host; call it outside jit")
     if (words := raw_ids.integers_of(x)) is None:
         ids, shape = raw_ids.flatten(x)
-        words = np.empty(shape, np.uint64)
+        words, all_kinds = np.empty(shape, np.uint64), set[type]()
         for first in range(0, len(ids), _CHUNK):
-            words.reshape(-1)[first : first + _CHUNK] = _keys(
-                ids[first : first + _CHUNK], first, shape
-            )
+            chunk = ids[first : first + _CHUNK]
+            all_kinds |= (kinds := set(map(type, chunk)))
+            words.reshape(-1)[first : first + _CHUNK] = _keys(chunk, kinds, first, shape)
+        if all(any(issubclass(x, kind) for x in all_kinds) for kind in (str, numbers.Integral)):
+            _check_spelling(ids, shape, len(raw_ids.columns_of(x)) or 1)
     return words.ravel().astype("<u8", copy=False).view("<u4").reshape(*words.shape, 2)
 
 
-def _keys(ids: list[Any], first: int, shape: Shape) -> _Words:
-    """The keys of some consecutive ids. `first` and `shape` locate them for an error message."""
-    kinds = set(map(type, ids))
+def _keys(ids: list[Any], kinds: set[type], first: int, shape: Shape) -> _Words:
+    """The keys of consecutive ids of these types. `first` and `shape` locate them for an error."""
     if kinds == {int} and min(ids) >= _LEAST and max(ids) <= _MOST:
         return np.array([x % 2**64 for x in ids], np.uint64)
     if kinds <= {str, np.str_}:
@@ -105,7 +109,7 @@ def _keys(ids: list[Any], first: int, shape: Shape) -> _Words:
         else:
             texts[i] = x.to_bytes(x.bit_length() // 8 + 1, "little", signed=True)
             wide.append(i)
-    keys = _keys(texts, first, shape)
+    keys = _keys(texts, {bytes}, first, shape)
     keys[wide] = _mix(keys[wide])
     keys[list(integers)] = np.array(list(integers.values()), np.uint64)
     return keys
@@ -135,8 +139,25 @@ def _mix(x: _Words) -> _Words:
     return x ^ (x >> np.uint64(31))
 
 
+def _check_spelling(ids: list[Any], shape: Shape, num_columns: int) -> None:
+    for column in (range(first, len(ids), num_columns) for first in range(num_columns)):
+        texts = (i for i in column if isinstance(ids[i], str) and _INTEGER.fullmatch(ids[i]))
+        integers = (i for i in column if isinstance(ids[i], numbers.Integral))
+        if (text := next(texts, None)) is not None and (number := next(integers, None)) is not None:
+            raise TypeError(
+                f"{_name(number, shape)} is the integer {ids[number]}, but {_name(text, shape)} is "
+                f"the string {ids[text]!r}, so an id that comes in both forms would get two keys. "
+                "pandas.read_csv does that if it guesses a column's type chunk by chunk; give all "
+                "the ids one type, as with dtype=str"
+            )
+
+
+def _name(position: int, shape: Shape) -> str:
+    return "x" + "".join(f"[{i}]" for i in np.unravel_index(position, shape))
+
+
 def _refuse(value: object, position: int, shape: Shape) -> NoReturn:
-    name = "x" + "".join(f"[{i}]" for i in np.unravel_index(position, shape))
+    name = _name(position, shape)
     if isinstance(value, bytearray | memoryview):
         raise TypeError(f"{name} is a {type(value).__name__}; convert each with bytes()")
     raise TypeError(

@@ -24,7 +24,7 @@ _TO_PYTHON = ("as_py", "to_pylist", "to_list")
 
 def integers_of(x: Leaf) -> NDArray[np.uint64] | None:
     """The ids modulo 2^64, if `x` is an array, column or table of integers with none missing."""
-    if columns := _columns(x):
+    if columns := columns_of(x):
         parts = [part for part in map(integers_of, columns) if part is not None]
         return np.stack(parts, 1) if len(parts) == len(columns) else None
     dtype = str(getattr(x, "dtype", getattr(x, "type", None)))
@@ -55,7 +55,7 @@ def _as_python(x: Leaf) -> Any:
         return x
     if isinstance(x, tuple | range):
         return list(x)
-    if columns := _columns(x):
+    if columns := columns_of(x):
         return list(zip(*map(_as_python, columns), strict=True))
     for method in _TO_PYTHON:
         if hasattr(x, method):
@@ -70,7 +70,7 @@ def _listed(array: np.ndarray) -> Any:
     return array.tolist()
 
 
-def _columns(x: Leaf) -> list[Leaf]:
+def columns_of(x: Leaf) -> list[Leaf]:
     """The columns of a polars, pandas or Arrow table; none for anything else."""
     if not hasattr(type(x), "columns"):
         return []

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxops import _checks, _dtypes
@@ -99,16 +100,27 @@ def vocabulary(num_rows: int, *, min_count: int = 1, num_shared: int = 64) -> Vo
             "shared ones; raise it, or lower num_shared"
         )
     keys, tags, stamps = directory.empty(num_rows, num_rows - num_shared)
-    waiting = None
-    if min_count > 1:
-        counts = jnp.zeros(tags.shape, jnp.int32)
-        waiting = Waiting(*directory.empty(tags.size, tags.size), counts, jnp.int32(min_count))
     # Each counter needs a buffer of its own, or the state could not be donated.
     counters = {name: jnp.zeros((), jnp.int32) for name in _COUNTERS}
     clock = jnp.zeros((), jnp.uint32)
-    return VocabularyState(
-        keys, tags, stamps, clock, jnp.int32(num_shared), **counters, waiting=waiting
+    vocab = VocabularyState(
+        keys, tags, stamps, clock, jnp.int32(num_shared), **counters, waiting=None
     )
+    return with_min_count(vocab, min_count)
+
+
+def with_min_count(vocab: VocabularyState, min_count: int) -> VocabularyState:
+    """Every key keeps its row, and with a `min_count` over 1, its count."""
+    if min_count == 1:
+        return vocab._replace(waiting=None)
+    if vocab.waiting:
+        own = vocab.waiting.min_count
+        if _checks.is_traced(own) or np.asarray(own) != min_count:
+            own = jnp.full_like(own, min_count)
+        return vocab._replace(waiting=vocab.waiting._replace(min_count=own))
+    size, counts = vocab.tags.size, jnp.zeros(vocab.tags.shape, jnp.int32)
+    waiting = Waiting(*directory.empty(size, size), counts, jnp.int32(min_count))
+    return vocab._replace(waiting=waiting)
 
 
 def vocabulary_find(vocab: VocabularyState, keys: PyTree) -> PyTree:
@@ -224,11 +236,17 @@ def check_keys(name: str, x: Leaf) -> None:
         )
 
 
+def check_vocabulary(name: str, x: Leaf) -> None:
+    if not isinstance(x, VocabularyState):
+        raise TypeError(f"{name} must come from jaxops.vocabulary, but is a {type(x).__name__}")
+    if not isinstance(x.waiting, Waiting | None):
+        raise TypeError(
+            f"{name} was saved with a min_count over 1; restore it into one that has too"
+        )
+
+
 def _check(vocab: VocabularyState, keys: PyTree) -> FlatTree:
-    if not isinstance(vocab, VocabularyState):
-        raise TypeError(f"vocab must come from jaxops.vocabulary, but is a {type(vocab).__name__}")
-    if not isinstance(vocab.waiting, Waiting | None):
-        raise TypeError("vocab was saved with a min_count over 1; restore it into one that has too")
+    check_vocabulary("vocab", vocab)
     flat = FlatTree("keys", keys)
     if not any(map(_checks.is_array, flat.leaves)):
         check_keys("keys", keys)
@@ -248,32 +266,32 @@ def _check_mask(path: str, where: Leaf, keys: Keys) -> jax.Array:
     return mask
 
 
-def _own(vocab: VocabularyState) -> Directory:
+def own_directory(vocab: VocabularyState) -> Directory:
     return Directory(vocab.keys, vocab.tags, vocab.stamps, len(vocab.keys) - vocab.num_shared)
 
 
 @jax.jit
 def _occupied(vocab: VocabularyState) -> jax.Array:
-    return _own(vocab).occupied()
+    return own_directory(vocab).occupied()
 
 
 @jax.jit
 def _find(vocab: VocabularyState, keys: list[Keys]) -> list[Ids]:
     if (listed := _listed(keys)).size == 0:
         return _for_each_key(jnp.zeros(0, jnp.int32), keys)
-    return _for_each_key(look_up(_own(vocab), listed), keys)
+    return _for_each_key(look_up(own_directory(vocab), listed), keys)
 
 
 @jax.jit
 def _contains(vocab: VocabularyState, keys: list[Keys]) -> list[jax.Array]:
-    return [rows < _own(vocab).capacity for rows in _find(vocab, keys)]
+    return [rows < own_directory(vocab).capacity for rows in _find(vocab, keys)]
 
 
 @jax.jit
 def _remove(vocab: VocabularyState, keys: list[Keys]) -> tuple[VocabularyState, Ids]:
     if (listed := _listed(keys)).size == 0:
         return vocab, jnp.zeros(0, jnp.int32)
-    own, waiting = _own(vocab), vocab.waiting
+    own, waiting = own_directory(vocab), vocab.waiting
     if waiting:
         held = Directory(*waiting[:3], jnp.int32(waiting.tags.size))
         entries = without_repeats(held.find_in(held.first_bucket(listed), listed))
@@ -291,7 +309,9 @@ def _admit(
     pairs = zip(masks, keys, strict=True)
     mask = jnp.concat([jnp.broadcast_to(mesh.replicate(x), y.shape[:-1]).ravel() for x, y in pairs])
     now = vocab.clock + _duration(mask.sum(dtype=jnp.uint32), len(vocab.tags))
-    rows, fresh, totals, arrays = admit(_own(vocab), vocab.waiting or (), listed, mask, now)
+    rows, fresh, totals, arrays = admit(
+        own_directory(vocab), vocab.waiting or (), listed, mask, now
+    )
     counters = map(_dtypes.add_to_count, (getattr(vocab, name) for name in _COUNTERS), totals)
     waiting = Waiting._make([*arrays[3:], vocab.waiting.min_count]) if vocab.waiting else None
     vocab = VocabularyState._make([*arrays[:3], now, vocab.num_shared, *counters, waiting])

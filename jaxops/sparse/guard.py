@@ -44,6 +44,11 @@ def refuse(*args: object, **kwargs: object) -> NoReturn:
     raise TypeError(f"leaf-by-leaf arithmetic would corrupt the indices of a {REMEDY}")
 
 
+def is_refusal(error: Exception) -> bool:
+    """Whether a guard caused the error, whichever of JAX's words surround the remedy."""
+    return _WRAP in str(error)
+
+
 _KEY_TYPE = define_prng_impl(
     key_shape=(1,),
     seed=refuse,

@@ -135,6 +135,16 @@ def enter(held: HeldRows, ids: Ids, positions: Ids, hashed: bool) -> HeldRows:
     return held._replace(indices=indices, buckets=buckets)
 
 
+def doubled(held: HeldRows) -> HeldRows:
+    """The same rows, with room for as many again. They can be added to and released, not found."""
+
+    def longer(x: jax.Array, fill: int) -> jax.Array:
+        return jnp.concatenate([x, jnp.full_like(x, fill)])
+
+    values, weights = longer(held.values, 0), longer(held.weights, 0)
+    return held._replace(indices=longer(held.indices, PAD), values=values, weights=weights)
+
+
 @jax.jit
 def drop(held: HeldRows, ids: Ids) -> HeldRows:
     """The held rows, as if no gradient had listed these ids."""
@@ -146,16 +156,19 @@ def drop(held: HeldRows, ids: Ids) -> HeldRows:
     # capacity, but is rare: a vocabulary recycles the rows that have been idle for longest.
     def rebuild(held: HeldRows) -> HeldRows:
         left = write_rows(mesh.replicate(held.indices), positions, jnp.full_like(positions, PAD))
-        ranks = running_sum(left != PAD)
-        moved = jnp.where(left != PAD, ranks - 1, PAD)
-        blank = jnp.full_like(held.buckets, EMPTY), jnp.full_like(held.indices, PAD)
-        buckets, indices = insert(*blank, left, moved)
-        values, weights = (
-            write_rows(jnp.zeros_like(x), moved, x) for x in (held.values, held.weights)
-        )
-        return HeldRows(indices, values, weights, ranks[-1], buckets)
+        return renamed(held, left)
 
     return run_if(jnp.any(positions != PAD), rebuild, held)
+
+
+def renamed(held: HeldRows, ids: Ids) -> HeldRows:
+    """The held rows, with these distinct ids in place of `indices`. A row with `PAD` is dropped."""
+    ranks = running_sum(ids != PAD)
+    moved = jnp.where(ids != PAD, ranks - 1, PAD)
+    blank = jnp.full_like(held.buckets, EMPTY), jnp.full_like(held.indices, PAD)
+    buckets, indices = insert(*blank, ids, moved)
+    values, weights = (write_rows(jnp.zeros_like(x), moved, x) for x in (held.values, held.weights))
+    return HeldRows(indices, values, weights, ranks[-1], buckets)
 
 
 def release(

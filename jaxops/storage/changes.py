@@ -7,10 +7,12 @@ Changes are dicts of NumPy arrays, with an entry for each leaf that changed, by 
      "leaf_3": {"whole": the array},
      "leaf_4": {"number": a Python number, as an array}}
 
-A digest stands for a whole tree: the path of each leaf, and the hashes of its rows. Users save
-changes, so these names and the digest are a format that can never change.
+The rank of `rows` shows how many leading axes of the leaf the ids count over, in C order. A digest
+stands for a whole tree: the path of each leaf, and the hashes of its rows. Users save changes, so
+these names and the digest are a format that can never change.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,10 +38,11 @@ def fingerprints(tree: PyTree) -> PyTree:
 
     Args:
         tree: Any pytree of arrays, random keys and numbers, such as a run of a `Trainer`. A leaf's
-            rows are along its first axis, and a scalar is one row.
+            rows are along its first axis, and a scalar is one row. If that gives rows of over
+            1,024 values, the leaf may be a stack of tables, and its next axes count too.
 
     Returns:
-        The *marks*: the tree, with `uint32[rows, 2]` for each leaf.
+        The *marks*: the tree, with `uint32[*rows, 2]` for each leaf.
 
     Raises:
         TypeError: If a leaf is anything else, such as a string.
@@ -62,7 +65,7 @@ def changes_since(tree: PyTree, marks: PyTree) -> tuple[dict[str, Any], PyTree]:
 
     Args:
         tree: As in `fingerprints`.
-        marks: From `fingerprints` or the last `changes_since`, for a tree of the same structure.
+        marks: From `fingerprints` or the last `changes_since`, for a tree with the same paths.
 
     Returns:
         `(changes, marks)`. `changes` is plain dicts of NumPy arrays, none of them empty, so orbax
@@ -81,9 +84,11 @@ def changes_since(tree: PyTree, marks: PyTree) -> tuple[dict[str, Any], PyTree]:
         72
     """
     flat = _flatten(tree)
-    arrays, old = _concrete(flat, "changes_since"), flat.flatten("marks", marks)
+    arrays, given = _concrete(flat, "changes_since"), FlatTree("marks", marks)
+    # A state's structure may record shapes, and so change when a table grows.
+    old = given.leaves if given.paths == flat.paths else flat.flatten("marks", marks)
     for path, x in zip(flat.paths, old, strict=True):
-        if getattr(x, "dtype", None) != np.uint32 or x.shape[1:] != (2,):
+        if getattr(x, "dtype", None) != np.uint32 or x.shape[1:][-1:] != (2,):
             raise ValueError(f"marks{path} is not from fingerprints; pass fingerprints(old_tree)")
     new = list(map(hashing.hash_rows, arrays))
     changes: dict[str, Any] = {"before": _digest(flat, old), "after": _digest(flat, new)}
@@ -128,13 +133,10 @@ def apply_changes(tree: PyTree, changes: Mapping[str, Any]) -> PyTree:
         )
     for i, path in enumerate(flat.paths):
         if entry := changes.get(f"leaf_{i}"):
-            results[i] = _changed(flat.leaves[i], arrays[i], entry)
+            results[i] = _changed(path, flat.leaves[i], arrays[i], entry)
             marks[i] = hashing.hash_rows(leaves.as_array(f"tree{path}", results[i]))
     if not np.array_equal(_digest(flat, marks), changes["after"]):
-        raise ValueError(
-            "these changes are damaged, as they do not give the tree that they were taken for; "
-            "resume from the checkpoint before them"
-        )
+        raise _damaged("they do not give the tree that they were taken for")
     return jax.tree.map(_as_sparse_as, tree, flat.unflatten(results), is_leaf=is_sparse)
 
 
@@ -168,13 +170,16 @@ def _digest(flat: FlatTree, marks: list[jax.Array]) -> np.ndarray:
 
 def _entry(path: str, x: Array, old: jax.Array, new: jax.Array) -> _Entry:
     """What the changes hold for a leaf, given its old and new marks. It is empty if nothing."""
-    if len(old) == len(new):
+    if old.shape == new.shape:
         ids = np.flatnonzero(leaves.to_host(_differ(jax.device_put(old, new.sharding), new)))
         if len(ids) == 0:
             return {}
-        if len(ids) < len(new) <= _dtypes.INT32_MAX:
+        row_axes, num_rows = new.ndim - 1, new.size // 2
+        # What passes for a stack may be a dense layer, whose ids must not make it larger.
+        is_smaller = row_axes == 1 or len(ids) * (4 + x.nbytes // num_rows) < x.nbytes
+        if is_smaller and len(ids) < num_rows <= _dtypes.INT32_MAX:
             ids = ids.astype(np.int32)
-            return {"ids": ids, "rows": leaves.read(x, ids)}
+            return {"ids": ids, "rows": leaves.read(x, ids, row_axes)}
     if x.size == 0:
         raise ValueError(f"tree{path} has become empty; save the tree whole, and take new marks")
     return {"whole": leaves.to_host(x).copy()}
@@ -182,12 +187,29 @@ def _entry(path: str, x: Array, old: jax.Array, new: jax.Array) -> _Entry:
 
 @jax.jit
 def _differ(old: jax.Array, new: jax.Array) -> jax.Array:
-    return (old[:, 0] != new[:, 0]) | (old[:, 1] != new[:, 1])
+    return (old[..., 0] != new[..., 0]) | (old[..., 1] != new[..., 1])
 
 
-def _changed(leaf: Leaf, x: Array, entry: _Entry) -> Leaf:
-    entry = {name: np.asarray(array) for name, array in entry.items()}
-    if "number" in entry:
-        return entry["number"].item()
-    new = entry["whole"] if "whole" in entry else leaves.written(x, entry["ids"], entry["rows"])
-    return leaves.as_leaf(new, leaf)
+def _changed(path: str, leaf: Leaf, x: Array, entry: _Entry) -> Leaf:
+    match jax.tree.map(np.asarray, entry):
+        case {"number": number} if number.size == 1:
+            return number.item()
+        case {"whole": whole}:
+            return leaves.as_leaf(whole, leaf)
+        case {"ids": ids, "rows": rows} if _are_rows_of(x, ids, rows):
+            return leaves.as_leaf(leaves.written(x, ids, rows), leaf)
+    raise _damaged(f"their entry for tree{path} is incomplete, or does not fit that leaf")
+
+
+def _are_rows_of(x: Array, ids: np.ndarray, rows: np.ndarray) -> bool:
+    row_axes = x.ndim - rows.ndim + 1
+    if row_axes < 1 or ids.dtype.kind != "i" or rows.shape != (ids.size, *x.shape[row_axes:]):
+        return False
+    is_row = (ids >= 0) & (ids < math.prod(x.shape[:row_axes]))
+    return ids.ndim == 1 and rows.dtype == x.dtype and bool(is_row.all())
+
+
+def _damaged(reason: str) -> ValueError:
+    return ValueError(
+        f"these changes are damaged, as {reason}; resume from the checkpoint before them"
+    )

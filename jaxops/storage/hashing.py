@@ -8,7 +8,10 @@ for a wider one. With `i` counting from 1, and all arithmetic modulo 2^32, its h
 plus a hash of the row's dtype and shape. `mix` is a bijection, so a change to one word always
 shows. Integer sums do not depend on their order, so every back end and sharding gives these bits.
 
-Saved changes hold digests of these hashes, so the formulas can never change.
+A stack of tables has a few huge rows, so each of those is hashed in *pieces*: the rows of its own
+table. The pieces' hashes add up to the row's.
+
+Saved changes hold digests of the rows' hashes, so the formulas can never change. The pieces can.
 """
 
 import hashlib
@@ -19,6 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxops._types import Shape
 from jaxops.rows.indexing import GOLDEN, mix
 from jaxops.sharding import mesh
 from jaxops.storage.leaves import Array, as_integers
@@ -26,22 +30,28 @@ from jaxops.storage.leaves import Array, as_integers
 _STRIDE = np.uint32(0x85EBCA6B)
 # A NumPy array is copied to the device this much at a time.
 _CHUNK_BYTES = 2**24
+# A row of more values than this is hashed in pieces.
+_LONGEST_ROW = 1024
+# A matrix is taken for a stack of tables of single numbers only if it has at most this many rows.
+_MOST_FIELDS = 128
 
 
 def hash_rows(x: Array) -> jax.Array:
-    """`uint32[rows, 2]`. A scalar has one row."""
+    """`uint32[rows, 2]`, or with pieces, `uint32[rows, *pieces, 2]`. A scalar has one row."""
     seed = digest(f"{x.dtype.name}{[*x.shape[1:]] if x.ndim else ''}".encode())[:2]
+    row_axes = _row_axes(x.shape)
     if isinstance(x, jax.Array):
-        return _hash_rows(x, seed)
+        return _hash_rows(x, seed, row_axes)
     x = np.atleast_1d(x)
     size = max(_CHUNK_BYTES // max(x[:1].nbytes, 1), 1)
-    return jnp.concat([_hash_from_host(x[i : i + size], seed) for i in range(0, len(x) or 1, size)])
+    chunks = (x[i : i + size] for i in range(0, len(x) or 1, size))
+    return jnp.concat([_hash_from_host(chunk, seed, row_axes) for chunk in chunks])
 
 
 @jax.jit
-def hash_whole(words: jax.Array) -> jax.Array:
-    """`uint32[2]`, for an array of uint32 that is taken as one row."""
-    return _sums(words, 0)
+def hash_whole(hashes: jax.Array) -> jax.Array:
+    """`uint32[2]`, for a result of `hash_rows`."""
+    return _sums(hashes.sum(range(1, hashes.ndim - 1), jnp.uint32), 0, 0)
 
 
 def digest(data: bytes) -> np.ndarray:
@@ -49,23 +59,37 @@ def digest(data: bytes) -> np.ndarray:
     return np.frombuffer(hashlib.sha256(data).digest(), "<u4")[:4].astype(np.uint32)
 
 
-def _hash_from_host(x: np.ndarray, seed: np.ndarray) -> jax.Array:
+def _row_axes(shape: Shape) -> int:
+    """How many leading axes pick a piece."""
+    k = 1
+    while math.prod(shape[k:]) > _LONGEST_ROW and (
+        k + 1 < len(shape) or math.prod(shape[:k]) <= _MOST_FIELDS
+    ):
+        k += 1
+    return k
+
+
+def _hash_from_host(x: np.ndarray, seed: np.ndarray, row_axes: int) -> jax.Array:
     if x.itemsize > 4:  # JAX would narrow it.
         x = np.ascontiguousarray(x)[..., None].view(np.uint32)
     # The hash may be reading the caller's own memory, which the caller is free to change next.
-    return jax.block_until_ready(_hash_rows(x, seed))
+    return jax.block_until_ready(_hash_rows(x, seed, row_axes))
 
 
-@jax.jit
-def _hash_rows(x: jax.Array, seed: jax.Array) -> jax.Array:
+@jax.jit(static_argnums=2)
+def _hash_rows(x: jax.Array, seed: jax.Array, row_axes: int) -> jax.Array:
     x = as_integers(jnp.atleast_1d(lax.stop_gradient(x)))
     words = (jnp.stack([x, x >> 32], -1) if x.itemsize > 4 else x).astype(jnp.uint32)
-    return _sums(words, 1) + seed[None]
+    # The pieces share the seed out. Each gets a multiple of it, so a new dtype changes them all.
+    shares = np.full((1, *x.shape[1:row_axes], 1), 2, np.uint32)
+    shares.flat[:1] = (3 - 2 * shares.size) % 2**32
+    return _sums(words, 1, row_axes) + shares * jnp.expand_dims(seed, range(row_axes))
 
 
-def _sums(words: jax.Array, first_axis: int) -> jax.Array:
-    axes, positions = range(first_axis, words.ndim), jnp.ones_like(words)
-    for axis in axes:
+def _sums(words: jax.Array, first_counted: int, first_summed: int) -> jax.Array:
+    """A word's position counts over the axes from `first_counted` on."""
+    axes, positions = range(first_summed, words.ndim), jnp.ones_like(words)
+    for axis in range(first_counted, words.ndim):
         index = lax.broadcasted_iota(jnp.uint32, words.shape, axis)
         stride = jnp.asarray(math.prod(words.shape[axis + 1 :]), jnp.uint32)
         positions += mesh.retype(index, jax.typeof(words)) * stride

@@ -59,15 +59,17 @@ def to_host(x: Array) -> np.ndarray:
     return np.asarray(x)
 
 
-def read(x: Array, ids: np.ndarray) -> np.ndarray:
-    """`x[ids]`, on the host."""
+def read(x: Array, ids: np.ndarray, row_axes: int) -> np.ndarray:
+    """Some rows, on the host. The ids count them in C order, over the first `row_axes` axes."""
     if isinstance(x, np.ndarray):
-        return x[ids]
-    rows = np.empty((len(ids), *x.shape[1:]), x.dtype)
-    size = int(np.clip(_CHUNK_BYTES // rows[:1].nbytes, 1, min(_CHUNK_ROWS, len(x))))
+        return x[np.unravel_index(ids, x.shape[:row_axes])]
+    rows = np.empty((len(ids), *x.shape[row_axes:]), x.dtype)
+    size = int(
+        np.clip(_CHUNK_BYTES // rows[:1].nbytes, 1, min(_CHUNK_ROWS, x.size // rows[0].size))
+    )
     for first in range(0, len(ids), size):
         part = rows[first : first + size]
-        bits = to_host(_read_bits(x, _padded(ids[first : first + size], size, PAD)))
+        bits = to_host(_read_bits(x, _padded(ids[first : first + size], size, PAD), row_axes))
         part[:] = np.ascontiguousarray(bits[: len(part)]).view(x.dtype).reshape(part.shape)
     return rows
 
@@ -76,7 +78,7 @@ def written(x: Array, ids: np.ndarray, rows: np.ndarray) -> Array:
     """A copy of `x` with these rows. The ids are distinct."""
     if isinstance(x, np.ndarray):
         x = x.copy()
-        x[ids] = rows
+        x[np.unravel_index(ids, x.shape[: x.ndim - rows.ndim + 1])] = rows
         return x
     size = 1 << (len(ids) - 1).bit_length()  # Few sizes need few compilations.
     return _written(x, _padded(ids, size, PAD), _padded(rows, size, 0))
@@ -91,9 +93,9 @@ def as_integers(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, jnp.dtype(f"uint{jnp.finfo(x.dtype).bits}"))
 
 
-@jax.jit
-def _read_bits(x: jax.Array, ids: Ids) -> jax.Array:
-    return gather(as_integers(x), ids)
+@jax.jit(static_argnums=2)
+def _read_bits(x: jax.Array, ids: Ids, row_axes: int) -> jax.Array:
+    return gather(as_integers(x), ids, row_axes)
 
 
 @jax.jit

@@ -70,13 +70,14 @@ def quantize_rows(table: ArrayLike, bits: int = 8) -> jax.Array:
     return packed
 
 
-def dequantize_rows(packed: ArrayLike, bits: int = 8) -> jax.Array:
+def dequantize_rows(packed: ArrayLike, bits: int) -> jax.Array:
     """The values of quantized rows: `code * scale + minimum`.
 
     Args:
         packed: From `quantize_rows`, or from PyTorch's `embedding_bag_byte_prepack` or
             `embedding_bag_4bit_prepack`. It may have any leading shape, as `packed[ids]` does.
-        bits: What the rows were quantized to. The bytes do not record it.
+        bits: What the rows were quantized to. The bytes do not record it, and read with the other
+            number they would give other values, so it has no default.
 
     Returns:
         float32, of shape `[..., width]`.
@@ -87,7 +88,7 @@ def dequantize_rows(packed: ArrayLike, bits: int = 8) -> jax.Array:
 
     Examples:
         >>> packed = jaxops.quantize_rows(jnp.array([[0.0, 255.0], [-1.0, -1.0]]))
-        >>> print(jaxops.dequantize_rows(packed[1]))
+        >>> print(jaxops.dequantize_rows(packed[1], bits=8))
         [-1. -1.]
     """
     bits, packed = _check_bits(bits), _checks.as_array("packed", packed)

@@ -1,4 +1,4 @@
-"""Refusing params, runs and arguments with which a `Trainer` would go wrong."""
+"""Refusing params, runs and losses with which a `Trainer` would go wrong."""
 
 import sys
 from typing import Any
@@ -10,10 +10,9 @@ from jaxops import _boxes, _checks
 from jaxops._tree import FlatTree, is_nnx_filter
 from jaxops._types import Leaf, Params, PyTree, Tables
 from jaxops.autodiff.loss import refuse_reference
-from jaxops.training.optimizer import Optimizer
+from jaxops.training.donation import is_consumed
 from jaxops.training.run import Run
 from jaxops.transforms import exact
-from jaxops.transforms.jitting import is_dynamic, is_hashable
 
 _THROUGH_AUX = "pass it to step as an argument, and return its new value with has_aux"
 
@@ -54,71 +53,34 @@ def _as_array(name: str, leaf: Leaf) -> jax.Array:
     return _checks.as_array(name, leaf)
 
 
-def check_run(run: Run) -> None:
+def check_is_run(run: Run) -> None:
     if not isinstance(run, Run):
         raise TypeError(
             f"run must be a run, but is a {type(run).__name__}. Start one from params with run = "
             "trainer.init(params), go on with run, loss = trainer.step(run, batch), and restore a "
             "checkpoint into the structure of trainer.init(params)"
         )
-    count = run.count
-    if (
-        isinstance(count, jax.Array)
-        and not isinstance(count, jax.core.Tracer)
-        and count.is_deleted()
-    ):
+
+
+def check_run(run: Run) -> None:
+    check_is_run(run)
+    # A step leaves alive any array that NumPy has a view of, so one array cannot vouch for all.
+    if is_consumed(run):
         raise ValueError(
             "this run was donated to an earlier call of step or evaluate, which reused its memory. "
-            "Go on with the run that the call returned: run, loss = trainer.step(run, batch). To "
-            "keep an earlier one, copy it first, with jax.tree.map(jnp.copy, run)"
+            "Go on with the run that the call returned: run, loss = trainer.step(run, batch). If "
+            "an interrupt or an error kept that from you, call run = trainer.recover(run). To keep "
+            "an earlier run, copy it first, with jax.tree.map(jnp.copy, run)"
         )
-    if np.ndim(count):
+    if np.ndim(run.count):
         raise ValueError(
-            f"run is a stack of runs, of shape {count.shape}; map over it with jax.vmap"
+            f"run is a stack of runs, of shape {run.count.shape}; map over it with jax.vmap"
         )
 
 
 def check_fit(run: Run) -> None:
-    exact.check_fit(run.fit_error, "use trainer.replace to make", "run")
-
-
-def check_state(run: Run, optimizer: Optimizer) -> None:
-    found, wanted = (FlatTree("", x).paths for x in (run._opt_state, optimizer.state_types))
-    if odd := sorted(set(found) ^ set(wanted)):
-        raise ValueError(
-            f"this run was made by a trainer with another optimizer: their states differ at "
-            f"{odd[0]}. Move it over with trainer.init(other_trainer.params(run))"
-        )
-
-
-def check_vocabularies(run: Run, tables: list[tuple[str, int]]) -> None:
-    """`tables` has the path and the length of one table of each `RawIds`."""
-    if len(run.vocabularies) != len(tables):
-        raise ValueError(
-            f"this run has {len(run.vocabularies)} vocabularies, but the trainer has "
-            f"{len(tables)} RawIds; give the trainer the raw_ids that the run was made with"
-        )
-    for i, (vocab, (path, length)) in enumerate(zip(run.vocabularies, tables, strict=True)):
-        if len(vocab.keys) != length:
-            raise ValueError(
-                f"params{path} has {length} rows, but run.vocabularies[{i}] has {len(vocab.keys)}, "
-                "and its keys cannot move; keep the table's length, and the order of raw_ids"
-            )
-
-
-def check_argument(leaf: Leaf) -> Leaf:
-    """A leaf of a step's arguments, as an array, a number, or something that can be static."""
-    if is_dynamic(leaf):
-        return leaf
-    if hasattr(leaf, "__array__") and not isinstance(leaf, type):
-        return np.asarray(leaf)
-    if not is_hashable(leaf):
-        raise TypeError(
-            f"an argument holds a {type(leaf).__name__}, which is neither an array nor a pytree, "
-            "and so is static. It must then be hashable, or the step would not see it change; "
-            "freeze it, or pass its arrays in a dict"
-        )
-    return leaf
+    remedy = "take the first step under the new rates outside any jit of your own"
+    exact.check_fit(run.fit_error, remedy, "run")
 
 
 def check_changes(before: PyTree, after: PyTree, result: PyTree) -> None:

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.tree_util import keystr
 
 from jaxops import _compat
 from jaxops._tree import key_names
-from jaxops._types import Ids, Keys, PyTree
+from jaxops._types import Flag, Ids, Keys, PyTree
 from jaxops.ops.keys import as_keys
 from jaxops.ops.vocabulary import (
     VocabularyState,
@@ -21,6 +20,7 @@ from jaxops.ops.vocabulary import (
 )
 from jaxops.rows.indexing import PAD
 from jaxops.sharding import mesh
+from jaxops.training.arguments import name_of
 from jaxops.training.pairing import Feature
 from jaxops.training.raw_ids import RawIds, Table
 from jaxops.training.run import Run
@@ -39,7 +39,7 @@ class Features:
     def __init__(self, raw_ids: Sequence[RawIds], arguments: PyTree, needs_all: bool):
         items, self._treedef = jax.tree.flatten_with_path(arguments)
         self._raw_ids, self._leaves = raw_ids, [leaf for _, leaf in items]
-        self._names = [("args", "kwargs")[path[0].idx] + keystr(path[1:]) for path, _ in items]
+        self._names = [name_of(path) for path, _ in items]
         paths = [set(key_names(path[1:])) for path, _ in items]
         self._positions = [
             [i for i, path in enumerate(paths) if path.intersection(x.features)] for x in raw_ids
@@ -66,14 +66,18 @@ class Features:
         return self._with(list(map(vocabulary_find, run.vocabularies, self._batches())))
 
     def admitted(
-        self, run: Run, tx: optax.GradientTransformation, tables: list[list[Table]]
+        self,
+        run: Run,
+        tx: optax.GradientTransformation,
+        tables: list[list[Table]],
+        is_allowed: Flag,
     ) -> tuple[Run, WithRows]:
-        """The run, with the keys admitted and their new rows reset."""
+        """The run, with the keys admitted and their new rows reset, if that `is_allowed`."""
         vocabularies, rows = list(run.vocabularies), []
         for i, keys in enumerate(self._batches()):
             for position in self._positions[i]:
                 _check_devices_agree(self._names[position], self._leaves[position], vocabularies[i])
-            where = [_is_not_pad(self._raw_ids[i], x) for x in keys]
+            where = [_is_not_pad(self._raw_ids[i], x) & is_allowed for x in keys]
             own_rows, vocabularies[i], fresh = vocabulary_admit(vocabularies[i], keys, where)
             run = _with_new_rows(run, tx, tables[i], vocabularies[i], fresh)
             rows.append(own_rows)
@@ -85,11 +89,12 @@ class Features:
 
     def _with(self, rows: list[list[Ids]]) -> WithRows:
         leaves = list(self._leaves)
-        features = [Feature(self._names[i], None, leaves[i]) for i in self._strays]
+        features = [Feature(self._names[i], None, leaves[i], False) for i in self._strays]
         for vocabulary, settings in enumerate(self._raw_ids):
             for i, x in zip(self._positions[vocabulary], rows[vocabulary], strict=False):
                 leaves[i] = jnp.where(_is_not_pad(settings, leaves[i]), x, PAD)
-                features.append(Feature(self._names[i], vocabulary, leaves[i]))
+                is_padded = settings.pad is not None
+                features.append(Feature(self._names[i], vocabulary, leaves[i], is_padded))
         return WithRows(jax.tree.unflatten(self._treedef, leaves), features)
 
 

@@ -13,14 +13,21 @@ from jax import lax
 
 from jaxops import _checks
 from jaxops._tree import FlatTree, key_names
-from jaxops._types import Leaf, Params, PyTree, Shape
+from jaxops._types import Ids, Leaf, Params, PyTree, Shape
+from jaxops.rows.indexing import PAD, gather, per_row, scatter
 from jaxops.sharding import mesh
 from jaxops.training.optimizer import Optimizer
 from jaxops.training.run import Run, windows_of
+from jaxops.training.vocabularies import Moves
 from jaxops.transforms.analysis import records
 from jaxops.transforms.exact_state import Ring
+from jaxops.transforms.reset_rows import slot_owners
 from jaxops.transforms.stochastic_rounding import StochasticRoundingState
 from jaxops.transforms.wrapping import find_states
+
+_NEW_RUN = (
+    "start a new run with trainer.init(params, opt_state, vocabularies=trainer.vocabularies(run))"
+)
 
 
 def copied(make: Callable[[], PyTree], params: Params) -> PyTree:
@@ -42,53 +49,116 @@ def edited(new: Params, old: Params) -> Params:
         if (x.dtype, x.ndim) != (like.dtype, like.ndim):
             raise ValueError(
                 f"params{path} is {x.dtype}{list(x.shape)}, but the run has {like.dtype}"
-                f"{list(like.shape)}; keep its dtype and rank, or start a new run with init"
+                f"{list(like.shape)}; keep its dtype and rank, or {_NEW_RUN}"
             )
         return _copy_like(x, like)
 
     return flat.unflatten(map(take, flat.paths, flat.flatten("params", new), flat.leaves))
 
 
+def beside(tree: PyTree, params: Params) -> PyTree:
+    """Copies of the small arrays in `tree`, on each device that has a part of the params."""
+    placed = [mesh.whole_copies(x.sharding) for x in jax.tree.leaves(params) if _is_placed(x)]
+    return jax.tree.map(lambda x: _copy(jax.device_put(x, placed[0]) if placed else x), tree)
+
+
+def with_rows(params: Params, moves: Moves) -> Params:
+    """The params, with the rows of some tables in another order."""
+    leaves, treedef = jax.tree.flatten(params)
+    return jax.tree.unflatten(
+        treedef, [_rows(x, moves[i], x) if i in moves else x for i, x in enumerate(leaves)]
+    )
+
+
 def started(
-    optimizer: Optimizer, fresh: optax.OptState, given: optax.OptState | None
+    optimizer: Optimizer,
+    fresh: optax.OptState,
+    given: optax.OptState | None,
+    params: Params,
+    moves: Moves,
+    except_at: tuple[str, ...] = (),
 ) -> optax.OptState:
-    """The state `fresh`, with the user's `given` state in its place."""
-    flat, taken = FlatTree("state", fresh), _taken(optimizer, fresh, given)
-    return flat.unflatten(map(taken.get, flat.paths, flat.leaves))
+    """The state `fresh`, with the user's `given` state in its place, after the `moves`."""
+    if given is None:
+        return fresh
+    flat, taken = FlatTree("state", fresh), _taken(optimizer, fresh, given, except_at)
+    for path, i in _slots(optimizer, params, moves).items():
+        if path in taken:
+            taken[path] = _rows(taken[path], moves[i], taken[path])
+    state = flat.unflatten(map(taken.get, flat.paths, flat.leaves))
+    return state if except_at else _with_held_rows(state, params, moves)
 
 
 def continued(
     optimizer: Optimizer,
     fresh: optax.OptState,
     given: optax.OptState | None,
-    old: Run,
     params: Params,
+    moves: Moves,
+    old: Run,
+    old_moves: Moves,
 ) -> optax.OptState:
-    """As `started`, for the new `params`, but with all else from a run that is up to date."""
-    flat, kept, growth = FlatTree("state", fresh), _kept(old, params), _growth(old._params, params)
+    """As `started`, with all else from a run that is up to date, whose rows make `old_moves`."""
+    old = old._replace(_opt_state=_with_held_rows(old._opt_state, old._params, old_moves))
+    shapes = [
+        (len(old_moves[i]), *x.shape[1:]) if i in old_moves else x.shape
+        for i, x in enumerate(jax.tree.leaves(old._params))
+    ]
+    flat, kept, growth = (
+        FlatTree("state", fresh),
+        _kept(old, shapes, params),
+        _growth(shapes, params),
+    )
+    slots = _slots(optimizer, params, old_moves)
     counts = (f"{path}.count" for path in find_states(fresh, StochasticRoundingState))
-    taken = _taken(optimizer, fresh, given, except_at=(*windows_of(fresh), *counts))
+    always_kept = *windows_of(fresh), *counts
 
     def leaf(path: str, new: jax.Array) -> jax.Array:
-        if path in taken or path not in kept:
-            return taken.get(path, new)
-        return _grown(kept[path], new, growth, path, path.startswith(optimizer.own_path))
+        is_own = path.startswith(optimizer.own_path)
+        if path not in kept or (given is not None and is_own and not path.startswith(always_kept)):
+            return new
+        x = _rows(kept[path], old_moves[slots[path]], new) if path in slots else kept[path]
+        return _grown(x, new, growth, path, is_own)
 
     # New rows have missed no step. The old state has to borrow the structure of the new one.
     now = flat.unflatten(jax.tree.leaves(old._opt_state))
     fresh = records.map_records(records.up_to_date, fresh, now)
-    return flat.unflatten(map(leaf, flat.paths, jax.tree.leaves(fresh)))
+    state = started(optimizer, fresh, given, params, moves, always_kept)
+    return flat.unflatten(map(leaf, flat.paths, jax.tree.leaves(state)))
+
+
+def _slots(optimizer: Optimizer, params: Params, moves: Moves) -> dict[str, int]:
+    """For each slot of a table that moves, by its path in the state, the table's position."""
+    return (
+        slot_owners(optimizer.tx, FlatTree("params", params), dict.fromkeys(moves, 1))
+        if moves
+        else {}
+    )
+
+
+def _rows(x: jax.Array, ids: Ids, fresh: jax.Array) -> jax.Array:
+    """`x[ids]`, sharded as `fresh` is, and with the row of `fresh` where an id is `PAD`."""
+    if any(a > b for a, b in zip(x.shape[1:], fresh.shape[1:], strict=True)):
+        return x  # It has lost columns, which `_grown` refuses.
+    rows = mesh.retype(gather(x, ids), jax.typeof(fresh))
+    others = fresh[:, *map(slice, x.shape[1:])]
+    return _copy_like(jnp.where(per_row(ids == PAD, rows), others, rows), fresh)
+
+
+def _with_held_rows(state: optax.OptState, params: Params, moves: Moves) -> optax.OptState:
+    """The state, in which the gradients that are held by id have followed their rows."""
+    flat, places = FlatTree("params", params), {}
+    for i, ids in moves.items() if windows_of(state) else ():
+        nowhere = jnp.full_like(ids, PAD, shape=len(flat.leaves[i]))
+        places[flat.paths[i]] = scatter(nowhere, ids, "min", lax.iota(jnp.int32, len(ids)))
+    moved = records.map_records(records.with_rows_moved, state, places=places)
+    return jax.tree.map(lambda x, y: x if x is y else _copy_like(x, y), moved, state)
 
 
 def _taken(
-    optimizer: Optimizer,
-    fresh: optax.OptState,
-    given: optax.OptState | None,
-    except_at: tuple[str, ...] = (),
+    optimizer: Optimizer, fresh: optax.OptState, given: optax.OptState, except_at: tuple[str, ...]
 ) -> dict[str, jax.Array]:
     """Copies of the leaves of the user's state, by their paths in `fresh`."""
-    if given is None:
-        return {}
     wanted, found = FlatTree("", optimizer.own_state(fresh)), FlatTree("", given)
     names, by_name = _names(wanted), dict(zip(_names(found), found.leaves, strict=True))
     if odd := sorted(by_name.keys() ^ set(names)):
@@ -126,12 +196,12 @@ def _checked(path: str, x: Leaf, like: jax.Array) -> jax.Array:
     return x.astype(like.dtype)
 
 
-def _kept(old: Run, params: Params) -> dict[str, Leaf]:
+def _kept(old: Run, shapes: list[Shape], params: Params) -> dict[str, Leaf]:
     """The leaves of the old state, but for those that hold nothing: rings, and empty windows."""
     empty = list(find_states(old._opt_state, Ring))
-    flat = FlatTree("params", old._params)
-    pairs = zip(flat.paths, flat.leaves, jax.tree.leaves(params), strict=True)
-    reshaped = [path for path, a, b in pairs if a.shape[1:] != b.shape[1:] or a.size > b.size]
+    flat = FlatTree("params", params)
+    pairs = zip(flat.paths, shapes, flat.leaves, strict=True)
+    reshaped = [path for path, old, x in pairs if old[1:] != x.shape[1:] or old > x.shape]
     for path, window in windows_of(old._opt_state).items() if reshaped else ():
         if _checks.is_traced(window.num_accumulated) or window.num_accumulated > 0:
             raise ValueError(
@@ -145,13 +215,13 @@ def _kept(old: Run, params: Params) -> dict[str, Leaf]:
     return {path: x for path, x in items if not path.startswith(tuple(empty))}
 
 
-def _growth(old: Params, new: Params) -> set[tuple[Shape, Shape]]:
+def _growth(old: list[Shape], new: Params) -> set[tuple[Shape, Shape]]:
     """The old and new shapes of a slot that follows the first axes of a param that has grown."""
     return {
-        (a.shape[:rank], b.shape[:rank])
-        for a, b in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
-        for rank in range(1, a.ndim + 1)
-        if all(m <= n for m, n in zip(a.shape[:rank], b.shape, strict=False))
+        (shape[:rank], x.shape[:rank])
+        for shape, x in zip(old, jax.tree.leaves(new), strict=True)
+        for rank in range(1, x.ndim + 1)
+        if all(m <= n for m, n in zip(shape[:rank], x.shape, strict=False))
     }
 
 
@@ -162,7 +232,7 @@ def _grown(
     if old.shape == fresh.shape:
         return old
     if (old.shape, fresh.shape) not in growth:
-        remedy = "pass an opt_state for the new params" if is_own else "start a new run with init"
+        remedy = "pass an opt_state for the new params" if is_own else _NEW_RUN
         raise ValueError(
             f"replace cannot tell which values to keep of the state at {path}, whose shape goes "
             f"from {old.shape} to {fresh.shape}. It can only add to the end of an axis; {remedy}"

@@ -1,31 +1,39 @@
-"""Refusing a function that looks a vocabulary's rows up in a table that is not one of its own.
+"""Holding each lookup by a feature's rows to what the rows mean.
 
-Such a table is not reset for a new key, which would inherit the values of the key that it evicted,
-and the table may even be too short. Only a plain lookup is refused, in which nothing but masks,
-clamps, casts and reshapes comes between. Rows that are computed with, as in `bins[bin_of[item]]`,
-may rightly go anywhere. Keys that no vocabulary has turned into rows are refused in the same way.
+A lookup in a param outside the feature's `RawIds` is refused. Such a param is not reset for a new
+key, which would inherit the values of the key that it evicted, and it may even be too short. Keys
+that no vocabulary has turned into rows are refused in the same way. Rows that are computed with, as
+in `bins[bin_of[item]]`, may rightly go anywhere.
+
+A lookup that may meet `PAD` is replaced by one that gives zeros there. JAX would give the last row,
+or NaN.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.extend.core import primitives as p
 
+from jaxops import _boxes
 from jaxops._tree import FlatTree
-from jaxops._types import Ids, Params, Var
+from jaxops._types import Eqn, Ids, Leaf, Params, Var
 from jaxops.autodiff.differentiate import TracedLoss
-from jaxops.jaxpr.dataflow import dataflow_of
-from jaxops.jaxpr.graph import Graph
-from jaxops.jaxpr.primitives import Trait, has, is_copy
+from jaxops.jaxpr import equations
+from jaxops.jaxpr.dataflow import Number
+from jaxops.jaxpr.variables import is_of
+from jaxops.rows.indexing import PAD
 from jaxops.rows.pool import POOL
 from jaxops.rows.read import READ
+from jaxops.sharding import mesh
+from jaxops.training.origins import Follower, Mark, Origin, of_param
 from jaxops.training.raw_ids import Table
 
-_LOOKUPS = p.gather_p, p.dynamic_slice_p, POOL.primitive, READ.primitive
-# By name, since older versions of JAX lack some of these primitives.
-_CLAMPS, _JOINS = {"min", "max", "clamp"}, {"concatenate", "stack"}
-_PARTS = {"dynamic_slice", "split", "unstack"}
+_Mode = lax.GatherScatterMode
 
 
 class Feature(NamedTuple):
@@ -33,59 +41,124 @@ class Feature(NamedTuple):
     vocabulary: int | None
     """None for an argument that looks like keys, but that no `RawIds` names."""
     rows: Ids
+    is_padded: bool
 
 
-def check_lookups(
+class _Rows(NamedTuple):
+    """The kind of a feature's mark. Any other integers, which may be `PAD`, have None."""
+
+    vocabulary: int | None
+    is_padded: bool
+
+
+def pair_lookups(
     fun: TracedLoss, params: Params, features: Sequence[Feature], tables: list[list[Table]]
 ) -> None:
-    """`fun` closes over the features' rows, and `tables` has those of each vocabulary."""
+    """Checks and changes `fun`, which closes over the rows. `tables` are each vocabulary's."""
     if not tables:
         return
-    graph, paths = dataflow_of(fun.traced.jaxpr).graph, FlatTree("params", params).paths
-    path_of = dict(zip(graph.inputs, (paths[i] for i in (*fun.views, *fun.dense_at)), strict=False))
-    owners = {table.path: i for i, own in enumerate(tables) for table in own}
-    for eqn in (x for x in graph.eqns if x.primitive in _LOOKUPS and len(x.invars) > 1):
-        table, ids = eqn.invars[:2]
-        while table in graph.makers and has(graph.makers[table], Trait.KEEPS_VALUES):
-            table = graph.makers[table].invars[0]
-        for source in _sources(graph, ids) if table in path_of else ():
-            for feature in (x for x in features if x.rows is source):
-                _check_pair(feature, path_of[table], owners.get(path_of[table]))
-
-
-def _check_pair(feature: Feature, path: str, owner: int | None) -> None:
-    if feature.vocabulary == owner:
-        return
-    if feature.vocabulary is None:
-        raise ValueError(
-            f"{feature.name} seems to hold keys, but is looked up in params{path} as it is; name "
-            f"it among the features of raw_ids[{owner}], or if it holds rows, pass it as int32"
-        )
-    raise ValueError(
-        f"the rows of {feature.name} are looked up in params{path}, which is not among the tables "
-        f"of raw_ids[{feature.vocabulary}], so a new key would get another key's values there; add "
-        "it to those tables, or look up its own feature instead"
+    flat, owners = (
+        FlatTree("params", params),
+        {x.path: i for i, own in enumerate(tables) for x in own},
     )
 
+    def of_input(i: int) -> Origin:
+        """The kind of a param's axis is the vocabulary that gives it out, or None."""
+        path, shape = flat.paths[i], jnp.shape(_boxes.unboxed(flat.leaves[i]))
+        return of_param(shape, f"params{path}", lambda axis: None if axis else owners.get(path))
 
-def _sources(graph: Graph, ids: Var) -> Iterator[jax.Array]:
-    """The constants whose values may reach `ids` unchanged, but for a clamp."""
-    # Each variable comes with whether all of it reaches `ids`, or only a part.
-    pending, seen = [(ids, True)], set[tuple[Var, bool]]()
-    while pending:
-        if (item := pending.pop()) in seen:
-            continue
-        seen.add(item)
-        var, is_whole = item
-        eqn = graph.makers.get(var)
-        if var in graph.constants:
-            yield graph.constants[var]
-        elif eqn and (is_copy(eqn) or eqn.primitive in (p.transpose_p, p.rev_p)):
-            pending.append((eqn.invars[0], is_whole))
-        elif eqn and (has(eqn, Trait.PICKS) or eqn.primitive.name in _PARTS):
-            pending.append((eqn.invars[0], False))
-        elif eqn and eqn.primitive is p.select_n_p:
-            pending += [(x, is_whole) for x in eqn.invars[1:]]
-        # A model may join its features, and then look each column up in a table of its own.
-        elif eqn and eqn.primitive.name in (_CLAMPS | _JOINS if is_whole else _CLAMPS):
-            pending += [(x, is_whole) for x in eqn.invars]
+    def of_constant(var: Var, value: Leaf, number: Number) -> Origin:
+        marks = {
+            Mark(True, _Rows(x.vocabulary, x.is_padded)): x.name
+            for x in features
+            if x.rows is value
+        }
+        may_be_pad = is_of(var, np.integer) and number in (None, PAD)
+        return Origin(marks or ({Mark(True, None): ""} if may_be_pad else {}), number)
+
+    def visit(eqn: Eqn, operands: list[Origin], may_replace: bool) -> Eqn | None:
+        meets_pad = False
+        for axis, k in _indexed_axes(eqn):
+            ids = {x.kind: name for x, name in operands[k].marks.items() if x.is_ids}
+            rows = {
+                x: name
+                for x, name in operands[0].marks.items()
+                if not x.is_ids and x.spans[0].axis == axis
+            }
+            meets_pad |= may_replace and None in ids and any(x.kind is not None for x in rows)
+            for kind, name in ((x, name) for x, name in ids.items() if isinstance(x, _Rows)):
+                for mark, owner in rows.items():
+                    _check_pair(eqn, kind, name, mark, owner, tables)
+                meets_pad |= kind.is_padded
+        if not meets_pad or eqn.primitive not in (p.gather_p, p.dynamic_slice_p):
+            return None
+        if not may_replace:
+            raise ValueError(
+                f"rows that may be PAD are looked up at {equations.user_line([eqn])}, inside a "
+                "function with custom rules, where the lookup cannot be made to give zeros; look "
+                "the rows up outside the custom_vjp or custom_jvp function, and pass it the result"
+            )
+        return equations.call_of(eqn, lambda *args: _skipping_pad(eqn, *args))
+
+    inputs = list(map(of_input, (*fun.views, *fun.dense_at)))
+    jaxpr, _ = Follower(of_constant, visit).follow(fun.traced.jaxpr, inputs)
+    fun.traced = fun.traced._replace(jaxpr=jaxpr)
+
+
+def _indexed_axes(eqn: Eqn) -> list[tuple[int, int]]:
+    """For a lookup, each axis of its first operand that it picks from, and the ids' operand."""
+    if eqn.primitive is p.gather_p:
+        return [(axis, 1) for axis in eqn.params["dimension_numbers"].start_index_map]
+    if eqn.primitive is p.dynamic_slice_p:
+        return [(axis, 1 + axis) for axis in range(eqn.invars[0].aval.ndim)]
+    return [(0, 1)] if eqn.primitive in (POOL.primitive, READ.primitive) else []
+
+
+def _check_pair(
+    eqn: Eqn, ids: _Rows, feature: str, rows: Mark, param: str, tables: list[list[Table]]
+) -> None:
+    if ids.vocabulary == rows.kind:
+        return
+    line = equations.user_line([eqn])
+    if ids.vocabulary is None:
+        raise ValueError(
+            f"{feature} seems to hold keys, but is looked up in {param} as it is, at {line}; name "
+            f"it among the features of raw_ids[{rows.kind}], or if it holds rows, pass it as int32"
+        )
+    # A model may put other rows after the table's, where the feature's own do not reach.
+    if rows.spans[0].start < tables[ids.vocabulary][0].type.shape[0]:
+        raise ValueError(
+            f"the rows of {feature} are looked up in {param} at {line}, which is not among the "
+            f"tables of raw_ids[{ids.vocabulary}], so a new key would get another key's values "
+            "there; add it to those tables, with its rows on its first axis, or look up its own "
+            "feature instead. Take joined features apart only with fixed slices"
+        )
+
+
+def _skipping_pad(eqn: Eqn, table: jax.Array, *indices: jax.Array) -> jax.Array:
+    """The lookup, with zeros and no gradient for `PAD`. Any other id is treated as before."""
+    result, sizes = eqn.outvars[0].aval, eqn.params["slice_sizes"]
+    if eqn.primitive is p.gather_p:
+        ids, numbers, mode = indices[0], eqn.params["dimension_numbers"], eqn.params["mode"]
+    else:
+        axes = tuple(range(table.ndim))
+        ids, numbers, mode = (
+            jnp.stack(indices),
+            lax.GatherDimensionNumbers(axes, (), axes),
+            _Mode.CLIP,
+        )
+    if jnp.iinfo(ids.dtype).max < PAD:
+        return equations.bind(eqn, [table, *indices])[0]
+    columns = [ids[..., i] for i in range(ids.shape[-1])]
+    is_pad = functools.reduce(jnp.logical_or, (x == PAD for x in columns))
+    if mode == _Mode.CLIP:  # It would list the last row in the gradient.
+        lasts = (table.shape[axis] - sizes[axis] for axis in numbers.start_index_map)
+        columns = [
+            jnp.where(is_pad, PAD, jnp.clip(x, 0, last))
+            for x, last in zip(columns, lasts, strict=True)
+        ]
+        rows = lax.gather(table, jnp.stack(columns, -1), numbers, sizes, mode=_Mode.FILL_OR_DROP)
+    else:
+        (rows,) = equations.bind(eqn, [table, ids])
+    rows = jnp.where(lax.expand_dims(is_pad, numbers.offset_dims), jnp.zeros((), rows.dtype), rows)
+    return mesh.retype(rows, result)

@@ -12,6 +12,7 @@ from jaxops import _checks
 from jaxops._tree import FlatTree, pick_by_name, pick_row_axes, pick_tables, table_names
 from jaxops._types import Keys, Leaf, Params, RowAxesSpec, Rows, Tables
 from jaxops.ops.keys import as_keys
+from jaxops.rows.indexing import GOLDEN
 from jaxops.training.checks import check_tables
 
 Initializer = Callable[..., jax.Array]
@@ -29,13 +30,16 @@ class RawIds:
         tables: Every leaf of the params that those rows index, such as an embedding and a bias, in
             any form that `Trainer` takes. The vocabulary has as many rows as each of them.
         min_count: As in `vocabulary`.
-        num_shared: As in `vocabulary`. The shared rows start from the values in the params.
+        num_shared: As in `vocabulary`. By default it is 64, or in a table of at most 64 rows, an
+            eighth of them; and a vocabulary that exists keeps its own. Shared rows start from the
+            initializer too.
         pad: A raw id, such as `0` or `""`, that stands for no id. It changes nothing, and the loss
-            gets `PAD` for it, which `embedding_bag` skips and plain indexing must mask.
+            gets `PAD` for it. A lookup of `PAD` gives zeros, and has no gradient.
         initializer: `initializer(key, shape, dtype)` draws one new row, of shape `(1, ...)`, as
-            those of `jax.nn.initializers` do. The random key depends only on the raw id and the
-            table's path. It may be a dict, with an entry for each table by a key name in its path.
-            The default is a normal distribution with a standard deviation of 0.01.
+            those of `jax.nn.initializers` do. It may be a dict, with an entry for each table by a
+            key name in its path. The default is a normal distribution with a standard deviation of
+            0.01.
+        seed: The initializer's random key depends only on this, the raw id and the table's path.
 
     Raises:
         TypeError: If a setting has the wrong type.
@@ -57,8 +61,9 @@ class RawIds:
         features: str | Sequence[str],
         tables: Tables,
         *,
+        seed: int = 0,
         min_count: int = 1,
-        num_shared: int = 64,
+        num_shared: int | None = None,
         pad: int | str | bytes | None = None,
         initializer: Initializer | Mapping[str, Initializer] | None = None,
     ):
@@ -67,13 +72,21 @@ class RawIds:
             raise TypeError(f"features must be one name or several, but is {features!r}")
         self.tables = check_tables(tables)
         self.min_count = _checks.static_int("min_count", min_count, 1)
-        self.num_shared = _checks.static_int("num_shared", num_shared, 1)
+        self.num_shared = (
+            None if num_shared is None else _checks.static_int("num_shared", num_shared, 1)
+        )
+        self.seed = _checks.static_int("seed", seed, 0)
         self.pad = pad
         if pad is not None and as_keys(pad).shape != (2,):
             raise TypeError(f"pad must be one raw id, and not its key or a list, but is {pad!r}")
         self.initializer = jax.nn.initializers.normal(0.01) if initializer is None else initializer
         for x in initializer.values() if isinstance(initializer, Mapping) else [self.initializer]:
             _checks.function("initializer", x)
+
+
+def num_shared_for(settings: RawIds, num_rows: int) -> int:
+    """For a new vocabulary. The default shapes saved runs, so it can never change."""
+    return settings.num_shared or (64 if num_rows > 64 else max(num_rows // 8, 1))
 
 
 class Table(NamedTuple):
@@ -84,11 +97,24 @@ class Table(NamedTuple):
     position: int
     """Its position among the leaves of the params."""
     initializer: Initializer
+    seed: int
 
     def new_row(self, key: Keys) -> Rows:
         """A batch of one row. The draw needs no state, and does not depend on the key's batch."""
-        shape, rng = (1, *self.type.shape[1:]), jax.random.wrap_key_data(key, impl="threefry2x32")
-        rng = jax.random.fold_in(rng, jnp.uint32(zlib.crc32(self.path.encode())))
+        return self._drawn(self._rng(key))
+
+    def shared_row(self, index: jax.Array) -> Rows:
+        """As `new_row`, for the shared row with this index among them."""
+        return self._drawn(jax.random.fold_in(self._rng(jnp.full(2, GOLDEN)), index))
+
+    def _rng(self, key: Keys) -> jax.Array:
+        # Mixing the seed in with the path costs a step nothing, and leaves a seed of 0 no trace.
+        salt = zlib.crc32(self.path.encode(), self.seed)
+        rng = jax.random.wrap_key_data(key, impl="threefry2x32")
+        return jax.random.fold_in(rng, jnp.uint32(salt))
+
+    def _drawn(self, rng: jax.Array) -> Rows:
+        shape = 1, *self.type.shape[1:]
         row = jnp.asarray(self.initializer(rng, shape, self.type.dtype))
         name = f"the initializer's result for params{self.path}"
         _checks.same_shape(name, row.shape, "its shape argument", shape)
@@ -136,13 +162,13 @@ def _tables(name: str, settings: RawIds, flat: FlatTree, row_axes: RowAxesSpec) 
                 f"{owner} has {x.shape[0]} rows, but params{tables[0].path} has {length}; the "
                 f"tables of {name} share one vocabulary, so give them one length"
             )
-        if x.shape[0] <= settings.num_shared:
+        if x.shape[0] <= (num_shared := num_shared_for(settings, x.shape[0])):
             raise ValueError(
                 f"{owner} has {x.shape[0]} rows, which leaves none for a key to own beside the "
-                f"{settings.num_shared} shared ones; add rows, or lower num_shared in {name}"
+                f"{num_shared} shared ones; add rows, or lower num_shared in {name}"
             )
         type = jax.ShapeDtypeStruct(x.shape, x.dtype)
-        tables.append(Table(flat.paths[i], type, i, initializer_of(i)))
+        tables.append(Table(flat.paths[i], type, i, initializer_of(i), settings.seed))
     return tables
 
 

@@ -1,8 +1,8 @@
 """The state of a `Trainer`. Pickles name this module and its classes, so none of them can move."""
 
+import dataclasses
 import functools
-import operator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,20 @@ class AverageState(NamedTuple):
     average: Params
 
 
+@dataclasses.dataclass(eq=False)
+class Notes:
+    """What trainers know of one run object. A copy or a pickle of the run starts with none."""
+
+    checked_by: object = None
+    """The trainer that can take a step on the run with no check of its settings."""
+    successors: list[Any] = dataclasses.field(default_factory=list)
+    """What the call that consumed the run has made, as `donation.py` describes."""
+
+
+def _field(position: int) -> Any:
+    return property(lambda run: tuple.__getitem__(run, position))
+
+
 @exportable
 class Run(tuple):
     """All that changes while a `Trainer` trains. It is a pytree that orbax, flax and pickle save.
@@ -35,19 +49,14 @@ class Run(tuple):
     Attributes:
         count: The number of calls of `step` so far.
         vocabularies: One for each of the trainer's `raw_ids`, in their order. They are donated with
-            the run.
+            the run, and `trainer.vocabularies` gives copies that are not.
     """
 
     # JAX, orbax and flax all take a tuple that has these names for a named tuple. The standard
     # library's own cannot have private fields.
     _fields = "count", "vocabularies", "_params", "_opt_state", "_held_losses"
-    __slots__ = ()
-
-    count: jax.Array = property(operator.itemgetter(0))  # type: ignore[assignment]
-    vocabularies = property(operator.itemgetter(1))
-    _params = property(operator.itemgetter(2))
-    _opt_state = property(operator.itemgetter(3))
-    _held_losses = property(operator.itemgetter(4))
+    count: jax.Array = _field(0)  # type: ignore[assignment]
+    vocabularies, _params, _opt_state, _held_losses = map(_field, range(1, 5))
 
     def __new__(
         cls,
@@ -72,14 +81,26 @@ class Run(tuple):
             return jax.tree.map(jnp.copy, accumulator.refused)
         raise AttributeError
 
+    @functools.cached_property
+    def _notes(self) -> Notes:
+        return Notes()
+
     def _asdict(self) -> dict[str, Any]:
-        return dict(zip(self._fields, self, strict=True))
+        return {name: getattr(self, name) for name in self._fields}
 
     def _replace(self, **changes: Any) -> "Run":
         return Run(**self._asdict() | changes)
 
-    def __getnewargs__(self) -> tuple[Any, ...]:
-        return tuple(self)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Run, tuple(self._asdict().values())
+
+    def __getitem__(self, *position: Any) -> NoReturn:
+        raise TypeError(f"a run cannot be indexed or unpacked, since {_INSTEAD['params']}")
+
+    __iter__ = __getitem__
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError("a run cannot be changed; make a new one with trainer.replace")
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(_INSTEAD.get(name, f"a run has no attribute {name!r}"))

@@ -1,7 +1,5 @@
-"""The methods of a `Trainer`. Each is its checks, and then one compiled function of the run."""
+"""The methods of a `Trainer`. Each is its checks, and then compiled functions of the run."""
 
-import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,20 +8,19 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jaxops import _checks, _dtypes
-from jaxops._types import Params, PyTree, RowAxesSpec, Scalar, Tables, TreeDef
-from jaxops.autodiff.differentiate import TracedLoss, check_options, differentiate
-from jaxops.autodiff.sparse_grad import check_result
-from jaxops.lowering.scalars import with_scalars_together
-from jaxops.ops.vocabulary import vocabulary
-from jaxops.training import checks, moving
+from jaxops import _checks
+from jaxops._types import Flag, Params, PyTree, RowAxesSpec, Tables
+from jaxops.autodiff.differentiate import check_options
+from jaxops.ops.vocabulary import VocabularyState
+from jaxops.training import checks, donation, moving, resuming, seals
+from jaxops.training import vocabularies as keyed
+from jaxops.training.arguments import check_arguments
 from jaxops.training.features import Features
-from jaxops.training.optimizer import Optimizer, assemble
-from jaxops.training.pairing import check_lookups
-from jaxops.training.raw_ids import RawIds, Table, check_raw_ids, tables_of
+from jaxops.training.programs import Programs, catch_up, current, types_of
+from jaxops.training.raw_ids import RawIds, check_raw_ids
 from jaxops.training.run import Run, windows_of
 from jaxops.transforms.accumulate_gradients import HeldLosses
-from jaxops.transforms.exact import catch_up_read, caught_up_copy
+from jaxops.transforms.exact import MAX_FIT_ERROR, SCHEDULED
 from jaxops.transforms.jitting import jit_with_static_leaves
 from jaxops.transforms.wrapping import check_transformation
 
@@ -76,25 +73,27 @@ class Trainer:
         skip_zeros: bool = False,
         keep_sharded: bool = False,
     ):
-        self._loss_fn = _checks.function("loss_fn", loss_fn)
-        self._has_aux = _checks.flag("has_aux", has_aux)
-        self._options = check_options(
-            checks.check_tables(tables), row_axes, skip_zeros, keep_sharded
-        )
+        loss_fn, has_aux = _checks.function("loss_fn", loss_fn), _checks.flag("has_aux", has_aux)
+        options = check_options(checks.check_tables(tables), row_axes, skip_zeros, keep_sharded)
         self._decay = None if average is None else _checks.real_scalar("average", average, 0, 1)[0]
         self._raw_ids = check_raw_ids(raw_ids)
         optimizer = check_transformation(optimizer, "optimizer")
+        programs = Programs(loss_fn, has_aux, optimizer, self._decay, options, self._raw_ids)
+        self._optimizer, self._raw_tables = programs.optimizer, programs.raw_tables
+        donations = donation.Donations()
+        self._step, self._catch_up = donations.compile(programs.step), donations.compile(catch_up)
+        self._reads = jit_with_static_leaves(programs.reads)
+        self._result = jit_with_static_leaves(programs.result)
+        self._forecast = jit_with_static_leaves(programs.forecast)
+        self._params, self._current = jax.jit(programs.params, static_argnums=1), jax.jit(current)
 
-        @functools.cache
-        def for_types(treedef: TreeDef, *types: jax.ShapeDtypeStruct) -> Optimizer:
-            return assemble(optimizer, self._decay, self._options, treedef.unflatten(types))
-
-        self._for_types = for_types
-        self._compiled_step, self._compiled_evaluate = map(_donating, (self._step, self._evaluate))
-        self._compiled_params = jax.jit(self._params, static_argnums=1)
-        self._compiled_current = jax.jit(self._current)
-
-    def init(self, params: Params, opt_state: optax.OptState | None = None) -> Run:
+    def init(
+        self,
+        params: Params,
+        opt_state: optax.OptState | None = None,
+        *,
+        vocabularies: Sequence[VocabularyState] | None = None,
+    ) -> Run:
         """Starts a run, on copies of the arrays, which keep their shardings.
 
         Args:
@@ -102,27 +101,36 @@ class Trainer:
                 arguments, and come back in `aux`.
             opt_state: The state of the optimizer that the trainer was given, as from a dense run or
                 from `unwrap`. 16-bit slots are widened. By default it is `optimizer.init(params)`.
-                With `raw_ids` it is refused, since its rows have no keys.
+            vocabularies: For each of `raw_ids`, the keys that the rows of `params` and `opt_state`
+                belong to, as from `trainer.vocabularies`. If a table is longer than its vocabulary,
+                or `num_shared` has changed, the keys move to new rows, and take their values along.
+                By default there are no keys, and the tables of `raw_ids` give only their shapes.
 
         Raises:
             ValueError: If `tables` matches nothing, `params` holds something that is not trained,
-                `opt_state` or a `RawIds` does not fit, or the optimizer is one that `exact` or
-                `lazy` refuses.
+                `opt_state`, a `RawIds` or a vocabulary does not fit, or the optimizer is one that
+                `exact` or `lazy` refuses.
             TypeError: If a stock transform would meet a table's gradient outside `exact` or `lazy`.
         """
         params = checks.check_params(params)
-        if self._raw_ids and opt_state is not None:
+        if self._raw_ids and opt_state is not None and vocabularies is None:
             raise ValueError(
-                "with raw_ids, a run starts with no keys, so the rows of opt_state would belong to "
-                "none; leave it out, or to resume, restore a saved run into trainer.init(params)"
+                "without vocabularies, a run starts with no keys, so the rows of opt_state would "
+                "belong to none; also pass vocabularies=trainer.vocabularies(run), for the run "
+                "that the params and opt_state come from"
             )
         optimizer, tables = self._optimizer(params), self._raw_tables(params)
         params = moving.copied(lambda: params, params)
-        state = moving.started(optimizer, self._fresh(params), opt_state)
+        if vocabularies is None:
+            vocabularies = keyed.empty(self._raw_ids, tables)
+            params = keyed.with_shared_rows(params, self._raw_ids, tables)
+        own, moves = keyed.fitted(vocabularies, self._raw_ids, tables)
+        params = moving.with_rows(params, moves)
+        state = moving.started(optimizer, self._fresh(params), opt_state, params, moves)
         no_losses = HeldLosses(jnp.zeros(()), jnp.zeros(())) if windows_of(state) else None
-        count, held_losses = moving.copied(lambda: (jnp.int32(0), no_losses), params)
-        vocabularies = moving.copied(lambda: tuple(map(_vocabulary, self._raw_ids, tables)), params)
-        return Run(count, vocabularies, params, state, held_losses)
+        count, own, held_losses = moving.beside((jnp.int32(0), own, no_losses), params)
+        run = Run(count, own, params, state, held_losses)
+        return _noted(run, self if opt_state is None else None)
 
     def step(
         self, run: Run, *args: Any, update_args: Mapping[str, Any] | None = None, **kwargs: Any
@@ -130,7 +138,8 @@ class Trainer:
         """Trains on one batch. It is compiled, and also works inside `jit`, `scan` and `vmap`.
 
         Args:
-            run: It is donated, so go on with the one that comes back.
+            run: It is donated, so go on with the one that comes back. If this trainer did not make
+                it, as after a restore, it is first checked against the trainer's settings.
             *args: The other arguments of `loss_fn`. Arrays and numbers among their leaves are
                 traced. Bools and all else are static, so each new value compiles the step again.
             update_args: Extra arguments for the optimizer, such as `weight` and `flush` for
@@ -142,19 +151,28 @@ class Trainer:
             `(run, loss)`, or with `has_aux`, `(run, (loss, aux))`.
 
         Raises:
-            ValueError: If the run was donated already, the loss uses a table densely, or a
-                feature of `raw_ids` is missing or is looked up in a table that is not its own.
-            TypeError: If `run` is not a run, a static argument is not hashable, or a feature does
-                not hold keys.
+            ValueError: If the run was donated already or has other settings, the loss uses a table
+                densely, an integer does not fit 32 bits, or a feature of `raw_ids` is missing or is
+                looked up in a table that is not its own. The run is then left as it was.
+            TypeError: If `run` is not a run, a static argument is not hashed by its value, or a
+                feature does not hold keys.
 
         Warns:
-            UserWarning: If each step has to make a pass over a table, as when its rows choose ids.
+            UserWarning: If each step has to make a pass over a table, as when its rows choose ids;
+                or if a static argument keeps changing.
         """
         checks.check_run(run)
         if not isinstance(update_args, Mapping | None):
             raise TypeError(f"update_args must be a dict, but is a {type(update_args).__name__}")
         self._check_features((args, kwargs), needs_all=True)
-        return self._compiled_step(run, arguments=(args, kwargs), extra=dict(update_args or {}))
+        *arguments, extra = check_arguments((args, kwargs, dict(update_args or {})), run)
+        ready, is_in_place = self._resumed(run)
+        if run._notes.checked_by is not self and is_in_place is True:
+            ready = self._under_own_rates(ready, extra)
+        new, result = self._step(
+            run, ready, arguments=tuple(arguments), extra=extra, is_in_place=is_in_place
+        )
+        return _noted(new, self if is_in_place is True else None), result
 
     def evaluate(
         self, run: Run, fun: Callable[..., Any], *args: Any, **kwargs: Any
@@ -163,7 +181,8 @@ class Trainer:
 
         It costs the rows that `fun` reads, or a pass over a table that it reads whole. The run is
         donated, and the arguments are as in `step`. As under `jax.jit`, each new `fun` is compiled,
-        and what it closes over is fixed then. So define it once, and pass it whatever changes.
+        and what it closes over is fixed then. So define it once, and pass it whatever changes. If
+        `fun` fails, even on the device, `recover` gives the run back whole.
 
         With `raw_ids`, it may be given any of the features. It finds their keys, and admits none.
 
@@ -176,9 +195,32 @@ class Trainer:
         checks.check_run(run)
         checks.check_fit(run)
         self._check_features((args, kwargs), needs_all=False)
-        return self._compiled_evaluate(
-            run, fun=_checks.function("fun", fun), arguments=(args, kwargs)
-        )
+        arguments = check_arguments((args, kwargs), run)
+        call = {"fun": _checks.function("fun", fun), "arguments": arguments}
+        ready, is_in_place = self._resumed(run)
+        # The calls that consume the run compute no part of `fun`, not even its ids.
+        choosers, listed = self._reads(ready, **call)
+        if choosers:
+            ready, _ = self._catch_up(run, ready, listed=choosers)
+            _, listed = self._reads(ready, **call)
+        if not any(map(_checks.is_traced, jax.tree.leaves(listed))):
+            jax.block_until_ready(listed)
+        ready, _ = self._catch_up(run, ready, listed=listed)
+        result = self._result(ready, **call, is_in_place=is_in_place)
+        return _noted(ready, self if run._notes.checked_by is self else None), result
+
+    def recover(self, run: Run) -> Run:
+        """The run to go on with, after an interrupt or an error in `step` or `evaluate`.
+
+        That is `run` itself, if it is alive. If the trainer's last call consumed it, it is the run
+        that the call made. Its `count` then says whether the batch was applied.
+
+        Raises:
+            ValueError: If the run was consumed by an earlier call, by a `jit` of your own, or by a
+                step that then failed on the device.
+        """
+        checks.check_is_run(run)
+        return donation.recover(run)
 
     def params(self, run: Run, averaged: bool = False) -> Params:
         """The params as dense optax would have them, or their average, in new arrays.
@@ -188,164 +230,124 @@ class Trainer:
         Raises:
             ValueError: As `evaluate` does, or for `averaged` if the trainer has no `average`.
         """
-        checks.check_run(run)
-        checks.check_fit(run)
+        run = self._readable(run)
         if _checks.flag("averaged", averaged) and self._decay is None:
             raise ValueError("this trainer keeps no average; make it with a decay: average=0.999")
-        return self._compiled_params(run, bool(averaged))
+        return self._params(run, bool(averaged))
 
     def unwrap(self, run: Run) -> tuple[Params, optax.OptState]:
         """`params(run)`, and the state of the optimizer that the trainer was given, in new arrays.
 
         With a stock optimizer, dense optax can go on from these. It raises as `params` does.
         """
-        checks.check_run(run)
-        checks.check_fit(run)
-        now = self._compiled_current(run)
+        now = self._current(self._readable(run))
         return now._params, self._optimizer(now._params).own_state(now._opt_state)
 
-    def replace(self, run: Run, params: Params, opt_state: optax.OptState | None = None) -> Run:
+    def vocabularies(self, run: Run) -> tuple[VocabularyState, ...]:
+        """Copies of the run's vocabularies, which later steps leave alive.
+
+        A table of raw ids means nothing without its vocabulary, so keep these with `params(run)`.
+        """
+        checks.check_run(run)
+        if run._notes.checked_by is not self:
+            resuming.check_order(run, self._raw_tables(run._params))
+        return jax.tree.map(jnp.copy, run.vocabularies)
+
+    def replace(
+        self,
+        run: Run,
+        params: Params,
+        opt_state: optax.OptState | None = None,
+        *,
+        vocabularies: Sequence[VocabularyState] | None = None,
+    ) -> Run:
         """A run that goes on from other params: to edit or grow them, or to change a setting.
 
-        It keeps the count, the state of stochastic rounding, the average, the vocabularies and the
-        gradients in an open window. It makes a pass over each table and slot, and leaves the old
-        run as it is.
+        It keeps the count, the state of stochastic rounding, the average and the gradients in an
+        open window. In a table of raw ids, what it keeps follows its key to whichever row that now
+        has. It makes a pass over each table and slot, and leaves the old run as it is.
 
         Args:
             run: The run so far.
             params: They have the structure and dtypes of the run's, and take its shardings. An
-                array may have grown at the end of any axis. Its new values start with new slots,
-                and are their own average.
+                array may have grown at the end of any axis. New values, and those of a key that the
+                run lacks, start with new slots, and are their own average.
             opt_state: As in `init`. By default, the run's own is kept.
+            vocabularies: As in `init`. With `raw_ids`, they are required.
 
         Raises:
             ValueError: As `init` and `params` do, or if part of the state cannot be kept. That is
-                so for an array that shrank, unless `opt_state` is all the state that it has, and
-                for a table of `raw_ids` with another number of rows.
+                so for an array that shrank, unless `opt_state` is all the state that it has.
         """
-        checks.check_run(run)
-        checks.check_fit(run)
+        old = self._readable(run)
+        if self._raw_ids and vocabularies is None:
+            raise ValueError(
+                "with raw_ids, replace must be told which keys the rows of params belong to, since "
+                "rows change hands; pass vocabularies=trainer.vocabularies(run), taken at the same "
+                "step as the params"
+            )
         params = moving.edited(checks.check_params(params), run._params)
-        self._check_vocabularies(run, params)
-        optimizer, old = self._optimizer(params), self._compiled_current(run)
-        # With the same types, the old state serves as the pattern, and no new one need be made.
-        is_same = _types(old._opt_state) == _types(optimizer.state_types)
-        fresh = old._opt_state if is_same else self._fresh(params)
-        state = moving.continued(optimizer, fresh, opt_state, old, params)
-        return old._replace(_params=params, _opt_state=state)
-
-    def _optimizer(self, params: Params) -> Optimizer:
-        return self._for_types(*_types(params))
-
-    def _optimizer_of(self, run: Run) -> Optimizer:
-        optimizer = self._optimizer(run._params)
-        checks.check_state(run, optimizer)
-        self._check_vocabularies(run, run._params)
-        return optimizer
-
-    def _raw_tables(self, params: Params) -> list[list[Table]]:
-        return tables_of(self._raw_ids, params, self._options.row_axes)
-
-    def _check_vocabularies(self, run: Run, params: Params) -> None:
-        checks.check_vocabularies(
-            run, [(x.path, x.type.shape[0]) for x, *_ in self._raw_tables(params)]
+        optimizer, tables = self._optimizer(params), self._raw_tables(params)
+        own, moves = keyed.fitted(
+            () if vocabularies is None else vocabularies, self._raw_ids, tables
         )
+        params, own = moving.with_rows(params, moves), moving.beside(own, params)
+        old = self._current(old)
+        old_moves = keyed.moves_between(old.vocabularies, own, tables)
+        # With the same types, the old state serves as the pattern, and no new one need be made.
+        is_same = not old_moves and types_of(old._opt_state) == types_of(optimizer.state_types)
+        fresh = old._opt_state if is_same else self._fresh(params)
+        state = moving.continued(optimizer, fresh, opt_state, params, moves, old, old_moves)
+        new = old._replace(vocabularies=own, _params=params, _opt_state=state)
+        return _noted(new, self if run._notes.checked_by is self and opt_state is None else None)
+
+    def _fresh(self, params: Params) -> optax.OptState:
+        return moving.copied(lambda: self._optimizer(params).tx.init(params), params)
 
     def _check_features(self, arguments: PyTree, needs_all: bool) -> None:
         """Checks them ahead of `jit`, which would narrow raw ids, or refuse them in its words."""
         if self._raw_ids:
             Features(self._raw_ids, arguments, needs_all)
 
-    def _fresh(self, params: Params) -> optax.OptState:
-        return moving.copied(lambda: self._optimizer(params).tx.init(params), params)
+    def _readable(self, run: Run) -> Run:
+        """The run, once it is known that its params can be brought up to date."""
+        checks.check_run(run)
+        checks.check_fit(run)
+        return run if run._notes.checked_by is self else self._adopted(run)
 
-    def _step(self, run: Run, arguments: PyTree, extra: dict[str, Any]) -> tuple[Run, Any]:
-        def loss_and_aux(params: Params) -> tuple[Scalar, PyTree]:
-            result, changed = _call(self._loss_fn, params, arguments)
-            checks.check_changes(arguments, changed, result)
-            return check_result(result, self._has_aux)
+    def _adopted(self, run: Run) -> Run:
+        optimizer = self._optimizer(run._params)
+        resuming.check_state(run, optimizer)
+        resuming.check_order(run, self._raw_tables(run._params))
+        return resuming.with_windows(run, optimizer)
 
-        optimizer, held_losses = self._optimizer_of(run), run._held_losses
-        keys, tables = Features(self._raw_ids, arguments, True), self._raw_tables(run._params)
-        run, (arguments, features) = keys.admitted(run, optimizer.tx, tables)
-        # One trace serves both the catch-up and the gradient, so they agree on which rows are read.
-        traced, passes = TracedLoss(loss_and_aux, run._params, self._options), list[str]()
-        check_lookups(traced, run._params, features, tables)
-        params, state = catch_up_read(
-            run._params, run._opt_state, traced, passes.append, with_sweep=optimizer.adds_exact
-        )
-        (loss, aux), grads = differentiate(traced, params, returns_loss=True)
-        for reason in passes:  # A loss that cannot be differentiated has had its error by now.
-            warnings.warn(
-                f"loss_fn {reason}, so every step makes a pass over that table; do that part with "
-                "trainer.evaluate or outside the trainer, and pass its result to step",
-                stacklevel=1,
+    def _resumed(self, run: Run) -> tuple[Run, Flag]:
+        """The run under this trainer's settings, and `resuming.is_in_place`."""
+        if run._notes.checked_by is self:
+            return run, True
+        run = self._adopted(run)
+        is_in_place = resuming.is_in_place(run, self._raw_ids, self._raw_tables(run._params))
+        return resuming.with_min_counts(run, self._raw_ids), is_in_place
+
+    def _under_own_rates(self, run: Run, extra: dict[str, Any]) -> Run:
+        """The run, or if its rings do not fit this optimizer's rates, a copy that is caught up."""
+        optimizer = self._optimizer(run._params)
+        if not optimizer.rates or SCHEDULED in optimizer.rates:  # Then each step looks ahead.
+            return run
+        if seals.has_rates(run._opt_state, optimizer):
+            return run
+        error = self._forecast(run, extra=extra)
+        if _checks.is_traced(error) or not error > MAX_FIT_ERROR:
+            return run
+        if (error := self._forecast(run := self._current(run), extra=extra)) > MAX_FIT_ERROR:
+            raise ValueError(
+                "at the rates that Adam now has, exact would follow its idle steps with a relative "
+                f"error of {error:.1e}, and its limit is {MAX_FIT_ERROR}; lower b1 or raise b2. If "
+                "the optimizer's state holds them, use run = optax.tree.set(run, b1=...)"
             )
-
-        defaults = {"value": loss} | ({"held_losses": held_losses} if held_losses else {})
-        updates, state = optimizer.tx.update(
-            grads, state, params, **(extra if "value" in extra else defaults | extra)
-        )
-        for window in windows_of(state).values():
-            held_losses = held_losses.after(window, loss, extra.get("weight", 1))
-        params = optax.apply_updates(params, updates)
-        run = Run(_dtypes.increment(run.count), run.vocabularies, params, state, held_losses)
-        return with_scalars_together(run), (loss, aux) if self._has_aux else loss
-
-    def _evaluate(self, run: Run, fun: Callable[..., Any], arguments: PyTree) -> tuple[Run, Any]:
-        def as_aux(params: Params) -> tuple[Scalar, PyTree]:
-            return 0.0, _call(fun, params, arguments)[0]
-
-        self._optimizer_of(run)
-        arguments, features = Features(self._raw_ids, arguments, needs_all=False).found(run)
-        traced = TracedLoss(as_aux, run._params, self._options)
-        check_lookups(traced, run._params, features, self._raw_tables(run._params))
-        params, state = catch_up_read(run._params, run._opt_state, traced, lambda reason: None)
-        return run._replace(_params=params, _opt_state=state), traced.aux(params)
-
-    def _current(self, run: Run) -> Run:
-        """The run with every row up to date."""
-        self._optimizer_of(run)
-        params, state = caught_up_copy(run._params, run._opt_state)
-        return jax.tree.map(jnp.copy, run._replace(_params=params, _opt_state=state))
-
-    def _params(self, run: Run, averaged: bool) -> Params:
-        def in_place_of(x: jax.Array, average: jax.Array) -> jax.Array:
-            return average.astype(x.dtype) if _dtypes.is_inexact(x.dtype) else x
-
-        now = self._current(run)
-        if not averaged:
-            return now._params
-        average = self._optimizer(now._params).average(now._opt_state)
-        return jax.tree.map(in_place_of, now._params, average)
+        return run
 
 
-def _vocabulary(settings: RawIds, tables: list[Table]) -> PyTree:
-    num_rows = tables[0].type.shape[0]
-    return vocabulary(num_rows, min_count=settings.min_count, num_shared=settings.num_shared)
-
-
-def _call(fun: Callable[..., PyTree], params: Params, arguments: PyTree) -> tuple[PyTree, PyTree]:
-    """The result of `fun(params, *args, **kwargs)`, and the arguments as it left them."""
-    # An nnx variable may be changed only in the trace that made it, so the containers are new.
-    args, kwargs = own = jax.tree.map(lambda x: x, arguments)
-    return fun(params, *args, **kwargs), own
-
-
-def _types(tree: PyTree) -> tuple[Any, ...]:
-    """The tree's structure, and then the shape and dtype of each leaf."""
-    leaves, treedef = jax.tree.flatten(tree)
-    return treedef, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
-
-
-def _donating(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """`fun(run, **arguments)`, compiled. Under a transformation, donating is left to its caller."""
-    donating, keeping = (jit_with_static_leaves(fun, donates) for donates in (True, False))
-
-    def call(run: Run, **arguments: PyTree) -> PyTree:
-        arguments = jax.tree.map(checks.check_argument, arguments)
-        leaves = run.count, *jax.tree.leaves(arguments)
-        is_traced = any(isinstance(x, jax.core.Tracer) for x in leaves)
-        return (keeping if is_traced else donating)(run, **arguments)
-
-    return call
+def _noted(run: Run, checked_by: Trainer | None) -> Run:
+    run._notes.checked_by = checked_by
+    return run

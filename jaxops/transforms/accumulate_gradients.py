@@ -6,7 +6,8 @@ changes nothing. The choice is made by `run_if`, since a `cond` would copy the t
 
 A gradient whose rows do not fit closes the window too, and is added after the take. No shape can
 rule that case out, since the window may hold rows from larger batches than the present one. So that
-it costs no second loop, new ids go into the hash table once, at the end of the call.
+it costs no second loop, new ids go into the hash table once, at the end of the call. With `flush`
+there may be no later update, so then such a gradient joins the window that it closes.
 """
 
 import dataclasses
@@ -44,7 +45,7 @@ from jaxops.ops.accumulator_state import (
     without_staleness,
 )
 from jaxops.rows.batch import Batch
-from jaxops.rows.indexing import PAD
+from jaxops.rows.indexing import PAD, gather
 from jaxops.sharding import mesh
 from jaxops.sparse import held_rows
 from jaxops.sparse.gradients import Gradient
@@ -132,6 +133,19 @@ def _(state: AccumulatorState, *, ids: Ids, row_ranks: Mapping[str, int]) -> Acc
     return state._replace(sums=flat.unflatten(map(dropped, flat.paths, flat.leaves)))
 
 
+@records.with_rows_moved.register
+def _(state: AccumulatorState, *, places: Mapping[str, Ids]) -> AccumulatorState:
+    def moved(path: str, held: Leaf) -> Leaf:
+        if path not in places or not isinstance(held, held_rows.HeldRows):
+            return held
+        ids = mesh.replicate(held.indices)
+        new = held_rows.renamed(held, jnp.where(ids == PAD, PAD, gather(places[path], ids)))
+        return jax.tree.map(lambda x, like: mesh.retype(x, jax.typeof(like)), new, held)
+
+    flat = admission.flat_sums(state)
+    return state._replace(sums=flat.unflatten(map(moved, flat.paths, flat.leaves)))
+
+
 def accumulate_gradients(
     inner: optax.GradientTransformation,
     num_required: ScalarOrSchedule,
@@ -153,7 +167,8 @@ def accumulate_gradients(
     - `local_step`: the `state.accumulator.global_step` at which the gradient was computed. Without
       it the gradient is never stale.
     - `weight`: the gradient's share of the mean, such as its number of examples. The default is 1.
-    - `flush`: whether to update now with whatever is held, as at the end of an epoch.
+    - `flush`: whether to update now, with this gradient and all that is held, as at the end of an
+      epoch.
 
     Args:
         inner: The optimizer. With `tables` it must take `RowSparse` leaves, as `exact` and `lazy`
@@ -213,7 +228,7 @@ def accumulate_gradients(
         submission: admission.Submission,
         state: AccumulateGradientsState,
         params: Params,
-        flush: jax.Array,
+        flush: jax.Array | None,
         held_losses: HeldLosses | None,
         /,
         **extra_args: Any,
@@ -225,14 +240,21 @@ def accumulate_gradients(
         accumulator = admission.enter(accumulator, positions, verdict, hashed=False)
         required = num_required(accumulator.global_step) if callable(num_required) else num_required
         required, required_ok = _checks.int32_scalar("num_required", required, 1)
-        ready = required_ok & (accumulator.num_accumulated >= jnp.where(flush, 1, required))
+        required = required if flush is None else jnp.where(flush, 1, required)
+        ready = required_ok & (accumulator.num_accumulated >= required)
+        joins = verdict.waits & (False if flush is None else flush)
         if held_losses is not None and "value" in extra_args:
-            losses = held_losses.adding(extra_args["value"], verdict.weight, verdict.accepted)
+            is_counted = verdict.accepted | joins
+            losses = held_losses.adding(extra_args["value"], verdict.weight, is_counted)
             extra_args["value"] = losses.mean(otherwise=extra_args["value"])
 
         def close(carry: PyTree) -> tuple[PyTree, PyTree]:
             state, positions = carry
-            grads, accumulator, updated = admission.take(state.accumulator, True)
+            grads, accumulator, updated = (
+                admission.take_with(state.accumulator, verdict._replace(accepted=joins))
+                if may_wait and flush is not None
+                else admission.take(state.accumulator, True)
+            )
 
             def optimize(old: optax.OptState) -> tuple[PyTree, optax.OptState]:
                 updates, new = inner.update(grads, old, params, **extra_args)
@@ -245,7 +267,8 @@ def accumulate_gradients(
                 updated if skip_nonfinite else True, optimize, state.inner_state
             )
             if may_wait:
-                accumulator, positions = admission.add(accumulator, verdict.after_take())
+                left = verdict._replace(waits=verdict.waits & ~joins).after_take()
+                accumulator, positions = admission.add(accumulator, left)
             else:
                 positions = jax.tree.map(lambda x: jnp.full_like(x, PAD), positions)
             return updates, (AccumulateGradientsState(accumulator, new, updated), positions)
@@ -264,14 +287,18 @@ def accumulate_gradients(
         weight: ArrayLike = 1,
         flush: ArrayLike = False,
         held_losses: HeldLosses | None = None,
+        skips_window: bool = False,
         **extra_args: Any,
     ) -> tuple[PyTree, AccumulateGradientsState]:
         check_state(state, AccumulateGradientsState, "jaxops.accumulate_gradients")
+        if skips_window:  # A `Trainer` tries `inner` out.
+            updates, new = inner.update(updates, state.inner_state, params, **extra_args)
+            return updates, state._replace(inner_state=new)
         leaves = admission.check_leaves(state.accumulator, "updates", updates)
         remind_of_catch_up(updates, state.inner_state)
         submission = admission.submit(leaves, local_step, weight)
-        flush = _checks.bool_scalar("flush", flush)
-        updates, state = step(submission, state, params, flush, held_losses, **extra_args)
+        may_flush = None if flush is False else _checks.bool_scalar("flush", flush)
+        updates, state = step(submission, state, params, may_flush, held_losses, **extra_args)
         if may_wait and _checks.is_traced(state.accumulator.status):
             _check_room(state.accumulator, submission.terms)
         admission.raise_on_overflow(state.accumulator)

@@ -1,5 +1,6 @@
 """Compiling a function whose keyword arguments may hold anything, as optax's extra ones may."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -33,10 +34,19 @@ def is_dynamic(leaf: Leaf) -> bool:
     return is_plain or isinstance(leaf, jax.Ref) or bool(_boxes.contents(leaf))
 
 
-def jit_with_static_leaves(
+def jit_with_static_leaves(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """As `jit_with_extra_args`, without the hints."""
+    bind = jit_in_two_calls(fun)
+    return lambda *args, **extra_args: bind(**extra_args)(*args)
+
+
+def jit_in_two_calls(
     fun: Callable[..., PyTree], donates: bool = False
-) -> Callable[..., PyTree]:
-    """As `jit_with_extra_args`, without the hints. It may donate the first argument."""
+) -> Callable[..., Callable[..., PyTree]]:
+    """The first call takes the keyword arguments, and the second the rest.
+
+    Once `fun` is compiled, the second call runs no Python. It may donate its first argument.
+    """
 
     @jax.jit(static_argnums=(0, 1), donate_argnums=(3,) * donates)
     def compiled(
@@ -46,15 +56,15 @@ def jit_with_static_leaves(
         leaves = [s if t is None else t for s, t in zip(unwrapped, traced, strict=True)]
         return fun(*args, **jax.tree.unflatten(treedef, leaves))
 
-    def call(*args: PyTree, **extra_args: PyTree) -> PyTree:
+    def bind(**extra_args: PyTree) -> Callable[..., PyTree]:
         leaves, treedef = jax.tree.flatten(extra_args)
         traced = [x if is_dynamic(x) else None for x in leaves]
         static = tuple(
             _hashable(x) if t is None else None for x, t in zip(leaves, traced, strict=True)
         )
-        return compiled(treedef, static, traced, *args)
+        return functools.partial(compiled, treedef, static, traced)
 
-    return call
+    return bind
 
 
 def is_hashable(x: object) -> bool:

@@ -188,8 +188,8 @@ def _new_rows(
     tx: optax.GradientTransformation, flat: FlatTree, state: FlatTree, tables: list[_Table]
 ) -> dict[int, Rows]:
     """The new rows of the tables and of their slots, by their positions among the `_arrays`."""
-    leaves = list(map(_boxes.unboxed, flat.leaves))
-    owners = _owners(tx, flat, leaves, tables)
+    leaves, by_position = list(map(_boxes.unboxed, flat.leaves)), {x.position: x for x in tables}
+    owners = slot_owners(tx, flat, {x.position: x.row_axes for x in tables})
     for table in tables:
         leaves[table.position] = jnp.expand_dims(table.values, range(1, table.row_axes))
     fresh = FlatTree("tx.init(params)", tx.init(flat.unflatten(leaves)))
@@ -206,7 +206,7 @@ def _new_rows(
     slots = {}
     for i, (path, rows) in enumerate(zip(state.paths, jax.tree.leaves(new), strict=True)):
         if path in owners:
-            table = owners[path]
+            table = by_position[owners[path]]
             slots[i] = mesh.replicate(jax.lax.collapse(rows, 0, table.row_axes))
             shape = (*table.array.shape[: table.row_axes], *slots[i].shape[1:])
             own = _boxes.unboxed(state.leaves[i]).shape
@@ -215,11 +215,12 @@ def _new_rows(
     return own_rows | {len(flat.leaves) + i: rows for i, rows in slots.items()}
 
 
-def _owners(
-    tx: optax.GradientTransformation, flat: FlatTree, leaves: list[Leaf], tables: list[_Table]
-) -> dict[str, _Table]:
-    """For each slot of a table, by its path, that table."""
-    traced = traced_tables({x.position: (x.row_axes, MIN_LENGTH) for x in tables})
+def slot_owners(
+    tx: optax.GradientTransformation, flat: FlatTree, row_axes: Mapping[int, int]
+) -> dict[str, int]:
+    """For each slot, by its path, its table. Tables go by their positions among the params."""
+    leaves = list(map(_boxes.unboxed, flat.leaves))
+    traced = traced_tables({i: (k, MIN_LENGTH) for i, k in row_axes.items()})
     try:
         owners = find_slots(tx.init, flat, leaves, traced)
     except MixesRows as reason:
@@ -227,5 +228,4 @@ def _owners(
             f"reset_rows cannot find the rows' state, because tx {reason}; pick its tables, masks "
             "and labels by name and not by size, and give the tables an optimizer that lazy accepts"
         ) from reason.__cause__
-    by_position = {table.position: table for table in tables}
-    return {path: by_position[owner.position] for path, owner in owners.items()}
+    return {path: owner.position for path, owner in owners.items()}

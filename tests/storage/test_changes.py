@@ -228,7 +228,10 @@ def test_changes_share_no_memory_with_the_tree():
 def test_finding_changes_takes_their_memory_and_compiles_once():
     for table in (spec(2**20, 64), spec(2**20, 4, 16, dtype="bfloat16")):
         assert temporary_bytes(fingerprints, table) <= 8.1 * MB
-        assert temporary_bytes(leaves._read_bits, table, spec(8192, dtype="int32")) < 4 * MB
+        assert (
+            temporary_bytes(lambda *x: leaves._read_bits(*x, 1), table, spec(8192, dtype="int32"))
+            < 4 * MB
+        )
     old = normal(0, 2**17, 64)
     marks, tables = fingerprints(old), [old.at[::step].add(1) for step in (1000, 12)]
     changes_since(tables[0], marks)

@@ -136,8 +136,9 @@ def test_under_jaxs_transformations_and_on_meshes(bits, x64):
         (lambda: quantize_rows(np.ones(4)), ValueError, "needs rows"),
         (lambda: quantize_rows(np.ones((4, 0))), ValueError, "needs rows"),
         (lambda: quantize_rows(np.ones((2, 2), int)), TypeError, "real floats"),
-        (lambda: dequantize_rows(np.ones((2, 12))), TypeError, "must be the uint8"),
-        (lambda: dequantize_rows(np.ones((2, 8), "u1")), ValueError, "pass whole rows"),
+        (lambda: dequantize_rows(np.ones((2, 12)), 8), TypeError, "must be the uint8"),
+        (lambda: dequantize_rows(np.ones((2, 8), "u1"), 8), ValueError, "pass whole rows"),
+        (lambda: dequantize_rows(np.ones((2, 12), "u1")), TypeError, "argument: 'bits'"),
     ],
 )
 def test_bad_input_gets_a_clear_error(call, error, message):

@@ -35,6 +35,15 @@ def without_rows(record: Leaf, *, ids: Ids, row_ranks: Mapping[str, int]) -> Lea
     return record
 
 
+@functools.singledispatch
+def with_rows_moved(record: Leaf, *, places: Mapping[str, Ids]) -> Leaf:
+    """The record, with what it holds by id moved to other rows.
+
+    For some tables, by their paths in the params, `places` has each row's new id, or `PAD`.
+    """
+    return record
+
+
 def map_records(rule: Any, *states: optax.OptState, **keywords: object) -> optax.OptState:
     """Applies one of the functions above to each record in the state that has a rule for it."""
     kinds = tuple(kind for kind in rule.registry if kind is not object)

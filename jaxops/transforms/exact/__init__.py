@@ -12,16 +12,30 @@ schedule. `ring.py` keeps their products since each of the last few steps, and a
 to a row when it is next needed. Adam has one term that is not linear, which `quotient.py` fits.
 """
 
-from jaxops.transforms.exact.catching_up import catch_up, catch_up_read, caught_up_copy, check_fit
+from jaxops.transforms.exact.catching_up import (
+    catch_up,
+    catch_up_listed,
+    catch_up_read,
+    caught_up_copy,
+    check_fit,
+    rows_read,
+)
 from jaxops.transforms.exact.links import check_links
+from jaxops.transforms.exact.proof import SCHEDULED, TRACED
+from jaxops.transforms.exact.quotient import MAX_FIT_ERROR
 from jaxops.transforms.exact.wrapper import exact, make_exact
 
 __all__ = [
+    "MAX_FIT_ERROR",
+    "SCHEDULED",
+    "TRACED",
     "catch_up",
+    "catch_up_listed",
     "catch_up_read",
     "caught_up_copy",
     "check_fit",
     "check_links",
     "exact",
     "make_exact",
+    "rows_read",
 ]

@@ -1,7 +1,7 @@
 """`catch_up`: bringing the rows of `exact`'s tables up to date."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -87,9 +87,9 @@ def catch_up(
             "restore a checkpoint into the structure of tx.init(params)"
         )
     for state in states:
-        check_fit(state.fit_error, "call catch_up for all rows just before", "opt_state")
+        check_fit(state.fit_error, "call catch_up for all rows just before it", "opt_state")
     if fun is None:
-        return _changing_tables(params, opt_state, lambda x: list(map(_catch_up_whole, x)))
+        return catch_up_listed(params, opt_state)
 
     def warn(reason: str) -> None:
         warnings.warn(
@@ -130,6 +130,40 @@ def catch_up_read(
     return _changing_tables(params, opt_state, change)
 
 
+def rows_read(
+    params: Params, opt_state: optax.OptState, fun: Callable[[Params], PyTree]
+) -> tuple[dict[int, None], dict[int, Ids | None]]:
+    """The first half of `catch_up_read`, which writes nothing. `catch_up_listed` is the second.
+
+    It gives two lists for that function. The first has the tables whose rows choose ids. The second
+    has all that `fun` reads, and is right only if the tables of the first are up to date.
+    """
+    _, _, tables = _all_tables(params, opt_state)
+    if not tables:
+        return {}, {}
+    reads = _reads(tables, params, fun)
+    listed: dict[int, Ids | None] = dict.fromkeys(reads.whole)
+    for i, own in reads.ids([jnp.asarray(x.arrays[0]) for x in tables]).items():
+        # A pass takes little memory, whereas a row for each of very many ids may not fit.
+        is_long = isinstance(own.size, int) and own.size >= tables[i].ring.stamps.size
+        listed[i] = None if is_long else _rows_to_catch_up(tables[i], own, with_sweep=False)
+    return dict.fromkeys(reads.choosers), listed
+
+
+def catch_up_listed(
+    params: Params, opt_state: optax.OptState, listed: Mapping[int, Ids | None] | None = None
+) -> tuple[Params, optax.OptState]:
+    """Catches up these rows of these tables. None stands for all rows, or for all tables."""
+
+    def change(tables: list[_Table]) -> list[_Table]:
+        ids = dict.fromkeys(range(len(tables))) if listed is None else listed
+        for i in (i for i, own in ids.items() if own is None):
+            tables[i] = _catch_up_whole(tables[i])
+        return _catch_up_some(tables, list(map(ids.get, range(len(tables)))))
+
+    return _changing_tables(params, opt_state, change)
+
+
 def caught_up_copy(params: Params, opt_state: optax.OptState) -> tuple[Params, optax.OptState]:
     """Catches up all rows, for a caller that keeps the old arrays and may want only some new ones.
 
@@ -143,13 +177,13 @@ def caught_up_copy(params: Params, opt_state: optax.OptState) -> tuple[Params, o
 
 
 def check_fit(fit_error: jax.Array, remedy: str, holder: str) -> None:
-    """`remedy` says what to do about a change of `eps`, and `holder` names what has the state."""
+    """`remedy` says what to do about a change of rates, and `holder` names what has the state."""
     if not _checks.is_traced(fit_error) and (error := np.asarray(fit_error).max()) > MAX_FIT_ERROR:
         raise ValueError(
             f"exact followed Adam's idle steps with a relative error of up to {error:.1e}, so this "
-            "is not dense optax's run. Either b1 came close to b2, or eps changed while rows were "
-            f"owed steps: {remedy} such a change. To go on from this state all the same, use "
-            f"optax.tree.set({holder}, fit_error=jnp.float32(0))"
+            "may not be dense optax's run. Either b2 or eps changed while rows were owed steps, or "
+            f"b1 came close to b2. To accept the error, go on with {holder} = optax.tree.set("
+            f"{holder}, fit_error=jnp.float32(0)). To avoid it at such a change, {remedy}"
         )
 
 
@@ -172,15 +206,22 @@ def _changing_tables(
     params: Params, opt_state: optax.OptState, change: Callable[[list[_Table]], list[_Table]]
 ) -> tuple[Params, optax.OptState]:
     """The params and the state, after `change` of the tables of every `exact` in the state."""
-    flat = FlatTree("params", params)
-    check_links(opt_state, flat)
-    nodes = FlatTree("opt_state", opt_state, is_leaf=lambda x: isinstance(x, ExactState))
-    states = {i: x for i, x in enumerate(nodes.leaves) if isinstance(x, ExactState)}
-    tables = [table for i, state in states.items() for table in _tables(i, state, flat)]
+    flat, nodes, tables = _all_tables(params, opt_state)
     for table in tables and change(tables):
         flat.leaves[table.position] = _boxes.boxer(flat.leaves[table.position])(table.arrays[0])
         nodes.leaves[table.node] = _written(nodes.leaves[table.node], table)
     return flat.unflatten(flat.leaves), nodes.unflatten(nodes.leaves)
+
+
+def _all_tables(
+    params: Params, opt_state: optax.OptState
+) -> tuple[FlatTree, FlatTree, list[_Table]]:
+    """The leaves of the params, the nodes of the state, and the tables among them."""
+    flat = FlatTree("params", params)
+    check_links(opt_state, flat)
+    nodes = FlatTree("opt_state", opt_state, is_leaf=lambda x: isinstance(x, ExactState))
+    states = {i: x for i, x in enumerate(nodes.leaves) if isinstance(x, ExactState)}
+    return flat, nodes, [x for i, state in states.items() for x in _tables(i, state, flat)]
 
 
 def _tables(node: int, state: ExactState, flat: FlatTree) -> list[_Table]:
@@ -241,6 +282,8 @@ def _catch_up_some(tables: list[_Table], ids: list[Ids | None]) -> list[_Table]:
         for i, (table, own) in enumerate(zip(tables, ids, strict=True))
         if own is not None
     }
+    if not listed:
+        return tables
     with jax.named_scope(CATCH_UP):
         done = rows.catch_up_some(tuple(tables[i].form for i in listed), list(listed.values()))
     new = [

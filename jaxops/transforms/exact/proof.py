@@ -5,15 +5,17 @@ row's own arrays, a constant, and at most one quotient like Adam's, whose two ar
 """
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
 from jax.extend.core import primitives as p
 
 from jaxops import _dtypes
 from jaxops._tree import FlatTree
-from jaxops._types import Shape, Var
+from jaxops._types import Eqn, Shape, Var
 from jaxops.engine.rule import Change, Job
 from jaxops.jaxpr.graph import Graph
 from jaxops.jaxpr.primitives import is_copy
@@ -27,6 +29,9 @@ from jaxops.transforms.exact.quotient import AdamTerm
 from jaxops.transforms.exact_state import CONSTANT, QUOTIENT
 from jaxops.transforms.leafwise import PARAM
 
+SCHEDULED, TRACED = "scheduled", "traced"
+"""Rates of which `b2` changes from step to step, and any others that are not numbers."""
+
 
 class IdleStep(NamedTuple):
     """What one update does to a row of a table whose gradient is zero."""
@@ -35,6 +40,17 @@ class IdleStep(NamedTuple):
     """For each array, the factor of each term; None if it stays as it is. The param's terms make
     its update, and a slot's make its new value."""
     adam: AdamTerm | None
+    is_b2_scheduled: bool = False
+
+    @property
+    def rates(self) -> str | None:
+        """Adam's `b1`, `b2` and `eps` if they are numbers, and else why they are not known."""
+        if not self.adam:
+            return None
+        rates = self.adam.b1, self.adam.b2, self.adam.inside, self.adam.outside
+        if all(isinstance(x, float) for x in rates):
+            return " ".join(f"{x:.6g}" for x in rates)
+        return SCHEDULED if self.is_b2_scheduled else TRACED
 
     @property
     def quotient(self) -> tuple[int, int] | None:
@@ -82,8 +98,16 @@ def find_idle_steps(step: RowStep, traces: Traces, reads_arrays: bool = True) ->
     new_slots = FlatTree("state", result[1])
     carried = zip(new_slots.paths, new_slots.leaves, strict=True)
     steady = {slots[x] for x, new in carried if _sources(rows.graph, new) == {slots.get(x)}}
+    changing = set(rows.graph.inputs) - steady
     for nu in {x.adam.nu for x in steps if x.adam}:
-        _check_eps(rows, nu, set(rows.graph.inputs) - steady)
+        if eqn := _changing_term(rows, rows.graph.eqns, p.add_p, nu, changing):
+            raise MixesRows(
+                f"changes eps from step to step, in {rows.describe(eqn)} (make eps a number)"
+            )
+    for i, (old, change, (_, adam, _)) in enumerate(zip(olds, changes, steps, strict=True)):
+        new_nu: list[Var] = jax.tree.leaves(adam and change.rows[list(old)[adam.nu]])
+        if adam and _changing_term(rows, rows.graph.ancestors(new_nu), p.mul_p, adam.nu, changing):
+            steps[i] = steps[i]._replace(is_b2_scheduled=True)
     return steps
 
 
@@ -165,8 +189,10 @@ def _sources(graph: Graph, var: Var) -> set[Var]:
     return {var}
 
 
-def _check_eps(rows: IdleRows, nu: int, changing: set[Var]) -> None:
-    """Refuses a term that is added to `nu` or its root, and comes from a changing argument."""
+def _changing_term(
+    rows: IdleRows, eqns: Sequence[Eqn], primitive: Primitive, nu: int, changing: set[Var]
+) -> Eqn | None:
+    """An equation that combines `nu` or its root with a term from a changing argument."""
 
     def is_of_nu(var: Var) -> bool:
         value = rows.idle.get(var)
@@ -177,13 +203,12 @@ def _check_eps(rows: IdleRows, nu: int, changing: set[Var]) -> None:
         value = rows.idle.get(var, {CONSTANT: 0.0})
         return isinstance(value, dict) and value.keys() == {CONSTANT}
 
-    for eqn in rows.graph.eqns:
-        if eqn.primitive is p.add_p and any(map(is_of_nu, eqn.invars)):
-            eps = list(filter(is_shared, eqn.invars))
-            if changing & {*eps, *(x for e in rows.graph.ancestors(eps) for x in e.invars)}:
-                raise MixesRows(
-                    f"changes eps from step to step, in {rows.describe(eqn)} (make eps a number)"
-                )
+    for eqn in eqns:
+        if eqn.primitive is primitive and any(map(is_of_nu, eqn.invars)):
+            terms = list(filter(is_shared, eqn.invars))
+            if changing & {*terms, *(x for e in rows.graph.ancestors(terms) for x in e.invars)}:
+                return eqn
+    return None
 
 
 def _check_slot(slot: Var, table: Var, name: str) -> None:

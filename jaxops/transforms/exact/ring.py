@@ -41,7 +41,8 @@ _ENTRY_COST = 32
 _RUN = 16
 MOVE_STATE = (
     "call catch_up, and put its inner_state into this optimizer's new state; or with a Trainer, "
-    "call trainer.replace(run, old_trainer.params(run))"
+    "call trainer.replace(run, old.params(run), vocabularies=old.vocabularies(run)), where old is "
+    "the trainer that made the run"
 )
 
 

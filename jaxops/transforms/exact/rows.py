@@ -58,7 +58,7 @@ def catch_up_all(
     form: Form, own: Ring, arrays: Sequence[Table], seed: _Seed
 ) -> tuple[Ring, dict[int, Table]]:
     """The ring starts afresh, so that it agrees with that of `init`, as a grown table needs."""
-    if mesh.is_sharded(arrays[0]):
+    if mesh.is_sharded(arrays[0]) or own.stamps.size == 0:
         return catch_up_copy(form, own, arrays, seed)
     stamps, new = _catch_up_in_chunks(form, own, arrays, seed)
     return ring.restarted(own._replace(stamps=stamps)), new
@@ -69,7 +69,8 @@ def catch_up_copy(
 ) -> tuple[Ring, dict[int, Table]]:
     """As `catch_up_all`, but no new array is computed from another, so an unused one is dropped."""
     # On a mesh, taking all rows at once keeps each on its own device.
-    if mesh.is_sharded(arrays[0]) or math.prod(arrays[0].shape[form.row_axes :]) >= _WIDE:
+    is_wide = math.prod(arrays[0].shape[form.row_axes :]) >= _WIDE
+    if mesh.is_sharded(arrays[0]) or is_wide or own.stamps.size == 0:
         return ring.restarted(own), _now(form, own, arrays, seed)
     stamps, *flat = (lax.collapse(x, 0, form.row_axes) for x in (own.stamps, *arrays))
     length, num_chunks = _chunks(form, own, arrays[0])

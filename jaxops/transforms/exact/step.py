@@ -18,6 +18,7 @@ from jaxops import _checks, _dtypes
 from jaxops._types import Params, PyTree
 from jaxops.engine.rule import Change, Job, Touched
 from jaxops.engine.update import update_rows
+from jaxops.jaxpr import provenance
 from jaxops.lowering.after import after
 from jaxops.rows.merge import as_merged
 from jaxops.rows.stale import Query, stale_rows
@@ -60,7 +61,7 @@ def exact_step(
         if count is not None:
             num_stale += jnp.minimum(count, _dtypes.INT32_MAX - num_stale)
     step = RowStep(inner, flat.unflatten(flat.leaves), state.inner_state, params)
-    dtypes = [flat.flatten("params", params)[i].dtype for i in tables]
+    dtypes, rates = [flat.flatten("params", params)[i].dtype for i in tables], set[str]()
 
     def rule(touched: list[Touched]) -> tuple[list[Change], PyTree]:
         pairs = map(_caught_up, touched, step.jobs, state.rings, forms)
@@ -69,6 +70,7 @@ def exact_step(
         )
         traces = trace_update(lambda *x: inner.update(*x, **extra_args), step.arguments(seen))
         idle_steps = find_idle_steps(step, traces)
+        rates.update(x.rates for x in idle_steps if x.rates)
         changes, rest = step.changes(update_some_rows(traces))
         for job, idle, own, form in zip(step.jobs, idle_steps, state.rings, forms, strict=True):
             _check_form(form_of(form.path, step, job, idle), idle, own, form)
@@ -81,6 +83,8 @@ def exact_step(
         for job, own, form in zip(step.jobs, state.rings, forms, strict=True)
     ]
     updated, (rest, advanced) = update_rows(rule, jobs)
+    for text in sorted(rates):
+        provenance.leave_mark(provenance.RATES + text)
     updates, inner_state = step.results(updated, rest)
     rings = [
         Ring(x.tables.get(STAMPS, old.stamps), *new)
@@ -155,7 +159,7 @@ def _checked_fit(earlier: jax.Array, rings: Sequence[Ring], forms: Sequence[Form
         _checks.report(
             errors <= quotient.MAX_FIT_ERROR,
             f"exact's fit of Adam's idle steps is off by over {quotient.MAX_FIT_ERROR}, as it is "
-            "if b1 is close to b2, or if eps changes; state.fit_error has the figure",
+            "if b1 is close to b2, or if b2 or eps changes; state.fit_error has the figure",
         )
     return jnp.maximum(earlier, errors.max())
 

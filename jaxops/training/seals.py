@@ -1,0 +1,100 @@
+"""Recording in a run which tables its parts belong to.
+
+A checkpoint holds vocabularies and rings by position, and the trainer that opens it says whose they
+are. So each gets a *seal*, which is a hash of its tables' paths. No leaf can be added to a run, so
+seals go where nothing else is kept:
+
+    a vocabulary        in the key of its last row, which is shared, and so has no key
+    a state of `exact`  in `num_stale`, as a negative number, since a trainer has no stale gradients
+
+Both are 0 until they are sealed, and that matches any tables. The seal of `exact` also hashes
+Adam's rates, in its low bits. Saved runs hold seals, so the hashes of paths can never change.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxops import _checks
+from jaxops._types import Flag
+from jaxops.ops.keys import as_keys
+from jaxops.ops.vocabulary import VocabularyState
+from jaxops.training.optimizer import Optimizer
+from jaxops.training.raw_ids import Table
+from jaxops.transforms.exact import TRACED
+from jaxops.transforms.exact_state import ExactState
+from jaxops.transforms.wrapping import find_states
+
+_PATH_BITS, _RATE_BITS = 16, 15
+
+
+def seal_vocabulary(vocab: VocabularyState, tables: Sequence[Table]) -> VocabularyState:
+    return vocab._replace(keys=jnp.asarray(vocab.keys).at[-1].set(_hash(x.path for x in tables)))
+
+
+def fits(vocab: VocabularyState, tables: Sequence[Table]) -> Flag:
+    """Whether the vocabulary may be that of these tables."""
+    seal = known(vocab.keys[-1])
+    return (seal == _hash(x.path for x in tables)).all() | (seal == 0).all()
+
+
+def seal_rings(
+    opt_state: optax.OptState, optimizer: Optimizer, unchecked: optax.OptState | None
+) -> optax.OptState:
+    """Seals each `exact`. One that had a seal in the earlier, `unchecked` state keeps it."""
+    olds = (x.num_stale for x in find_states(unchecked, ExactState).values())
+
+    def seal(state: ExactState) -> jax.Array:
+        own = jnp.full_like(state.num_stale, _seal_of(state, optimizer.rates))
+        return own if (old := next(olds, None)) is None else jnp.where(old < 0, old, own)
+
+    return _with_num_stale(opt_state, seal)
+
+
+def without_seals(opt_state: optax.OptState) -> optax.OptState:
+    return _with_num_stale(opt_state, lambda x: jnp.maximum(x.num_stale, 0))
+
+
+def rings_fit(opt_state: optax.OptState) -> Flag:
+    """Whether the rings of each `exact` may be those of its tables."""
+    result: Flag = True
+    for state in find_states(opt_state, ExactState).values():
+        seal = known(state.num_stale)
+        result &= (seal >= 0) | (seal >> _RATE_BITS == _seal_of(state, ()) >> _RATE_BITS)
+    return result
+
+
+def has_rates(opt_state: optax.OptState, optimizer: Optimizer) -> bool:
+    """Whether the last step is known to have had the rates that the optimizer has."""
+    states = find_states(opt_state, ExactState).values()
+    same = [known(x.num_stale) == _seal_of(x, optimizer.rates) for x in states]
+    return TRACED not in optimizer.rates and all(not _checks.is_traced(x) and x for x in same)
+
+
+def known(x: jax.Array) -> Any:
+    """A small array in NumPy, where comparing it compiles nothing, unless it is traced."""
+    return x if _checks.is_traced(x) else np.asarray(x)
+
+
+def _with_num_stale(
+    opt_state: optax.OptState, value: Callable[[ExactState], jax.Array]
+) -> optax.OptState:
+    def is_exact(x: object) -> bool:
+        return isinstance(x, ExactState)
+
+    return jax.tree.map(
+        lambda x: x._replace(num_stale=value(x)) if is_exact(x) else x, opt_state, is_leaf=is_exact
+    )
+
+
+def _seal_of(state: ExactState, rates: Iterable[str]) -> int:
+    of_paths, of_rates = _hash(x.path for x in state.forms.value)[0], _hash(sorted(rates))[0]
+    return ~(int(of_paths) % 2**_PATH_BITS << _RATE_BITS | int(of_rates) % 2**_RATE_BITS)
+
+
+def _hash(paths: Iterable[str]) -> np.ndarray:
+    return as_keys("\n".join(paths))

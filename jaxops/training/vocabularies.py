@@ -1,0 +1,125 @@
+"""The vocabularies that a run starts from or goes on with, and the rows that belong to them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops import _checks
+from jaxops._types import Ids, Params
+from jaxops.ops.vocabulary import VocabularyState, check_vocabulary, vocabulary, with_min_count
+from jaxops.rows.indexing import PAD, scatter
+from jaxops.training import growth, seals
+from jaxops.training.raw_ids import RawIds, Table, num_shared_for
+
+Vocabularies = tuple[VocabularyState, ...]
+Moves = dict[int, Ids]
+"""For some tables, by their positions among the params, the row that each row is taken from."""
+
+
+def empty(raw_ids: Sequence[RawIds], tables: list[list[Table]]) -> Vocabularies:
+    sizes = (own[0].type.shape[0] for own in tables)
+    pairs = zip(raw_ids, sizes, strict=True)
+    return tuple(vocabulary(size, num_shared=num_shared_for(x, size)) for x, size in pairs)
+
+
+def with_shared_rows(
+    params: Params, raw_ids: Sequence[RawIds], tables: list[list[Table]]
+) -> Params:
+    """The params, with shared rows that start as a new key's row does."""
+    leaves, treedef = jax.tree.flatten(params)
+    for settings, own in zip(raw_ids, tables, strict=True):
+        num_rows = own[0].type.shape[0]
+        indices = jnp.arange(num_shared_for(settings, num_rows), dtype=jnp.int32)
+        for table in own:
+            rows = jax.vmap(table.shared_row)(indices)[:, 0].astype(table.type.dtype)
+            ids = indices + (num_rows - len(indices))
+            leaves[table.position] = scatter(jnp.asarray(leaves[table.position]), ids, "set", rows)
+    return jax.tree.unflatten(treedef, leaves)
+
+
+def fitted(
+    given: Sequence[VocabularyState] | VocabularyState,
+    raw_ids: Sequence[RawIds],
+    tables: list[list[Table]],
+) -> tuple[Vocabularies, Moves]:
+    """The user's vocabularies under these settings, and how the user's rows must move for that."""
+    listed: tuple[Any, ...] = tuple(given) if type(given) in (list, tuple) else (given,)
+    for i, vocab in enumerate(listed):
+        check_vocabulary(f"vocabularies[{i}]", vocab)
+    if len(listed) != len(raw_ids):
+        raise ValueError(
+            f"there are {len(listed)} vocabularies, but the trainer has {len(raw_ids)} RawIds; "
+            "pass one for each, with jaxops.vocabulary(num_rows) for tables that have no keys yet"
+        )
+    if (order := order_of(listed, tables)) != sorted(order):
+        raise ValueError(
+            "vocabularies is not in the order of raw_ids, so tables would get each other's keys; "
+            f"pass [vocabularies[i] for i in {order}]"
+        )
+    results, moves = [], Moves()
+    for i, (old, settings, own) in enumerate(zip(listed, raw_ids, tables, strict=True)):
+        new = _resized(f"vocabularies[{i}]", old, settings, own[0])
+        if new is not old:
+            # Rows that stand for nothing in the old vocabulary take the values that are left over.
+            rows = np.array(growth.origins(new, jax.device_get(old)))
+            spare = np.setdiff1d(np.arange(len(rows), dtype=np.int32), rows, assume_unique=True)
+            rows[rows == PAD] = spare[: np.sum(rows == PAD)]
+            moves |= {table.position: jnp.asarray(rows) for table in own}
+        results.append(seals.seal_vocabulary(with_min_count(new, settings.min_count), own))
+    return tuple(results), moves
+
+
+def moves_between(old: Vocabularies, new: Vocabularies, tables: list[list[Table]]) -> Moves:
+    """Where each row was under the `old` vocabularies, with `PAD` for a key that they lack."""
+    moves = Moves()
+    for before, after, own in zip(old, new, tables, strict=True):
+        if not _has_same_rows(before, after):
+            moves |= dict.fromkeys((x.position for x in own), growth.origins(after, before))
+    return moves
+
+
+def order_of(vocabularies: Vocabularies, tables: list[list[Table]]) -> list[int]:
+    """For each `RawIds`, the position of its vocabulary, as far as their seals show it."""
+    fits = [[seals.fits(vocab, own) for vocab in vocabularies] for own in tables]
+    if any(map(_checks.is_traced, jax.tree.leaves(fits))):
+        return list(range(len(tables)))
+    matrix = np.array(fits, bool).reshape(len(tables), len(tables))
+    # A vocabulary with no seal fits all the tables, and one for other tables fits none.
+    known = {int(x.argmax()): i for i, x in enumerate(matrix.T) if x.sum() == 1}
+    others = (i for i in range(len(tables)) if i not in known.values())
+    return [known[i] if i in known else next(others) for i in range(len(tables))]
+
+
+def _has_same_rows(a: VocabularyState, b: VocabularyState) -> bool:
+    """False if that cannot be known. The last key is only a seal."""
+    if (a.keys.shape, a.tags.shape) != (b.keys.shape, b.tags.shape):
+        return False
+    pairs = (a.keys[:-1], b.keys[:-1]), (a.tags, b.tags), (a.num_shared, b.num_shared)
+    is_same = jnp.all(jnp.array([jnp.all(x == y) for x, y in pairs]))
+    return not _checks.is_traced(is_same) and bool(is_same)
+
+
+def _resized(name: str, vocab: VocabularyState, settings: RawIds, table: Table) -> VocabularyState:
+    num_rows, owner = table.type.shape[0], f"params{table.path}"
+    if num_rows < len(vocab.keys):
+        raise ValueError(
+            f"{owner} has {num_rows} rows, but {name} has {len(vocab.keys)}, so keys would be "
+            f"lost; give the table at least {len(vocab.keys)} rows"
+        )
+    if _checks.is_traced(jnp.copy(vocab.num_shared)):  # Under jit, a constant's copy is traced too.
+        if num_rows == len(vocab.keys):
+            return vocab
+        raise ValueError(f"{name} cannot grow with {owner} under jit; make this call outside it")
+    num_shared = settings.num_shared or int(vocab.num_shared)
+    if (num_rows, num_shared) == (len(vocab.keys), vocab.num_shared):
+        return vocab
+    if (new := growth.rebuilt(vocab, num_rows, num_shared)) is None:
+        raise ValueError(
+            f"the keys of {name} do not all find room in the {num_rows} rows of {owner}, of which "
+            f"{num_shared} are shared, so some would be lost; add rows at the end of its tables, "
+            f"up to {growth.size_that_fits(vocab, num_rows, num_shared)}"
+        )
+    return new
