@@ -79,7 +79,7 @@ def report_errors(trainer: jaxops.Trainer, run: tuple, test: Ratings, folder: pa
     print(f"{'float32':9}  {np.sqrt(error):13.4f}  {4 * WIDTH:11}")
     for bits in (8, 4):
         vectors = []
-        for name, vocab in zip(NUM_ROWS, run.vocabularies, strict=True):
+        for name, vocab in zip(NUM_ROWS, trainer.vocabularies(run), strict=True):
             export(path := folder / f"{name}_{bits}.safetensors", vocab, params[name], bits)
             table = server.Table(path)
             vectors.append(table.look_up(test[name].tolist()))

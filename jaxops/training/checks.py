@@ -31,7 +31,10 @@ def check_params(params: Params) -> Params:
     nodes = FlatTree("params", params, lambda x: isinstance(x, Run) or _is_nnx(x, "Variable"))
     for path, keys, node in zip(nodes.paths, nodes.keys, nodes.leaves, strict=True):
         if isinstance(node, Run):
-            raise TypeError(f"params{path} is a run; pass trainer.params(run) instead")
+            raise TypeError(
+                f"params{path} is a run; pass trainer.params(run) instead, with "
+                "vocabularies=trainer.vocabularies(run)"
+            )
         is_statistic = keys[:1] == (jax.tree_util.DictKey("batch_stats"),)
         if is_statistic or (_is_nnx(node, "Variable") and not _is_nnx(node, "Param")):
             raise ValueError(
@@ -57,8 +60,9 @@ def check_is_run(run: Run) -> None:
     if not isinstance(run, Run):
         raise TypeError(
             f"run must be a run, but is a {type(run).__name__}. Start one from params with run = "
-            "trainer.init(params), go on with run, loss = trainer.step(run, batch), and restore a "
-            "checkpoint into the structure of trainer.init(params)"
+            "trainer.init(params), which for trained tables of raw ids also needs vocabularies=; "
+            "go on with run, loss = trainer.step(run, batch); and restore a checkpoint into the "
+            "structure of trainer.init(params)"
         )
 
 

@@ -40,13 +40,29 @@ class Mark(NamedTuple):
     """The part of the value that is marked. An axis of a param has one span, which is that axis."""
 
 
+Marks: TypeAlias = dict[Mark, str]
+"""Each with the name of its feature or param."""
+
+
 class Origin(NamedTuple):
-    marks: dict[Mark, str]
-    """With the name of the feature or param."""
+    marks: Marks
     number: Number = None
 
+    def params_on(self, axis: int) -> Marks:
+        return {
+            x: name for x, name in self.marks.items() if not x.is_ids and x.spans[0].axis == axis
+        }
 
-OnLookup: TypeAlias = Callable[[Eqn, list[Origin], bool], Eqn | None]
+    def ids_at(self, axis: int | None = None, position: int = 0) -> Marks:
+        """The ids that may be at this position of this axis, or anywhere."""
+
+        def is_there(mark: Mark) -> bool:
+            return all(x.start <= position < x.stop for x in mark.spans if x.axis == axis)
+
+        return {x: name for x, name in self.marks.items() if x.is_ids and is_there(x)}
+
+
+Visit: TypeAlias = Callable[[Eqn, list[Origin], bool], Eqn | None]
 """Sees each equation with no body, the origins of its operands, and whether it can be replaced."""
 
 
@@ -57,7 +73,7 @@ def of_param(shape: Shape, name: str, kind_of_axis: Callable[[int], object]) -> 
 
 class Follower(NamedTuple):
     of_constant: Callable[[Var, Leaf, Number], Origin]
-    visit: OnLookup
+    visit: Visit
     may_replace: bool = True
 
     def follow(self, closed: Jaxpr, inputs: Sequence[Origin]) -> tuple[Jaxpr, list[Origin]]:
@@ -85,7 +101,9 @@ class Follower(NamedTuple):
             return self._scan(eqn, operands)
         if eqn.primitive is p.while_p:
             return self._while(eqn, operands)
-        if has(eqn, Trait.CALL | Trait.CUSTOM_CALL) or eqn.primitive.name == "shard_map":
+        if eqn.primitive.name == "shard_map":
+            return self._shard_map(eqn, operands)
+        if has(eqn, Trait.CALL | Trait.CUSTOM_CALL):
             graph = graph_of(body := _compat.bodies(eqn)[0])
             if (len(graph.inputs), len(graph.outputs)) == (len(eqn.invars), len(eqn.outvars)):
                 # The rules of a custom call would not change along with its body.
@@ -95,6 +113,23 @@ class Follower(NamedTuple):
         results = [_result(eqn, operands, i) for i in range(len(eqn.outvars))]
         return self.visit(eqn, operands, self.may_replace), results
 
+    def _shard_map(self, eqn: Eqn, operands: list[Origin]) -> tuple[Eqn | None, list[Origin]]:
+        """A new equation of the body gets the right types only if it is traced in a `shard_map`."""
+        body, followed = eqn.params["jaxpr"], list[Leaf]()
+        meshes = (var.aval.sharding.mesh for var in graph_of(body).inputs)
+        with equations.context_of(eqn):
+            axes = {x for mesh in meshes for x in mesh.manual_axes}
+            inside = jax.shard_map(
+                lambda: followed.extend(self.follow(body, operands)),
+                mesh=eqn.params["mesh"],
+                in_specs=(),
+                out_specs=None,
+                axis_names=axes - set(jax.sharding.get_abstract_mesh().manual_axes),
+                check_vma=eqn.params["check_vma"],
+            )
+            jax.eval_shape(inside)
+        return _with_bodies(eqn, [body], followed[:1]), followed[1]
+
     def _scan(self, eqn: Eqn, operands: list[Origin]) -> tuple[Eqn | None, list[Origin]]:
         body, (num_consts, num_carry) = eqn.params["jaxpr"], _compat.scan_split(eqn)
         consts, carry, xs = (
@@ -103,12 +138,7 @@ class Follower(NamedTuple):
             operands[num_consts + num_carry :],
         )
         new, results = self._loop(body, consts, carry, [_restacked(x, -1) for x in xs])
-        scanned = {
-            mark: name
-            for x in xs
-            for mark, name in x.marks.items()
-            if not mark.is_ids and mark.spans[0].axis == 0
-        }
+        scanned = {mark: name for x in xs for mark, name in x.params_on(0).items()}
         ys = [Origin(scanned | _restacked(y, 1).marks) for y in results[num_carry:]]
         return _with_bodies(eqn, [body], [new]), [*results[:num_carry], *ys]
 
@@ -167,7 +197,7 @@ def _restacked(origin: Origin, change: int) -> Origin:
 
 
 def _result(eqn: Eqn, operands: list[Origin], output: int) -> Origin:
-    numbers, marks = [x.number for x in operands], dict[Mark, str]()
+    numbers, marks = [x.number for x in operands], Marks()
     for k, operand in enumerate(operands):
         for mark, name in operand.marks.items():
             if mark.is_ids and not passes_on(eqn, k, output):

@@ -30,7 +30,7 @@ from jaxops.rows.indexing import PAD
 from jaxops.rows.pool import POOL
 from jaxops.rows.read import READ
 from jaxops.sharding import mesh
-from jaxops.training.origins import Follower, Mark, Origin, of_param
+from jaxops.training.origins import Follower, Mark, Marks, Origin, of_param
 from jaxops.training.raw_ids import Table
 
 _Mode = lax.GatherScatterMode
@@ -78,18 +78,14 @@ def pair_lookups(
 
     def visit(eqn: Eqn, operands: list[Origin], may_replace: bool) -> Eqn | None:
         meets_pad = False
-        for axis, k in _indexed_axes(eqn):
-            ids = {x.kind: name for x, name in operands[k].marks.items() if x.is_ids}
-            rows = {
-                x: name
-                for x, name in operands[0].marks.items()
-                if not x.is_ids and x.spans[0].axis == axis
-            }
-            meets_pad |= may_replace and None in ids and any(x.kind is not None for x in rows)
-            for kind, name in ((x, name) for x, name in ids.items() if isinstance(x, _Rows)):
-                for mark, owner in rows.items():
-                    _check_pair(eqn, kind, name, mark, owner, tables)
-                meets_pad |= kind.is_padded
+        for rows, ids in _indexed_axes(eqn, operands):
+            for mark, feature in ids.items():
+                if isinstance(mark.kind, _Rows):
+                    for axis, param in rows.items():
+                        _check_pair(eqn, mark.kind, feature, axis, param, tables)
+                    meets_pad |= mark.kind.is_padded
+                else:
+                    meets_pad |= may_replace and any(x.kind is not None for x in rows)
         if not meets_pad or eqn.primitive not in (p.gather_p, p.dynamic_slice_p):
             return None
         if not may_replace:
@@ -105,13 +101,16 @@ def pair_lookups(
     fun.traced = fun.traced._replace(jaxpr=jaxpr)
 
 
-def _indexed_axes(eqn: Eqn) -> list[tuple[int, int]]:
-    """For a lookup, each axis of its first operand that it picks from, and the ids' operand."""
+def _indexed_axes(eqn: Eqn, operands: list[Origin]) -> list[tuple[Marks, Marks]]:
+    """For each axis that a lookup picks from, the params that it is an axis of, and its ids."""
     if eqn.primitive is p.gather_p:
-        return [(axis, 1) for axis in eqn.params["dimension_numbers"].start_index_map]
-    if eqn.primitive is p.dynamic_slice_p:
-        return [(axis, 1 + axis) for axis in range(eqn.invars[0].aval.ndim)]
-    return [(0, 1)] if eqn.primitive in (POOL.primitive, READ.primitive) else []
+        axes, last = eqn.params["dimension_numbers"].start_index_map, eqn.invars[1].aval.ndim - 1
+        ids = {axis: operands[1].ids_at(last, column) for column, axis in enumerate(axes)}
+    elif eqn.primitive is p.dynamic_slice_p:
+        ids = {axis: x.ids_at() for axis, x in enumerate(operands[1:])}
+    else:
+        ids = {0: operands[1].ids_at()} if eqn.primitive in (POOL.primitive, READ.primitive) else {}
+    return [(operands[0].params_on(axis), own) for axis, own in ids.items()]
 
 
 def _check_pair(

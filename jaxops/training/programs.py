@@ -102,7 +102,7 @@ class Programs:
         for window in windows_of(state).values():
             held_losses = held_losses.after(window, loss, extra.get("weight", 1))
         params = optax.apply_updates(params, updates)
-        state = seals.seal_rings(state, optimizer, None if is_in_place is True else run._opt_state)
+        state = seals.seal_rings(state, run._opt_state, optimizer, is_in_place is True)
         run = Run(_dtypes.increment(run.count), run.vocabularies, params, state, held_losses)
         loss = _or_nan(is_in_place, loss)
         return with_scalars_together(run), (loss, aux) if self._has_aux else loss

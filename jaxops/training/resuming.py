@@ -10,7 +10,6 @@ A ring's entry is fitted to the `eps` and `b2` that it began under, and may not 
 add to it. `Programs.forecast` finds out, by taking idle steps on the rings alone.
 """
 
-
 import jax
 import jax.numpy as jnp
 

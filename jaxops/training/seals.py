@@ -43,16 +43,16 @@ def fits(vocab: VocabularyState, tables: Sequence[Table]) -> Flag:
 
 
 def seal_rings(
-    opt_state: optax.OptState, optimizer: Optimizer, unchecked: optax.OptState | None
+    new: optax.OptState, old: optax.OptState, optimizer: Optimizer, is_checked: bool
 ) -> optax.OptState:
-    """Seals each `exact`. One that had a seal in the earlier, `unchecked` state keeps it."""
-    olds = (x.num_stale for x in find_states(unchecked, ExactState).values())
+    """Seals each `exact` after a step. Unless the `old` state was checked, its seals stay."""
+    olds = (x.num_stale for x in find_states(old, ExactState).values())
 
     def seal(state: ExactState) -> jax.Array:
-        own = jnp.full_like(state.num_stale, _seal_of(state, optimizer.rates))
-        return own if (old := next(olds, None)) is None else jnp.where(old < 0, old, own)
+        earlier = next(olds)
+        return jnp.where(is_checked | (earlier >= 0), _seal_of(state, optimizer.rates), earlier)
 
-    return _with_num_stale(opt_state, seal)
+    return _with_num_stale(new, seal)
 
 
 def without_seals(opt_state: optax.OptState) -> optax.OptState:

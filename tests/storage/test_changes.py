@@ -15,7 +15,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from jaxops import RowSparse, apply_changes, changes_since, fingerprints
-from jaxops.storage import leaves
+from jaxops.storage import hashing, leaves
 from tests.back_ends import as_for_a_gpu
 from tests.helpers import (
     MB,
@@ -260,3 +260,67 @@ def test_finding_changes_takes_their_memory_and_compiles_once():
 def test_bad_input_gets_a_clear_error(call, error, message):
     with pytest.raises(error, match=message):
         call(np.ones(3, np.float32))
+
+
+STACKS = {
+    "tables": ((3, 700, 4), 2),
+    "stamps": ((3, 2000), 2),
+    "three axes": ((2, 2, 600, 4), 3),
+    "wide rows": ((200, 1100), 1),
+}
+
+
+@pytest.mark.parametrize("dtype", sweep(["float32", "complex64", "int64"], always=["float32"]))
+@pytest.mark.parametrize("name", STACKS)
+def test_a_delta_of_a_stack_holds_just_the_changed_rows_of_its_tables(name, dtype):
+    (shape, row_axes), rng = STACKS[name], np.random.default_rng(0)
+    old = rng.integers(99, size=shape).astype(dtype)
+    new, ids = old.copy(), np.sort(rng.choice(np.prod(shape[:row_axes]), 9, replace=False))
+    new[np.unravel_index(ids, shape[:row_axes])] += 1
+    for place in (np.asarray, jnp.asarray)[: 1 + (dtype != "int64")]:
+        changes, _ = changes_since(place(new), fingerprints(place(old)))
+        assert changes["leaf_0"]["ids"].tolist() == ids.tolist()
+        assert_identical(apply_changes(place(old), changes), new)
+
+
+def test_a_stack_has_the_digest_that_its_whole_rows_gave_so_older_deltas_apply(monkeypatch):
+    old = normal(0, 3, 700, 4)
+    new = old.at[1, 5].set(0)
+    with monkeypatch.context() as older:
+        older.setattr(hashing, "_LONGEST_ROW", 10**9)
+        changes, marks = changes_since(new, fingerprints(old))
+    assert (marks.shape, changes["leaf_0"]["rows"].shape) == ((3, 2), (1, 700, 4))
+    assert_identical(apply_changes(old, changes), new)
+
+
+@pytest.mark.parametrize("shape", [(3, 2, 600), (3, 700, 4)])
+def test_a_stack_whose_bits_stay_may_change_its_dtype(shape):
+    old, new = jnp.zeros(shape), jnp.zeros(shape, jnp.int32)
+    assert_identical(apply_changes(old, changes_since(new, fingerprints(old))[0]), new)
+
+
+@pytest.mark.sweep
+def test_a_delta_of_a_stack_on_a_mesh_keeps_the_sharding():
+    old = normal(0, 3, 700, 4)
+    with jax.set_mesh(make_mesh((4,), ("x",), (AxisType.Explicit,))):
+        old, new = jax.device_put((old, np.where(old > 3, 0, old)), P(None, "x"))
+        changes, _ = changes_since(new, fingerprints(old))
+        result = apply_changes(old, changes)
+    assert (result.sharding, changes["leaf_0"]["rows"].shape[1:]) == (old.sharding, (4,))
+    assert_identical(result, new)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"rows": None},
+        {"ids": np.int32([0, 1])},
+        {"ids": np.int32([0, 1, 9])},
+        {"rows": np.ones((3, 2))},
+    ],
+)
+def test_an_entry_that_is_cut_short_is_called_damaged(damage):
+    changes, _ = changes_since(jnp.ones(9).at[:3].set(2), fingerprints(jnp.ones(9)))
+    entry = {name: x for name, x in (changes["leaf_0"] | damage).items() if x is not None}
+    with pytest.raises(ValueError, match="are damaged, as their entry for tree"):
+        apply_changes(jnp.ones(9), changes | {"leaf_0": entry})

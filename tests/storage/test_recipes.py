@@ -5,11 +5,15 @@ import re
 import signal
 import subprocess
 import sys
+import uuid
 
+import checkpoints as recipe
 import jax.numpy as jnp
 import movies
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
+import pandas as pd
 import pytest
 import server
 from checkpoints import Checkpoints
@@ -19,6 +23,7 @@ from hypothesis import strategies as st
 
 import jaxops
 from tests.helpers import ROOT, assert_close, assert_identical, normal
+from tests.training import keyed
 
 pytestmark = pytest.mark.usefixtures("standard_promotion", "subprocesses_on_cpus")
 
@@ -80,7 +85,68 @@ def test_checkpoints_refuse_to_mix_two_runs(tmp_path):
         Checkpoints(tmp_path).save(1, tree_at(1))
 
 
-@given(st.text() | st.binary() | st.integers() | st.integers(-(2**200), 2**200))
+def test_a_reader_changes_no_file_not_even_of_a_save_that_is_under_way(tmp_path):
+    assert Checkpoints(tmp_path / "none").restore(1) == 1
+    Checkpoints(tmp_path).save(0, tree_at(0))
+    (tmp_path / "full/1.orbax-checkpoint-tmp").mkdir()
+    files = sorted(tmp_path.rglob("*"))
+    assert_identical(Checkpoints(tmp_path).restore(tree_at(5)), tree_at(0))
+    assert sorted(tmp_path.rglob("*")) == files
+    assert not (tmp_path / "none").exists()
+
+
+@pytest.mark.sweep
+def test_a_reader_follows_the_writer_even_if_its_files_are_deleted_under_it(tmp_path, monkeypatch):
+    writer, reader = Checkpoints(tmp_path, max_deltas=1), Checkpoints(tmp_path)
+    for step in range(2):
+        writer.save(step, tree_at(step))
+        assert_identical(reader.restore(tree_at(0)), tree_at(step))
+
+    def overtaken(*args, read=recipe._restored):
+        monkeypatch.undo()
+        writer.save(2, tree_at(2))
+        return read(*args)
+
+    monkeypatch.setattr(recipe, "_restored", overtaken)
+    assert_identical(reader.restore(tree_at(0)), tree_at(2))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("max_deltas", [20, 0])
+def test_one_restart_script_opens_a_run_that_has_grown(max_deltas, tmp_path):
+    tx = jaxops.accumulate_gradients(jaxops.exact(keyed.ADAM, True), 3, tables=True, capacity=64)
+    trainer, checkpoints = keyed.trainer_with(tx, min_count=2), Checkpoints(tmp_path, max_deltas)
+    checkpoints.save(1, run := keyed.train(trainer, trainer.init(keyed.start()), range(4)))
+    params = keyed.grown(trainer.params(run), 600)
+    checkpoints.save(2, run := trainer.replace(run, params, vocabularies=run.vocabularies))
+    restored = Checkpoints(tmp_path).restore(trainer.init(keyed.start()))
+    assert_identical(*(keyed.train(trainer, x, range(4, 7)) for x in (restored, run)))
+
+
+@pytest.mark.sweep
+def test_a_tree_with_other_leaves_is_saved_whole(tmp_path):
+    checkpoints, other = Checkpoints(tmp_path), tree_at(1) | {"slot": jnp.ones(2)}
+    checkpoints.save(0, tree_at(0))
+    checkpoints.save(1, other)
+    assert_identical(Checkpoints(tmp_path).restore(other), other)
+
+
+def test_orbax_gets_a_url_as_it_is(monkeypatch):
+    def manager(folder, **options):
+        raise NotImplementedError(folder)
+
+    monkeypatch.setattr(ocp, "CheckpointManager", manager)
+    with pytest.raises(NotImplementedError, match=r"^gs://bucket/run/full$"):
+        Checkpoints("gs://bucket/run").restore(tree_at(0))
+
+
+@given(
+    st.text(st.characters(codec=None))
+    | st.uuids()
+    | st.binary()
+    | st.integers()
+    | st.integers(-(2**200), 2**200)
+)
 def test_the_server_computes_the_keys_of_as_keys(raw_id):
     assert server.key_of(raw_id) == jaxops.as_keys(raw_id).view(np.uint64).item()
 
@@ -109,6 +175,45 @@ def test_a_served_row_is_the_one_that_the_vocabulary_finds(bits, num_known, tmp_
     assert served.look_up([]).shape == (0, 6)
     with pytest.raises(TypeError, match="must be a list of ids"):
         served.look_up("café-1")
+
+
+SERVED = {
+    "histories": [["hat", "", ""], ["cup", "hat", "new"]],
+    "an array": np.array([[3, 14], [15, 92]]),
+    "strings in an array": np.array(["hat", ""]),
+    "binary ids": np.array([b"a\0"], "V2"),
+    "scalars": [np.int8(3), np.str_("hat"), np.bytes_(b"a\0")],
+    "a column": pd.Series(["hat", "cup"]),
+    "UUIDs": [uuid.UUID(int=1), uuid.UUID(int=2)],
+    "a word that was cut": [b"caf\xc3".decode("utf-8", "surrogateescape")],
+}
+NOT_SERVED = [
+    pd.DataFrame({"user": [1, 2]}),
+    {"user": [1]},
+    [[1], [2, 3]],
+    [True],
+    [1.0],
+    [None],
+    np.array(["2027-01-01"], "M8[ns]"),
+]
+
+
+def test_the_server_gives_what_training_does_for_ids_in_any_form_or_refuses(tmp_path):
+    raw_ids = jaxops.RawIds("ids", True, pad="")
+    trainer = jaxops.Trainer(
+        lambda table, ids: table[ids].sum(), optax.sgd(1.0), True, raw_ids=raw_ids
+    )
+    keys = [jaxops.as_keys(x) for x in SERVED.values()]
+    listed = np.concatenate([x.reshape(-1, 2) for x in keys])
+    run, _ = trainer.step(trainer.init(jnp.zeros((200, 4))), ids=listed[listed[:, 0] != 92])
+    export(tmp_path / "table", *trainer.vocabularies(run), trainer.params(run), pad="")
+    _, rows = trainer.evaluate(run, lambda table, ids: [table[x] for x in ids], ids=keys)
+    served = server.Table(tmp_path / "table")
+    assert_close([served.look_up(x) for x in SERVED.values()], rows, atol=2e-4)
+    assert not served.look_up([""]).any()
+    for ids in NOT_SERVED:
+        with pytest.raises((TypeError, ValueError), match=r"an id must be|inhomogeneous"):
+            served.look_up(ids)
 
 
 def test_the_server_does_not_import_jax():

@@ -1,16 +1,13 @@
 """What goes wrong with `exact` by hand either gives the dense result here, or cannot be written."""
 
-import argparse
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pandas as pd
 import pytest
 
 import jaxops
-from tests.helpers import assert_close, assert_identical, count_compiles, sweep
+from tests.helpers import assert_identical, sweep
 from tests.training.dense import ADAMW, TRAINER, Dense, steps, train
 from tests.transforms.exact.runs import ROWS, assert_near, loss, start
 
@@ -30,6 +27,9 @@ def test_no_public_name_of_a_run_leads_to_a_table():
         _ = run.refused
     with pytest.raises(AttributeError):
         run.params = start()
+    for take in (lambda: run[2], lambda: run[-3:], lambda: [*run]):
+        with pytest.raises(TypeError, match=r"cannot be indexed or unpacked.*trainer\.params"):
+            take()
 
 
 def test_an_average_that_the_user_keeps_is_right_and_reading_does_not_change_the_run():
@@ -141,21 +141,6 @@ def test_the_run_of_another_kind_of_optimizer_is_refused_and_not_lost(call):
 LAZY = jaxops.Trainer(loss, jaxops.lazy(ADAMW), "table")
 
 
-@pytest.mark.sweep
-def test_a_change_of_eps_is_right_through_replace_and_refused_without_it():
-    other = optax.adamw(0.01, eps=1e-2, weight_decay=0.5)
-    trainer, dense = jaxops.Trainer(loss, other, "table"), Dense().train(steps(10))
-    run, dense.tx = train(TRAINER, TRAINER.init(start()), steps(10)), other
-    right = train(trainer, trainer.replace(run, TRAINER.params(run)), steps(10, 1))
-    dense.train(steps(10, 1)).assert_is(trainer, right)
-    wrong = train(trainer, run, steps(10, 1))
-    for call in ("evaluate", "params", "unwrap", "replace"):
-        with pytest.raises(ValueError, match=r"eps changed.*trainer\.replace.*tree\.set\(run"):
-            CALLS[call](trainer, wrong)
-    accepted = optax.tree.set(wrong, fit_error=jnp.float32(0))
-    assert_near(trainer.params(accepted), dense.params, 0.1)
-
-
 def window(inner):
     return jaxops.accumulate_gradients(inner, 2, tables="table", capacity=16)
 
@@ -174,6 +159,13 @@ OPTIMIZERS = {
     "clipping before lazy": (
         optax.chain(optax.clip_by_global_norm(1.0), jaxops.lazy(ADAMW)),
         "uses it as it is",
+    ),
+    "clipping before a partition": (
+        optax.chain(
+            optax.clip_by_global_norm(1.0),
+            optax.partition({"a": jaxops.rowwise_adagrad(0.1), "b": ADAMW}, BOTH),
+        ),
+        r"^optax\.clip_by_global_norm acts on a table's gradient",
     ),
     "a stock optimizer in a window": (window(ADAMW), "uses it as it is"),
     "scaling after exact": (
@@ -235,7 +227,6 @@ ERRORS = {
     r"params\['f'\] must be a numeric array": lambda: TRAINER.init(start() | {"f": "relu"}),
     "must have a floating": lambda: TRAINER.init({"table": np.ones((ROWS, 4), np.int32)}),
     "update_args must be a dict": lambda: step(steps(1)[0], update_args=[2]),
-    "holds a Namespace.*must then be hashable": lambda: step(argparse.Namespace(ids=3)),
     "fun must be callable": lambda: TRAINER.evaluate(TRAINER.init(start()), steps(1)[0]),
 }
 
@@ -254,20 +245,8 @@ def test_a_loss_that_uses_a_table_densely_is_refused_by_its_line_and_the_run_is_
     assert_identical(trainer.params(run), start())
 
 
-def test_numbers_and_arrays_are_traced_and_all_else_is_static():
-    seen = []
-
-    def fun(params, ids, scale, *, mode, is_training):
-        seen.append((mode, is_training))
-        return scale * params["table"][ids].sum(), ids
-
-    trainer = jaxops.Trainer(fun, optax.sgd(0.1), "table", has_aux=True)
-    run = trainer.init({"table": jnp.full(9, 1.0), "w": 1.0})
-    run, _ = trainer.step(run, np.array([1, 2]), 1.0, mode="a", is_training=True)
-    with count_compiles() as compiles:
-        run, (value, ids) = trainer.step(run, pd.Series([3, 4]), 2.0, mode="a", is_training=True)
-    assert_close((value, ids), (4, np.array([3, 4])))
-    assert not compiles
-    run, _ = trainer.step(run, np.array([1, 2]), 1.0, mode="a", is_training=False)
-    run, _ = trainer.step(run, np.array([1, 2]), 1.0, mode="b", is_training=False)
-    assert seen == [("a", True), ("a", False), ("b", False)]
+def test_a_table_with_no_rows_can_be_read():
+    trainer = jaxops.Trainer(lambda table, ids: jnp.sum(table[ids] ** 2), ADAMW, True)
+    run, _ = trainer.step(trainer.init(jnp.ones((0, 4))), np.int32([]))
+    run, total = trainer.evaluate(run, jnp.sum)
+    assert (trainer.params(run).shape, total) == ((0, 4), 0)

@@ -79,6 +79,9 @@ class ByHand(Dense):
             jaxops.vocabulary(SHAPES[next(iter(values))][0], **settings)
             for _, values, settings in LAYOUT
         )
+        for _, values, settings in LAYOUT:
+            for table, value in values.items():
+                self.reset(table, np.arange(-settings["num_shared"], 0), value)
 
     def step(self, batch):
         batch, vocabularies = dict(batch), []
@@ -130,9 +133,10 @@ def test_three_vocabularies_and_four_tables_give_the_dense_run(tmp_path):
         if i == 8:
             run = through_orbax(run, TRAINER.init(start()), tmp_path)
         if i == 16:
-            run = TRAINER.replace(run, *TRAINER.unwrap(run))
+            run = TRAINER.replace(run, *TRAINER.unwrap(run), vocabularies=run.vocabularies)
     assert all(x.num_evicted > 0 for x in run.vocabularies)
-    assert_identical(run.vocabularies, dense.vocabularies)
+    unsealed = tuple(x._replace(keys=x.keys.at[-1].set(0)) for x in run.vocabularies)
+    assert_identical(unsealed, dense.vocabularies)
     dense.assert_is(TRAINER, run)
     assert_near(TRAINER.params(run, averaged=True), dense.average)
 
@@ -154,7 +158,7 @@ def test_evaluate_finds_any_of_the_features_and_admits_none():
     run, (rows, vectors) = TRAINER.evaluate(run, item_tower, item=keys)
     assert rows.tolist() == [*jaxops.vocabulary_find(before[1], keys[:-1]).tolist(), PAD]
     assert 0 < jaxops.vocabulary_contains(before[1], keys).sum() < 30
-    assert_close(vectors, params["items"][rows])
+    assert_close(vectors, params["items"].at[rows].get(mode="fill", fill_value=0))
     assert_identical(run.vocabularies, before)
     with pytest.raises(ValueError, match=r"matches no argument; found args\[0\]"):
         TRAINER.evaluate(run, lambda params, item: params["items"][item], keys)
@@ -202,10 +206,32 @@ def test_each_new_row_starts_on_its_own_draw_whatever_its_batch():
             run, _ = trainer.step(run, user=batch)
         rows, params = jaxops.vocabulary_find(run.vocabularies[0], keys), trainer.params(run)
         starts.append(np.concatenate([np.asarray(x)[rows] for x in params.values()]))
-        assert [np.any(x, 1).sum() for x in params.values()] == [3000] * 2
+        assert [np.any(x, 1).sum() for x in params.values()] == [3000 + 64] * 2
     assert_identical(*starts)
     assert len(np.unique(starts[0], axis=0)) == 6000
     assert_close([starts[0].mean(), starts[0].std()], [0, 0.01], atol=2e-4)
+
+
+def test_the_seed_decides_every_new_and_shared_row_and_the_first_params_decide_none():
+    def rows(seed, params):
+        trainer, keys = small(jaxops.lazy(optax.sgd(0.0)), seed=seed), as_keys(np.arange(500))
+        run, _ = trainer.step(trainer.init(params), user=keys[:50])
+        return np.asarray(
+            trainer.params(run)["a"][jaxops.vocabulary_find(run.vocabularies[0], keys)]
+        )
+
+    first, other = rows(1, zeros()), rows(2, zeros())
+    assert_identical(rows(1, jax.tree.map(jnp.ones_like, zeros())), first)
+    assert (first != other).all()
+    assert len(np.unique(first, axis=0)) == 50 + 64
+    assert_close(first[50:].std(), 0.01, atol=1e-3)
+
+
+@pytest.mark.parametrize(("rows", "num_shared"), [(2, 1), (3, 1), (36, 4), (64, 8), (65, 64)])
+def test_a_table_of_any_size_has_rows_for_keys(rows, num_shared):
+    (vocab,) = small(jaxops.lazy(optax.sgd(0.1))).init(zeros(rows)).vocabularies
+    _, vocab, _ = jaxops.vocabulary_admit(vocab, as_keys(np.arange(70)))
+    assert (vocab.num_shared, vocab.num_admitted) == (num_shared, rows - num_shared)
 
 
 @pytest.mark.sweep
@@ -273,64 +299,6 @@ def test_a_step_copies_no_table_slot_or_vocabulary(dtype):
     assert temporary_bytes(step, run, spec(256, 2, dtype=jnp.uint32), donate=0) < 3 * MB
 
 
-LOOKUPS = {
-    "indexing": lambda table, rows: table[rows],
-    "masked and cast": lambda table, rows: table.astype("float16")[jnp.where(rows == PAD, 0, rows)],
-    "take": lambda table, rows: jnp.take(table, jnp.concatenate([rows[1:], rows[:1]]), axis=0),
-    "clamped": lambda table, rows: table[jnp.clip(rows, 0, len(table) - 1).astype(jnp.uint32)],
-    "stacked": lambda table, rows: table[jnp.stack([rows, rows]).T],
-    "split": lambda table, rows: table[jnp.split(rows, 2)[1]],
-    "reduced": lambda table, rows: table[rows.max(keepdims=True)],
-    "one row": lambda table, rows: table[rows[0]],
-    "vmap": lambda table, rows: jax.vmap(lambda row: table[row])(rows),
-    "a bag": lambda table, rows: jaxops.embedding_bag(table, rows[None]),
-}
-
-
-@pytest.mark.parametrize("tables", [True, "a"])
-@pytest.mark.parametrize("name", LOOKUPS)
-def test_a_table_that_the_rows_index_cannot_be_left_out(name, tables):
-    def loss(params, user):
-        return params["a"][user].sum() + LOOKUPS[name](params["b"], user).sum()
-
-    trainer = Trainer(loss, ADAMW, tables, raw_ids=RawIds("user", "a"))
-    run, keys = jax.eval_shape(trainer.init, zeros()), as_keys([1, 2])
-    for method in (trainer.step, lambda run, user: trainer.evaluate(run, loss, user=user)):
-        with pytest.raises(ValueError, match=r"kwargs\['user'\] are looked up in params\['b'\]"):
-            jax.eval_shape(method, run, user=keys)
-
-
-def test_keys_cannot_be_left_out_of_the_features_but_a_random_key_can():
-    def loss(params, user, friend, rng):
-        return params["a"][user].sum() + params["b"][friend].sum() + jax.random.normal(rng)
-
-    trainer, keys = small(loss=loss), as_keys([1, 2])
-    run, others = jax.eval_shape(trainer.init, zeros()), {"user": keys, "rng": keys[0]}
-    jax.eval_shape(trainer.step, run, friend=np.int32(keys), **others)
-    with pytest.raises(ValueError, match=r"kwargs\['friend'\] seems to hold keys"):
-        jax.eval_shape(trainer.step, run, friend=keys, **others)
-
-
-@pytest.mark.parametrize("join", [jnp.stack, jnp.concatenate])
-def test_features_may_be_joined_and_then_taken_apart(join):
-    def loss(params, user, item):
-        ids = join([user, item])
-        return params["a"][ids[0]].sum() + params["b"][jnp.split(ids, 2)[1]].sum()
-
-    trainer = Trainer(loss, ADAMW, True, raw_ids=[RawIds("user", "a"), RawIds("item", "b")])
-    run, keys = jax.eval_shape(trainer.init, zeros()), as_keys([1, 2])
-    assert jax.eval_shape(trainer.step, run, user=keys, item=keys)[1].shape == ()
-
-
-def test_ids_that_are_computed_from_the_rows_may_index_any_table():
-    def loss(params, user):
-        return params["a"][user].sum() + params["b"][(jnp.arange(200) % 3)[user]].sum()
-
-    trainer = Trainer(loss, ADAMW, True, raw_ids=RawIds("user", "a"))
-    run = jax.eval_shape(trainer.init, zeros())
-    assert jax.eval_shape(trainer.step, run, user=as_keys([1, 2]))[1].shape == ()
-
-
 def begin(*raw_ids, params=None, **options):
     return Trainer(loss, ADAMW, TABLES, raw_ids=raw_ids, **options).init(params or start())
 
@@ -351,11 +319,6 @@ def wrong_initializer():
     trainer.step(trainer.init(zeros()), user=as_keys([1]))
 
 
-def grow():
-    trainer = small()
-    trainer.replace(trainer.init(zeros()), zeros(300))
-
-
 def in_two():
     raw_ids = [RawIds("user", x) for x in "ab"]
     trainer = Trainer(plain_two_tables, ADAMW, True, raw_ids=raw_ids)
@@ -369,7 +332,7 @@ ERRORS = {
     "is a str; pass jaxops.as_keys": lambda: step(tag=["a"]),
     "'item', which matches no key": lambda: begin(RawIds("item", "item")),
     "give them one length": lambda: begin(RawIds("item", ["items", "users"])),
-    "lower num_shared": lambda: begin(RawIds("user", "users")),
+    "lower num_shared": lambda: begin(RawIds("user", "users", num_shared=20)),
     "a table of both": lambda: begin(RawIds("item", "items"), RawIds("history", "items")),
     "a scalar or a stack": lambda: begin(RawIds("item", "items"), row_axes={"items": 2}),
     r"one entry for params\['bias'\]": lambda: begin(
@@ -382,7 +345,7 @@ ERRORS = {
     "would belong to none": lambda: TRAINER.init(start(), ADAMW.init(start())),
     "has 0 vocabularies": lambda: TRAINER.params(begin(average=0.9)),
     "initializer's result": wrong_initializer,
-    "its keys cannot move": grow,
+    "seed must be": lambda: RawIds("user", "users", seed=-1),
     "a feature of two RawIds": in_two,
     "pmap or shard_map": in_pmap,
 }

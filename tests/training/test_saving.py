@@ -10,6 +10,7 @@ import pytest
 import jaxops
 from tests.helpers import ROOT, assert_close, assert_identical
 from tests.scaling.test_checkpoints import through_flax, through_orbax
+from tests.training import pinned
 from tests.training.dense import ADAMW, TRAINER, Dense, steps, train
 from tests.transforms.exact.runs import loss, start
 
@@ -84,3 +85,23 @@ def test_a_run_of_format_1_opens_whole_and_resumes(suffix, load):
         assert_close(*(TRAINERS["averaged"].params(x["averaged"], True) for x in (stored, fresh)))
         assert_close(*(x["window"]._held_losses for x in (stored, fresh)))
         stored, fresh = advance(stored, 1), advance(fresh, 1)
+
+
+@pytest.mark.parametrize("suffix", [".pickle", ".msgpack"])
+def test_a_run_with_raw_ids_and_a_delta_of_it_open_unchanged_and_resume(suffix):
+    data = (ROOT / "tests/data/raw_ids_run_format_1").with_suffix(suffix).read_bytes()
+    stored = (
+        pickle.loads(data)
+        if suffix == ".pickle"
+        else flax.serialization.from_bytes(pinned.begun(), data)
+    )
+    assert jax.tree.map(jax.typeof, stored) == jax.tree.map(jax.typeof, pinned.begun())
+    changes = (ROOT / "tests/data/raw_ids_changes_format_1.msgpack").read_bytes()
+    later, stack = jaxops.apply_changes(
+        (stored, pinned.stack(0)), flax.serialization.msgpack_restore(changes)
+    )
+    assert_identical(stack, pinned.stack(1))
+    # These steps admit new keys, so they also pin the rows that a seed of 0 draws.
+    resumed = pinned.advance(jax.tree.map(jnp.copy, stored), range(6, 9))
+    assert_identical(resumed.vocabularies, later.vocabularies)
+    assert_close(*map(pinned.TRAINER.unwrap, (resumed, later)))

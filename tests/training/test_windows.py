@@ -123,3 +123,12 @@ def test_a_16_bit_table_in_a_window_is_rounded_and_follows_the_float32_run():
     dense = Dense(ADAMW, jax.tree.map(np.float32, params)).train(joined(steps(30), 3))
     assert_near(trainer.params(run), dense.params, 8 * 2**-7)
     assert not any(run.refused)
+
+
+def test_a_last_gradient_that_overflows_is_applied_with_its_window():
+    trainer = jaxops.Trainer(loss, windowed(jaxops.exact(INNER, "table"), capacity=8), "table")
+    data = [(np.arange(8, dtype=np.int32) + 5 * i, x) for i, (_, x) in enumerate(steps(2))]
+    run = train(trainer, trainer.init(start()), data[:1])
+    params, state = trainer.unwrap(train(trainer, run, data[1:], update_args={"flush": True}))
+    dense = Dense(INNER).train(joined(data, 2))
+    assert_near((params, state.inner_state.inner_state), (dense.params, dense.state))

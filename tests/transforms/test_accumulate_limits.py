@@ -20,6 +20,7 @@ from tests.helpers import (
     run,
     spec,
     step_temporary_bytes,
+    sweep,
 )
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -95,15 +96,31 @@ def test_the_gradient_that_overflows_opens_the_next_window_whole(reduction):
     assert_identical(state.accumulator, alone._replace(global_step=jnp.int32(1)))
 
 
-@pytest.mark.sweep
-def test_a_last_gradient_that_overflows_is_applied_by_a_second_flush_of_weight_0():
-    tx, table = accumulate_gradients(SGD, 9, tables=True, capacity=2), jnp.zeros(8)
-    state = tx.init(table)
-    for ids, flush, weight in [([0, 1], False, 1), ([2, 3], True, 1), ([4, 5], True, 0)]:
-        updates, state = tx.update(ones_at(ids), state, table, flush=flush, weight=weight)
-        table = table + updates
-    assert table.tolist() == [-1, -1, -1, -1, 0, 0, 0, 0]
-    assert state.accumulator.num_accumulated == 0
+@pytest.mark.parametrize("reduction", sweep(["batch_mean", "mean", "sum"], always=["mean"]))
+def test_a_gradient_that_is_flushed_joins_its_window_even_if_it_does_not_fit(reduction):
+    def make(capacity):
+        tx = accumulate_gradients(SGD, 9, tables="t", capacity=capacity, reduction=reduction)
+        return jax.jit(tx.update), tx.init({"t": jnp.zeros(8), "w": 0.0})
+
+    tight, roomy = make(4), make(8)
+    ids = st.lists(st.sampled_from([*range(8), PAD]), min_size=4, max_size=4)
+
+    @given(ids, ids, st.sampled_from([0.0, 1.0, 3.0]))
+    @example([0, 1, 2, 2], [2, 5, 6, 7], 3.0)
+    def check(first, last, weight):
+        results = []
+        for update, state in (tight, roomy):
+            _, state = update({"t": ones_at(first), "w": 1.0}, state, weight=2.0, flush=False)
+            last_gradient = {"t": 3 * ones_at(last), "w": 5.0}
+            updates, state = update(last_gradient, state, weight=weight, flush=True)
+            held = state.accumulator
+            assert (held.num_accumulated, held.sums["t"].size, held.global_step) == (0, 0, 1)
+            assert not any(held.refused)
+            again = update({"t": ones_at(first), "w": 1.0}, state, weight=1.0, flush=True)[0]
+            results.append((updates, again))
+        assert_close(*results)
+
+    check()
 
 
 def test_only_a_gradient_that_cannot_fit_alone_is_an_error():

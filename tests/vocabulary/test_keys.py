@@ -1,3 +1,4 @@
+import io
 import uuid
 
 import jax
@@ -37,9 +38,10 @@ def key_of(x):
 
 
 KINDS = [st.integers(-(2**65), 2**65), st.text(), st.text("a\0é", max_size=20), st.binary()]
+MIXED = st.one_of(KINDS).filter(lambda x: not (type(x) is str and x.strip().lstrip("+-").isdigit()))
 
 
-@pytest.mark.parametrize("kind", [*KINDS, st.one_of(KINDS)], ids=range(5))
+@pytest.mark.parametrize("kind", [*KINDS, MIXED], ids=range(5))
 @given(data=st.data())
 def test_a_key_follows_the_formula_whatever_stands_beside_it(kind, data):
     ids = data.draw(st.lists(kind))
@@ -196,3 +198,24 @@ def test_what_is_no_id_is_refused_by_its_position(ids, message):
 def test_it_says_that_it_cannot_be_traced():
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(as_keys)(np.arange(3))
+
+
+@pytest.mark.parametrize("ids", [[7, "7"], [["a", " -07"], [np.int64(3), "b"]], [7] * 9000 + ["8"]])
+def test_integers_beside_strings_that_spell_integers_are_refused(ids):
+    with pytest.raises(TypeError, match=r"is the integer \d, but x\[.* is the string.*dtype=str"):
+        as_keys(ids)
+
+
+def test_a_csv_column_that_pandas_read_in_two_ways_is_refused_and_the_remedy_works():
+    text = "u,r\n" + "".join(f"{i % 100},1\n" for i in range(300_000)) + "guest,1\n"
+    with pytest.warns(pd.errors.DtypeWarning):
+        column = pd.read_csv(io.StringIO(text))["u"]
+    with pytest.raises(TypeError, match="read_csv"):
+        as_keys(column)
+    keys = as_keys(pd.read_csv(io.StringIO(text), dtype=str)["u"])
+    assert len(np.unique(keys.view(np.uint64))) == 101
+
+
+def test_other_strings_and_other_columns_may_stand_beside_integers():
+    assert values(as_keys([7, "guest", "7a"])) == [7, key_of("guest"), key_of("7a")]
+    assert values(as_keys(pd.DataFrame({"user": [7], "item": ["7"]}))) == [[7, key_of("7")]]
