@@ -14,7 +14,7 @@ import numpy as np
 from jax.tree_util import KeyPath, keystr
 
 from jaxops._types import Leaf, PyTree
-from jaxops.training.run import Run
+from jaxops.training.run import Run, flattened
 from jaxops.transforms.jitting import is_dynamic, is_hashable
 
 # A static argument with this many values is taken for data, such as a title in each batch.
@@ -24,14 +24,15 @@ _MANY_VALUES = 8
 def check_arguments(arguments: tuple[PyTree, ...], run: Run) -> tuple[PyTree, ...]:
     """`(args, kwargs, update_args)`, with only arrays, numbers, and leaves that can be static."""
     leaves, treedef = jax.tree.flatten(arguments)
-    donated = set(map(id, jax.tree.leaves(run)))
+    donated = None
     for i, x in enumerate(leaves):
         if isinstance(x, jax.Array):
+            donated = donated or set(map(id, flattened(run)[0]))
             leaves[i] = jnp.copy(x) if id(x) in donated else x
             continue
-        if hasattr(x, "__array__") and not (is_dynamic(x) or isinstance(x, type)):
-            leaves[i] = x = np.asarray(x)
-        if fault := (_wraps if is_dynamic(x) else _would_be_frozen)(x):
+        if not isinstance(x, np.ndarray) and hasattr(x, "__array__") and not isinstance(x, type):
+            leaves[i] = x = x if is_dynamic(x) else np.asarray(x)
+        if fault := (_wraps if isinstance(x, np.ndarray | np.generic) else _would_be_frozen)(x):
             kind, message = fault
             raise kind(f"{name_of(jax.tree.leaves_with_path(arguments)[i][0])} {message}")
     return jax.tree.unflatten(treedef, leaves)
@@ -41,11 +42,11 @@ def name_of(path: KeyPath) -> str:
     return ("args", "kwargs", "update_args")[path[0].idx] + keystr(path[1:])
 
 
-def _wraps(x: Leaf) -> tuple[type[Exception], str] | None:
-    if not (isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu" and x.size):
+def _wraps(x: np.ndarray | np.generic) -> tuple[type[Exception], str] | None:
+    # One quick pass clears the usual case, in which no value has a high bit.
+    if x.itemsize < 8 or x.dtype.kind not in "iu" or 0 <= np.bitwise_or.reduce(x, None) < 2**31:
         return None
-    if (dtype := jax.dtypes.canonicalize_dtype(x.dtype)) == x.dtype:
-        return None
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
     low, high, limits = int(x.min()), int(x.max()), np.iinfo(dtype)
     if limits.min <= low and high <= limits.max:
         return None
@@ -57,7 +58,7 @@ def _wraps(x: Leaf) -> tuple[type[Exception], str] | None:
 
 
 def _would_be_frozen(x: Leaf) -> tuple[type[Exception], str] | None:
-    if is_hashable(x) and _is_compared_by_value(x):
+    if is_dynamic(x) or (is_hashable(x) and _is_compared_by_value(x)):
         return None
     return TypeError, (
         f"holds a {type(x).__name__}, which is neither an array nor a pytree, and so is static. It "

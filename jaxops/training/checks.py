@@ -4,13 +4,12 @@ import sys
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxops import _boxes, _checks
 from jaxops._tree import FlatTree, is_nnx_filter
 from jaxops._types import Leaf, Params, PyTree, Tables
 from jaxops.autodiff.loss import refuse_reference
-from jaxops.training.donation import is_consumed
+from jaxops.training.donation import is_consumed, is_deleted
 from jaxops.training.run import Run
 from jaxops.transforms import exact
 
@@ -68,15 +67,15 @@ def check_is_run(run: Run) -> None:
 
 def check_run(run: Run) -> None:
     check_is_run(run)
-    # A step leaves alive any array that NumPy has a view of, so one array cannot vouch for all.
-    if is_consumed(run):
+    notes = run._notes
+    if notes.successors or (is_deleted(run.count) if notes.checked_by else is_consumed(run)):
         raise ValueError(
             "this run was donated to an earlier call of step or evaluate, which reused its memory. "
             "Go on with the run that the call returned: run, loss = trainer.step(run, batch). If "
             "an interrupt or an error kept that from you, call run = trainer.recover(run). To keep "
             "an earlier run, copy it first, with jax.tree.map(jnp.copy, run)"
         )
-    if np.ndim(run.count):
+    if getattr(run.count, "ndim", 0):
         raise ValueError(
             f"run is a stack of runs, of shape {run.count.shape}; map over it with jax.vmap"
         )

@@ -19,7 +19,7 @@ from typing import Any
 import jax
 
 from jaxops._types import Leaf, PyTree, TreeDef
-from jaxops.training.run import Notes, Run
+from jaxops.training.run import Notes, Run, flattened, noted
 from jaxops.transforms.jitting import jit_in_two_calls
 
 _Flat = tuple[list[Leaf], dict[TreeDef, None]]
@@ -46,13 +46,13 @@ class Donations:
         donating, keeping = (jit_in_two_calls(flat, donates) for donates in (True, False))
 
         def call(held: Run, run: Run, **arguments: PyTree) -> tuple[Run, PyTree]:
-            leaves, structure = jax.tree.flatten(run)
+            leaves, structure = flattened(run)
             given = run.count, *jax.tree.leaves(arguments)
             is_traced = any(isinstance(x, jax.core.Tracer) for x in given)
             compiled = (keeping if is_traced else donating)(structure=structure, **arguments)
             successors = self._begin(held._notes)
             successors.extend(map(compiled, [leaves]))
-            new, result = map(_built, successors[-1])
+            new, result = _run_of(successors[-1][0]), _built(successors[-1][1])
             # A run of NumPy arrays outlives the call, and must not keep its successor alive.
             if not (is_deleted(held.count) or is_consumed(held)):
                 successors.clear()
@@ -69,11 +69,11 @@ class Donations:
 
 def recover(run: Run) -> Run:
     if not is_consumed(run):
+        run._notes.successors = []
         return run
     for flat, _ in run._notes.successors[-1:]:
-        if not is_consumed(new := _built(flat)):
-            new._notes.checked_by = run._notes.checked_by
-            return new
+        if not is_consumed(new := _run_of(flat)):
+            return noted(new, run._notes.checked_by)
     raise ValueError(
         "this run was donated, and recover does not have the run that came of it. It has only the "
         "result of the trainer's last step or evaluate, and none from a jit of your own, or from a "
@@ -82,11 +82,19 @@ def recover(run: Run) -> Run:
 
 
 def is_consumed(run: Run) -> bool:
+    """A call leaves alive any array that NumPy has a view of, so one cannot vouch for all."""
     return any(map(is_deleted, jax.tree.leaves(run)))
 
 
 def is_deleted(x: Leaf) -> bool:
     return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.is_deleted()
+
+
+def _run_of(flat: _Flat) -> Run:
+    leaves, (structure,) = flat
+    run = structure.unflatten(leaves)
+    vars(run)["_notes"] = Notes(flat=(leaves, structure))
+    return run
 
 
 def _built(flat: _Flat) -> PyTree:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxops._static import exportable
-from jaxops._types import Params
+from jaxops._types import Params, TreeDef
 from jaxops.ops.accumulator_state import AccumulatorState, Refusals
 from jaxops.ops.vocabulary import VocabularyState
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState, HeldLosses
@@ -34,6 +34,8 @@ class Notes:
 
     checked_by: object = None
     """The trainer that can take a step on the run with no check of its settings."""
+    flat: tuple[list[Any], TreeDef] | None = None
+    """The run's leaves and structure, if a call gave it in that form."""
     successors: list[Any] = dataclasses.field(default_factory=list)
     """What the call that consumed the run has made, as `donation.py` describes."""
 
@@ -107,6 +109,15 @@ class Run(tuple):
 
     def __repr__(self) -> str:
         return f"Run(count={self.count!r}, ...)"
+
+
+def noted(run: Run, checked_by: object) -> Run:
+    run._notes.checked_by = checked_by
+    return run
+
+
+def flattened(run: Run) -> tuple[list[Any], TreeDef]:
+    return run._notes.flat or jax.tree.flatten(run)
 
 
 def windows_of(opt_state: optax.OptState) -> dict[str, AccumulatorState]:

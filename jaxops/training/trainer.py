@@ -1,6 +1,6 @@
 """The methods of a `Trainer`. Each is its checks, and then compiled functions of the run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from jaxops.training.arguments import check_arguments
 from jaxops.training.features import Features
 from jaxops.training.programs import Programs, catch_up, current, types_of
 from jaxops.training.raw_ids import RawIds, check_raw_ids
-from jaxops.training.run import Run, windows_of
+from jaxops.training.run import Run, noted, windows_of
 from jaxops.transforms.accumulate_gradients import HeldLosses
 from jaxops.transforms.exact import MAX_FIT_ERROR, SCHEDULED
 from jaxops.transforms.jitting import jit_with_static_leaves
@@ -76,7 +76,7 @@ class Trainer:
         loss_fn, has_aux = _checks.function("loss_fn", loss_fn), _checks.flag("has_aux", has_aux)
         options = check_options(checks.check_tables(tables), row_axes, skip_zeros, keep_sharded)
         self._decay = None if average is None else _checks.real_scalar("average", average, 0, 1)[0]
-        self._raw_ids = check_raw_ids(raw_ids)
+        self._raw_ids, self._checked_features = check_raw_ids(raw_ids), set[Hashable]()
         optimizer = check_transformation(optimizer, "optimizer")
         programs = Programs(loss_fn, has_aux, optimizer, self._decay, options, self._raw_ids)
         self._optimizer, self._raw_tables = programs.optimizer, programs.raw_tables
@@ -130,7 +130,7 @@ class Trainer:
         no_losses = HeldLosses(jnp.zeros(()), jnp.zeros(())) if windows_of(state) else None
         count, own, held_losses = moving.beside((jnp.int32(0), own, no_losses), params)
         run = Run(count, own, params, state, held_losses)
-        return _noted(run, self if opt_state is None else None)
+        return noted(run, self if opt_state is None else None)
 
     def step(
         self, run: Run, *args: Any, update_args: Mapping[str, Any] | None = None, **kwargs: Any
@@ -172,7 +172,7 @@ class Trainer:
         new, result = self._step(
             run, ready, arguments=tuple(arguments), extra=extra, is_in_place=is_in_place
         )
-        return _noted(new, self if is_in_place is True else None), result
+        return noted(new, self if is_in_place is True else None), result
 
     def evaluate(
         self, run: Run, fun: Callable[..., Any], *args: Any, **kwargs: Any
@@ -207,7 +207,7 @@ class Trainer:
             jax.block_until_ready(listed)
         ready, _ = self._catch_up(run, ready, listed=listed)
         result = self._result(ready, **call, is_in_place=is_in_place)
-        return _noted(ready, self if run._notes.checked_by is self else None), result
+        return noted(ready, self if run._notes.checked_by is self else None), result
 
     def recover(self, run: Run) -> Run:
         """The run to go on with, after an interrupt or an error in `step` or `evaluate`.
@@ -299,15 +299,20 @@ class Trainer:
         fresh = old._opt_state if is_same else self._fresh(params)
         state = moving.continued(optimizer, fresh, opt_state, params, moves, old, old_moves)
         new = old._replace(vocabularies=own, _params=params, _opt_state=state)
-        return _noted(new, self if run._notes.checked_by is self and opt_state is None else None)
+        return noted(new, self if run._notes.checked_by is self and opt_state is None else None)
 
     def _fresh(self, params: Params) -> optax.OptState:
         return moving.copied(lambda: self._optimizer(params).tx.init(params), params)
 
     def _check_features(self, arguments: PyTree, needs_all: bool) -> None:
         """Checks them ahead of `jit`, which would narrow raw ids, or refuse them in its words."""
-        if self._raw_ids:
+        if not self._raw_ids:
+            return
+        leaves, treedef = jax.tree.flatten(arguments)
+        kind = treedef, needs_all, *(getattr(x, "dtype", None) for x in leaves)
+        if kind not in self._checked_features:
             Features(self._raw_ids, arguments, needs_all)
+            self._checked_features.add(kind)
 
     def _readable(self, run: Run) -> Run:
         """The run, once it is known that its params can be brought up to date."""
@@ -346,8 +351,3 @@ class Trainer:
                 "the optimizer's state holds them, use run = optax.tree.set(run, b1=...)"
             )
         return run
-
-
-def _noted(run: Run, checked_by: Trainer | None) -> Run:
-    run._notes.checked_by = checked_by
-    return run

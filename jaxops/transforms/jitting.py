@@ -30,6 +30,8 @@ def jit_with_extra_args(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
 
 def is_dynamic(leaf: Leaf) -> bool:
     """Whether the leaf is a number or an array, perhaps in a box or a `Ref`. A bool is neither."""
+    if type(leaf) in (bool, str, jax.tree_util.PyTreeDef):  # These are quick to rule out.
+        return False
     is_plain = _checks.is_array(leaf) or type(leaf) in (int, float, complex)
     return is_plain or isinstance(leaf, jax.Ref) or bool(_boxes.contents(leaf))
 
