@@ -44,7 +44,7 @@ def name_of(path: KeyPath) -> str:
 
 def _wraps(x: np.ndarray | np.generic) -> tuple[type[Exception], str] | None:
     # One quick pass clears the usual case, in which no value has a high bit.
-    if x.itemsize < 8 or x.dtype.kind not in "iu" or 0 <= np.bitwise_or.reduce(x, None) < 2**31:
+    if x.dtype not in (np.int64, np.uint64) or x.view(np.uint64).max(initial=0) < 2**31:
         return None
     dtype = jax.dtypes.canonicalize_dtype(x.dtype)
     low, high, limits = int(x.min()), int(x.max()), np.iinfo(dtype)

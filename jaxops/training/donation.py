@@ -8,10 +8,10 @@ raises it only between its own instructions, and this line has none between the 
 
 The call takes and gives flat lists, since building a pytree does run Python. The consumed run keeps
 `successors`, where `recover` finds them. So the new arrays live no longer than the user holds one
-of the two runs, or than the trainer's next call.
+of the two runs, or than the trainer's next call. `signals.py` covers the calls in which JAX itself
+runs Python.
 """
 
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +20,7 @@ import jax
 
 from jaxops._types import Leaf, PyTree, TreeDef
 from jaxops.training.run import Notes, Run, flattened, noted
+from jaxops.training.signals import call_with_signals_held
 from jaxops.transforms.jitting import jit_in_two_calls
 
 _Flat = tuple[list[Leaf], dict[TreeDef, None]]
@@ -38,7 +39,6 @@ class Donations:
         The compiled function first takes the run that the user holds, which `run` was made from.
         """
 
-        @functools.wraps(fun)
         def flat(leaves: list[Leaf], structure: TreeDef, **arguments: PyTree) -> list[_Flat]:
             results = map(jax.tree.flatten, fun(structure.unflatten(leaves), **arguments))
             return [(own, {treedef: None}) for own, treedef in results]
@@ -51,7 +51,10 @@ class Donations:
             is_traced = any(isinstance(x, jax.core.Tracer) for x in given)
             compiled = (keeping if is_traced else donating)(structure=structure, **arguments)
             successors = self._begin(held._notes)
-            successors.extend(map(compiled, [leaves]))
+            # A trace may take long, and consumes nothing, so it can be interrupted.
+            call_with_signals_held(
+                lambda: successors.extend(map(compiled, [leaves])), flat.__code__
+            )
             new, result = _run_of(successors[-1][0]), _built(successors[-1][1])
             # A run of NumPy arrays outlives the call, and must not keep its successor alive.
             if not (is_deleted(held.count) or is_consumed(held)):

@@ -101,6 +101,14 @@ def is_in_place(run: Run, raw_ids: tuple[RawIds, ...], tables: list[list[Table]]
     return jnp.all(jnp.array(flags)) if any(map(_checks.is_traced, flags)) else True
 
 
+def with_own_arrays(run: Run) -> Run:
+    """XLA refuses to donate an array twice, and `optax.tree.set` puts one in several places."""
+    leaves, treedef = jax.tree.flatten(run)
+    firsts = {id(x): i for i, x in reversed(list(enumerate(leaves)))}
+    own = (x if firsts[id(x)] == i else jnp.copy(x) for i, x in enumerate(leaves))
+    return jax.tree.unflatten(treedef, own)
+
+
 def with_min_counts(run: Run, raw_ids: tuple[RawIds, ...]) -> Run:
     vocabularies = map(with_min_count, run.vocabularies, (x.min_count for x in raw_ids))
     return run._replace(vocabularies=tuple(vocabularies))

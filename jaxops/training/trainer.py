@@ -332,7 +332,7 @@ class Trainer:
             return run, True
         run = self._adopted(run)
         is_in_place = resuming.is_in_place(run, self._raw_ids, self._raw_tables(run._params))
-        return resuming.with_min_counts(run, self._raw_ids), is_in_place
+        return resuming.with_own_arrays(resuming.with_min_counts(run, self._raw_ids)), is_in_place
 
     def _under_own_rates(self, run: Run, extra: dict[str, Any]) -> Run:
         """The run, or if its rings do not fit this optimizer's rates, a copy that is caught up."""

@@ -1,5 +1,6 @@
 """A run outlives an interrupt at any moment, and an evaluation that fails."""
 
+import concurrent.futures
 import contextlib
 import copy
 import gc
@@ -17,9 +18,9 @@ import optax
 import pytest
 
 import jaxops
-from tests.helpers import IS_ON_CPU, assert_identical
+from tests.helpers import IS_ON_CPU, assert_identical, sweep
 from tests.training.dense import ADAMW, TRAINER, Dense, steps, train
-from tests.transforms.exact.runs import assert_near, start
+from tests.transforms.exact.runs import assert_near, loss, start
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -30,13 +31,19 @@ BATCH = steps(1)[0]
 def interrupted_at(count):
     """Raises `KeyboardInterrupt` before the `count`-th instruction, if there are so many.
 
-    It counts only the package's own, and no generator's, whose errors Python may ignore.
+    It counts only the package's own, and no generator's, whose errors Python may ignore. Nor does
+    it count those that swap the handlers of signals, which would stay swapped for later tests.
     """
     counter, earlier = itertools.count(), sys.gettrace()
 
     def trace(frame, event, arg):
         frame.f_trace_opcodes = True
-        if frame.f_code.co_flags & inspect.CO_GENERATOR or "jaxops" not in frame.f_code.co_filename:
+        name = frame.f_code.co_filename
+        if (
+            frame.f_code.co_flags & inspect.CO_GENERATOR
+            or "jaxops" not in name
+            or "signals" in name
+        ):
             return None
         if event == "opcode" and next(counter) == count:
             raise KeyboardInterrupt
@@ -98,26 +105,66 @@ def test_an_interrupt_at_any_instruction_leaves_a_run_from_before_the_call_or_af
     assert_near(trainer.unwrap(new), trainer.unwrap(expected))
 
 
-@pytest.mark.sweep
-def test_a_real_signal_loses_no_step():
+@pytest.fixture
+def alarm():
+    """It interrupts as Ctrl-C does. JAX's callback in the collector would swallow that."""
     earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    run, done = train(TRAINER, TRAINER.init(start()), [BATCH] * 2), 2
-    gc.disable()  # JAX has a callback in the collector, which would swallow an interrupt.
-    try:
-        for turn in range(100):
-            try:
-                signal.setitimer(signal.ITIMER_REAL, 0.002 + turn / 99_991)
-                for _ in range(100_000):
-                    run, _ = TRAINER.step(run, BATCH)
-                    done += 1
-            except KeyboardInterrupt:
-                run = TRAINER.recover(run)
-            assert int(run.count) - done in (0, 1)
-            done = int(run.count)
-    finally:
-        gc.enable()
-        signal.signal(signal.SIGALRM, earlier)
-    assert_identical(run, train(TRAINER, TRAINER.init(start()), [BATCH] * done))
+    on_ctrl_c = signal.getsignal(signal.SIGINT)
+    gc.disable()
+    yield
+    gc.enable()
+    assert signal.getsignal(signal.SIGINT) is on_ctrl_c
+    signal.signal(signal.SIGALRM, earlier)
+
+
+AUX = {
+    "nothing": lambda value: None,
+    "a random key": lambda value: jax.random.key(0),
+    "a side effect": lambda value: jax.debug.callback(lambda x: None, value),
+}
+
+
+@pytest.mark.parametrize("name", sweep(AUX, always=["a random key"]))
+def test_a_real_signal_loses_no_step(name, alarm):
+    def loss_fn(params, batch):
+        return (value := loss(params, batch)), AUX[name](value)
+
+    trainer = jaxops.Trainer(loss_fn, jaxops.lazy(ADAMW), "table", has_aux=True)
+    run, done = train(trainer, trainer.init(start()), [BATCH]), 1
+    for turn in range(50):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.002 + turn / 99_991)
+            for _ in range(100_000):
+                run, _ = trainer.step(run, BATCH)
+                done += 1
+        except KeyboardInterrupt:
+            run = trainer.recover(run)
+        assert int(run.count) - done in (0, 1)
+        done = int(run.count)
+    assert_identical(run, train(trainer, trainer.init(start()), [BATCH] * done))
+
+
+def test_a_signal_stops_a_trace_at_once_and_waits_for_a_first_call_that_has_begun(alarm):
+    def loss_fn(params, batch, when):
+        if when == "traced":
+            signal.raise_signal(signal.SIGALRM)
+            pytest.fail("the signal was held back")
+        jax.debug.callback(lambda: signal.raise_signal(signal.SIGALRM))
+        return loss(params, batch)
+
+    trainer = jaxops.Trainer(loss_fn, jaxops.lazy(ADAMW), "table")
+    run = trainer.init(start())
+    for count, when in enumerate(["traced", "run"]):
+        with pytest.raises(KeyboardInterrupt):
+            jax.block_until_ready(trainer.step(run, BATCH, when))
+        run = trainer.recover(run)
+        assert run.count == count
+
+
+def test_a_step_works_in_another_thread():
+    trainer = jaxops.Trainer(lambda table: table[0], optax.sgd(0.1), True)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        assert pool.submit(trainer.step, trainer.init(jnp.zeros(3))).result()[0].count == 1
 
 
 def fail(x):

@@ -166,3 +166,9 @@ def test_a_window_takes_the_trainers_settings_and_the_shapes_that_were_restored(
         trainer := make("batch_mean"), jaxops.apply_changes(old, changes), np.int32([[15], [15]])
     )
     assert trainer.params(run).tolist() == [0] * 15 + [-1] + [0] * 4
+
+
+def test_a_run_may_hold_one_array_in_two_places():
+    zero = jnp.int32(0)
+    run = optax.tree.set(TRAINER.init(start()), count=zero)
+    Dense().train(steps(2)).assert_is(TRAINER, train(TRAINER, run, steps(2)))
