@@ -134,3 +134,11 @@ def test_growing_a_table_by_hand_gives_what_replace_gives(tx):
     state = state._replace(rings=fresh.rings) if hasattr(state, "rings") else state
     by_hand = jaxops.reset_rows(tx, grown, state, True, jnp.arange(2000, 3000), grown[2000:])
     assert_identical(by_hand, trainer.unwrap(trainer.replace(old, grown)))
+
+
+def test_the_gradient_of_rows_that_are_cast_to_16_bits_is_summed_in_float32():
+    def loss(table):
+        return table.astype(jnp.bfloat16)[jnp.zeros(2000, int)].astype(jnp.float32).sum()
+
+    assert jaxops.sparse_grad(loss, True)(jnp.ones(4)).to_dense()[0] == 2000
+    assert not IS_ON_CPU or jax.grad(loss)(jnp.ones(4))[0] == 256

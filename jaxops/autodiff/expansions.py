@@ -29,7 +29,17 @@ def expand(eqn: Eqn, views: Views) -> Jaxpr | None:
     """A jaxpr with the equation's operands and results; None if it hides no lookup."""
     rule, table_at = _RULES.get(eqn.primitive.name, (None, 0))
     has_table = any(views) if table_at is None else views[table_at]
-    if not (rule and has_table and (function := rule(eqn))):
+    return _traced(eqn, rule(eqn)) if rule and has_table else None
+
+
+def expand_sparse_product(eqn: Eqn) -> Jaxpr | None:
+    """As `expand`, for a sparse matrix times any array; None for any other equation."""
+    rule, _ = _RULES.get(eqn.primitive.name, (None, 0))
+    return _traced(eqn, rule(eqn)) if rule and rule in (_bcoo_product, _bcsr_product) else None
+
+
+def _traced(eqn: Eqn, function: _Function | None) -> Jaxpr | None:
+    if function is None:
         return None
     with equations.context_of(eqn):
         return jax.make_jaxpr(function)(*(var.aval for var in eqn.invars))

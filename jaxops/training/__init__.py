@@ -8,8 +8,14 @@ out of sight. Every way to look at them, or to change them, first catches up the
     evaluate   catch up the rows that the function reads, and call it
     params     compute all rows as they are now, into new arrays
 
-`trainer.py` has those methods, and `run.py` the state. `optimizer.py` puts our wrappers around the
-user's optimizer, `moving.py` moves arrays into a run, and `checks.py` refuses what would go wrong.
-`raw_ids.py` has the settings of a vocabulary, `features.py` turns keys into rows, and `pairing.py`
-checks which tables those rows are looked up in.
+`trainer.py` has those methods, `programs.py` what they compile, and `run.py` the state. The rest:
+
+    optimizer                    our wrappers around the user's optimizer
+    moving                       moving arrays into a run
+    checks, arguments            refusing what would go wrong
+    donation, signals            keeping a run through an interrupt
+    resuming, seals              meeting a run that was made under other settings
+    raw_ids, features            the settings of a vocabulary, and turning keys into rows
+    pairing, origins             which tables those rows are looked up in
+    vocabularies, growth         keeping rows with their keys
 """

@@ -10,10 +10,12 @@ the rows of `table`. The rewriter could not tell: it follows only tables, and on
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
+import numpy as np
 from jax.extend.core import primitives as p
 
 from jaxops import _compat
@@ -22,8 +24,8 @@ from jaxops.jaxpr import equations
 from jaxops.jaxpr.axes import Move, follow_axis
 from jaxops.jaxpr.dataflow import Number, fold
 from jaxops.jaxpr.graph import graph_of
-from jaxops.jaxpr.primitives import Trait, has, passes_on
-from jaxops.jaxpr.variables import shape_of
+from jaxops.jaxpr.primitives import Trait, has, is_copy, passes_on
+from jaxops.jaxpr.variables import is_of, shape_of
 
 
 class Span(NamedTuple):
@@ -40,6 +42,14 @@ class Mark(NamedTuple):
     """The part of the value that is marked. An axis of a param has one span, which is that axis."""
 
 
+class OneHot(NamedTuple):
+    """The kind of an axis that holds a one-hot code of some ids."""
+
+    ids: object
+
+
+POSITIONS = object()
+"""The kind of ids that count along an axis, as those of `arange` do."""
 Marks: TypeAlias = dict[Mark, str]
 """Each with the name of its feature or param."""
 
@@ -47,6 +57,8 @@ Marks: TypeAlias = dict[Mark, str]
 class Origin(NamedTuple):
     marks: Marks
     number: Number = None
+    is_mask: bool = False
+    """Whether it is bools, or a copy of bools."""
 
     def params_on(self, axis: int) -> Marks:
         return {
@@ -197,10 +209,11 @@ def _restacked(origin: Origin, change: int) -> Origin:
 
 
 def _result(eqn: Eqn, operands: list[Origin], output: int) -> Origin:
-    numbers, marks = [x.number for x in operands], Marks()
+    numbers, marks = [x.number for x in operands], _new_marks(eqn, operands)
     for k, operand in enumerate(operands):
         for mark, name in operand.marks.items():
-            if mark.is_ids and not passes_on(eqn, k, output):
+            is_masked = eqn.primitive is p.mul_p and operands[1 - k].is_mask
+            if mark.is_ids and not (passes_on(eqn, k, output) or is_masked):
                 continue
             if has(eqn, Trait.KEEPS_VALUES):
                 marks.setdefault(mark, name)
@@ -216,7 +229,23 @@ def _result(eqn: Eqn, operands: list[Origin], output: int) -> Origin:
                 marks.setdefault(
                     mark._replace(spans=tuple(sorted(kept, key=lambda x: x.axis))), name
                 )
-    return Origin(marks, fold(eqn, numbers))
+    is_mask = is_of(eqn.outvars[output], np.bool_) or (is_copy(eqn) and operands[0].is_mask)
+    return Origin(marks, fold(eqn, numbers), is_mask)
+
+
+def _new_marks(eqn: Eqn, operands: list[Origin]) -> Marks:
+    """Comparing ids with the positions along an axis makes that axis a one-hot code of the ids."""
+    if eqn.primitive is p.iota_p:
+        axis = eqn.params["dimension"]
+        return {Mark(True, POSITIONS, (Span(axis, 0, eqn.params["shape"][axis]),)): ""}
+    pairs = itertools.permutations(operands) if eqn.primitive is p.eq_p else ()
+    return {
+        Mark(False, OneHot(mark.kind), positions.spans): name
+        for a, b in pairs
+        for positions in a.ids_at()
+        if positions.kind is POSITIONS and len(positions.spans) == 1
+        for mark, name in b.ids_at().items()
+    }
 
 
 def _own_part(eqn: Eqn, operand: int, mark: Mark) -> list[Span]:

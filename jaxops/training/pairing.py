@@ -10,6 +10,7 @@ or NaN.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,14 +24,15 @@ from jaxops import _boxes
 from jaxops._tree import FlatTree
 from jaxops._types import Eqn, Ids, Leaf, Params, Var
 from jaxops.autodiff.differentiate import TracedLoss
+from jaxops.autodiff.expansions import expand_sparse_product
 from jaxops.jaxpr import equations
 from jaxops.jaxpr.dataflow import Number
-from jaxops.jaxpr.variables import is_of
+from jaxops.jaxpr.variables import is_of, shape_of
 from jaxops.rows.indexing import PAD
 from jaxops.rows.pool import POOL
 from jaxops.rows.read import READ
 from jaxops.sharding import mesh
-from jaxops.training.origins import Follower, Mark, Marks, Origin, of_param
+from jaxops.training.origins import Follower, Mark, Marks, OneHot, Origin, of_param
 from jaxops.training.raw_ids import Table
 
 _Mode = lax.GatherScatterMode
@@ -76,25 +78,17 @@ def pair_lookups(
         may_be_pad = is_of(var, np.integer) and number in (None, PAD)
         return Origin(marks or ({Mark(True, None): ""} if may_be_pad else {}), number)
 
+    def check(eqn: Eqn, operands: list[Origin], may_replace: bool) -> None:
+        for rows, ids in (*_indexed_axes(eqn, operands), *_one_hot_axes(eqn, operands)):
+            for (axis, param), (mark, feature) in itertools.product(rows.items(), ids.items()):
+                if isinstance(mark.kind, _Rows) and not isinstance(axis.kind, OneHot):
+                    _check_pair(eqn, mark.kind, feature, axis, param, tables)
+
     def visit(eqn: Eqn, operands: list[Origin], may_replace: bool) -> Eqn | None:
-        meets_pad = False
-        for rows, ids in _indexed_axes(eqn, operands):
-            for mark, feature in ids.items():
-                if isinstance(mark.kind, _Rows):
-                    for axis, param in rows.items():
-                        _check_pair(eqn, mark.kind, feature, axis, param, tables)
-                    meets_pad |= mark.kind.is_padded
-                else:
-                    meets_pad |= may_replace and any(x.kind is not None for x in rows)
-        if not meets_pad or eqn.primitive not in (p.gather_p, p.dynamic_slice_p):
-            return None
-        if not may_replace:
-            raise ValueError(
-                f"rows that may be PAD are looked up at {equations.user_line([eqn])}, inside a "
-                "function with custom rules, where the lookup cannot be made to give zeros; look "
-                "the rows up outside the custom_vjp or custom_jvp function, and pass it the result"
-            )
-        return equations.call_of(eqn, lambda *args: _skipping_pad(eqn, *args))
+        check(eqn, operands, may_replace)
+        if product := expand_sparse_product(eqn):
+            Follower(of_constant, check).follow(product, operands)
+        return _without_pad(eqn, operands, may_replace)
 
     inputs = list(map(of_input, (*fun.views, *fun.dense_at)))
     jaxpr, _ = Follower(of_constant, visit).follow(fun.traced.jaxpr, inputs)
@@ -111,6 +105,22 @@ def _indexed_axes(eqn: Eqn, operands: list[Origin]) -> list[tuple[Marks, Marks]]
     else:
         ids = {0: operands[1].ids_at()} if eqn.primitive in (POOL.primitive, READ.primitive) else {}
     return [(operands[0].params_on(axis), own) for axis, own in ids.items()]
+
+
+def _one_hot_axes(eqn: Eqn, operands: list[Origin]) -> list[tuple[Marks, Marks]]:
+    """As `_indexed_axes`, for each axis on which a one-hot code meets another operand."""
+    if eqn.primitive is p.dot_general_p:
+        pairs = zip(*eqn.params["dimension_numbers"][0], strict=True)
+        met = [operands[0].params_on(a) | operands[1].params_on(b) for a, b in pairs]
+    elif eqn.primitive in (p.mul_p, p.select_n_p):
+        axes = range(len(shape_of(eqn.outvars[0])))
+        met = [{k: v for x in operands for k, v in x.params_on(axis).items()} for axis in axes]
+    else:
+        return []
+    return [
+        (x, {Mark(True, k.kind.ids): name for k, name in x.items() if isinstance(k.kind, OneHot)})
+        for x in met
+    ]
 
 
 def _check_pair(
@@ -132,6 +142,24 @@ def _check_pair(
             "there; add it to those tables, with its rows on its first axis, or look up its own "
             "feature instead. Take joined features apart only with fixed slices"
         )
+
+
+def _without_pad(eqn: Eqn, operands: list[Origin], may_replace: bool) -> Eqn | None:
+    """The equation to take the place of a lookup that may meet `PAD`. Our own skip it already."""
+    if eqn.primitive not in (p.gather_p, p.dynamic_slice_p):
+        return None
+    is_padded = has_other_ids = False
+    for rows, ids in _indexed_axes(eqn, operands):
+        is_padded |= any(isinstance(x.kind, _Rows) and x.kind.is_padded for x in ids)
+        has_other_ids |= any(x.kind is None for x in ids) and any(type(x.kind) is int for x in rows)
+    if is_padded and not may_replace:
+        raise ValueError(
+            f"rows that may be PAD are looked up at {equations.user_line([eqn])}, inside a "
+            "function with custom rules, where the lookup cannot be made to give zeros; look "
+            "the rows up outside the custom_vjp or custom_jvp function, and pass it the result"
+        )
+    is_replaced = may_replace and (is_padded or has_other_ids)
+    return equations.call_of(eqn, functools.partial(_skipping_pad, eqn)) if is_replaced else None
 
 
 def _skipping_pad(eqn: Eqn, table: jax.Array, *indices: jax.Array) -> jax.Array:

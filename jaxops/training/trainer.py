@@ -203,8 +203,7 @@ class Trainer:
         if choosers:
             ready, _ = self._catch_up(run, ready, listed=choosers)
             _, listed = self._reads(ready, **call)
-        if not any(map(_checks.is_traced, jax.tree.leaves(listed))):
-            jax.block_until_ready(listed)
+        jax.block_until_ready(listed)  # An error on the device would spread to the run.
         ready, _ = self._catch_up(run, ready, listed=listed)
         result = self._result(ready, **call, is_in_place=is_in_place)
         return noted(ready, self if run._notes.checked_by is self else None), result

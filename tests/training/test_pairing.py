@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
+from jax.experimental import sparse
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -64,6 +65,15 @@ LOOKUPS = {
     ),
     "mapped over its rows": lambda table, rows: lax.map(jnp.tanh, table)[rows],
     "its columns": lambda table, rows: table.T[jnp.arange(2), rows],
+    "masked by a product": lambda table, rows: table[rows * (rows != PAD)],
+    "one-hot": lambda table, rows: jax.nn.one_hot(rows, len(table)) @ table,
+    "one-hot labels": lambda table, rows: optax.softmax_cross_entropy(
+        jnp.ones((2, 8)) @ table.T, rows[:, None] == jnp.arange(len(table))
+    ),
+    "a sparse matrix": lambda table, rows: (
+        sparse.BCOO((jnp.ones(2), jnp.stack([jnp.arange(2), rows], 1)), shape=(2, len(table)))
+        @ table
+    ),
     "shuffled": lambda table, rows: table[jax.random.permutation(jax.random.key(0), rows)],
     "in a loop": lambda table, rows: lax.map(lambda row: table[row], rows),
     "in a branch": lambda table, rows: lax.cond(
@@ -128,6 +138,13 @@ def test_features_may_be_joined_and_then_taken_apart_but_not_mixed_up(name):
 OTHER_PARAMS = {
     "a square projection": lambda a, b, rows: (a @ b.T @ b @ b.T).sum(1)[rows],
     "a column by another index": lambda a, b, rows: a[rows, jnp.argmax(b[:2], 1)],
+    "a one-hot product": lambda a, b, rows: jax.nn.one_hot(rows, len(a)) @ a @ b.T,
+    "in-batch labels": lambda a, b, rows: (
+        (a[rows] @ b[:2].T) * (rows[:, None] == rows) * jnp.eye(2)
+    ),
+    "a sparse matrix": lambda a, b, rows: (
+        sparse.BCOO((b[0, :2], jnp.stack([jnp.arange(2), rows], 1)), shape=(2, len(a))) @ a
+    ),
     "a scale for each column": lambda a, b, rows: (a * b[:1])[rows],
     "rows after the table's": lambda a, b, rows: jnp.concatenate([a, b])[rows],
     "the batch's own positions": lambda a, b, rows: (a[rows] + b[:2])[jnp.arange(2)],
@@ -139,8 +156,8 @@ def test_a_param_whose_rows_the_feature_does_not_pick_may_take_part(name):
     def loss(params, user):
         return OTHER_PARAMS[name](params["a"], params["b"], user).sum()
 
-    trainer = Trainer(loss, optax.sgd(1.0), "a", raw_ids=RawIds("user", "a"))
-    run = jax.eval_shape(trainer.init, zeros())
+    trainer = Trainer(loss, optax.sgd(1.0), "other", raw_ids=RawIds("user", "a"))
+    run = jax.eval_shape(trainer.init, zeros() | {"other": jnp.zeros(3)})
     assert jax.eval_shape(trainer.step, run, user=as_keys([1, 2]))[1].shape == ()
 
 
