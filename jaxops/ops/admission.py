@@ -319,7 +319,8 @@ def take_with(
 ) -> tuple[PyTree, AccumulatorState, jax.Array]:
     """As `take`, with one more gradient if the verdict accepts it. Its rows need only fit alone."""
     flat = flat_sums(state)
-    sums = (held_rows.doubled(x) if isinstance(x, HeldRows) else x for x in flat.leaves)
+    pairs = zip(flat.leaves, verdict.locations, strict=True)
+    sums = (held_rows.with_room(x, location) if location else x for x, location in pairs)
     roomy = enter(*add(state._replace(sums=flat.unflatten(sums)), verdict), verdict, hashed=False)
     gradient, emptied, has_gradient = take(roomy, True)
     return gradient, emptied._replace(sums=take(state, True)[1].sums), has_gradient

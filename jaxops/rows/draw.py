@@ -4,6 +4,7 @@ Few of a batch's ids name a row, and drawing a row costs more than training it. 
 moves those ids to the front, and draws for a share of the batch at a time, until none is left.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
@@ -42,10 +43,12 @@ def draw_rows(
     def one_row(seed: jax.Array) -> dict[int, jax.Array]:
         return {i: x[0].astype(tables[i].dtype) for i, x in draw(seed).items()}
 
-    jaxpr, consts, treedef = trace_open(one_row, gather(seeds, ids)[0])
+    jaxpr, consts, treedef = trace_open(one_row, seed := gather(seeds, ids)[0])
     jaxpr, is_used = partial_eval.dce_jaxpr(jaxpr, True, [False] * len(consts) + [True])
     consts = [x for x, keep in zip(consts, is_used, strict=False) if keep]
     positions = list(treedef.unflatten(jaxpr.outvars))
+    # JAX takes the pruned jaxpr for one with hijax in it if the whole had any. A new trace is not.
+    jaxpr, consts, _ = trace_open(functools.partial(jax.core.eval_jaxpr, jaxpr, (), *consts), seed)
     results = DRAW(ids, seeds, *consts, *(tables[i] for i in positions), jaxpr=jaxpr)
     return dict(zip(positions, results, strict=True))
 

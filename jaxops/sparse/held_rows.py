@@ -135,11 +135,12 @@ def enter(held: HeldRows, ids: Ids, positions: Ids, hashed: bool) -> HeldRows:
     return held._replace(indices=indices, buckets=buckets)
 
 
-def doubled(held: HeldRows) -> HeldRows:
-    """The same rows, with room for as many again. They can be added to and released, not found."""
+def with_room(held: HeldRows, location: Location) -> HeldRows:
+    """The same rows, with room for a gradient that fits alone. Its rows cannot be found later."""
+    count = jax.core.min_dim(location.groups.ids.shape[0], len(held.indices))
 
     def longer(x: jax.Array, fill: int) -> jax.Array:
-        return jnp.concatenate([x, jnp.full_like(x, fill)])
+        return jnp.concatenate([x, jnp.full_like(x[:count], fill)])
 
     values, weights = longer(held.values, 0), longer(held.weights, 0)
     return held._replace(indices=longer(held.indices, PAD), values=values, weights=weights)

@@ -33,7 +33,8 @@ _CHUNK_BYTES = 2**24
 # A row of more values than this is hashed in pieces.
 _LONGEST_ROW = 1024
 # A matrix is taken for a stack of tables of single numbers only if it has at most this many rows.
-_MOST_FIELDS = 128
+# A hash for each value is dear, and one with 64 is more likely the kernel of an output layer.
+_MOST_FIELDS = 48
 
 
 def hash_rows(x: Array) -> jax.Array:

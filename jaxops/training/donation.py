@@ -19,7 +19,7 @@ from typing import Any
 import jax
 
 from jaxops._types import Leaf, PyTree, TreeDef
-from jaxops.training.run import Notes, Run, flattened, noted
+from jaxops.training.run import Notes, Run, flattened
 from jaxops.training.signals import call_with_signals_held
 from jaxops.transforms.jitting import jit_in_two_calls
 
@@ -76,7 +76,7 @@ def recover(run: Run) -> Run:
         return run
     for flat, _ in run._notes.successors[-1:]:
         if not is_consumed(new := _run_of(flat)):
-            return noted(new, run._notes.checked_by)
+            return new
     raise ValueError(
         "this run was donated, and recover does not have the run that came of it. It has only the "
         "result of the trainer's last step or evaluate, and none from a jit of your own, or from a "

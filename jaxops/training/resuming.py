@@ -13,7 +13,7 @@ add to it. `Programs.forecast` finds out, by taking idle steps on the rings alon
 import jax
 import jax.numpy as jnp
 
-from jaxops import _checks
+from jaxops import _checks, _dtypes
 from jaxops._tree import FlatTree
 from jaxops._types import Flag, Leaf
 from jaxops.ops.accumulator_state import AccumulatorState
@@ -25,7 +25,7 @@ from jaxops.training.run import Run, windows_of
 from jaxops.training.vocabularies import order_of
 from jaxops.transforms.stochastic_rounding import rounds_stochastically
 
-MOVE_OVER = "trainer.init(old.params(run), vocabularies=old.vocabularies(run))"
+_MOVE_OVER = "trainer.init(old.params(run), vocabularies=old.vocabularies(run))"
 _OLD = "where old has the settings that the run was made with"
 _REPLACE = "run = trainer.replace(run, trainer.params(run), vocabularies=trainer.vocabularies(run))"
 
@@ -33,13 +33,13 @@ _REPLACE = "run = trainer.replace(run, trainer.params(run), vocabularies=trainer
 def check_state(run: Run, optimizer: Optimizer) -> None:
     """Refuses a run whose state is not of the optimizer's kind."""
     found, wanted = (FlatTree("", x) for x in (run._opt_state, optimizer.state_types))
-    rounds = map(rounds_stochastically, (run._opt_state, optimizer.state_types))
-    is_narrow = any(x.dtype.itemsize == 2 for x in jax.tree.leaves(run._params))
-    is_cast = found.paths == wanted.paths and any(
-        a.dtype.itemsize == 2 and b.dtype.itemsize > 2
+    # With a 16-bit param, every trainer rounds at random, and keeps its slots in float32.
+    is_narrow = any(_dtypes.is_16_bit(x.dtype) for x in jax.tree.leaves(run._params))
+    has_narrow_slots = found.paths == wanted.paths and any(
+        _dtypes.is_16_bit(a.dtype) and not _dtypes.is_16_bit(b.dtype)
         for a, b in zip(found.leaves, wanted.leaves, strict=True)
     )
-    if is_cast or (len(set(rounds)) > 1 and is_narrow == optimizer.adds_rounding):
+    if has_narrow_slots or (is_narrow and not rounds_stochastically(run._opt_state)):
         raise ValueError(
             "this run's state was made for other dtypes than it has now, as happens if a run is "
             "cast. Go back to the run as it was, cast only the params of trainer.unwrap(run), and "
@@ -47,8 +47,8 @@ def check_state(run: Run, optimizer: Optimizer) -> None:
         )
     if odd := sorted(set(found.paths) ^ set(wanted.paths)):
         raise ValueError(
-            f"this run was made by a trainer with another optimizer: their states differ at "
-            f"{odd[0]}. Move it over with {MOVE_OVER}, {_OLD}"
+            "this run was made by a trainer with another optimizer, or has been cast since: their "
+            f"states differ at {odd[0]}. Move it over, as it was made, with {_MOVE_OVER}, {_OLD}"
         )
 
 
@@ -57,7 +57,7 @@ def check_order(run: Run, tables: list[list[Table]]) -> None:
     if len(run.vocabularies) != len(tables):
         raise ValueError(
             f"this run has {len(run.vocabularies)} vocabularies, but the trainer has {len(tables)} "
-            f"RawIds. Move it over with {MOVE_OVER}, {_OLD}, and with a vocabulary for each RawIds"
+            f"RawIds. Move it over with {_MOVE_OVER}, {_OLD}, and with a vocabulary for each RawIds"
         )
     for i, vocab in enumerate(run.vocabularies):
         check_vocabulary(f"run.vocabularies[{i}]", vocab)
@@ -85,8 +85,9 @@ def check_order(run: Run, tables: list[list[Table]]) -> None:
 def is_in_place(run: Run, raw_ids: tuple[RawIds, ...], tables: list[list[Table]]) -> Flag:
     """True if the run's parts are those of the trainer's tables. Under `jit`, a traced bool."""
     flags = [seals.rings_fit(run._opt_state)]
-    for i, (vocab, settings, own) in enumerate(zip(run.vocabularies, raw_ids, tables, strict=True)):
-        flags.append(seals.fits(vocab, own))
+    fits = seals.vocabularies_fit(run.vocabularies, tables) if tables else {}
+    for i, (vocab, settings) in enumerate(zip(run.vocabularies, raw_ids, strict=True)):
+        flags.append(fits[i, i])
         if _is_false(flags[-1]):
             raise ValueError(
                 f"run.vocabularies[{i}] was made for other tables than those of raw_ids[{i}]. If "

@@ -20,7 +20,7 @@ import numpy as np
 import optax
 
 from jaxops import _checks
-from jaxops._types import Flag
+from jaxops._types import Flag, Keys
 from jaxops.ops.keys import as_keys
 from jaxops.ops.vocabulary import VocabularyState
 from jaxops.training.optimizer import Optimizer
@@ -33,13 +33,26 @@ _PATH_BITS, _RATE_BITS = 16, 15
 
 
 def seal_vocabulary(vocab: VocabularyState, tables: Sequence[Table]) -> VocabularyState:
-    return vocab._replace(keys=jnp.asarray(vocab.keys).at[-1].set(_hash(x.path for x in tables)))
+    return vocab._replace(keys=_with_last(vocab.keys, _hash(x.path for x in tables)))
 
 
-def fits(vocab: VocabularyState, tables: Sequence[Table]) -> Flag:
-    """Whether the vocabulary may be that of these tables."""
-    seal = known(vocab.keys[-1])
-    return (seal == _hash(x.path for x in tables)).all() | (seal == 0).all()
+def vocabularies_fit(
+    vocabularies: Sequence[VocabularyState], tables: Sequence[Sequence[Table]]
+) -> Any:
+    """`bool[vocabularies, tables]`: whether each vocabulary may be that of each set of tables."""
+    wanted = np.array([_hash(x.path for x in own) for own in tables], np.uint32).reshape(1, -1, 2)
+    found = known(_lasts([x.keys for x in vocabularies]))[:, None]
+    return (found == wanted).all(2) | (found == 0).all(2)
+
+
+@jax.jit
+def _with_last(keys: Keys, last: Keys) -> Keys:
+    return keys.at[-1].set(last)
+
+
+@jax.jit
+def _lasts(keys: list[Keys]) -> Keys:
+    return jnp.stack([x[-1] for x in keys])
 
 
 def seal_rings(

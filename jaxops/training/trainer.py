@@ -122,8 +122,7 @@ class Trainer:
         optimizer, tables = self._optimizer(params), self._raw_tables(params)
         params = moving.copied(lambda: params, params)
         if vocabularies is None:
-            vocabularies = keyed.empty(self._raw_ids, tables)
-            params = keyed.with_shared_rows(params, self._raw_ids, tables)
+            params, vocabularies = keyed.with_no_keys(params, self._raw_ids, tables)
         own, moves = keyed.fitted(vocabularies, self._raw_ids, tables)
         params = moving.with_rows(params, moves)
         state = moving.started(optimizer, self._fresh(params), opt_state, params, moves)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops import _checks
-from jaxops._types import Ids, Params
+from jaxops._types import Ids, Params, Rows
 from jaxops.ops.vocabulary import VocabularyState, check_vocabulary, vocabulary, with_min_count
 from jaxops.rows.indexing import PAD, scatter
 from jaxops.training import growth, seals
@@ -19,25 +19,30 @@ Moves = dict[int, Ids]
 """For some tables, by their positions among the params, the row that each row is taken from."""
 
 
-def empty(raw_ids: Sequence[RawIds], tables: list[list[Table]]) -> Vocabularies:
-    sizes = (own[0].type.shape[0] for own in tables)
-    pairs = zip(raw_ids, sizes, strict=True)
-    return tuple(vocabulary(size, num_shared=num_shared_for(x, size)) for x, size in pairs)
-
-
-def with_shared_rows(
+def with_no_keys(
     params: Params, raw_ids: Sequence[RawIds], tables: list[list[Table]]
-) -> Params:
-    """The params, with shared rows that start as a new key's row does."""
-    leaves, treedef = jax.tree.flatten(params)
+) -> tuple[Params, Vocabularies]:
+    """The params, with shared rows that start as a new key's row does, and empty vocabularies."""
+    (leaves, treedef), sizes = jax.tree.flatten(params), []
     for settings, own in zip(raw_ids, tables, strict=True):
-        num_rows = own[0].type.shape[0]
-        indices = jnp.arange(num_shared_for(settings, num_rows), dtype=jnp.int32)
+        num_shared = num_shared_for(settings, num_rows := own[0].type.shape[0])
+        sizes.append((num_rows, settings.min_count, num_shared))
         for table in own:
-            rows = jax.vmap(table.shared_row)(indices)[:, 0].astype(table.type.dtype)
-            ids = indices + (num_rows - len(indices))
-            leaves[table.position] = scatter(jnp.asarray(leaves[table.position]), ids, "set", rows)
-    return jax.tree.unflatten(treedef, leaves)
+            rows = jax.vmap(table.shared_row)(jnp.arange(num_shared, dtype=jnp.int32))[:, 0]
+            leaves[table.position] = _with_last_rows(leaves[table.position], rows)
+    return jax.tree.unflatten(treedef, leaves), _empty(tuple(sizes)) if sizes else ()
+
+
+@jax.jit(static_argnums=0)
+def _empty(sizes: tuple[tuple[int, int, int], ...]) -> Vocabularies:
+    """One program makes them all, since XLA would compile each array's on its own."""
+    return tuple(vocabulary(rows, min_count=count, num_shared=n) for rows, count, n in sizes)
+
+
+@jax.jit
+def _with_last_rows(table: jax.Array, rows: Rows) -> jax.Array:
+    ids = jnp.arange(len(table) - len(rows), len(table), dtype=jnp.int32)
+    return scatter(table, ids, "set", rows.astype(table.dtype))
 
 
 def fitted(
@@ -83,12 +88,10 @@ def moves_between(old: Vocabularies, new: Vocabularies, tables: list[list[Table]
 
 def order_of(vocabularies: Vocabularies, tables: list[list[Table]]) -> list[int]:
     """For each `RawIds`, the position of its vocabulary, as far as their seals show it."""
-    fits = [[seals.fits(vocab, own) for vocab in vocabularies] for own in tables]
-    if any(map(_checks.is_traced, jax.tree.leaves(fits))):
+    if len(tables) < 2 or _checks.is_traced(fits := seals.vocabularies_fit(vocabularies, tables)):
         return list(range(len(tables)))
-    matrix = np.array(fits, bool).reshape(len(tables), len(tables))
     # A vocabulary with no seal fits all the tables, and one for other tables fits none.
-    known = {int(x.argmax()): i for i, x in enumerate(matrix.T) if x.sum() == 1}
+    known = {int(x.argmax()): i for i, x in enumerate(fits) if x.sum() == 1}
     others = (i for i in range(len(tables)) if i not in known.values())
     return [known[i] if i in known else next(others) for i in range(len(tables))]
 

@@ -147,3 +147,14 @@ def test_control_flow_has_no_parameter_that_is_not_known():
     closed = jax.make_jaxpr(fun)(jnp.ones(2))
     for name, params in known.items():
         assert set(_compat.params_of(next(equations(closed, name)))) <= set(params.split())
+
+
+@pytest.mark.usefixtures("_flags")
+def test_padding_of_raw_ids():
+    def loss(table, word):
+        return tripled("vjp")(jax.checkpoint(lambda table: table[word])(table)).sum()
+
+    raw_ids = jaxops.RawIds("word", True, pad=0, initializer=jax.nn.initializers.ones)
+    trainer = jaxops.Trainer(loss, jaxops.lazy(optax.sgd(1.0)), True, raw_ids=raw_ids)
+    run, value = trainer.step(trainer.init(jnp.zeros(9)), word=jaxops.as_keys([0, 5]))
+    assert (value, trainer.params(run).tolist()) == (1, [-2, *[0] * 7, 1])

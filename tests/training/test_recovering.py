@@ -97,7 +97,9 @@ def test_an_interrupt_at_any_instruction_leaves_a_run_from_before_the_call_or_af
         except KeyboardInterrupt:
             new = trainer.recover(run)
             outcomes.add((new is run, int(new.count + 0) - before))
-            run = new
+            # A recovered run is checked anew. jaxlib leaks a level of recursion for each interrupt
+            # in a tree's `is_leaf` there, so this plain step takes that check.
+            run = run if new is run else trainer.step(new, BATCH)[0]
         else:
             break
     assert outcomes == {(True, 0), (False, call == "step")}

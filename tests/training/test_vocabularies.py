@@ -178,15 +178,19 @@ def test_under_jit_what_is_kept_follows_its_key_too():
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_a_vocabulary_grows_on_a_mesh(kind):
-    run = trained()
-    (params, state), keys = jax.device_get((TRAINER.unwrap(run), run.vocabularies))
+def test_a_vocabulary_grows_on_a_mesh_in_the_middle_of_a_window(kind):
+    tx = jaxops.accumulate_gradients(jaxops.lazy(ADAM), 5, tables=True, capacity=60)
+    run = trained(trainer := trainer_with(tx))
+    (params, state), keys = jax.device_get((trainer.unwrap(run), run.vocabularies))
+    expected = trainer.replace(run, grown(params, 200), vocabularies=keys)
     with jax.set_mesh(make_mesh((4,), ("x",), (kind,))):
-        new = TRAINER.init(jax.device_put(params, P("x")), state, vocabularies=keys)
-        new = TRAINER.replace(new, grown(params, 200), vocabularies=new.vocabularies)
-        result = TRAINER.unwrap(new)
-    assert all(x.sharding.spec[0] == "x" for x in jax.tree.leaves(result) if x.ndim == 2)
-    assert_close(by_id(result, new.vocabularies), by_id((params, state), keys))
+        new = trainer.init(jax.device_put(params, P("x")), state, vocabularies=keys)
+        new = trainer.replace(new, grown(params, 200), vocabularies=new.vocabularies)
+        result = trainer.unwrap(new)
+    assert all(x.sharding.spec[0] == "x" for x in jax.tree.leaves(result) if x.shape == (200, 2))
+    assert_identical(new.vocabularies, expected.vocabularies)
+    # A hash table of held rows may be filled in another order.
+    assert_close(*(optax.tree.set(x, buckets=0) for x in (result, trainer.unwrap(expected))))
 
 
 ERRORS = {

@@ -9,9 +9,12 @@ import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import jaxops
-from tests.helpers import assert_close, sweep
+from tests.helpers import assert_close, make_mesh, sweep
+from tests.scaling.test_exact import loss as sharded_loss
 from tests.training.dense import ADAMW, Dense, steps, train, with_more_rows
 from tests.transforms.exact.runs import assert_near, loss, start
 
@@ -132,3 +135,17 @@ def test_a_last_gradient_that_overflows_is_applied_with_its_window():
     params, state = trainer.unwrap(train(trainer, run, data[1:], update_args={"flush": True}))
     dense = Dense(INNER).train(joined(data, 2))
     assert_near((params, state.inner_state.inner_state), (dense.params, dense.state))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_so_it_is_if_the_held_rows_are_split_over_a_mesh(kind):
+    tx, is_explicit = windowed(jaxops.exact(ADAMW, "table"), capacity=8), kind == AxisType.Explicit
+    trainer = jaxops.Trainer(sharded_loss, tx, "table", keep_sharded=is_explicit)
+    data = [(40 * (np.arange(8, dtype=np.int32) + 5 * i), x) for i, (_, x) in enumerate(steps(2))]
+    with jax.set_mesh(make_mesh((4,), ("x",), (kind,))):
+        run = trainer.init(jax.device_put(start(), {"table": P("x"), "w": P()}))
+        for batch, flush in zip(jax.device_put(data, P("x")), (False, True), strict=True):
+            run, _ = trainer.step(run, batch, update_args={"flush": flush})
+        params = trainer.params(run)
+    assert_near(params, Dense().train(joined(data, 2)).params)
