@@ -65,7 +65,7 @@ def origins(new: VocabularyState, old: VocabularyState) -> Ids:
 def _batches(x: jax.Array) -> jax.Array:
     size = min(len(x) // _MIN_BATCHES + 1, _MAX_BATCH)
     padded = jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1))
-    return padded.reshape(-1, size, *x.shape[1:])
+    return padded.reshape(len(padded) // size, size, *x.shape[1:])
 
 
 @jax.jit

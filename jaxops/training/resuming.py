@@ -65,7 +65,8 @@ def check_order(run: Run, tables: list[list[Table]]) -> None:
         raise ValueError(
             "this run was made with other tables than the trainer's, and the steps that their rows "
             "are owed would go to the wrong params. Restore it into old.init(params), "
-            f"{_OLD}, and call trainer.init(*old.unwrap(run), vocabularies=old.vocabularies(run))"
+            f"{_OLD}, and call trainer.init(*old.unwrap(run), vocabularies=old.vocabularies(run)). "
+            "If the tables have only been renamed, use optax.tree.set(run, num_stale=jnp.int32(0))"
         )
     if (order := order_of(run.vocabularies, tables)) != sorted(order):
         places = sorted(range(len(order)), key=order.__getitem__)

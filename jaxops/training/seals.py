@@ -11,6 +11,7 @@ Both are 0 until they are sealed, and that matches any tables. The seal of `exac
 Adam's rates, in its low bits. Saved runs hold seals, so the hashes of paths can never change.
 """
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -26,21 +27,23 @@ from jaxops.ops.vocabulary import VocabularyState
 from jaxops.training.optimizer import Optimizer
 from jaxops.training.raw_ids import Table
 from jaxops.transforms.exact import TRACED
-from jaxops.transforms.exact_state import ExactState
+from jaxops.transforms.exact_state import ExactState, table_path
 from jaxops.transforms.wrapping import find_states
 
 _PATH_BITS, _RATE_BITS = 16, 15
 
 
 def seal_vocabulary(vocab: VocabularyState, tables: Sequence[Table]) -> VocabularyState:
-    return vocab._replace(keys=_with_last(vocab.keys, _hash(x.path for x in tables)))
+    return vocab._replace(keys=_with_last(vocab.keys, _of_paths(x.path for x in tables)))
 
 
 def vocabularies_fit(
     vocabularies: Sequence[VocabularyState], tables: Sequence[Sequence[Table]]
 ) -> Any:
     """`bool[vocabularies, tables]`: whether each vocabulary may be that of each set of tables."""
-    wanted = np.array([_hash(x.path for x in own) for own in tables], np.uint32).reshape(1, -1, 2)
+    wanted = np.array([_of_paths(x.path for x in own) for own in tables], np.uint32).reshape(
+        1, -1, 2
+    )
     found = known(_lasts([x.keys for x in vocabularies]))[:, None]
     return (found == wanted).all(2) | (found == 0).all(2)
 
@@ -105,9 +108,11 @@ def _with_num_stale(
 
 
 def _seal_of(state: ExactState, rates: Iterable[str]) -> int:
-    of_paths, of_rates = _hash(x.path for x in state.forms.value)[0], _hash(sorted(rates))[0]
-    return ~(int(of_paths) % 2**_PATH_BITS << _RATE_BITS | int(of_rates) % 2**_RATE_BITS)
+    of_paths = int(_of_paths(x.path for x in state.forms.value)[0]) % 2**_PATH_BITS
+    of_rates = int(as_keys("\n".join(sorted(rates)))[0]) % 2**_RATE_BITS
+    return ~(of_paths << _RATE_BITS | of_rates)
 
 
-def _hash(paths: Iterable[str]) -> np.ndarray:
-    return as_keys("\n".join(paths))
+def _of_paths(paths: Iterable[str]) -> np.ndarray:
+    """Only their words count, since the same checkpoint opens into dicts, records or variables."""
+    return as_keys("\n".join("/".join(re.findall(r"\w+", table_path(x))) for x in paths))

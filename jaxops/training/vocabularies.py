@@ -70,7 +70,7 @@ def fitted(
         if new is not old:
             # Rows that stand for nothing in the old vocabulary take the values that are left over.
             rows = np.array(growth.origins(new, jax.device_get(old)))
-            spare = np.setdiff1d(np.arange(len(rows), dtype=np.int32), rows, assume_unique=True)
+            spare = np.flatnonzero(np.bincount(rows[rows != PAD], minlength=len(rows)) == 0)
             rows[rows == PAD] = spare[: np.sum(rows == PAD)]
             moves |= {table.position: jnp.asarray(rows) for table in own}
         results.append(seals.seal_vocabulary(with_min_count(new, settings.min_count), own))

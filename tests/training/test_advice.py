@@ -133,6 +133,13 @@ def other_tables_of_the_same_shape(_):
 
 
 @case
+def tables_that_were_renamed_in_the_run(run):
+    sealed = run._opt_state._replace(num_stale=run._opt_state.num_stale ^ 2**20)
+    run, code = run._replace(_opt_state=sealed), "optax.tree.set(run, num_stale=jnp.int32(0))"
+    return TRAINER, follow(code, step(TRAINER, run), optax=optax, jnp=jnp, run=run)
+
+
+@case
 def another_num_shared(run):
     trainer = trainer_with(average=0.9, num_shared=14)
     return trainer, follow(REPLACE, step(trainer, run), trainer=trainer, run=run)

@@ -105,3 +105,11 @@ def test_a_run_with_raw_ids_and_a_delta_of_it_open_unchanged_and_resume(suffix):
     resumed = pinned.advance(jax.tree.map(jnp.copy, stored), range(6, 9))
     assert_identical(resumed.vocabularies, later.vocabularies)
     assert_close(*map(pinned.TRAINER.unwrap, (resumed, later)))
+
+
+def test_the_seals_that_saved_runs_hold_never_change():
+    run = pinned.advance(pinned.begun(), [0])
+    assert [x.keys[-1].tolist() for x in run.vocabularies] == jaxops.as_keys(
+        ["users", "items"]
+    ).tolist()
+    assert ~run._opt_state.num_stale >> 15 == jaxops.as_keys("items\nusers")[0].item() % 2**16

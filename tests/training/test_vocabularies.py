@@ -87,6 +87,15 @@ def test_a_vocabulary_grows_with_its_tables_and_the_run_goes_on_as_it_would_have
 
 
 @pytest.mark.sweep
+def test_a_vocabulary_with_no_keys_grows_too():
+    trainer = trainer_with(optax.sgd(0.1), min_count=2)
+    run = trainer.init(
+        start(100), vocabularies=[jaxops.vocabulary(9, min_count=2, num_shared=1)] * 2
+    )
+    assert train(trainer, run, range(20)).vocabularies[0].num_admitted == len(IDS)
+
+
+@pytest.mark.sweep
 def test_the_best_params_may_be_from_before_the_growth():
     run = trained()
     best, keys, expected = TRAINER.params(run), TRAINER.vocabularies(run), everything(TRAINER, run)
