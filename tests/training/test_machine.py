@@ -18,7 +18,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 import jaxops
 from tests.training.dense import Dense, steps, with_more_rows
 from tests.training.keyed import restored
-from tests.training.test_recovering import failing, interrupted_at
+from tests.training.test_recovering import failing, failure, interrupted_at
 from tests.transforms.exact import runs
 from tests.transforms.exact.runs import ROWS, assert_near, start
 
@@ -165,7 +165,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(in_step=st.booleans())
     def fail(self, in_step):
-        with pytest.raises((ValueError, jax.errors.JaxRuntimeError)):  # noqa: PT012
+        with failure(ValueError):
             if in_step:
                 self.run, _ = self.trainer.step(self.run, {"plain": self.batch(0)["plain"]})
             self.run, result = self.trainer.evaluate(

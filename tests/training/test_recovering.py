@@ -177,6 +177,15 @@ def failing(x):
     return jax.pure_callback(fail, x, x)
 
 
+@contextlib.contextmanager
+def failure(*kinds):
+    """Expects an error, which may come from the device."""
+    with pytest.raises((*kinds, jax.errors.JaxRuntimeError)):
+        yield
+    _succeed()  # JAX keeps the outcome of the last callback, and would raise it again at exit.
+
+
+_succeed = jax.jit(lambda: jax.debug.callback(lambda: None))
 FAILURES = {
     "while it is traced": lambda params, ids: params["nothing"],
     "in its result": lambda params, ids: failing(params["table"][ids[:3]]),
@@ -194,7 +203,7 @@ def test_a_failed_evaluation_leaves_a_whole_run(name):
     if "memory" in name and not IS_ON_CPU:
         pytest.skip("a GPU's compiler may refuse the program, or take minutes over it")
     run = train(TRAINER, TRAINER.init(start()), steps(5))
-    with pytest.raises((KeyError, jax.errors.JaxRuntimeError, ValueError)):  # noqa: PT012
+    with failure(KeyError, ValueError):
         run, result = TRAINER.evaluate(run, FAILURES[name], np.zeros(10**6, np.int32))
         jax.block_until_ready(result)
     run = train(TRAINER, TRAINER.recover(run), steps(5, 1))
@@ -211,6 +220,14 @@ def test_evaluate_traces_its_function_once_so_that_it_reads_the_rows_that_were_c
     _, row = TRAINER.evaluate(train(TRAINER, TRAINER.init(start()), steps(5)), fun)
     assert drawn == [100]
     assert_near(row, Dense().train(steps(5)).params["table"][100])
+
+
+def test_evaluate_finds_ids_only_after_the_rows_that_choose_them_are_caught_up():
+    tx = optax.add_decayed_weights(-0.5)
+    trainer = jaxops.Trainer(lambda params: 0 * params["a"][999], tx, True)
+    run = trainer.init({"a": jnp.ones(1000).at[999].set(1.5), "b": jnp.ones(1000)})
+    run, _ = trainer.step(run)  # Row 999 has decayed, and so lies below the stale rows.
+    assert trainer.evaluate(run, lambda params: params["b"][params["a"].argmax()])[1] == 0.5
 
 
 def test_recover_gives_a_live_run_as_it_is_and_a_consumed_one_only_from_the_last_call():

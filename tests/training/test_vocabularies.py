@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from jaxops import RawIds, Trainer, as_keys
+from jaxops.ops.vocabulary import own_directory
 from tests.helpers import assert_close, assert_identical, make_mesh, sweep
 from tests.training.keyed import (
     ADAM,
@@ -80,8 +81,8 @@ def test_a_vocabulary_grows_with_its_tables_and_the_run_goes_on_as_it_would_have
     assert (np.asarray(TRAINER.params(new)["users"]) == 9).all(1).sum() == 240
     for name in ("clock", "num_shared", "num_admitted", "num_evicted", "num_on_shared"):
         assert getattr(new.vocabularies[0], name) == getattr(keys[0], name)
-    stamps = (np.sort(x.stamps[x.tags != 0]) for x in (new.vocabularies[0], keys[0]))
-    assert_identical(*stamps)
+    directories = map(own_directory, (new.vocabularies[0], keys[0]))
+    assert_identical(*(x.stamps.ravel()[x.find(as_keys(IDS))] for x in directories))
     results = [everything(TRAINER, train(TRAINER, x, range(20, 30))) for x in (new, run)]
     assert_near(*(x[0] if how == "init" else x for x in results))
 
