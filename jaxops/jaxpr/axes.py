@@ -93,10 +93,8 @@ def _through_gather(eqn: Eqn, operand: int, axis: int, start: Number) -> Move:
     numbers, new = eqn.params["dimension_numbers"], shape_of(eqn.outvars[0])
     batch = [i for i in range(len(new)) if i not in numbers.offset_dims]
     if operand == 0 and axis in numbers.operand_batching_dims:
-        operand, axis = (
-            1,
-            numbers.start_indices_batching_dims[numbers.operand_batching_dims.index(axis)],
-        )
+        operand, pair = 1, numbers.operand_batching_dims.index(axis)
+        axis = numbers.start_indices_batching_dims[pair]
     if operand == 1:
         return Move(batch[axis], 0, new[batch[axis]]) if axis < len(batch) else Move(None, None, 1)
     old, length = shape_of(eqn.invars[0]), eqn.params["slice_sizes"][axis]

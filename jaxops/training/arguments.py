@@ -27,11 +27,12 @@ def check_arguments(arguments: tuple[PyTree, ...], run: Run) -> tuple[PyTree, ..
     donated = None
     for i, x in enumerate(leaves):
         if isinstance(x, jax.Array):
+            # XLA refuses an argument that is donated too, such as run.count.
             donated = donated or set(map(id, flattened(run)[0]))
             leaves[i] = jnp.copy(x) if id(x) in donated else x
             continue
-        if not isinstance(x, np.ndarray) and hasattr(x, "__array__") and not isinstance(x, type):
-            leaves[i] = x = x if is_dynamic(x) else np.asarray(x)
+        if hasattr(x, "__array__") and not (is_dynamic(x) or isinstance(x, type)):
+            leaves[i] = x = np.asarray(x)
         if fault := (_wraps if isinstance(x, np.ndarray | np.generic) else _would_be_frozen)(x):
             kind, message = fault
             raise kind(f"{name_of(jax.tree.leaves_with_path(arguments)[i][0])} {message}")

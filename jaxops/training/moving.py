@@ -65,9 +65,9 @@ def beside(tree: PyTree, params: Params) -> PyTree:
 def with_rows(params: Params, moves: Moves) -> Params:
     """The params, with the rows of some tables in another order."""
     leaves, treedef = jax.tree.flatten(params)
-    return jax.tree.unflatten(
-        treedef, [_rows(x, moves[i], x) if i in moves else x for i, x in enumerate(leaves)]
-    )
+    for i, ids in moves.items():
+        leaves[i] = _rows(leaves[i], ids, leaves[i])
+    return jax.tree.unflatten(treedef, leaves)
 
 
 def started(
@@ -78,7 +78,10 @@ def started(
     moves: Moves,
     except_at: tuple[str, ...] = (),
 ) -> optax.OptState:
-    """The state `fresh`, with the user's `given` state in its place, after the `moves`."""
+    """The state `fresh`, with the user's `given` state in its place, after the `moves`.
+
+    The parts at the paths `except_at`, which include any window, are left as they are in `fresh`.
+    """
     if given is None:
         return fresh
     flat, taken = FlatTree("state", fresh), _taken(optimizer, fresh, given, except_at)
@@ -98,18 +101,14 @@ def continued(
     old: Run,
     old_moves: Moves,
 ) -> optax.OptState:
-    """As `started`, with all else from a run that is up to date, whose rows make `old_moves`."""
+    """As `started`, with all else from a run that is up to date, after its `old_moves`."""
     old = old._replace(_opt_state=_with_held_rows(old._opt_state, old._params, old_moves))
     shapes = [
         (len(old_moves[i]), *x.shape[1:]) if i in old_moves else x.shape
         for i, x in enumerate(jax.tree.leaves(old._params))
     ]
-    flat, kept, growth = (
-        FlatTree("state", fresh),
-        _kept(old, shapes, params),
-        _growth(shapes, params),
-    )
-    slots = _slots(optimizer, params, old_moves)
+    kept, growth = _kept(old, shapes, params), _growth(shapes, params)
+    flat, slots = FlatTree("state", fresh), _slots(optimizer, params, old_moves)
     counts = (f"{path}.count" for path in find_states(fresh, StochasticRoundingState))
     always_kept = *windows_of(fresh), *counts
 
@@ -129,11 +128,9 @@ def continued(
 
 def _slots(optimizer: Optimizer, params: Params, moves: Moves) -> dict[str, int]:
     """For each slot of a table that moves, by its path in the state, the table's position."""
-    return (
-        slot_owners(optimizer.tx, FlatTree("params", params), dict.fromkeys(moves, 1))
-        if moves
-        else {}
-    )
+    if not moves:
+        return {}
+    return slot_owners(optimizer.tx, FlatTree("params", params), dict.fromkeys(moves, 1))
 
 
 def _rows(x: jax.Array, ids: Ids, fresh: jax.Array) -> jax.Array:

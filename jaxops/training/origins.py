@@ -19,6 +19,7 @@ import numpy as np
 from jax.extend.core import primitives as p
 
 from jaxops import _compat
+from jaxops._tree import split_list
 from jaxops._types import Eqn, Jaxpr, Leaf, Shape, Var
 from jaxops.jaxpr import equations
 from jaxops.jaxpr.axes import Move, follow_axis
@@ -144,11 +145,7 @@ class Follower(NamedTuple):
 
     def _scan(self, eqn: Eqn, operands: list[Origin]) -> tuple[Eqn | None, list[Origin]]:
         body, (num_consts, num_carry) = eqn.params["jaxpr"], _compat.scan_split(eqn)
-        consts, carry, xs = (
-            operands[:num_consts],
-            operands[num_consts:][:num_carry],
-            operands[num_consts + num_carry :],
-        )
+        consts, carry, xs = split_list(operands, [num_consts, num_carry, len(operands)])
         new, results = self._loop(body, consts, carry, [_restacked(x, -1) for x in xs])
         scanned = {mark: name for x in xs for mark, name in x.params_on(0).items()}
         ys = [Origin(scanned | _restacked(y, 1).marks) for y in results[num_carry:]]
@@ -178,9 +175,8 @@ class Follower(NamedTuple):
 def _with_bodies(eqn: Eqn, old: Sequence[Jaxpr], new: Sequence[Jaxpr]) -> Eqn | None:
     if all(a is b for a, b in zip(old, new, strict=True)):
         return None
-    return _compat.with_bodies(eqn, old, new) or equations.call_of(
-        eqn, lambda *x: graph_of(new[0]).evaluate(x)
-    )
+    own = _compat.with_bodies(eqn, old, new)
+    return own or equations.call_of(eqn, lambda *x: graph_of(new[0]).evaluate(x))
 
 
 def _either(*options: Origin) -> Origin:
@@ -226,9 +222,8 @@ def _result(eqn: Eqn, operands: list[Origin], output: int) -> Origin:
             if mark.is_ids and eqn.primitive.name == "stack":
                 kept.append(Span(eqn.params["axis"], k, k + 1))
             if kept or mark.is_ids:
-                marks.setdefault(
-                    mark._replace(spans=tuple(sorted(kept, key=lambda x: x.axis))), name
-                )
+                kept.sort(key=lambda x: x.axis)
+                marks.setdefault(mark._replace(spans=tuple(kept)), name)
     is_mask = is_of(eqn.outvars[output], np.bool_) or (is_copy(eqn) and operands[0].is_mask)
     return Origin(marks, fold(eqn, numbers), is_mask)
 

@@ -59,10 +59,8 @@ def pair_lookups(
     """Checks and changes `fun`, which closes over the rows. `tables` are each vocabulary's."""
     if not tables:
         return
-    flat, owners = (
-        FlatTree("params", params),
-        {x.path: i for i, own in enumerate(tables) for x in own},
-    )
+    flat = FlatTree("params", params)
+    owners = {x.path: i for i, own in enumerate(tables) for x in own}
 
     def of_input(i: int) -> Origin:
         """The kind of a param's axis is the vocabulary that gives it out, or None."""
@@ -87,7 +85,7 @@ def pair_lookups(
     def visit(eqn: Eqn, operands: list[Origin], may_replace: bool) -> Eqn | None:
         check(eqn, operands, may_replace)
         if product := expand_sparse_product(eqn):
-            Follower(of_constant, check).follow(product, operands)
+            Follower(of_constant, check).follow(product, operands)  # It skips PAD by itself.
         return _without_pad(eqn, operands, may_replace)
 
     inputs = list(map(of_input, (*fun.views, *fun.dense_at)))
@@ -168,12 +166,8 @@ def _skipping_pad(eqn: Eqn, table: jax.Array, *indices: jax.Array) -> jax.Array:
     if eqn.primitive is p.gather_p:
         ids, numbers, mode = indices[0], eqn.params["dimension_numbers"], eqn.params["mode"]
     else:
-        axes = tuple(range(table.ndim))
-        ids, numbers, mode = (
-            jnp.stack(indices),
-            lax.GatherDimensionNumbers(axes, (), axes),
-            _Mode.CLIP,
-        )
+        axes, ids, mode = tuple(range(table.ndim)), jnp.stack(indices), _Mode.CLIP
+        numbers = lax.GatherDimensionNumbers(axes, (), axes)
     if jnp.iinfo(ids.dtype).max < PAD:
         return equations.bind(eqn, [table, *indices])[0]
     columns = [ids[..., i] for i in range(ids.shape[-1])]

@@ -50,12 +50,8 @@ class Programs:
             self._static_values.note(arguments)
             return _call(fun, params, arguments)[0]
 
-        self._loss_fn, self._has_aux, self._options, self._raw_ids = (
-            loss_fn,
-            has_aux,
-            options,
-            raw_ids,
-        )
+        self._loss_fn, self._has_aux = loss_fn, has_aux
+        self._options, self._raw_ids = options, raw_ids
         self._for_types, self._static_values = for_types, StaticValues()
         # This gives `reads` and `result` one trace, so that they agree on which rows are read.
         self._call = jit_with_static_leaves(call)

@@ -286,9 +286,7 @@ class Trainer:
             )
         params = moving.edited(checks.check_params(params), run._params)
         optimizer, tables = self._optimizer(params), self._raw_tables(params)
-        own, moves = keyed.fitted(
-            () if vocabularies is None else vocabularies, self._raw_ids, tables
-        )
+        own, moves = keyed.fitted(vocabularies or (), self._raw_ids, tables)
         params, own = moving.with_rows(params, moves), moving.beside(own, params)
         old = self._current(old)
         old_moves = keyed.moves_between(old.vocabularies, own, tables)
@@ -319,6 +317,7 @@ class Trainer:
         return run if run._notes.checked_by is self else self._adopted(run)
 
     def _adopted(self, run: Run) -> Run:
+        """A run that this trainer did not make, after the checks that reading it needs."""
         optimizer = self._optimizer(run._params)
         resuming.check_state(run, optimizer)
         resuming.check_order(run, self._raw_tables(run._params))
@@ -335,9 +334,9 @@ class Trainer:
     def _under_own_rates(self, run: Run, extra: dict[str, Any]) -> Run:
         """The run, or if its rings do not fit this optimizer's rates, a copy that is caught up."""
         optimizer = self._optimizer(run._params)
-        if not optimizer.rates or SCHEDULED in optimizer.rates:  # Then each step looks ahead.
+        if not optimizer.rates or seals.has_rates(run._opt_state, optimizer):
             return run
-        if seals.has_rates(run._opt_state, optimizer):
+        if SCHEDULED in optimizer.rates:  # Each step looks ahead by itself.
             return run
         error = self._forecast(run, extra=extra)
         if _checks.is_traced(error) or not error > MAX_FIT_ERROR:
