@@ -30,7 +30,7 @@ class Checkpoints:
         saved, so a table may have grown.
         """
         while True:
-            full, deltas = self._open(read_only=True)
+            full, deltas = self._open(create=False)
             if (step := full.latest_step()) is None:
                 return tree
             try:
@@ -76,7 +76,7 @@ class Checkpoints:
         ]
 
     def _last_full_step(self) -> int | None:
-        return self._open(read_only=True)[0].latest_step()
+        return self._open(create=False)[0].latest_step()
 
 
 def _restored(full: ocp.CheckpointManager, deltas: ocp.CheckpointManager, like: Any) -> Any:

@@ -18,13 +18,15 @@ def call_with_signals_held(call: Callable[[], None], except_in: CodeType) -> Non
     """A signal is handled after the call; or at once, if it is the second, or comes `except_in`."""
     if threading.current_thread() is not threading.main_thread():
         return call()
-    handlers = {x: own for x in _SIGNALS if callable(own := signal.getsignal(x))}
-    held: list[signal.Signals] = []
+    handlers: dict[int, Callable[..., None]] = {
+        x: own for x in _SIGNALS if callable(own := signal.getsignal(x))
+    }
+    held: list[tuple[int, FrameType | None]] = []
 
     def hold(number: int, frame: FrameType | None) -> None:
         if held or any(x.f_code is except_in for x, _ in traceback.walk_stack(frame)):
             return handlers[number](number, frame)
-        held.append(signal.Signals(number))
+        held.append((number, frame))
 
     try:
         _install(dict.fromkeys(handlers, hold))
@@ -35,10 +37,10 @@ def call_with_signals_held(call: Callable[[], None], except_in: CodeType) -> Non
         except BaseException:  # A handler that was back has raised, before the others were.
             _install(handlers)
             raise
-        for number in held:
-            handlers[number](number, None)
+        for number, frame in held:
+            handlers[number](number, frame)
 
 
-def _install(handlers: Mapping[signal.Signals, Callable[..., None]]) -> None:
+def _install(handlers: Mapping[int, Callable[..., None]]) -> None:
     for number, handler in handlers.items():
         signal.signal(number, handler)
