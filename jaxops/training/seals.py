@@ -21,6 +21,7 @@ import numpy as np
 import optax
 
 from jaxops import _checks
+from jaxops._dtypes import INT32_MAX
 from jaxops._types import Flag, Keys
 from jaxops.ops.keys import as_keys
 from jaxops.ops.vocabulary import VocabularyState
@@ -66,7 +67,9 @@ def seal_rings(
 
     def seal(state: ExactState) -> jax.Array:
         earlier = next(olds)
-        return jnp.where(is_checked | (earlier >= 0), _seal_of(state, optimizer.rates), earlier)
+        # Both tests read the old value. With a constant for a result, a CPU's step is slower.
+        is_free = earlier < INT32_MAX if is_checked else earlier >= 0
+        return jnp.where(is_free, _seal_of(state, optimizer.rates), earlier)
 
     return _with_num_stale(new, seal)
 
