@@ -67,6 +67,7 @@ def check_is_run(run: Run) -> None:
 
 def check_run(run: Run) -> None:
     check_is_run(run)
+    # For a run that a trainer made, one array is enough to look at, which keeps a step quick.
     notes = run._notes
     if notes.successors or (is_deleted(run.count) if notes.checked_by else is_consumed(run)):
         raise ValueError(

@@ -291,7 +291,9 @@ def accumulate_gradients(
         **extra_args: Any,
     ) -> tuple[PyTree, AccumulateGradientsState]:
         check_state(state, AccumulateGradientsState, "jaxops.accumulate_gradients")
-        if skips_window:  # A `Trainer` tries `inner` out.
+        # A `Trainer` forecasts the error of `exact`'s fit by updating `inner` alone. Inside the
+        # window's branch, XLA would copy the slots although the forecast never uses them.
+        if skips_window:
             updates, new = inner.update(updates, state.inner_state, params, **extra_args)
             return updates, state._replace(inner_state=new)
         leaves = admission.check_leaves(state.accumulator, "updates", updates)
