@@ -30,7 +30,7 @@ from harness import Work
 import jaxops
 
 # fmt: off
-_MLPERF_ROWS = (
+MLPERF_ROWS = (
     40_000_000, 39_060, 17_295, 7_424, 20_265, 3, 7_122, 1_543, 63, 40_000_000, 3_067_956, 405_282,
     10, 2_209, 11_938, 155, 4, 976, 14, 40_000_000, 40_000_000, 40_000_000, 590_152, 12_973, 108,
     36,
@@ -156,7 +156,7 @@ def all_cases(scale: float = 1) -> dict[str, Large]:
 
     reference = lookups([1_677_721] * 10, [1] * 10, 104_857, exponent=1.05)
     bags, wide = lookups([10_000_000], [20], 65_536), lookups([262_144], [1], 16_384, width=2048)
-    mlperf = lookups([min(x, 4_000_000) for x in _MLPERF_ROWS], _MLPERF_LENGTHS, 8192)
+    mlperf = lookups([min(x, 4_000_000) for x in MLPERF_ROWS], _MLPERF_LENGTHS, 8192)
     adam, sgd, adagrad = (x(models.LR) for x in (optax.adam, optax.sgd, optax.adagrad))
     rowwise, lazy = jaxops.rowwise_adagrad(models.LR), jaxops.lazy
     clipped = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)

@@ -4,7 +4,7 @@ import argparse
 import pathlib
 
 from harness import describe_machine
-from parts import idle_steps, overheads, raw_ids, stacks, storage, sweeps
+from parts import against_dense, idle_steps, overheads, raw_ids, stacks, storage, sweeps
 
 
 def main() -> None:
@@ -16,6 +16,8 @@ def main() -> None:
     parts = {
         "peers": against_peers,
         "trainer": idle_steps.run,
+        "dense": against_dense.sweep,
+        "first": against_dense.first_result,
         "stacks": stacks.run,
         "grids": stacks.grids,
         "vocabulary": raw_ids.run,

@@ -1,0 +1,148 @@
+"""A `Trainer` with `optax.adamw`, where dense optax is hard to beat: on small and narrow tables, on
+large batches, and in the time to a first result."""
+
+import itertools
+import math
+import pathlib
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import models
+import numpy as np
+import optax
+from harness import Contender, Work, against_target, header, on_device, queuing, race, row, show
+from large_cases import MLPERF_ROWS
+
+import jaxops
+
+ADAMW = optax.adamw(models.LR)
+DEPTH = 4
+"""The steps in a queue. Each has a batch of its own."""
+LEAST_MS = 0.3
+"""The target holds only where a dense step takes longer than this. Python's share is large below."""
+
+
+class Table(NamedTuple):
+    """A table or a stack of tables, and the ids that a batch has for each."""
+
+    shape: tuple[int, ...]
+    ids: int
+    bag: int = 1
+
+    def __str__(self) -> str:
+        bags = f", in bags of {self.bag}" if self.bag > 1 else ""
+        return f"{' x '.join(f'{x:,}' for x in self.shape)}, {self.ids:,} ids{bags}"
+
+    def loss(self, params: Any, ids: jax.Array) -> jax.Array:
+        table = params["table"]
+        rows = table[ids[0]] if table.ndim == 2 else table[jnp.arange(len(ids))[:, None, None], ids]
+        return jax.nn.softplus(rows.sum(-2) @ params["layer"]).mean()
+
+    def params(self) -> Any:
+        table = 0.1 * jax.random.normal(jax.random.key(0), self.shape)
+        return {"table": table, "layer": jnp.ones(self.shape[-1])}
+
+    def batches(self) -> list[jax.Array]:
+        stacks = Work(self.shape[-2], ids=self.ids).stacks(math.prod(self.shape[:-2]))
+        shape = -1, self.ids // self.bag, self.bag
+        return [on_device(x.reshape(shape)) for x in itertools.islice(stacks, DEPTH)]
+
+
+def tables(most_values: int) -> list[Table]:
+    """The sweep. Neither a table nor a batch's rows have more than `most_values`."""
+    sizes = itertools.product([10, 1000, 30_000, 10**6, 10**7], [1, 16, 128, 2048])
+    plain = [Table(shape, ids) for shape in sizes for ids in (256, 16_384, 2**20)]
+    others = [
+        Table((300_000, 1), 4096),
+        Table((60_000, 16), 30_000),
+        Table((100_000, 64), 8192),
+        Table((5000, 64), 81_920, bag=20),
+        Table((100_000, 16), 81_920, bag=20),
+        Table((26, 1000, 16), 4096),
+        Table((26, 100_000, 16), 4096),
+        Table((16, 2**19, 2), 2**15),
+        Table((16, 2**19, 2), 2**21),
+    ]
+    return [
+        x
+        for x in plain + others
+        if math.prod(x.shape) * max(x.ids / x.shape[-2], 1) <= most_values
+    ]
+
+
+def dense_step(loss_fn: Callable[..., jax.Array]) -> Callable[..., Any]:
+    """As `trainer.step`, for a run that is the params and the optimizer's state."""
+
+    @jax.jit(donate_argnums=0)
+    def step(run: Any, ids: jax.Array) -> Any:
+        loss, grads = jax.value_and_grad(loss_fn)(run[0], ids)
+        updates, opt_state = ADAMW.update(grads, run[1], run[0])
+        return (optax.apply_updates(run[0], updates), opt_state), loss
+
+    return step
+
+
+def stepping(step: Callable[..., Any], run: Any, batches: list[jax.Array]) -> Contender:
+    def start(ids: jax.Array) -> None:
+        nonlocal run
+        run, _ = step(run, ids)
+
+    return queuing(start, lambda: jax.block_until_ready(run), batches)
+
+
+def contenders(table: Table) -> dict[str, Contender]:
+    params, batches = table.params(), table.batches()
+    trainer = jaxops.Trainer(table.loss, ADAMW, "table", row_axes=len(table.shape) - 1)
+    return {
+        "jaxops": stepping(trainer.step, trainer.init(params), batches),
+        "dense": stepping(dense_step(table.loss), (params, ADAMW.init(params)), batches),
+    }
+
+
+def sweep(picked: Iterable[Table] = tables(2**27)) -> None:
+    columns = "Table", "`Trainer`, ms", "Dense optax, ms", "Speed-up", "Target"
+    header("A step of AdamW, against dense optax", *columns)
+    for table in picked:
+        ours, dense = (ms / DEPTH for ms in race(contenders(table), calls=1).values())
+        target = 0.85 if dense[1] > LEAST_MS else None
+        row(table, show(ours), show(dense), *against_target(dense[1] / ours[1], target))
+
+
+def first_result() -> None:
+    """Each time is taken in a new process, which has compiled nothing."""
+
+    def seconds(who: str) -> float:
+        code = f"from parts.against_dense import *; print(seconds_to_first_result({who!r}))"
+        folder = pathlib.Path(__file__).parents[1]
+        return float(subprocess.check_output([sys.executable, "-c", code], cwd=folder))
+
+    columns = "`init`, a step and `params`, s", "Dense optax's `init` and step, s"
+    header("The first result, for 26 tables", *columns, "Speed-up", "Target")
+    ours, dense = np.median([(seconds("jaxops"), seconds("dense")) for _ in range(3)], 0)
+    row(f"{ours:.2f}", f"{dense:.2f}", *against_target(dense / ours, 1 / 2))
+
+
+def seconds_to_first_result(who: str, most_rows: int = 200_000, width: int = 16) -> float:
+    """The tables are MLPerf's. The longest are cut, each to a length of its own."""
+
+    def loss_fn(params: Any, ids: jax.Array) -> jax.Array:
+        rows = [x[own] for x, own in zip(params["table"], ids, strict=True)]
+        return jax.nn.softplus(jnp.concatenate(rows, 1) @ params["layer"]).mean()
+
+    lengths = [min(x, most_rows + 10_000 * i) for i, x in enumerate(MLPERF_ROWS)]
+    arrays = [np.full((x, width), 0.1, np.float32) for x in lengths]
+    params = jax.device_put({"table": arrays, "layer": np.ones(26 * width, np.float32)})
+    ids = jax.device_put(np.stack([next(Work(x, ids=1024).batches()) for x in lengths]))
+    start = time.perf_counter()
+    if who == "dense":
+        result = dense_step(loss_fn)((params, ADAMW.init(params)), ids)
+    else:
+        trainer = jaxops.Trainer(loss_fn, ADAMW, "table")
+        result = trainer.params(trainer.step(trainer.init(params), ids)[0])
+    jax.block_until_ready(result)
+    return time.perf_counter() - start
