@@ -17,6 +17,7 @@ def main() -> None:
         "peers": against_peers,
         "trainer": idle_steps.run,
         "dense": against_dense.sweep,
+        "choice": against_dense.both_steps,
         "first": against_dense.first_result,
         "stacks": stacks.run,
         "grids": stacks.grids,

@@ -11,7 +11,7 @@
 namespace jaxops {
 
 using Kernel = void(const Call&);
-Kernel Add, Admit, After, Dots, Drain, Fill, Find, Group, Insert, LookUp, Merge, Pool, Read, Round,
+Kernel Add, Admit, After, Cut, Dots, Drain, Fill, Find, Group, Insert, LookUp, Merge, Pool, Read, Round,
     Sum, UpdateRows, UpdateWhole, Write;
 
 namespace {
@@ -100,6 +100,7 @@ constexpr std::pair<const char*, XLA_FFI_Handler*> kHandlers[] = {
     {"jaxops_add_v1", Handle<Add>},
     {"jaxops_admit_v2", Handle<Admit>},
     {"jaxops_after_v1", Handle<After>},
+    {"jaxops_cut_v1", Handle<Cut>},
     {"jaxops_dots_v1", Handle<Dots>},
     {"jaxops_drain_v1", Handle<Drain>},
     {"jaxops_fill_v2", Handle<Fill>},

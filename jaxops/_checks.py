@@ -19,6 +19,11 @@ from jaxops import _boxes, _compat, _dtypes
 from jaxops._types import Flag, Leaf, PartialShape, Scalar
 
 
+def known(x: jax.Array) -> Any:
+    """A small array in NumPy, where comparing it compiles nothing, unless it is traced."""
+    return x if is_traced(x) else np.asarray(x)
+
+
 def is_traced(x: object) -> bool:
     """Whether the value is out of Python's reach: a tracer, or spread over other processes."""
     if isinstance(x, jax.core.Tracer):

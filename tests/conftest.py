@@ -8,6 +8,7 @@ import jax
 import pytest
 
 from jaxops.backends.cuda import readiness
+from jaxops.training import dense_step
 from tests.cuda import emulator
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
@@ -33,6 +34,11 @@ def pytest_addoption(parser):
         "--xla-defaults",
         action="store_true",
         help="compile every test as a user's program is compiled, which takes up to twice as long",
+    )
+    parser.addoption(
+        "--dense-step",
+        action="store_true",
+        help="have every table of a Trainer take the dense step if it can, and not the sparse one",
     )
 
 
@@ -101,6 +107,23 @@ def x64():
 def subprocesses_on_cpus(monkeypatch):
     """Processes cannot share one GPU."""
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _forced_step(request):
+    """The tests' tables are small, so left to choose, they would never reach a ring or a kernel."""
+    with mock.patch.object(dense_step, "FORCED", request.config.getoption("--dense-step")):
+        yield
+
+
+@pytest.fixture(params=["sparse", "dense"])
+def either_step(request, monkeypatch):
+    monkeypatch.setattr(dense_step, "FORCED", request.param == "dense")
+
+
+@pytest.fixture
+def chosen_step(monkeypatch):
+    monkeypatch.setattr(dense_step, "FORCED", None)
 
 
 @pytest.fixture(autouse=True, scope="module")

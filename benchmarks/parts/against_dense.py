@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +20,13 @@ from harness import Contender, Work, against_target, header, on_device, queuing,
 from large_cases import MLPERF_ROWS
 
 import jaxops
+from jaxops.training import dense_step
 
 ADAMW = optax.adamw(models.LR)
 DEPTH = 4
 """The steps in a queue. Each has a batch of its own."""
 LEAST_MS = 0.3
-"""The target holds only where a dense step takes longer than this. Python's share is large below."""
+"""The target holds only where a dense step takes longer than this. Below, Python dominates."""
 
 
 class Table(NamedTuple):
@@ -69,13 +71,11 @@ def tables(most_values: int) -> list[Table]:
         Table((16, 2**19, 2), 2**21),
     ]
     return [
-        x
-        for x in plain + others
-        if math.prod(x.shape) * max(x.ids / x.shape[-2], 1) <= most_values
+        x for x in plain + others if math.prod(x.shape) * max(x.ids / x.shape[-2], 1) <= most_values
     ]
 
 
-def dense_step(loss_fn: Callable[..., jax.Array]) -> Callable[..., Any]:
+def optax_step(loss_fn: Callable[..., jax.Array]) -> Callable[..., Any]:
     """As `trainer.step`, for a run that is the params and the optimizer's state."""
 
     @jax.jit(donate_argnums=0)
@@ -95,22 +95,33 @@ def stepping(step: Callable[..., Any], run: Any, batches: list[jax.Array]) -> Co
     return queuing(start, lambda: jax.block_until_ready(run), batches)
 
 
-def contenders(table: Table) -> dict[str, Contender]:
-    params, batches = table.params(), table.batches()
-    trainer = jaxops.Trainer(table.loss, ADAMW, "table", row_axes=len(table.shape) - 1)
-    return {
-        "jaxops": stepping(trainer.step, trainer.init(params), batches),
-        "dense": stepping(dense_step(table.loss), (params, ADAMW.init(params)), batches),
-    }
+def times(table: Table, forced: Iterable[bool | None]) -> list[np.ndarray]:
+    """Those of dense optax, and of a trainer for each value of `dense_step.FORCED`."""
+    params, batches, contenders = table.params(), table.batches(), {}
+    for choice in forced:
+        trainer = jaxops.Trainer(table.loss, ADAMW, "table", row_axes=len(table.shape) - 1)
+        with mock.patch.object(dense_step, "FORCED", choice):
+            run, _ = trainer.step(trainer.init(params), batches[0])
+        contenders[str(choice)] = stepping(trainer.step, run, batches)
+    dense = stepping(optax_step(table.loss), (params, ADAMW.init(params)), batches)
+    return [ms / DEPTH for ms in race({"optax": dense} | contenders, calls=1).values()]
 
 
 def sweep(picked: Iterable[Table] = tables(2**27)) -> None:
     columns = "Table", "`Trainer`, ms", "Dense optax, ms", "Speed-up", "Target"
     header("A step of AdamW, against dense optax", *columns)
     for table in picked:
-        ours, dense = (ms / DEPTH for ms in race(contenders(table), calls=1).values())
+        dense, ours = times(table, [None])
         target = 0.85 if dense[1] > LEAST_MS else None
         row(table, show(ours), show(dense), *against_target(dense[1] / ours[1], target))
+
+
+def both_steps(picked: Iterable[Table] = tables(2**27)) -> None:
+    """The figures that the constants in `dense_step.py` are fitted to."""
+    columns = "Table", "Dense optax, ms", "Sparse step, ms", "Dense step, ms"
+    header("A step of AdamW, with either step forced", *columns)
+    for table in picked:
+        row(table, *map(show, times(table, [False, True])))
 
 
 def first_result() -> None:
@@ -140,7 +151,7 @@ def seconds_to_first_result(who: str, most_rows: int = 200_000, width: int = 16)
     ids = jax.device_put(np.stack([next(Work(x, ids=1024).batches()) for x in lengths]))
     start = time.perf_counter()
     if who == "dense":
-        result = dense_step(loss_fn)((params, ADAMW.init(params)), ids)
+        result = optax_step(loss_fn)((params, ADAMW.init(params)), ids)
     else:
         trainer = jaxops.Trainer(loss_fn, ADAMW, "table")
         result = trainer.params(trainer.step(trainer.init(params), ids)[0])

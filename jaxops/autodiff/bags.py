@@ -8,7 +8,7 @@ the place of them all.
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -43,16 +43,20 @@ _Follow = Callable[[Eqn, View], Views]
 """Gives the plain views that an equation makes of its first operand."""
 
 
-def with_bags(graph: Graph, views: Views, follow: _Follow, may_weigh: bool) -> Graph | None:
+def with_bags(
+    graph: Graph, views: Views, follow: _Follow, may_weigh: bool, fixed: Collection[Var]
+) -> Graph | None:
     """The graph with a `bag_p` for each bag, and with the calls around pooled lookups opened.
 
-    It is None if there is no bag, and no pooled lookups that could run together.
+    It is None if there is no bag, and no pooled lookups that could run together. The `fixed`
+    inputs are known to need no gradient.
     """
     pairs = zip(graph.inputs, views, strict=True)
     tables = {var: view for var, view in pairs if view and view.is_plain}
     if not tables:
         return None
-    finder = _Finder(tables, follow, {var for var in graph.inputs if has_tangent(var.aval)})
+    learned = {var for var in graph.inputs if has_tangent(var.aval) and var not in fixed}
+    finder = _Finder(tables, follow, learned)
     graph = graph.expanded(finder)
     uses = collections.Counter([*graph.outputs, *(var for eqn in graph.eqns for var in eqn.invars)])
     changes: dict[Eqn, Eqn | None] = {}
@@ -162,7 +166,7 @@ def _along_axes(chain: Chain, eqn: Eqn, kept: Sequence[int], summed: Sequence[in
             by_bag, (jnp.where(x.is_read, x.ids, PAD), x.weights, _dropped(chain, x))
         )
         finish = _adding(by_bag(x.instead).sum(1))
-        return Pooling(ids, weights, None, finish, _listed(chain, x, bags), dropped)
+        return Pooling(ids, weights, None, finish, _listed(chain, x, bags), x.ids, dropped)
 
     return _bag(chain, eqn, [], num_bags, plan)
 
@@ -219,7 +223,7 @@ def _segments(origins: Origins, chain: Chain, eqn: Eqn, at: int) -> Eqn | None:
         x = x.masked(is_row(bags, num_bags), 0)
         finish = _adding(sum_by(bags, x.instead, num_bags))
         pooled_bags, listed = jnp.where(x.is_read, bags, PAD), _listed(chain, x, bags)
-        return Pooling(x.ids, x.weights, pooled_bags, finish, listed, _dropped(chain, x))
+        return Pooling(x.ids, x.weights, pooled_bags, finish, listed, x.ids, _dropped(chain, x))
 
     return _bag(chain, eqn, [segments], num_bags, plan)
 

@@ -40,7 +40,7 @@ from jaxops.rows.batch import Batch
 class Rewrite(Protocol):
     def __call__(self, closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Rewritten: ...
 
-    def refuse(self, views: Views, live: Sequence[bool], operation: str) -> None: ...
+    def note_whole(self, views: Views, live: Sequence[bool], operation: str) -> None: ...
 
 
 def _jit(rewrite: Rewrite, eqn: Eqn, views: Views, live: Sequence[bool]) -> Rewritten:
@@ -89,7 +89,7 @@ def _cond(rewrite: Rewrite, eqn: Eqn, views: Views, live: Sequence[bool]) -> Rew
     choices = zip(*(branch.views for branch in branches), strict=True)
     outputs = [options[0] if len(set(options)) == 1 else None for options in choices]
     for branch in branches:
-        rewrite.refuse(_dropped(branch.views, outputs), live, "cond, which returns it")
+        rewrite.note_whole(_dropped(branch.views, outputs), live, "cond, which returns it")
 
     def run(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
         def call(taken: int) -> tuple[list, list]:
@@ -120,16 +120,20 @@ def _scan(rewrite: Rewrite, eqn: Eqn, views: Views, live: Sequence[bool]) -> Rew
     carry = list(views[num_consts:first_x])
     while True:
         inputs = [*views[:num_consts], *carry, *[None] * (len(views) - first_x)]
-        rewrite.refuse(_dropped(views, inputs), live_inputs, "scan, as its xs or changing carry")
+        rewrite.note_whole(
+            _dropped(views, inputs), live_inputs, "scan, as its xs or changing carry"
+        )
         body = rewrite(closed, inputs, live)
         unchanged = [a if a == b else None for a, b in zip(carry, body.views, strict=False)]
         if unchanged == carry:
             break
         changed = [b if a else None for a, b in zip(carry, body.views, strict=False)]
-        rewrite.refuse(_dropped(changed, unchanged), live[:num_carry], "scan, as a changing carry")
+        rewrite.note_whole(
+            _dropped(changed, unchanged), live[:num_carry], "scan, as a changing carry"
+        )
         carry = unchanged
     outputs = [*carry, *[None] * (len(live) - num_carry)]
-    rewrite.refuse(_dropped(body.views, outputs), live, "scan, which returns it")
+    rewrite.note_whole(_dropped(body.views, outputs), live, "scan, which returns it")
 
     def run(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
         args = _without_views(arrays, args, inputs)

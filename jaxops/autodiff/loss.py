@@ -1,19 +1,37 @@
-"""Tracing a user's loss as a function of its tables and its other params."""
+"""Tracing a user's loss as a function of its tables, its other params and its batch."""
 
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxops import _boxes, _checks, _compat, _dtypes
-from jaxops._tree import FlatTree
-from jaxops._types import Jaxpr, Leaf, PyTree, Scalar
+from jaxops._tree import FlatTree, check_row_axes, pick_row_axes, pick_tables
+from jaxops._types import Jaxpr, Leaf, Params, PyTree, RowAxesSpec, Scalar, Table, Tables
+from jaxops.autodiff.views import View
 from jaxops.jaxpr.graph import Graph, graph_of
 from jaxops.jaxpr.primitives import Trait, has
 from jaxops.jaxpr.variables import has_tangent
+from jaxops.sharding.split import split_of
+from jaxops.sparse.shapes import table_shape
 
-Loss = Callable[[PyTree], tuple[Scalar, PyTree]]
+Loss = Callable[..., tuple[Scalar, PyTree]]
+"""Takes the params and the arrays of a batch, and gives the loss and aux."""
+
+
+class Options(NamedTuple):
+    tables: Tables
+    row_axes: RowAxesSpec
+    skip_zeros: bool
+    keep_sharded: bool
+
+
+def check_options(
+    tables: Tables, row_axes: RowAxesSpec, skip_zeros: bool, keep_sharded: bool
+) -> Options:
+    flags = _checks.flag("skip_zeros", skip_zeros), _checks.flag("keep_sharded", keep_sharded)
+    return Options(tables, check_row_axes(row_axes), *flags)
 
 
 def is_differentiable(x: Leaf) -> bool:
@@ -33,29 +51,63 @@ def refuse_reference(name: str, leaf: Leaf) -> None:
         )
 
 
-class Traced(NamedTuple):
+def sort_leaves(
+    params: Params, options: Options, watched: Collection[int] = ()
+) -> tuple[dict[int, View], list[int]]:
+    """The tables by their positions, and the positions of the other leaves that have a gradient."""
+    flat, views, dense_at = FlatTree("params", params), dict[int, View](), []
+    is_table, row_axes = pick_tables(options.tables, flat), pick_row_axes(options.row_axes, flat)
+    for i, (path, leaf) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
+        refuse_reference(f"params{path}", leaf)
+        if is_table[i]:
+            table = _checks.param_like(f"the table params{path}", leaf)
+            table_shape(f"the table params{path}", table.shape, row_axes[i])
+            split = split_of(table, row_axes[i]) if options.keep_sharded else None
+            views[i] = View(table.shape, row_axes[i], i, split=split, lists_every_read=i in watched)
+        elif is_differentiable(leaf):
+            dense_at.append(i)
+    return views, dense_at
+
+
+class TracedLoss(NamedTuple):
+    """It may be run on any params and batch of the types that it was traced for."""
+
     jaxpr: Jaxpr
-    """From the tables and the other params, to the loss and the arrays in aux."""
+    """From the tables, the dense params and the batch, to the loss and the arrays in aux."""
+    views: dict[int, View]
+    """The tables, by their positions among the leaves of the params."""
+    dense_at: list[int]
+    paths: Sequence[str]
     rebuild_aux: Callable[[Sequence[jax.Array]], PyTree]
     is_own: Callable[[Leaf], bool]
     """Whether a value is one of the tracers that the loss computed with."""
 
+    def name_of(self, table: View) -> str:
+        assert table.table is not None
+        return f"params{self.paths[table.table]}"
 
-def trace_loss(fun: Loss, flat: FlatTree, table_at: list[int], dense_at: list[int]) -> Traced:
+    def inputs(self, params: Params) -> tuple[dict[View, Table], list[Leaf]]:
+        """The tables, and the dense params."""
+        leaves = jax.tree.leaves(params)
+        tables = {view: jnp.asarray(_boxes.unboxed(leaves[i])) for i, view in self.views.items()}
+        return tables, [leaves[i] for i in self.dense_at]
+
+
+def trace_loss(
+    fun: Loss, params: Params, views: dict[int, View], dense_at: list[int], *batch: Leaf
+) -> TracedLoss:
+    flat, inputs = FlatTree("params", params), [*views, *dense_at]
     aux: Leaf = None
     trace = None
     traced: list[int] = []
-    inputs = table_at + dense_at
-    boxers = {i: _boxes.boxer(flat.leaves[i]) for i in table_at}
+    boxers = {i: _boxes.boxer(flat.leaves[i]) for i in views}
 
-    def on_leaves(*values: jax.Array) -> list[Leaf]:
+    def on_leaves(values: list[jax.Array], *batch: Leaf) -> list[Leaf]:
         nonlocal aux, traced, trace
         trace = _compat.trace_of(values[0])
         boxed = [boxers[i](x) if i in boxers else x for i, x in zip(inputs, values, strict=True)]
-        leaves = replace(flat.leaves, inputs, boxed)
-        loss, result = fun(params := flat.unflatten(leaves))
+        loss, result = fun(flat.unflatten(replace(flat.leaves, inputs, boxed)), *batch)
         aux = FlatTree("aux", result)
-        _warn_of_changes(params, [*leaves, *aux.leaves])
         traced = [
             i
             for i, leaf in enumerate(aux.leaves)
@@ -65,16 +117,18 @@ def trace_loss(fun: Loss, flat: FlatTree, table_at: list[int], dense_at: list[in
         aux.leaves = replace(aux.leaves, traced, [None] * len(traced))
         return [loss, *outputs]
 
-    arrays = (_boxes.unboxed(flat.leaves[i]) for i in table_at)
-    jaxpr = jax.make_jaxpr(on_leaves)(*arrays, *(flat.leaves[i] for i in dense_at))
-    return Traced(
-        jaxpr,
+    arrays = (_boxes.unboxed(flat.leaves[i]) for i in views)
+    return TracedLoss(
+        jax.make_jaxpr(on_leaves)([*arrays, *(flat.leaves[i] for i in dense_at)], *batch),
+        views,
+        dense_at,
+        flat.paths,
         lambda values: aux.unflatten(replace(aux.leaves, traced, values)),
         lambda x: _compat.trace_of(x) is trace,
     )
 
 
-def check_closures(traced: Traced, grad_fn: Callable[..., PyTree], *args: PyTree) -> None:
+def check_closures(traced: TracedLoss, grad_fn: Callable[..., PyTree], *args: PyTree) -> None:
     """Refuses a custom derivative rule that closes over a value computed in the loss.
 
     `grad_fn` runs such rules after the trace of the loss has ended, when the value is gone. JAX
@@ -98,19 +152,6 @@ def _within(closed: Jaxpr) -> Iterator[Graph]:
     for eqn in graph.eqns:
         for body in _compat.bodies(eqn):
             yield from _within(body)
-
-
-def _warn_of_changes(params: PyTree, kept: list[Leaf]) -> None:
-    """Warns of a leaf of the params that is not in `kept`, those that were given or returned."""
-    now, known = FlatTree("params", params), set(map(id, kept))
-    lost = [path for path, x in zip(now.paths, now.leaves, strict=True) if id(x) not in known]
-    if lost:
-        warnings.warn(
-            f"fun changed params{lost[0]} in its first argument, which is a copy, so the change is "
-            "lost; for a flax nnx model, use jaxops.nnx.value_and_sparse_grad, and for any other, "
-            "return the new value with has_aux",
-            stacklevel=1,
-        )
 
 
 def replace(items: Sequence[Leaf], positions: Sequence[int], values: Sequence[Leaf]) -> list[Leaf]:

@@ -32,6 +32,8 @@ class Pooling(NamedTuple):
     finish: Callable[[Rows], Rows]
     """Turns the bags' sums into the equation's result, which is then only reshaped and cast."""
     listing: Batch
+    reads: Ids
+    """All the rows that the model looks up, of which masks may leave some out of `ids`."""
     dropped: Ids | None = None
     """In the shape of `ids`, the rows that were multiplied by their weights and then masked out."""
 
@@ -49,7 +51,11 @@ def pooled_lookup(
     """`plan` takes the operands after the table, which is a plain view."""
     result = eqn.outvars[0].aval
     axes = _compat.varying_axes(result)
-    table = view.history()[0]
+    (table,) = view.tables
+
+    sites = [Site(table, num_ids, axes, (), num_bags, has_weights)] if is_live else []
+    if table.lists_every_read:
+        sites.append(Site(table, num_ids, axes, has_gradient=False))
 
     def begin(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Begun:
         x = plan(*materialize(arrays, args[1:]))
@@ -61,9 +67,9 @@ def pooled_lookup(
             sums = mesh.vary(sums.reshape(num_bags, *table.row_shape), axes)
             sums = (sums + zeros[0] if is_live else sums).reshape(num_bags, *view.row_shape)
             value = x.finish(sums).reshape(result.shape).astype(result.dtype)
-            listed = x.listing.replace(ids=_in_table(view, arrays, x.listing.ids))
-            listed = jax.tree.map(lambda y: mesh.vary(y.ravel(), axes), listed)
-            return [value], [listed] if is_live else []
+            listed = (x.listing if site.has_gradient else listing(x.reads) for site in sites)
+            in_table = [y.replace(ids=_in_table(view, arrays, y.ids)) for y in listed]
+            return [value], jax.tree.map(lambda y: mesh.vary(y.ravel(), axes), in_table)
 
         own_bags = None if x.bags is None else num_bags
         return Begun(Pool(rows, ids, x.weights, x.bags, own_bags), finish)
@@ -72,8 +78,7 @@ def pooled_lookup(
         begun = begin(arrays, args, zeros)
         return begun.finish(pool(*begun.pool))
 
-    site = Site(table, num_ids, axes, num_bags=num_bags, has_weights=has_weights)
-    return Rewritten(run, [None], [site] if is_live else [], begin)
+    return Rewritten(run, [None], sites, begin)
 
 
 def _discarded(table: Table, ids: Ids, weights: jax.Array) -> Rows:
@@ -87,7 +92,7 @@ def _discarded(table: Table, ids: Ids, weights: jax.Array) -> Rows:
 def _in_table(view: View, arrays: Arrays, ids: Ids) -> Ids:
     """The ids in the table itself of these rows of a plain view."""
     start = request = RowRequest(ids.ravel(), is_row(ids.ravel(), view.num_rows))
-    for step in view.history()[:0:-1]:
+    for step in view.history(*view.tables)[:0:-1]:
         request = move(step, 0, request, [arrays[x] for x in step.operands[1:]])
     return (
         ids
@@ -110,7 +115,7 @@ def pool_call(eqn: Eqn, view: View, is_live: bool) -> Rewritten:
         listed = jnp.where(is_row(ids, table.shape[0]) & is_row(own, num_bags), ids, PAD)
         given = from_operand(weights)
         return Pooling(
-            ids, given, from_operand(bags), lambda sums: sums, listing(listed, own, given)
+            ids, given, from_operand(bags), lambda sums: sums, listing(listed, own, given), listed
         )
 
     sizes = {"num_ids": ids.size, "num_bags": num_bags}

@@ -30,14 +30,16 @@ class Reader:
         self.view, self.axes = view, axes
         has_sites = is_live and not view.is_frozen
         self._trained = view.leaves(only_trained=True) if has_sites else []
+        self._watched = [x for x in view.leaves(only_trained=False) if x[0].lists_every_read]
         self.sites = [Site(table, num_ids, axes) for table, _ in self._trained]
+        self.sites += [Site(table, num_ids, axes, has_gradient=False) for table, _ in self._watched]
 
     def read(
         self, arrays: Arrays, ids: Ids, is_listed: jax.Array, zeros: Sequence[Rows]
     ) -> tuple[Rows, list[Batch]]:
         """The rows at `ids`, which are in range, and what each site lists."""
-        own_zeros = dict(zip(self._trained, zeros, strict=True))
-        listed: dict[tuple[View, IndexMap], Batch] = {}
+        own_zeros = dict(zip(self._trained, zeros, strict=False))
+        listed, watched = (dict[tuple[View, IndexMap], Batch]() for _ in range(2))
 
         def read(leaf: View, request: RowRequest) -> Rows:
             if not leaf.row_axes:
@@ -46,10 +48,7 @@ class Reader:
             for eqn in request.transfers:
                 with equations.context_of(eqn):
                     (table,) = equations.bind(eqn, [table])
-            ids = (
-                request.ids,
-                jnp.where(request.is_listed | leaf.lists_every_read, request.ids, PAD),
-            )
+            ids = request.ids, jnp.where(request.is_listed, request.ids, PAD)
             on_mesh = leaf.split.placed if leaf.split else mesh.retype
             if leaf.split:
                 ids = leaf.split.padded(ids[0], PAD), leaf.split.padded(ids[1], PAD)
@@ -58,11 +57,13 @@ class Reader:
                 if key in own_zeros:
                     rows = rows + own_zeros[key]
                     listed[key] = listing(mesh.vary(on_mesh(ids[1]), self.axes))
+                if leaf.lists_every_read:
+                    watched[key] = listing(mesh.vary(on_mesh(ids[0]), self.axes))
             rows = mesh.retype(rows)
             return rows[: len(request.ids)] if leaf.split else rows
 
         rows = rows_of(self.view, RowRequest(ids, is_listed), read)
-        return rows, [listed[key] for key in self._trained]
+        return rows, [*(listed[x] for x in self._trained), *(watched[x] for x in self._watched)]
 
     def context(self) -> contextlib.AbstractContextManager[object]:
         """The mesh context to read in. If rows stay split, the compiler decides their sharding.
@@ -85,12 +86,12 @@ def materialize(arrays: Arrays, values: Sequence[Operand]) -> list[jax.Array]:
 
     def whole(view: View) -> jax.Array:
         if view in known:
-            return known[view]
+            return known.get(view.whole, known[view])
         eqn = view.eqns[-1]
         with equations.context_of(eqn):
-            if (
-                view.recipe and view.recipe.is_row_slice
-            ):  # XLA may copy a table that it has to slice.
+            # XLA may copy a table that it has to slice. But a lookup would not be differentiated.
+            is_row_slice = view.recipe and view.recipe.is_row_slice
+            if is_row_slice and not any(x.whole in known for x in view.tables):
                 result = eqn.outvars[view.output].aval
                 reader = Reader(view, view.num_rows, _compat.varying_axes(result), is_live=False)
                 known[view] = mesh.retype(reader.read_all(arrays, [])[0], result)

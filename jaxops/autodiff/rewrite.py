@@ -8,11 +8,10 @@ An equation that has a view among its operands is tried on each of these in turn
     lookups        a lookup reads its rows, and becomes a site
     deferral       work that treats each row on its own waits, as a new view
 
-If none takes it, the equation gets the whole array. That is right only where no gradient flows, as
-for a metric, and otherwise raises `DenseUse`.
+If none takes it, the equation gets the whole array. That is noted as a `DenseUse` if a gradient
+flows through it, or if the table lists every read.
 """
 
-import contextlib
 from collections.abc import Hashable, Mapping, Sequence
 
 import jax.numpy as jnp
@@ -33,7 +32,6 @@ from jaxops.autodiff.rewritten import (
     Operand,
     Outcome,
     Rewritten,
-    TooManyIndexMaps,
     Views,
 )
 from jaxops.autodiff.stages import in_stages
@@ -45,18 +43,22 @@ from jaxops.rows.pool import POOL
 from jaxops.sharding import mesh
 
 
-def rewrite(closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Rewritten:
-    """Rewrites a jaxpr whose inputs include the tables `views`.
+def rewrite(
+    closed: Jaxpr, views: Views, live_outputs: Sequence[bool]
+) -> tuple[Rewritten, dict[View, DenseUse]]:
+    """Rewrites a jaxpr whose inputs include the tables `views`, and finds their first dense uses.
 
-    Raises:
-        DenseUse: If a gradient from a live output reaches a table other than through a lookup.
+    Any inputs beyond `views` are known to need no gradient.
     """
+    inputs = graph_of(closed).inputs
+    fixed, views = set(inputs[len(views) :]), [*views, *[None] * (len(inputs) - len(views))]
     used_whole: frozenset[Hashable] = frozenset()
     while True:
-        rewriter = _Rewriter(used_whole)
+        rewriter = _Rewriter(used_whole, fixed)
         rewritten = rewriter(closed, views, live_outputs)
+        rewriter.note_whole(rewritten.views, live_outputs, "its result")
         if rewriter.found_whole <= used_whole:
-            return rewritten
+            return rewritten, rewriter.dense_uses
         used_whole |= rewriter.found_whole
 
 
@@ -67,20 +69,25 @@ class _Rewriter:
     notes that in `found_whole`, and the next pass reads the slice as a lookup.
     """
 
-    def __init__(self, used_whole: frozenset[Hashable]):
+    def __init__(self, used_whole: frozenset[Hashable], fixed: set[Var]):
         self.used_whole, self.found_whole = used_whole, set[Hashable]()
-        self._callers: list[Eqn] = []
+        self.dense_uses: dict[View, DenseUse] = {}
+        self._fixed, self._callers = fixed, list[Eqn]()
         self._made: dict[Hashable, list[View]] = {}
 
     def __call__(self, closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Rewritten:
-        graph = graph_of(closed)
-        # A bag lists only the rows that pass its masks, and a mask may itself come from rows.
-        may_pool = not _is_watched(views)
-        if may_pool and (pooled := with_bags(graph, views, self._plain_results, self._may_weigh)):
-            # If this fails, the graph as it was traced shows better which line is to blame.
-            with contextlib.suppress(DenseUse):
-                return self._graph(pooled, views, live_outputs)
-        return self._graph(graph, views, live_outputs)
+        graph, earlier = graph_of(closed), dict(self.dense_uses)
+        pooled = with_bags(graph, views, self._plain_results, self._may_weigh, self._fixed)
+        rewritten = self._graph(pooled or graph, views, live_outputs)
+        if pooled is None or self.dense_uses == earlier:
+            return rewritten
+        # The graph as it was traced shows better which line is to blame.
+        kinds, self.dense_uses = self._kinds_of_use(), earlier
+        unpooled = self._graph(graph, views, live_outputs)
+        return rewritten if self._kinds_of_use() == kinds else unpooled
+
+    def _kinds_of_use(self) -> dict[View, bool]:
+        return {table: use.has_gradient for table, use in self.dense_uses.items()}
 
     @property
     def _may_weigh(self) -> bool:
@@ -90,19 +97,21 @@ class _Rewriter:
         """
         return not any(eqn.primitive is p.cond_p for eqn in self._callers)
 
-    def refuse(self, views: Views, live: Sequence[bool], operation: str) -> None:
-        """Raises if a gradient reaches these views, which are about to be made whole.
+    def note_whole(self, views: Views, live: Sequence[bool], operation: str) -> None:
+        """Notes the dense use of these views, which are about to be made whole.
 
-        If the gradient goes through a row slice, this only notes the slice for the next pass.
+        If the use goes through a row slice, this only notes the slice for the next pass.
         """
-        trained = [
-            x for x, is_live in zip(views, live, strict=True) if x and (is_live or x.is_watched)
-        ]
-        trained = [x for x in trained if not x.is_frozen]
-        if row_slices := frozenset().union(*(x.row_slices for x in trained)) - self.used_whole:
-            self.found_whole |= row_slices
-        elif trained:
-            raise DenseUse(trained[0], operation, self._callers)
+        for view, is_live in zip(views, live, strict=True):
+            if not (view and (view.is_watched or (is_live and not view.is_frozen))):
+                continue
+            self.found_whole |= view.row_slices
+            trained = {leaf for leaf, _ in view.leaves(only_trained=True) if is_live}
+            for table in view.tables:
+                use = DenseUse(table, view, operation, tuple(self._callers), table in trained)
+                known = self.dense_uses.get(table)
+                if use.has_gradient > known.has_gradient if known else _matters(use):
+                    self.dense_uses[table] = use
 
     def _graph(self, graph: Graph, views: Views, live_outputs: Sequence[bool]) -> Rewritten:
         live = liveness.live_variables(graph, live_outputs)
@@ -115,7 +124,7 @@ class _Rewriter:
             if any(own_views := [known.get(var) for var in eqn.invars]):
                 self._callers.append(eqn)
                 try:
-                    flags = [var in live or _is_watched(own_views) for var in eqn.outvars]
+                    flags = [var in live for var in eqn.outvars]
                     part, operands = self._equation(eqn, own_views, flags, makers)
                 finally:
                     self._callers.pop()
@@ -137,31 +146,33 @@ class _Rewriter:
         if expanded := expand(eqn, views):
             return self(expanded, views, live), eqn.invars
         if views[0] and (rewritten := lookup(eqn, views[0], any(live))):
-            self.refuse(views[1:], [False] * len(views[1:]), _compat.name_of(eqn))
+            self.note_whole(views[1:], [False] * len(views[1:]), _compat.name_of(eqn))
             return rewritten, eqn.invars
         capture = Capture(custom_jvp.recipe_for, makers)
         results = defer(eqn, views, capture, self._callers[:-1])
-        if results and self._can_be_read(results, live):
+        if results and any(x.has_too_many_index_maps for x in results):
+            found_whole = set(self.found_whole)  # Reading its slices would list every row.
+            self.note_whole(results, live, _compat.name_of(eqn))
+            self.note_whole(views, liveness.live_operands(eqn, live), _compat.name_of(eqn))
+            self.found_whole = found_whole
+            return _as_it_is(eqn), eqn.invars
+        if results:
+            pairs = zip(views, eqn.invars, strict=True)
+            captured = [view for view, var in pairs if var in capture.variables.values()]
+            self.note_whole(captured, [False] * len(captured), _compat.name_of(eqn))
             if not capture.variables:
                 # Equal work gives one view, so that the branches of a cond can agree on a result.
                 results = self._made.setdefault((eqn, *views), results)
             return self._waiting(eqn, results, list(capture.variables), live), [
                 *capture.variables.values()
             ]
-        self.refuse(views, liveness.live_operands(eqn, live), _compat.name_of(eqn))
+        self.note_whole(views, liveness.live_operands(eqn, live), _compat.name_of(eqn))
         return _as_it_is(eqn), eqn.invars
-
-    def _can_be_read(self, results: list[View], live: Sequence[bool]) -> bool:
-        """Whether the views have few enough index maps. Raises if one with a gradient has not."""
-        for view, is_live in zip(results, live, strict=True):
-            if is_live and not view.is_frozen and view.has_too_many_index_maps:
-                raise TooManyIndexMaps(view, _compat.name_of(view.eqns[-1]), self._callers)
-        return not any(view.has_too_many_index_maps for view in results)
 
     def _pooled(self, eqn: Eqn, view: View, views: Views, live: Sequence[bool]) -> Rewritten | None:
         if eqn.primitive not in (bag_p, POOL.primitive):
             return None
-        self.refuse(views[1:], liveness.live_operands(eqn, live)[1:], "embedding_bag")
+        self.note_whole(views[1:], liveness.live_operands(eqn, live)[1:], "embedding_bag")
         if eqn.primitive is bag_p:
             return pooled_lookup(eqn, view, any(live), **eqn.params)
         avals = [var.aval for var in (*eqn.invars, *eqn.outvars)]
@@ -212,8 +223,8 @@ class _Rewriter:
         return Rewritten(run, views, [site for reader in readers.values() for site in reader.sites])
 
 
-def _is_watched(views: Views) -> bool:
-    return any(view.is_watched for view in views if view)
+def _matters(use: DenseUse) -> bool:
+    return use.has_gradient or use.table.lists_every_read
 
 
 def _as_it_is(eqn: Eqn) -> Rewritten:

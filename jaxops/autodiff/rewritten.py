@@ -5,6 +5,7 @@ make their zeros. The second, `Rewritten.run`, is traced by JAX under `grad`. Eq
 jaxprs are rewritten into the same form, so they nest.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias, cast
 
@@ -37,9 +38,9 @@ Outcome: TypeAlias = tuple[Sequence[Operand], list[Batch]]
 
 
 class Site(NamedTuple):
-    """A lookup that gets a gradient.
+    """A lookup that gets a gradient, or else one that only lists the rows that it reads.
 
-    Zeros are added to the rows that it reads, and their gradient is the gradient of those rows.
+    Zeros are added to the rows of the first kind, and their gradient is the gradient of those rows.
     """
 
     table: View
@@ -50,9 +51,17 @@ class Site(NamedTuple):
     num_bags: int | None = None
     """Given for a pooled lookup, whose zeros are added to the sum of each bag."""
     has_weights: bool = False
+    has_gradient: bool = True
+
+    @property
+    def size(self) -> int:
+        """The number of its ids, over all turns of the scans around it."""
+        return self.num_ids * math.prod(self.lengths)
 
     def zeros(self, table: Table) -> Rows:
         """The zeros are -0, since adding that changes nothing, whereas +0 turns -0 into +0."""
+        if not self.has_gradient:
+            return cast(Rows, None)
         is_pooled = self.num_bags is not None
         length = self.num_ids if self.num_bags is None else self.num_bags
         dtype = _dtypes.wide(table.dtype) if is_pooled else table.dtype
@@ -93,16 +102,19 @@ class Begun(NamedTuple):
     """Takes the bags' sums."""
 
 
-class DenseUse(Exception):
-    """A gradient reaches a table other than through a lookup."""
+class DenseUse(NamedTuple):
+    """An operation that needs all of a table, or of a view of it."""
 
-    def __init__(self, view: View, operation: str, eqns: Sequence[Eqn]):
-        self.view, self.operation, self.eqns = view, operation, tuple(eqns)
+    table: View
+    view: View
+    operation: str
+    eqns: tuple[Eqn, ...]
+    has_gradient: bool
 
     @property
     def work(self) -> list[tuple[Eqn, ...]]:
         """Each step that changed the table's values on the way, inside the calls around it."""
-        steps = self.view.history()[1:]
+        steps = self.view.history(self.table)[1:]
         return [view.eqns for view in steps if not has(view.eqns[-1], Trait.KEEPS_VALUES)]
 
     @property
@@ -110,10 +122,6 @@ class DenseUse(Exception):
         """The operation that a user would call the dense use: the first step of `work`, if any."""
         work = self.work
         return (_compat.name_of(work[0][-1]), work[0]) if work else (self.operation, self.eqns)
-
-
-class TooManyIndexMaps(DenseUse):
-    """Work before a lookup makes each of its rows from too many of the table's."""
 
 
 def split_by_site(parts: Iterable[Rewritten], zeros: Sequence[Rows]) -> list[list[Rows]]:

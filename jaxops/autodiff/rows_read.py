@@ -1,102 +1,68 @@
-"""Finding the rows that a function reads, without running it.
+"""Finding the rows that a rewritten loss reads, without running it.
 
-The function is rewritten as for a gradient, but with every lookup as a site, whether a gradient
-reaches it or not. Only the ids that the sites list are kept, so all that is computed is the work
-that leads up to a lookup.
+For a table that lists every read, each lookup has a site for that, whether a gradient reaches it or
+not. Only the ids of those sites are kept, so all that is computed is the work that leads up to one.
 
-Where that is not possible, the table counts as read whole: if the function uses it densely, if its
-rows choose ids, as in hard-negative mining, or if finding the ids would repeat a side effect.
+Where that is not possible, the table counts as read whole: if the loss uses it densely, if its rows
+choose ids, as in hard-negative mining, or if finding the ids would repeat a side effect.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import jax
-import jax.numpy as jnp
-
-from jaxops import _checks
-from jaxops._types import Ids, PyTree, Table
-from jaxops.autodiff.differentiate import site_gradient
-from jaxops.autodiff.rewrite import rewrite
-from jaxops.autodiff.rewritten import DenseUse
-from jaxops.autodiff.views import View
+from jaxops._types import Ids, Leaf, Params
+from jaxops.autodiff.differentiate import RewrittenLoss, site_gradient
 from jaxops.jaxpr.dead_code import without_dead_code
 from jaxops.jaxpr.equations import user_line
 from jaxops.rows.batch import Batch, join
-from jaxops.sharding.split import split_of
 
 
 class Reads:
-    """How `fun(*tables)` reads each table."""
+    """How a loss reads each of the tables that list every read. They go by their positions."""
 
-    def __init__(
-        self,
-        fun: Callable[..., PyTree],
-        tables: Sequence[Table],
-        row_axes: Sequence[int],
-        names: Sequence[str],
-    ):
+    def __init__(self, loss: RewrittenLoss, params: Params, batch: Sequence[Leaf]):
+        self._loss, views = loss, loss.traced.views
         self.whole: dict[int, str] = {}
-        """For each table that counts as read whole, by its position, what the function does."""
-        self._names = names
-        self._views: list[View | None] = [
-            View(x.shape, k, i, split=split_of(x, k), lists_every_read=True)
-            for i, (x, k) in enumerate(zip(tables, row_axes, strict=True))
-        ]
-
-        def using_results(*tables: Table) -> list[jax.Array]:
-            results = [x for x in jax.tree.leaves(fun(*tables)) if _checks.is_traced(x)]
-            for i, table in enumerate(tables):
-                if any(x is table for x in results):
-                    self._give_up(i, f"reads all of {names[i]}, in its result")
-            # A result that is work on a whole table must show as a dense use.
-            return [jnp.any(x) for x in results if not jnp.issubdtype(x.dtype, jax.dtypes.extended)]
-
-        self._closed = jax.make_jaxpr(using_results)(*tables)
-        while any(self._views) and not self._follow(tables):
-            pass
-
-    def ids(self, tables: Sequence[Table]) -> dict[int, Ids]:
-        """For each table that has a lookup, by its position, the ids that are read, with repeats.
-
-        The ids may depend on the values in the `whole` tables, and on no others.
-        """
-        return self._pruned.run(*tables) if any(self._views) else {}
-
-    @property
-    def choosers(self) -> list[int]:
+        """For each table that counts as read whole, what the loss does."""
+        self.choosers: list[int] = []
         """The `whole` tables that the ids of the others depend on."""
-        return [i for i in self.whole if any(self._views) and self._pruned.is_used[i]]
+        names = {i: loss.traced.name_of(x) for i, x in views.items() if x.lists_every_read}
+        for i, name in names.items():
+            if use := loss.dense_uses.get(views[i]):
+                operation, eqns = use.blamed
+                self.whole[i] = f"reads all of {name}, in {operation} at {user_line(eqns)}"
+        while listed := [i for i in names if i not in self.whole]:
+            self._listed = listed
+            self._pruned = without_dead_code(self._ids, *self._inputs(params, batch))
+            used = [i for i, is_used in zip(views, self._pruned.is_used, strict=False) if is_used]
+            for i in listed:
+                if self._pruned.has_side_effects:
+                    self.whole[i] = (
+                        f"has a side effect that finding the ids of {names[i]} would repeat"
+                    )
+                elif i in used:
+                    self.whole[i] = f"picks ids by the rows of {names[i]}"
+            if self.whole.keys().isdisjoint(listed):
+                self.choosers = [i for i in used if i in self.whole]
+                return
+        self._listed = []
 
-    def _follow(self, tables: Sequence[Table]) -> bool:
-        """Whether the ids of all remaining tables can be found. If not, it gives up on some."""
-        try:
-            is_live = [False] * len(self._closed.out_avals)
-            self._rewritten = rewrite(self._closed, self._views, is_live)
-        except DenseUse as use:
-            i, (operation, eqns) = use.view.history()[0].table, use.blamed
-            assert i is not None
-            self._give_up(i, f"reads all of {self._names[i]}, in {operation} at {user_line(eqns)}")
-            return False
-        self._pruned, num_whole = without_dead_code(self._listed, *tables), len(self.whole)
-        for i, (view, name) in enumerate(zip(self._views, self._names, strict=True)):
-            if view and self._pruned.has_side_effects:
-                self._give_up(i, f"has a side effect that finding the ids of {name} would repeat")
-            elif view and self._pruned.is_used[i]:
-                self._give_up(i, f"picks ids by the rows of {name}")
-        return len(self.whole) == num_whole
+    def ids(self, params: Params, batch: Sequence[Leaf]) -> dict[int, Ids]:
+        """For each other table that has a lookup, the ids that are read, with repeats.
 
-    def _give_up(self, position: int, reason: str) -> None:
-        self._views[position], self.whole[position] = None, reason
+        They are right only if the `choosers` are up to date.
+        """
+        return self._pruned.run(*self._inputs(params, batch)) if self._listed else {}
 
-    def _listed(self, *tables: Table) -> dict[int, Ids]:
-        arrays = {view: x for view, x in zip(self._views, tables, strict=True) if view}
-        operands = [view or x for view, x in zip(self._views, tables, strict=True)]
-        sites = self._rewritten.sites
-        zeros = [site.zeros(arrays[site.table]) for site in sites]
-        _, listings = self._rewritten.run(dict(arrays), operands, zeros)
-        parts: dict[int, list[Batch]] = {}
-        for site, listed in zip(sites, listings, strict=True):
-            assert site.table.table is not None
-            batch = site_gradient(site, Batch.of_ids(listed.ids), arrays[site.table])
-            parts.setdefault(site.table.table, []).append(batch)
-        return {position: join(batches).ids for position, batches in parts.items()}
+    def _inputs(self, params: Params, batch: Sequence[Leaf]) -> list[Leaf]:
+        tables, dense = self._loss.traced.inputs(params)
+        return [*tables.values(), *dense, *batch]
+
+    def _ids(self, *inputs: Leaf) -> dict[int, Ids]:
+        loss, parts = self._loss, dict[int, list[Batch]]()
+        tables = dict(zip(loss.traced.views.values(), inputs, strict=False))
+        _, listings = loss.run(tables, inputs[len(tables) :], loss.zeros(tables))
+        for site, listed in zip(loss.rewritten.sites, listings, strict=True):
+            if not site.has_gradient and (i := site.table.table) in self._listed:
+                batch = site_gradient(site, Batch.of_ids(listed.ids), tables[site.table])
+                parts.setdefault(i, []).append(batch)
+        return {i: join(batches).ids for i, batches in parts.items()}

@@ -1,15 +1,26 @@
 """Gradients that are row-sparse for the tables of an unmodified model."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxops import _checks
+from jaxops._tree import FlatTree
 from jaxops._types import Params, PyTree, RowAxesSpec, Scalar, Tables
-from jaxops.autodiff.differentiate import Options, TracedLoss, check_options, differentiate
-from jaxops.autodiff.loss import is_differentiable
+from jaxops.autodiff.diagnosis import check_sparse, warn_of_stacks
+from jaxops.autodiff.differentiate import differentiate, rewrite_loss
+from jaxops.autodiff.loss import (
+    Options,
+    check_options,
+    is_differentiable,
+    sort_leaves,
+    trace_loss,
+)
+from jaxops.jaxpr.provenance import CATCH_UP, is_outside_scope
 
 
 def value_and_sparse_grad(
@@ -95,15 +106,37 @@ def _transformed(
     @functools.wraps(fun, updated=())
     def transformed(params: Params, /, *args: Any, **kwargs: Any) -> PyTree:
         def loss_and_aux(params: Params) -> tuple[Scalar, PyTree]:
-            return check_result(fun(params, *args, **kwargs), has_aux)
+            return call_loss(lambda params: fun(params, *args, **kwargs), params, has_aux)
 
-        traced = TracedLoss(loss_and_aux, params, options)
-        (loss, aux), grads = differentiate(traced, params, returns_loss)
+        rewritten = rewrite_loss(trace_loss(loss_and_aux, params, *sort_leaves(params, options)))
+        check_sparse(rewritten)
+        warn_of_stacks(rewritten)
+        tables, _ = rewritten.traced.inputs(params)
+        # `exact` warns of a gradient that was taken with no `catch_up` before it.
+        unready = [view for view, x in tables.items() if is_outside_scope(x, CATCH_UP)]
+        (loss, aux), grads = differentiate(
+            rewritten, params, (), options.skip_zeros, returns_loss, may_be_stale=unready
+        )
         if returns_loss:
             return ((loss, aux) if has_aux else loss), grads
         return (grads, aux) if has_aux else grads
 
     return transformed
+
+
+def call_loss(fun: Callable[[Params], Any], params: Params, has_aux: bool) -> tuple[Scalar, PyTree]:
+    """The loss and aux of `fun(params)`, after their checks."""
+    given = jax.tree.leaves(params)
+    loss, aux = check_result(fun(params), has_aux)
+    now, kept = FlatTree("params", params), set(map(id, [*given, *jax.tree.leaves(aux)]))
+    if lost := [path for path, x in zip(now.paths, now.leaves, strict=True) if id(x) not in kept]:
+        warnings.warn(
+            f"fun changed params{lost[0]} in its first argument, which is a copy, so the change is "
+            "lost; for a flax nnx model, use jaxops.nnx.value_and_sparse_grad, and for any other, "
+            "return the new value with has_aux",
+            stacklevel=1,
+        )
+    return loss, aux
 
 
 def check_result(result: PyTree, has_aux: bool) -> tuple[Scalar, PyTree]:

@@ -83,11 +83,15 @@ class View:
     split: Split | None = None
     """For a table, how the rows that are read of it are to stay split over devices."""
     lists_every_read: bool = False
-    """For a table, whether every use of it counts as live, and every row that is read is listed."""
+    """For a table, whether all that is read of it is listed too, with or without a gradient."""
 
     @property
     def num_rows(self) -> int:
         return math.prod(self.shape[: self.row_axes])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def row_shape(self) -> Shape:
@@ -98,15 +102,23 @@ class View:
         return 1 + max((x.depth for x in self.operands), default=0)
 
     @functools.cached_property
+    def tables(self) -> tuple["View", ...]:
+        """The tables that it draws on. A plain view has one."""
+        own = (self,) if self.table is not None else ()
+        return tuple(dict.fromkeys((*own, *(table for x in self.operands for table in x.tables))))
+
+    @property
     def is_watched(self) -> bool:
-        """Whether it draws on a table that lists every read."""
-        return self.lists_every_read or any(x.is_watched for x in self.operands)
+        return any(x.lists_every_read for x in self.tables)
+
+    @functools.cached_property
+    def whole(self) -> "View":
+        """For a table, the key of a second array, whose gradient is that of its dense uses."""
+        return dataclasses.replace(self)
 
     @functools.cached_property
     def trained(self) -> dict[int, "View"]:
         """The operands, by position, through which a gradient reaches a table."""
-        if self.is_watched:
-            return {i: x for i, x in enumerate(self.operands) if x.is_watched}
         if not self.recipe or not has_tangent(self.eqns[-1].outvars[self.output].aval):
             return {}
         outputs = [i == self.output for i in range(len(self.eqns[-1].outvars))]
@@ -126,20 +138,22 @@ class View:
 
     @functools.cached_property
     def row_slices(self) -> frozenset[Hashable]:
-        """The row slices that a gradient meets first, on each path from this view to a table.
+        """The first row slice on each path from this view to a table that is trained or watched.
 
         Each is named by its table and its equation's parameters, since the next pass of the rewrite
         makes new views, and has to know the slice again.
         """
-        if self.recipe and self.recipe.is_row_slice and self.trained:
+        if self.recipe and self.recipe.is_row_slice and (self.trained or self.is_watched):
             eqn = self.eqns[-1]
-            name = self.history()[0].table, eqn.primitive, repr(eqn.params), self.output
+            name = self.tables[0].table, eqn.primitive, repr(eqn.params), self.output
             return frozenset([name])
-        return frozenset().union(*(x.row_slices for x in self.trained.values()))
+        followed = (x for i, x in enumerate(self.operands) if i in self.trained or x.is_watched)
+        return frozenset().union(*(x.row_slices for x in followed))
 
-    def history(self) -> list["View"]:
-        """A table that this view's gradient reaches, each view between, and last this view."""
-        return [*next(iter(self.trained.values())).history(), self] if self.trained else [self]
+    def history(self, table: "View") -> list["View"]:
+        """The table, each view between, and last this view. A gradient's path is preferred."""
+        paths = (x for x in (*self.trained.values(), *self.operands) if table in x.tables)
+        return [self] if self is table else [*next(paths).history(table), self]
 
     def leaves(self, *, only_trained: bool) -> _Leaves:
         """The tables and arrays that it reads, each once for every index map into it."""

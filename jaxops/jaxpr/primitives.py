@@ -97,6 +97,7 @@ _NAMES = {
         jaxops_write jaxops_pool jaxops_dots jaxops_round jaxops_scatter_add jaxops_merge_all
         jaxops_update_and_apply jaxops_fill jaxops_look_up jaxops_admit jaxops_update_tables
         jaxops_stale jaxops_draw jaxops_pool_all jaxops_hold jaxops_scalars jaxops_number
+        jaxops_cut
     """,
     Trait.CALL: "jit remat",
     Trait.CUSTOM_CALL: """

@@ -1,39 +1,10 @@
-"""Asking a trace, by its name scopes, what a value has been through or what a function calls."""
-
-import re
-
-import jax
-from jax.ad_checkpoint import checkpoint_name
+"""Asking an open trace, by its name scopes, what a value has been through."""
 
 from jaxops import _compat
-from jaxops._types import Eqn, Jaxpr, Leaf
+from jaxops._types import Eqn, Leaf
 
 CATCH_UP = "jaxops.catch_up"
 """The name scope of the operations with which `catch_up` writes a table."""
-TRANSFORM = "jaxops.transform"
-"""The name scope that shows one of our transformations in a trace of an optimizer."""
-RATES = "jaxops.rates="
-"""The start of the name scopes in which a trace of `exact` shows Adam's rates."""
-
-
-def leave_mark(scope: str) -> None:
-    """Adds an equation that does nothing to any open trace, for `has_scope` to find."""
-    with jax.named_scope(scope):
-        checkpoint_name(0, scope)
-
-
-def has_scope(jaxpr: Jaxpr, scope: str) -> bool:
-    """Whether any equation, at any depth, was made inside that `jax.named_scope`."""
-    return any(_is_in_scope(eqn, scope) for eqn in _compat.open_jaxpr(jaxpr)[0].eqns)
-
-
-def scopes_after(jaxpr: Jaxpr, start: str) -> set[str]:
-    """The rest of the name of each scope, at any depth, whose name has this start."""
-    found = set()
-    for eqn in _compat.open_jaxpr(jaxpr)[0].eqns:
-        found |= set(re.findall(f"{re.escape(start)}([^/)]*)", str(eqn.source_info.name_stack)))
-        found.update(*(scopes_after(body, start) for body in _compat.bodies(eqn)))
-    return found
 
 
 def is_outside_scope(x: Leaf, scope: str) -> bool:
@@ -56,5 +27,5 @@ def is_outside_scope(x: Leaf, scope: str) -> bool:
 
 
 def _is_in_scope(eqn: Eqn, scope: str) -> bool:
-    is_named = scope in str(eqn.source_info.name_stack)
-    return is_named or any(has_scope(body, scope) for body in _compat.bodies(eqn))
+    inner = (x for body in _compat.bodies(eqn) for x in _compat.open_jaxpr(body)[0].eqns)
+    return scope in str(eqn.source_info.name_stack) or any(_is_in_scope(x, scope) for x in inner)

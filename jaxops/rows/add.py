@@ -1,6 +1,7 @@
 """Adding to rows of a table."""
 
 import jax
+from jax import lax
 
 from jaxops import _dtypes
 from jaxops._types import Ids, Table
@@ -23,6 +24,22 @@ def add_rows(table: Table, batch: Batch) -> Table:
     if split := shared_split(batch.ids, [table], row_axes):
         return _routed(Shards.of(split, table, row_axes), table, batch.spread(split))
     return ADD(table, *batch.operands(), is_merged=batch.is_merged)[0]
+
+
+def add_in_any_order(table: Table, batch: Batch) -> Table:
+    """`add_rows`, for a table of at least float32. On one GPU it is a scatter-add, with no sort.
+
+    The order of that sum is left to chance, which would make replicas on a mesh drift apart.
+    """
+    if batch.ids.size == 0:
+        return table
+    if mesh.is_on_mesh(table) or mesh.is_on_mesh(batch.ids):
+        return add_rows(table, batch)
+
+    def by_scatter(table: Table, batch: Batch) -> Table:
+        return scatter(table, batch.ids, "add", batch.rows().astype(table.dtype))
+
+    return lax.platform_dependent(table, batch, cpu=add_rows, default=by_scatter)
 
 
 @routed(lambda shards, table, batch: _reference(table, *batch.operands(), is_merged=False)[0])

@@ -1,5 +1,6 @@
 """Summing the rows of each bag of ids, without a row for each id in between."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -10,7 +11,7 @@ from jax.interpreters import ad
 
 from jaxops import _compat, _dtypes
 from jaxops._tree import chunks
-from jaxops._types import Aval, Ids, Rows, Shape, Table
+from jaxops._types import Aval, Eqn, Ids, Rows, Shape, Table
 from jaxops.lowering.operation import Operation
 from jaxops.rows.batch import as_operand, is_given
 from jaxops.rows.indexing import is_row, per_row
@@ -125,6 +126,17 @@ def for_each_pool(function: Callable[..., Sequence[_T]]) -> Callable[..., list[_
     return run
 
 
+def _prune(eqn: Eqn, is_used: list[bool]) -> Eqn:
+    """Without the tables whose sums go unused, so that nothing seems to depend on those."""
+    pools = itertools.compress(by_pool(eqn.invars, eqn.params["nums_bags"]), is_used)
+    operands, nums_bags = zip(*pools, strict=True)
+    return eqn.replace(
+        invars=[x for own in operands for x in own],
+        outvars=list(itertools.compress(eqn.outvars, is_used)),
+        params={"nums_bags": nums_bags},
+    )
+
+
 POOL = Operation(
     "pool",
     reference=_pool,
@@ -138,7 +150,10 @@ POOL = Operation(
     transposes={3: _transpose_weights},
 )
 POOL_ALL = Operation(
-    "pool_all", reference=for_each_pool(POOL), result_types=for_each_pool(POOL.result_types)
+    "pool_all",
+    reference=for_each_pool(POOL),
+    result_types=for_each_pool(POOL.result_types),
+    prune=_prune,
 )
 DOTS = Operation(
     "dots",

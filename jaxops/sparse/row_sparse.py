@@ -16,6 +16,7 @@ from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch, expand, join
 from jaxops.rows.merge_all import merge_all
 from jaxops.rows.stacks import count_rows
+from jaxops.sharding import mesh
 from jaxops.sparse import guard
 from jaxops.sparse.hints import registry
 from jaxops.sparse.hints.registry import Hint, Offer
@@ -283,6 +284,12 @@ def from_padded(batch: Batch, shape: PartialShape) -> RowSparse:
     rows = unchecked(batch.ids, batch.values, shape)
     rows._hint = registry.register(Hint(*rows.tree_flatten(), batch))
     return rows
+
+
+def all_rows(dense: jax.Array, row_axes: int) -> RowSparse:
+    """A dense array as the list of all its rows."""
+    rows = jax.lax.collapse(mesh.replicate(jnp.asarray(dense)), 0, row_axes)
+    return from_batch(Batch(jnp.arange(len(rows), dtype=jnp.int32), rows), dense.shape, rows.dtype)
 
 
 def has_hint(x: Leaf) -> bool:

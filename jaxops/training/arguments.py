@@ -99,3 +99,9 @@ class StaticValues:
                     "arguments, or pass it as an array, as jaxops.as_keys gives for strings",
                     stacklevel=1,
                 )
+
+
+def signature(arguments: PyTree) -> Hashable:
+    """What the choice of the dense step can depend on: structure, shapes and static values."""
+    leaves, treedef = jax.tree.flatten(arguments)
+    return treedef, *(x.shape if hasattr(x, "shape") else is_dynamic(x) or (x,) for x in leaves)

@@ -62,8 +62,8 @@ class Features:
                 + ("" if needs_all else ", and make random keys with jax.random.key")
             )
 
-    def found(self, run: Run) -> WithRows:
-        return self._with(list(map(vocabulary_find, run.vocabularies, self._batches())))
+    def found(self, vocabularies: Sequence[VocabularyState]) -> WithRows:
+        return self._with(list(map(vocabulary_find, vocabularies, self._batches())))
 
     def admitted(
         self,

@@ -41,6 +41,16 @@ def copied(make: Callable[[], PyTree], params: Params) -> PyTree:
     return jax.tree.unflatten(treedef, leaves)
 
 
+def fresh_state(optimizer: Optimizer, params: Params) -> optax.OptState:
+    """One program takes less time to compile than one for each shape of zeros.
+
+    But on a mesh, only zeros that are made outside `jit` are sure to be sharded as their param is.
+    """
+    is_eager = any(_checks.is_traced(x) or mesh.is_on_mesh(x) for x in jax.tree.leaves(params))
+    init = optimizer.tx.init if is_eager else jax.jit(optimizer.tx.init, keep_unused=True)
+    return copied(lambda: init(params), params)
+
+
 def edited(new: Params, old: Params) -> Params:
     """Copies of the new params, sharded as the old ones are."""
     flat = FlatTree("the run's params", old)
@@ -110,10 +120,10 @@ def continued(
     kept, growth = _kept(old, shapes, params), _growth(shapes, params)
     flat, slots = FlatTree("state", fresh), _slots(optimizer, params, old_moves)
     counts = (f"{path}.count" for path in find_states(fresh, StochasticRoundingState))
-    always_kept = *windows_of(fresh), *counts
+    always_kept, own_paths = (*windows_of(fresh), *counts), set(_own_paths(optimizer, flat))
 
     def leaf(path: str, new: jax.Array) -> jax.Array:
-        is_own = path.startswith(optimizer.own_path)
+        is_own = path in own_paths
         if path not in kept or (given is not None and is_own and not path.startswith(always_kept)):
             return new
         x = _rows(kept[path], old_moves[slots[path]], new) if path in slots else kept[path]
@@ -163,11 +173,17 @@ def _taken(
             f"opt_state and optimizer.init(params) differ at {'/'.join(odd[0])}; pass a state of "
             "the optimizer that Trainer was given, for these params"
         )
+    own_paths = _own_paths(optimizer, FlatTree("state", fresh))
     return {
-        optimizer.own_path + path: _copy_like(_checked(path, by_name[name], like), like)
-        for path, name, like in zip(wanted.paths, names, wanted.leaves, strict=True)
-        if not (optimizer.own_path + path).startswith(except_at)
+        own: _copy_like(_checked(path, by_name[name], like), like)
+        for own, path, name, like in zip(own_paths, wanted.paths, names, wanted.leaves, strict=True)
+        if not own.startswith(except_at)
     }
+
+
+def _own_paths(optimizer: Optimizer, state: FlatTree) -> list[str]:
+    """Where each leaf of the user's optimizer's state is, in the whole state."""
+    return jax.tree.leaves(optimizer.own_state(state.unflatten(state.paths)))
 
 
 def _names(state: FlatTree) -> list[tuple[str, ...]]:
@@ -249,5 +265,7 @@ def _copy_like(x: jax.Array, like: jax.Array) -> jax.Array:
 
 def _copy(x: Leaf) -> jax.Array:
     """With no weak type, which the first step would change, so that the second compiled again."""
-    x = jnp.array(x)
+    is_concrete = isinstance(x, jax.Array) and not _checks.is_traced(x)
+    # Unlike `jnp.array`, this copy is not compiled anew for each shape.
+    x = jax.device_put(x, may_alias=False) if is_concrete else jnp.array(x)
     return x.astype(x.dtype) if jax.typeof(x).weak_type else x

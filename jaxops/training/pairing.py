@@ -23,10 +23,11 @@ from jax.extend.core import primitives as p
 from jaxops import _boxes
 from jaxops._tree import FlatTree
 from jaxops._types import Eqn, Ids, Leaf, Params, Var
-from jaxops.autodiff.differentiate import TracedLoss
 from jaxops.autodiff.expansions import expand_sparse_product
+from jaxops.autodiff.loss import TracedLoss
 from jaxops.jaxpr import equations
 from jaxops.jaxpr.dataflow import Number
+from jaxops.jaxpr.graph import graph_of
 from jaxops.jaxpr.variables import is_of, shape_of
 from jaxops.rows.indexing import PAD
 from jaxops.rows.pool import POOL
@@ -54,11 +55,15 @@ class _Rows(NamedTuple):
 
 
 def pair_lookups(
-    fun: TracedLoss, params: Params, features: Sequence[Feature], tables: list[list[Table]]
-) -> None:
-    """Checks and changes `fun`, which closes over the rows. `tables` are each vocabulary's."""
+    fun: TracedLoss,
+    params: Params,
+    batch: Sequence[Leaf],
+    features: Sequence[Feature],
+    tables: list[list[Table]],
+) -> TracedLoss:
+    """`fun`, checked and changed. Its `batch` holds the rows. `tables` are each vocabulary's."""
     if not tables:
-        return
+        return fun
     flat = FlatTree("params", params)
     owners = {x.path: i for i, own in enumerate(tables) for x in own}
 
@@ -89,8 +94,9 @@ def pair_lookups(
         return _without_pad(eqn, operands, may_replace)
 
     inputs = list(map(of_input, (*fun.views, *fun.dense_at)))
-    jaxpr, _ = Follower(of_constant, visit).follow(fun.traced.jaxpr, inputs)
-    fun.traced = fun.traced._replace(jaxpr=jaxpr)
+    variables = graph_of(fun.jaxpr).inputs[len(inputs) :]
+    inputs += [of_constant(var, x, None) for var, x in zip(variables, batch, strict=True)]
+    return fun._replace(jaxpr=Follower(of_constant, visit).follow(fun.jaxpr, inputs)[0])
 
 
 def _indexed_axes(eqn: Eqn, operands: list[Origin]) -> list[tuple[Marks, Marks]]:

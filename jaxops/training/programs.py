@@ -1,8 +1,7 @@
 """What a `Trainer` compiles: pure functions of a run that has passed its checks."""
 
 import functools
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,19 +10,23 @@ import optax
 from jax import lax
 
 from jaxops import _dtypes
-from jaxops._types import Flag, Ids, Params, PyTree, Scalar, TreeDef
-from jaxops.autodiff.differentiate import Options, TracedLoss, differentiate
-from jaxops.autodiff.sparse_grad import check_result
+from jaxops._types import Flag, Ids, Leaf, Params, PyTree, Scalar, TreeDef
+from jaxops.autodiff.differentiate import differentiate
+from jaxops.autodiff.loss import Options
+from jaxops.autodiff.sparse_grad import call_loss
 from jaxops.lowering.loops import run_if
 from jaxops.lowering.scalars import with_scalars_together
+from jaxops.ops.vocabulary import VocabularyState
+from jaxops.sparse.row_sparse import all_rows, is_sparse
 from jaxops.training import checks, seals
 from jaxops.training.arguments import StaticValues
 from jaxops.training.features import Features
-from jaxops.training.optimizer import Optimizer, assemble
-from jaxops.training.pairing import pair_lookups
+from jaxops.training.optimizer import Optimizer, assemble, zero_gradients
+from jaxops.training.plan import Plan
 from jaxops.training.raw_ids import RawIds, Table, tables_of
 from jaxops.training.run import Run, windows_of
 from jaxops.transforms import exact
+from jaxops.transforms.analysis.row_step import flatten_gradients
 from jaxops.transforms.jitting import jit_with_static_leaves
 
 # Within this many idle steps, all but a tenth of Adam's `mu` has decayed, even with b1 = 0.95.
@@ -46,52 +49,48 @@ class Programs:
         def for_types(treedef: TreeDef, *types: jax.ShapeDtypeStruct) -> Optimizer:
             return assemble(optimizer, decay, options, treedef.unflatten(types))
 
-        def call(params: Params, fun: Callable[..., Any], arguments: PyTree) -> Any:
-            self._static_values.note(arguments)
-            return _call(fun, params, arguments)[0]
-
         self._loss_fn, self._has_aux = loss_fn, has_aux
-        self._options, self._raw_ids = options, raw_ids
+        self._row_axes, self._raw_ids = options.row_axes, raw_ids
         self._for_types, self._static_values = for_types, StaticValues()
-        # This gives `reads` and `result` one trace, so that they agree on which rows are read.
-        self._call = jit_with_static_leaves(call)
+        # JAX's cache then holds one plan for each function and each set of types.
+        self._plan = jit_with_static_leaves(self._new_plan)
 
     def optimizer(self, params: Params) -> Optimizer:
         return self._for_types(*types_of(params))
 
     def raw_tables(self, params: Params) -> list[list[Table]]:
-        return tables_of(self._raw_ids, params, self._options.row_axes)
+        return tables_of(self._raw_ids, params, self._row_axes)
+
+    def plan(self, run: Run, arguments: PyTree, fun: Callable[..., Any] | None = None) -> Plan:
+        """The plan of the loss, or of a function to evaluate."""
+        return self._plan(run._params, run.vocabularies, arguments=arguments, fun=fun)
 
     def step(
-        self, run: Run, arguments: PyTree, extra: dict[str, Any], is_in_place: Flag
+        self,
+        run: Run,
+        arguments: PyTree,
+        extra: dict[str, Any],
+        is_in_place: Flag,
+        dense: frozenset[int],
     ) -> tuple[Run, Any]:
-        def loss_and_aux(params: Params) -> tuple[Scalar, PyTree]:
-            result, changed = _call(self._loss_fn, params, arguments)
-            checks.check_changes(arguments, changed, result)
-            return check_result(result, self._has_aux)
-
+        """Admits, catches up, differentiates and updates. The `dense` tables must be up to date."""
         self._static_values.note((*arguments, extra))
-        optimizer, held_losses = self.optimizer(run._params), run._held_losses
-        if exact.SCHEDULED in optimizer.rates:  # After a jump in b2, the rings may not fit a step.
-            is_misfit = self.forecast(run, extra, 1) > exact.MAX_FIT_ERROR / 2
-            run = run_if(is_misfit, lambda run: catch_up(run, None)[0], run)
-        keys, tables = Features(self._raw_ids, arguments, True), self.raw_tables(run._params)
-        run, (arguments, features) = keys.admitted(run, optimizer.tx, tables, is_in_place)
-        # One trace serves both the catch-up and the gradient, so they agree on which rows are read.
-        traced, passes = TracedLoss(loss_and_aux, run._params, self._options), list[str]()
-        pair_lookups(traced, run._params, features, tables)
-        params, state = exact.catch_up_read(
-            run._params, run._opt_state, traced, passes.append, with_sweep=optimizer.adds_exact
-        )
-        (loss, aux), grads = differentiate(traced, params, returns_loss=True)
-        for reason in passes:  # A loss that cannot be differentiated has had its error by now.
-            warnings.warn(
-                f"loss_fn {reason}, so every step makes a pass over that table; do that part with "
-                "trainer.evaluate or outside the trainer, and pass its result to step",
-                stacklevel=1,
-            )
+        plan = self.plan(run, arguments)
+        optimizer, keys = plan.optimizer, Features(self._raw_ids, arguments, needs_all=True)
+        run = self._ready_for_rates(run, extra)
+        run, given = keys.admitted(run, optimizer.tx, self.raw_tables(run._params), is_in_place)
+        batch = plan.batch(run._params, given.arguments)
 
-        defaults = {"value": loss} | ({"held_losses": held_losses} if held_losses else {})
+        run, _ = catch_up(run, dict.fromkeys(plan.whole - dense))
+        ids = plan.reads.ids(run._params, batch)
+        params, state = optimizer.catch_up(run._params, run._opt_state, ids, dense)
+
+        skip_zeros = optimizer.options.skip_zeros
+        (loss, aux), grads = differentiate(plan.loss, params, batch, skip_zeros, as_dense=dense)
+
+        held_losses, defaults = run._held_losses, {"value": loss}
+        if held_losses:
+            grads, defaults = _as_rows(grads, plan), defaults | {"held_losses": held_losses}
         updates, state = optimizer.tx.update(
             grads, state, params, **(extra if "value" in extra else defaults | extra)
         )
@@ -103,20 +102,34 @@ class Programs:
         loss = _or_nan(is_in_place, loss)
         return with_scalars_together(run), (loss, aux) if self._has_aux else loss
 
-    def reads(self, run: Run, **call: Any) -> tuple[dict[int, None], dict[int, Ids | None]]:
-        """The rows that `fun` reads with its `arguments`, as `exact.rows_read` lists them."""
-        return exact.rows_read(run._params, run._opt_state, self._traced(run, **call))
+    def reads(
+        self, run: Run, fun: Callable[..., Any], arguments: PyTree
+    ) -> tuple[dict[int, None], dict[int, Ids | None]]:
+        """Two lists for `catch_up`: the tables whose rows choose ids, and all that `fun` reads.
 
-    def result(self, run: Run, is_in_place: Flag, **call: Any) -> Any:
+        The second is right only if the tables of the first are up to date.
+        """
+        plan = self.plan(run, arguments, fun)
+        listed: dict[int, Ids | None] = dict.fromkeys(plan.whole)
+        for i, ids in plan.reads.ids(run._params, self._batch(plan, run, arguments)).items():
+            # A pass takes little memory, whereas a row for each of very many ids may not fit.
+            is_long = isinstance(ids.size, int) and ids.size >= plan.loss.traced.views[i].num_rows
+            listed[i] = None if is_long else ids
+        return dict.fromkeys(plan.choosers), listed
+
+    def result(
+        self, run: Run, is_in_place: Flag, fun: Callable[..., Any], arguments: PyTree
+    ) -> Any:
         """The result of `fun`, once its `reads` are caught up."""
-        result = self._traced(run, **call).aux(run._params)
+        plan = self.plan(run, arguments, fun)
+        result = plan.loss.aux(run._params, self._batch(plan, run, arguments))
         return jax.tree.map(lambda x: _or_nan(is_in_place, jnp.copy(x)), result)
 
-    def params(self, run: Run, averaged: bool) -> Params:
+    def params(self, run: Run, averaged: bool, dense: frozenset[int]) -> Params:
         def in_place_of(x: jax.Array, average: jax.Array) -> jax.Array:
             return average.astype(x.dtype) if _dtypes.is_inexact(x.dtype) else x
 
-        now = current(run)
+        now = current(run, dense)
         if not averaged:
             return now._params
         average = self.optimizer(now._params).average(now._opt_state)
@@ -131,20 +144,46 @@ class Programs:
             extra |= {"skips_window": True}
 
         def idle_step(state: optax.OptState, _: None) -> tuple[optax.OptState, None]:
-            gradients = optimizer.zero_gradients(run._params)
+            gradients = zero_gradients(optimizer.options, run._params)
             return optimizer.tx.update(gradients, state, run._params, **extra)[1], None
 
         state = optax.tree.set(run._opt_state, fit_error=jnp.zeros_like(run.fit_error))
         return run._replace(_opt_state=lax.scan(idle_step, state, length=num_steps)[0]).fit_error
 
-    def _traced(self, run: Run, fun: Callable[..., Any], arguments: PyTree) -> TracedLoss:
-        def as_aux(params: Params) -> tuple[Scalar, PyTree]:
-            return 0.0, self._call(params, fun=fun, arguments=arguments)
+    def _new_plan(
+        self,
+        params: Params,
+        vocabularies: tuple[VocabularyState, ...],
+        arguments: PyTree,
+        fun: Callable[..., Any] | None,
+    ) -> Plan:
+        def loss_and_aux(params: Params, arguments: PyTree) -> tuple[Scalar, PyTree]:
+            args, kwargs = arguments
+            if fun:
+                return 0.0, fun(params, *args, **kwargs)
+            before = jax.tree.leaves(arguments)
+            result = call_loss(lambda x: self._loss_fn(x, *args, **kwargs), params, self._has_aux)
+            checks.check_changes(before, arguments, result)
+            return result
 
-        arguments, features = Features(self._raw_ids, arguments, needs_all=False).found(run)
-        traced = TracedLoss(as_aux, run._params, self._options)
-        pair_lookups(traced, run._params, features, self.raw_tables(run._params))
-        return traced
+        given = Features(self._raw_ids, arguments, needs_all=not fun).found(vocabularies)
+        plan = Plan(loss_and_aux, params, given, self.optimizer(params), self.raw_tables(params))
+        if fun:
+            self._static_values.note(arguments)
+        else:
+            plan.warn_of_waste()
+        return plan
+
+    def _batch(self, plan: Plan, run: Run, arguments: PyTree) -> Sequence[Leaf]:
+        given = Features(self._raw_ids, arguments, needs_all=False).found(run.vocabularies)
+        return plan.batch(run._params, given.arguments)
+
+    def _ready_for_rates(self, run: Run, extra: dict[str, Any]) -> Run:
+        """After a jump in a schedule for `b2`, the rings may not fit a step, and must restart."""
+        if exact.SCHEDULED not in self.optimizer(run._params).rates:
+            return run
+        is_misfit = self.forecast(run, extra, 1) > exact.MAX_FIT_ERROR / 2
+        return run_if(is_misfit, lambda run: catch_up(run, None)[0], run)
 
 
 def catch_up(run: Run, listed: dict[int, Ids | None] | None) -> tuple[Run, None]:
@@ -152,9 +191,17 @@ def catch_up(run: Run, listed: dict[int, Ids | None] | None) -> tuple[Run, None]
     return run._replace(_params=params, _opt_state=state), None
 
 
-def current(run: Run) -> Run:
-    """A copy of the run, with every row up to date."""
-    params, state = exact.caught_up_copy(run._params, seals.without_seals(run._opt_state))
+def caught_up_if_owed(run: Run, tables: frozenset[int]) -> Run:
+    """It leaves the given run alive, and makes new arrays only for a table that is owed steps."""
+    if not tables:
+        return run
+    params, state = exact.catch_up_if_owed(run._params, run._opt_state, tables)
+    return run._replace(_params=params, _opt_state=state)
+
+
+def current(run: Run, dense: frozenset[int]) -> Run:
+    """A copy of the run, with every row up to date. Those of the `dense` tables are already."""
+    params, state = exact.caught_up_copy(run._params, seals.without_seals(run._opt_state), dense)
     return jax.tree.map(jnp.copy, run._replace(_params=params, _opt_state=state))
 
 
@@ -164,11 +211,13 @@ def types_of(tree: PyTree) -> tuple[Any, ...]:
     return treedef, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
 
 
-def _call(fun: Callable[..., PyTree], params: Params, arguments: PyTree) -> tuple[PyTree, PyTree]:
-    """The result of `fun(params, *args, **kwargs)`, and the arguments as it left them."""
-    # An nnx variable may be changed only in the trace that made it, so the containers are new.
-    args, kwargs = own = jax.tree.map(lambda x: x, arguments)
-    return fun(params, *args, **kwargs), own
+def _as_rows(grads: PyTree, plan: Plan) -> PyTree:
+    """A window holds a table's gradient by row, even if the loss uses the table densely."""
+    flat = flatten_gradients(grads)
+    for i, view in plan.loss.traced.views.items():
+        if not is_sparse(flat.leaves[i]):
+            flat.leaves[i] = all_rows(flat.leaves[i], view.row_axes)
+    return flat.unflatten(flat.leaves)
 
 
 def _or_nan(is_right: Flag, x: Any) -> Any:

@@ -94,7 +94,9 @@ def is_in_place(run: Run, raw_ids: tuple[RawIds, ...], tables: list[list[Table]]
                 f"run.vocabularies[{i}] was made for other tables than those of raw_ids[{i}]. If "
                 f"its keys are right for these too, say so with {_REPLACE}"
             )
-        if settings.num_shared and _is_false(seals.known(vocab.num_shared) == settings.num_shared):
+        if settings.num_shared and _is_false(
+            _checks.known(vocab.num_shared) == settings.num_shared
+        ):
             raise ValueError(
                 f"run.vocabularies[{i}] has {vocab.num_shared} shared rows, but raw_ids[{i}] has "
                 f"num_shared={settings.num_shared}. Leave that out, or move the keys with "

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Hashable
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -34,6 +35,10 @@ class Notes:
 
     checked_by: object = None
     """The trainer that can take a step on the run with no check of its settings."""
+    dense: frozenset[int] = frozenset()
+    """The tables that took the dense step which made the run, and so have every row up to date."""
+    batch: Hashable = None
+    """The shapes and static values of that step's arguments."""
     flat: tuple[list[Any], TreeDef] | None = None
     """The run's leaves and structure, if a call gave it in that form."""
     successors: list[Any] = dataclasses.field(default_factory=list)

@@ -45,7 +45,7 @@ def vocabularies_fit(
     wanted = np.array([_of_paths(x.path for x in own) for own in tables], np.uint32).reshape(
         1, -1, 2
     )
-    found = known(_lasts([x.keys for x in vocabularies]))[:, None]
+    found = _checks.known(_lasts([x.keys for x in vocabularies]))[:, None]
     return (found == wanted).all(2) | (found == 0).all(2)
 
 
@@ -82,7 +82,7 @@ def rings_fit(opt_state: optax.OptState) -> Flag:
     """Whether the rings of each `exact` may be those of its tables."""
     result: Flag = True
     for state in find_states(opt_state, ExactState).values():
-        seal = known(state.num_stale)
+        seal = _checks.known(state.num_stale)
         result &= (seal >= 0) | (seal >> _RATE_BITS == _seal_of(state, ()) >> _RATE_BITS)
     return result
 
@@ -90,13 +90,8 @@ def rings_fit(opt_state: optax.OptState) -> Flag:
 def has_rates(opt_state: optax.OptState, optimizer: Optimizer) -> bool:
     """Whether the last step is known to have had the rates that the optimizer has."""
     states = find_states(opt_state, ExactState).values()
-    same = [known(x.num_stale) == _seal_of(x, optimizer.rates) for x in states]
+    same = [_checks.known(x.num_stale) == _seal_of(x, optimizer.rates) for x in states]
     return TRACED not in optimizer.rates and all(not _checks.is_traced(x) and x for x in same)
-
-
-def known(x: jax.Array) -> Any:
-    """A small array in NumPy, where comparing it compiles nothing, unless it is traced."""
-    return x if _checks.is_traced(x) else np.asarray(x)
 
 
 def _with_num_stale(

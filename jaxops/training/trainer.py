@@ -10,13 +10,13 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks
 from jaxops._types import Flag, Params, PyTree, RowAxesSpec, Tables
-from jaxops.autodiff.differentiate import check_options
+from jaxops.autodiff.loss import check_options
 from jaxops.ops.vocabulary import VocabularyState
 from jaxops.training import checks, donation, moving, resuming, seals
 from jaxops.training import vocabularies as keyed
-from jaxops.training.arguments import check_arguments
+from jaxops.training.arguments import check_arguments, signature
 from jaxops.training.features import Features
-from jaxops.training.programs import Programs, catch_up, current, types_of
+from jaxops.training.programs import Programs, catch_up, caught_up_if_owed, current, types_of
 from jaxops.training.raw_ids import RawIds, check_raw_ids
 from jaxops.training.run import Run, noted, windows_of
 from jaxops.transforms.accumulate_gradients import HeldLosses
@@ -80,12 +80,14 @@ class Trainer:
         optimizer = check_transformation(optimizer, "optimizer")
         programs = Programs(loss_fn, has_aux, optimizer, self._decay, options, self._raw_ids)
         self._optimizer, self._raw_tables = programs.optimizer, programs.raw_tables
+        self._plan = programs.plan
         donations = donation.Donations()
         self._step, self._catch_up = donations.compile(programs.step), donations.compile(catch_up)
         self._reads = jit_with_static_leaves(programs.reads)
         self._result = jit_with_static_leaves(programs.result)
         self._forecast = jit_with_static_leaves(programs.forecast)
-        self._params, self._current = jax.jit(programs.params, static_argnums=1), jax.jit(current)
+        self._params = jax.jit(programs.params, static_argnums=(1, 2))
+        self._current = jax.jit(current, static_argnums=1)
 
     def init(
         self,
@@ -125,7 +127,9 @@ class Trainer:
             params, vocabularies = keyed.with_no_keys(params, self._raw_ids, tables)
         own, moves = keyed.fitted(vocabularies, self._raw_ids, tables)
         params = moving.with_rows(params, moves)
-        state = moving.started(optimizer, self._fresh(params), opt_state, params, moves)
+        state = moving.started(
+            optimizer, moving.fresh_state(optimizer, params), opt_state, params, moves
+        )
         no_losses = HeldLosses(jnp.zeros(()), jnp.zeros(())) if windows_of(state) else None
         count, own, held_losses = moving.beside((jnp.int32(0), own, no_losses), params)
         run = Run(count, own, params, state, held_losses)
@@ -168,9 +172,19 @@ class Trainer:
         ready, is_in_place = self._resumed(run)
         if run._notes.checked_by is not self and is_in_place is True:
             ready = self._under_own_rates(ready, extra)
+        notes, dense = run._notes, run._notes.dense
+        if (batch := signature(arguments)) != notes.batch or notes.checked_by is not self:
+            dense = self._plan(ready, tuple(arguments)).dense_tables(_platform_of(ready))
+            ready = caught_up_if_owed(ready, dense - notes.dense)
         new, result = self._step(
-            run, ready, arguments=tuple(arguments), extra=extra, is_in_place=is_in_place
+            run,
+            ready,
+            arguments=tuple(arguments),
+            extra=extra,
+            is_in_place=is_in_place,
+            dense=dense,
         )
+        new._notes.dense, new._notes.batch = dense, batch
         return noted(new, self if is_in_place is True else None), result
 
     def evaluate(
@@ -231,14 +245,14 @@ class Trainer:
         run = self._readable(run)
         if _checks.flag("averaged", averaged) and self._decay is None:
             raise ValueError("this trainer keeps no average; make it with a decay: average=0.999")
-        return self._params(run, bool(averaged))
+        return self._params(run, bool(averaged), run._notes.dense)
 
     def unwrap(self, run: Run) -> tuple[Params, optax.OptState]:
         """`params(run)`, and the state of the optimizer that the trainer was given, in new arrays.
 
         With a stock optimizer, dense optax can go on from these. It raises as `params` does.
         """
-        now = self._current(self._readable(run))
+        now = self._current(self._readable(run), run._notes.dense)
         return now._params, self._optimizer(now._params).own_state(now._opt_state)
 
     def vocabularies(self, run: Run) -> tuple[VocabularyState, ...]:
@@ -288,17 +302,14 @@ class Trainer:
         optimizer, tables = self._optimizer(params), self._raw_tables(params)
         own, moves = keyed.fitted(vocabularies or (), self._raw_ids, tables)
         params, own = moving.with_rows(params, moves), moving.beside(own, params)
-        old = self._current(old)
+        old = self._current(old, run._notes.dense)
         old_moves = keyed.moves_between(old.vocabularies, own, tables)
         # With the same types, the old state serves as the pattern, and no new one need be made.
         is_same = not old_moves and types_of(old._opt_state) == types_of(optimizer.state_types)
-        fresh = old._opt_state if is_same else self._fresh(params)
+        fresh = old._opt_state if is_same else moving.fresh_state(optimizer, params)
         state = moving.continued(optimizer, fresh, opt_state, params, moves, old, old_moves)
         new = old._replace(vocabularies=own, _params=params, _opt_state=state)
         return noted(new, self if run._notes.checked_by is self and opt_state is None else None)
-
-    def _fresh(self, params: Params) -> optax.OptState:
-        return moving.copied(lambda: self._optimizer(params).tx.init(params), params)
 
     def _check_features(self, arguments: PyTree, needs_all: bool) -> None:
         """Checks them ahead of `jit`, which would narrow raw ids, or refuse them in its words."""
@@ -341,10 +352,18 @@ class Trainer:
         error = self._forecast(run, extra=extra)
         if _checks.is_traced(error) or not error > MAX_FIT_ERROR:
             return run
-        if (error := self._forecast(run := self._current(run), extra=extra)) > MAX_FIT_ERROR:
+        if (
+            error := self._forecast(run := self._current(run, frozenset()), extra=extra)
+        ) > MAX_FIT_ERROR:
             raise ValueError(
                 "at the rates that Adam now has, exact would follow its idle steps with a relative "
                 f"error of {error:.1e}, and its limit is {MAX_FIT_ERROR}; lower b1 or raise b2. If "
                 "the optimizer's state holds them, use run = optax.tree.set(run, b1=...)"
             )
         return run
+
+
+def _platform_of(run: Run) -> str:
+    """Under a transformation, the run is taken to be where JAX puts new arrays."""
+    is_placed = isinstance(run.count, jax.Array) and not _checks.is_traced(run.count)
+    return next(iter(run.count.devices())).platform if is_placed else jax.default_backend()

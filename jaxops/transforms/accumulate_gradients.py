@@ -11,6 +11,7 @@ there may be no later update, so then such a gradient joins the window that it c
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -59,6 +60,7 @@ from jaxops.sparse.row_sparse import (
     is_sparse,
     unchecked,
 )
+from jaxops.transforms import roll_call
 from jaxops.transforms.analysis import records
 from jaxops.transforms.jitting import jit_with_extra_args
 from jaxops.transforms.reminder import remind_of_catch_up
@@ -68,7 +70,6 @@ from jaxops.transforms.wrapping import (
     check_state,
     check_transformation,
     is_placeholder,
-    marked,
     stand_in,
 )
 
@@ -146,6 +147,15 @@ def _(state: AccumulatorState, *, places: Mapping[str, Ids]) -> AccumulatorState
     return state._replace(sums=flat.unflatten(map(moved, flat.paths, flat.leaves)))
 
 
+class Window(optax.GradientTransformationExtraArgs):
+    """What `accumulate_gradients` gives. A `Trainer` can put its own wrappers inside it."""
+
+    inner: Any = None
+    """The optimizer that it holds. A copy from `_replace` has none, as it may do other things."""
+    around: Callable[[optax.GradientTransformation], optax.GradientTransformationExtraArgs]
+    """Makes the same window around another optimizer."""
+
+
 def accumulate_gradients(
     inner: optax.GradientTransformation,
     num_required: ScalarOrSchedule,
@@ -211,7 +221,20 @@ def accumulate_gradients(
     if not callable(num_required):
         _checks.int32_scalar("num_required", num_required, 1)
 
+    around = functools.partial(
+        accumulate_gradients,
+        num_required=num_required,
+        tables=tables,
+        capacity=capacity,
+        row_axes=row_axes,
+        reduction=reduction,
+        max_staleness=max_staleness,
+        skip_nonfinite=skip_nonfinite,
+        on_overflow=on_overflow,
+    )
+
     def init(params: Params) -> AccumulateGradientsState:
+        roll_call.answer()
         accumulator = accumulator_for(
             params, tables, capacity, row_axes, reduction, 0, skip_nonfinite, keeps_order=False
         )
@@ -306,7 +329,9 @@ def accumulate_gradients(
         admission.raise_on_overflow(state.accumulator)
         return updates, state
 
-    return marked(init, update)
+    window = Window(init, update)
+    window.inner, window.around = inner, around
+    return window
 
 
 def _update_if(

@@ -17,10 +17,10 @@ from jaxops.rows.indexing import per_row
 from jaxops.sharding import mesh
 from jaxops.sparse.gradients import Gradient, check_gradient
 from jaxops.sparse.row_sparse import is_sparse
-from jaxops.transforms import leafwise
+from jaxops.transforms import leafwise, roll_call
 from jaxops.transforms.analysis import records
 from jaxops.transforms.precision import check_precision
-from jaxops.transforms.wrapping import check_state, marked
+from jaxops.transforms.wrapping import check_state
 
 _NAMES = ("learning_rate", "decay", "momentum", "eps")
 
@@ -104,6 +104,7 @@ def rmsprop(
     wanted = {"mom": has_momentum, "mg": centered, "last_step": catch_up}
 
     def init(params: Params) -> RMSPropState:
+        roll_call.answer()
         flat = leafwise.check_params(params)
         ranks = pick_row_axes(row_axes, flat)
 
@@ -148,7 +149,7 @@ def rmsprop(
         trees = {name: flat.unflatten(new[name] for new in slots) for name in columns}
         return flat.unflatten(steps), state._replace(count=count, **trees)
 
-    return marked(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _check_leaf(path: str, grad: Leaf, slots: Slots) -> Gradient:

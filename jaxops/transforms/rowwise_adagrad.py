@@ -17,11 +17,11 @@ from jaxops.rows.indexing import per_row
 from jaxops.sharding import mesh
 from jaxops.sparse.gradients import Gradient, check_gradient
 from jaxops.sparse.row_sparse import is_sparse
-from jaxops.transforms import leafwise
+from jaxops.transforms import leafwise, roll_call
 from jaxops.transforms.leafwise import PARAM, LeafArrays
 from jaxops.transforms.precision import check_precision
 from jaxops.transforms.widened import stored
-from jaxops.transforms.wrapping import check_state, marked
+from jaxops.transforms.wrapping import check_state
 
 
 @exportable
@@ -83,6 +83,8 @@ def rowwise_adagrad(
     first, _ = _checks.real_scalar("initial_accumulator_value", initial_accumulator_value, 0)
 
     def init(params: Params) -> RowwiseAdagradState:
+        roll_call.answer()
+
         def slot(x: jax.Array) -> jax.Array:
             dtype = _dtypes.real(_dtypes.wide(x.dtype))
             return mesh.full_per_row(x, first, dtype, len(_slot_shape(x.shape)))
@@ -111,7 +113,7 @@ def rowwise_adagrad(
         sums = flat.unflatten(new["s"] for new in slots)
         return flat.unflatten(steps), RowwiseAdagradState(count, sums)
 
-    return marked(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _slot_shape(shape: Shape) -> Shape:

@@ -22,9 +22,10 @@ from jaxops.sharding.split import shared_split
 from jaxops.sparse.gradients import Gradient, check_gradient
 from jaxops.sparse.hints.registry import Offer
 from jaxops.sparse.row_sparse import RowSparse, as_kind, batch_of, from_batch, is_sparse, offer_of
+from jaxops.transforms import roll_call
 from jaxops.transforms.jitting import jit_with_extra_args
 from jaxops.transforms.widened import Widened, is_widened
-from jaxops.transforms.wrapping import check_state, check_transformation, find_states, marked
+from jaxops.transforms.wrapping import check_state, check_transformation, find_states
 
 
 @exportable
@@ -71,6 +72,7 @@ def stochastic_rounding(
     seed, _ = _checks.int32_scalar("seed", seed)
 
     def init(params: Params) -> StochasticRoundingState:
+        roll_call.answer()
         return StochasticRoundingState(
             jnp.zeros((), jnp.int32), inner.init(jax.tree.map(_wide, params))
         )
@@ -115,7 +117,7 @@ def stochastic_rounding(
                 check_gradient(f"updates{path}", grad, f"params{path}", x.shape)
         return step(updates, state, params, seed, **extra_args)
 
-    return marked(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def rounds_stochastically(state: optax.OptState) -> bool:

@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import optax
 
 from jaxops import _compat
 from jaxops._tree import FlatTree
-from jaxops._types import Jaxpr, Leaf, Params, PyTree
-from jaxops.jaxpr import provenance
+from jaxops._types import Leaf, PyTree
 
 OPAQUE: Leaf = object()
 """Tells `optax.tree_map_params` that a part of a state does not mirror the params."""
@@ -48,31 +46,6 @@ def stand_in(
             return finish(matched[-1](*fields))
 
     return StandIn(*fields)
-
-
-def marked(
-    init: Callable[[Params], optax.OptState], update: Callable[..., tuple[PyTree, optax.OptState]]
-) -> optax.GradientTransformationExtraArgs:
-    """One of our transformations, which `holds_ours` will find inside any chain or wrapper."""
-
-    def marked_init(params: Params) -> optax.OptState:
-        provenance.leave_mark(provenance.TRANSFORM)
-        return init(params)
-
-    return optax.GradientTransformationExtraArgs(marked_init, update)
-
-
-def holds_ours(optimizer: optax.GradientTransformationExtraArgs, params: Params) -> bool:
-    """Whether any part of the optimizer is ours. Its state would not show a `lazy`."""
-    init, state = jax.make_jaxpr(optimizer.init, return_shape=True)(params)
-    if provenance.has_scope(init, provenance.TRANSFORM):
-        return True
-
-    # `lazy` has no state of its own, so a user's wrapper may call its `update` and not its `init`.
-    def trace(extra_args: dict[str, float]) -> Jaxpr:
-        return jax.make_jaxpr(optimizer.update)(params, state, params, **extra_args)
-
-    return provenance.has_scope(with_required_args(trace), provenance.TRANSFORM)
 
 
 def check_transformation(

@@ -1,18 +1,20 @@
 """For each kernel in csrc/, the types that it accepts and how it is called."""
 
 import math
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxops._dtypes import KERNEL_FLOATS
-from jaxops._types import Aval
+from jaxops._types import Aval, Shape
 from jaxops.backends.cpu.call import Call, implements
 from jaxops.backends.cpu.encode import encode
 from jaxops.engine.run_rows import NUM_MERGED, UPDATE_ROWS, suits_a_kernel
 from jaxops.engine.run_whole import UPDATE_WHOLE
 from jaxops.engine.vector_program import VectorProgram
 from jaxops.lowering.after import AFTER
+from jaxops.lowering.cut import CUT
 from jaxops.rows.accumulator.drain import DRAIN
 from jaxops.rows.accumulator.find import FIND
 from jaxops.rows.accumulator.insert import INSERT
@@ -76,6 +78,11 @@ def _overwriting_the_first(*_: Aval, **__: object) -> Call:
 @implements(ADD, lambda table, ids, *rest, **_: _hold_floats(table, rest[-1]) and ids.size > 0)
 def _add(table: Aval, *batch: Aval, is_merged: bool) -> Call:
     return Call([is_merged], in_place={0: 0}, row_axes={0: row_axes_of(table, batch[-1])})
+
+
+@implements(CUT, lambda whole, **_: _can_move(whole))
+def _cut(whole: Aval, *, axis: int, pieces: Sequence[tuple[int, Shape]]) -> Call:
+    return Call([math.prod(whole.shape[:axis]), *(start for start, _ in pieces)])
 
 
 @implements(WRITE, lambda table, ids, rows: _can_move(table))

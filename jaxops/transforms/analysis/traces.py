@@ -65,8 +65,8 @@ def _trace(update: Callable[..., PyTree], args: PyTree) -> tuple[Jaxpr, PyTree]:
         raise MixesRows("fails with another number of rows") from error
 
 
-def update_some_rows(traces: Traces) -> PyTree:
-    """The update of the padded arguments, as if the real rows were all that there is.
+def on_some_rows(traces: Traces) -> Callable[[], PyTree]:
+    """Gives what updates the padded arguments, as if the real rows were all that there is.
 
     Raises:
         MixesRows: If that would not be what the update does to those rows of the whole tables.
@@ -86,7 +86,9 @@ def update_some_rows(traces: Traces) -> PyTree:
         had_rows = path in old and closed.in_avals[old[path]] != longer.in_avals[old[path]]
         if closed.out_avals[j] != longer.out_avals[j] and not had_rows:
             raise MixesRows(f"puts rows into state{path}, which had none")
-    return jax.tree.unflatten(jax.tree.structure(result), step(jax.tree.leaves(args.padded)))
+    return lambda: jax.tree.unflatten(
+        jax.tree.structure(result), step(jax.tree.leaves(args.padded))
+    )
 
 
 def _size_pairs(a: Shape, b: Shape) -> list[tuple[int, int]]:

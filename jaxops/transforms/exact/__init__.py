@@ -14,28 +14,27 @@ to a row when it is next needed. Adam has one term that is not linear, which `qu
 
 from jaxops.transforms.exact.catching_up import (
     catch_up,
+    catch_up_if_owed,
     catch_up_listed,
-    catch_up_read,
     caught_up_copy,
     check_fit,
-    rows_read,
+    moving_tables,
 )
-from jaxops.transforms.exact.links import check_links
 from jaxops.transforms.exact.proof import SCHEDULED, TRACED
 from jaxops.transforms.exact.quotient import MAX_FIT_ERROR
-from jaxops.transforms.exact.wrapper import exact, make_exact
+from jaxops.transforms.exact.wrapper import exact, is_proved, make_exact
 
 __all__ = [
     "MAX_FIT_ERROR",
     "SCHEDULED",
     "TRACED",
     "catch_up",
+    "catch_up_if_owed",
     "catch_up_listed",
-    "catch_up_read",
     "caught_up_copy",
     "check_fit",
-    "check_links",
     "exact",
+    "is_proved",
     "make_exact",
-    "rows_read",
+    "moving_tables",
 ]

@@ -1,7 +1,7 @@
 """`catch_up`: bringing the rows of `exact`'s tables up to date."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,16 +12,20 @@ import optax
 from jaxops import _boxes, _checks
 from jaxops._tree import FlatTree
 from jaxops._types import Ids, Params, PyTree, Table
-from jaxops.autodiff.loss import replace
+from jaxops.autodiff.differentiate import rewrite_loss
+from jaxops.autodiff.loss import replace, trace_loss
 from jaxops.autodiff.rows_read import Reads
+from jaxops.autodiff.views import View
 from jaxops.jaxpr.provenance import CATCH_UP
+from jaxops.lowering.loops import run_if
 from jaxops.rows.batch import Batch
 from jaxops.sharding import mesh
+from jaxops.sharding.split import split_of
 from jaxops.sparse.collectives import gather_batch
 from jaxops.transforms.exact import rows
 from jaxops.transforms.exact.links import check_links, locate
 from jaxops.transforms.exact.quotient import MAX_FIT_ERROR
-from jaxops.transforms.exact.ring import saved_form, sweep
+from jaxops.transforms.exact.ring import may_owe, saved_form, sweep
 from jaxops.transforms.exact_state import ExactState, Form, Ring
 from jaxops.transforms.wrapping import find_states
 
@@ -90,90 +94,87 @@ def catch_up(
         check_fit(state.fit_error, "call catch_up for all rows just before it", "opt_state")
     if fun is None:
         return catch_up_listed(params, opt_state)
-
-    def warn(reason: str) -> None:
+    views = {
+        i: View(x.arrays[0].shape, k, i, split=split_of(x.arrays[0], k), lists_every_read=True)
+        for i, x in _all_tables(params, opt_state)[2].items()
+        for k in [x.form.row_axes]
+    }
+    if not views:
+        return params, opt_state
+    traced = trace_loss(lambda params: (0.0, fun(params, *args, **kwargs)), params, views, [])
+    reads = Reads(rewrite_loss(traced), params, ())
+    for reason in reads.whole.values():
         warnings.warn(
             f"fun {reason}, so catch_up has to make a pass over that table; have fun look up only "
             "ids that it is given or computes without side effects, or call catch_up with no fun",
-            stacklevel=6,
+            stacklevel=2,
         )
+    params, opt_state = catch_up_listed(params, opt_state, dict.fromkeys(reads.whole))
+    return catch_up_listed(params, opt_state, reads.ids(params, ()))
 
-    return catch_up_read(params, opt_state, lambda params: fun(params, *args, **kwargs), warn)
 
+def moving_tables(params: Params, opt_state: optax.OptState) -> dict[int, Ring]:
+    """The ring of each table that changes while its rows are idle.
 
-def catch_up_read(
-    params: Params,
-    opt_state: optax.OptState,
-    fun: Callable[[Params], PyTree],
-    on_whole_table: Callable[[str], None],
-    with_sweep: bool = False,
-) -> tuple[Params, optax.OptState]:
-    """Catches up the rows that `fun(params)` reads, and `with_sweep`, those of the next sweep.
-
-    For each table that takes a whole pass, `on_whole_table` is told what `fun` does to need that.
+    Here and below, a table goes by its position among the leaves of the params.
     """
-
-    def change(tables: list[_Table]) -> list[_Table]:
-        reads = _reads(tables, params, fun)
-        for i, reason in reads.whole.items():
-            on_whole_table(reason)
-            tables[i] = _catch_up_whole(tables[i])
-        ids = reads.ids([jnp.asarray(x.arrays[0]) for x in tables])
-        return _catch_up_some(
-            tables,
-            [
-                None if i in reads.whole else _rows_to_catch_up(x, ids.get(i), with_sweep)
-                for i, x in enumerate(tables)
-            ],
-        )
-
-    return _changing_tables(params, opt_state, change)
-
-
-def rows_read(
-    params: Params, opt_state: optax.OptState, fun: Callable[[Params], PyTree]
-) -> tuple[dict[int, None], dict[int, Ids | None]]:
-    """The first half of `catch_up_read`, which writes nothing. `catch_up_listed` is the second.
-
-    It gives two lists for that function. The first has the tables whose rows choose ids. The second
-    has all that `fun` reads, and is right only if the tables of the first are up to date.
-    """
-    _, _, tables = _all_tables(params, opt_state)
-    if not tables:
-        return {}, {}
-    reads = _reads(tables, params, fun)
-    listed: dict[int, Ids | None] = dict.fromkeys(reads.whole)
-    for i, own in reads.ids([jnp.asarray(x.arrays[0]) for x in tables]).items():
-        # A pass takes little memory, whereas a row for each of very many ids may not fit.
-        is_long = isinstance(own.size, int) and own.size >= tables[i].ring.stamps.size
-        listed[i] = None if is_long else _rows_to_catch_up(tables[i], own, with_sweep=False)
-    return dict.fromkeys(reads.choosers), listed
+    return {i: x.ring for i, x in _all_tables(params, opt_state)[2].items()}
 
 
 def catch_up_listed(
-    params: Params, opt_state: optax.OptState, listed: Mapping[int, Ids | None] | None = None
+    params: Params,
+    opt_state: optax.OptState,
+    listed: Mapping[int, Ids | None] | None = None,
+    swept: Collection[int] = (),
 ) -> tuple[Params, optax.OptState]:
-    """Catches up these rows of these tables. None stands for all rows, or for all tables."""
+    """Catches up these rows of these tables. None stands for all rows, or for all tables.
 
-    def change(tables: list[_Table]) -> list[_Table]:
-        ids = dict.fromkeys(range(len(tables))) if listed is None else listed
-        for i in (i for i, own in ids.items() if own is None):
-            tables[i] = _catch_up_whole(tables[i])
-        return _catch_up_some(tables, list(map(ids.get, range(len(tables)))))
+    The `swept` tables also catch up the rows of their next sweep.
+    """
+
+    def change(tables: dict[int, _Table]) -> dict[int, _Table]:
+        given = dict.fromkeys(tables) if listed is None else listed
+        whole = [i for i in tables if i in given and given[i] is None]
+        some = {
+            i: _rows_to_catch_up(x, given.get(i), i in swept)
+            for i, x in tables.items()
+            if i not in whole and (i in given or i in swept)
+        }
+        with jax.named_scope(CATCH_UP):
+            forms = tuple(tables[i].form for i in some)
+            done = rows.catch_up_some(forms, list(some.values())) if some else []
+            new = {i: _with(tables[i], *x) for i, x in zip(some, done, strict=True)}
+            return new | {i: _run(rows.catch_up_all, tables[i]) for i in whole}
 
     return _changing_tables(params, opt_state, change)
 
 
-def caught_up_copy(params: Params, opt_state: optax.OptState) -> tuple[Params, optax.OptState]:
+def catch_up_if_owed(
+    params: Params, opt_state: optax.OptState, tables: Collection[int]
+) -> tuple[Params, optax.OptState]:
+    """Catches up all rows of these tables, unless their rings show that no row is owed a step."""
+    owes = {i: may_owe(x) for i, x in moving_tables(params, opt_state).items() if i in tables}
+    if not any(map(_checks.is_traced, owes.values())):
+        return catch_up_listed(params, opt_state, {i: None for i, x in owes.items() if x})
+    return run_if(
+        jnp.any(jnp.array(list(owes.values()))),
+        lambda old: catch_up_listed(old[0], old[1], dict.fromkeys(owes)),
+        (params, opt_state),
+    )
+
+
+def caught_up_copy(
+    params: Params, opt_state: optax.OptState, but: Collection[int] = ()
+) -> tuple[Params, optax.OptState]:
     """Catches up all rows, for a caller that keeps the old arrays and may want only some new ones.
 
     Each new array is computed straight from the old ones, so one that goes unused is never made.
     """
 
-    def copy(table: _Table) -> _Table:
-        return _with(table, *_run(rows.catch_up_copy, table))
+    def copy(tables: dict[int, _Table]) -> dict[int, _Table]:
+        return {i: _run(rows.catch_up_copy, x) for i, x in tables.items() if i not in but}
 
-    return _changing_tables(params, opt_state, lambda tables: list(map(copy, tables)))
+    return _changing_tables(params, opt_state, copy)
 
 
 def check_fit(fit_error: jax.Array, remedy: str, holder: str) -> None:
@@ -203,25 +204,28 @@ class _Table(NamedTuple):
 
 
 def _changing_tables(
-    params: Params, opt_state: optax.OptState, change: Callable[[list[_Table]], list[_Table]]
+    params: Params,
+    opt_state: optax.OptState,
+    change: Callable[[dict[int, _Table]], dict[int, _Table]],
 ) -> tuple[Params, optax.OptState]:
-    """The params and the state, after `change` of the tables of every `exact` in the state."""
+    """The params and the state, with the tables that `change` gives, of those of every `exact`."""
     flat, nodes, tables = _all_tables(params, opt_state)
-    for table in tables and change(tables):
-        flat.leaves[table.position] = _boxes.boxer(flat.leaves[table.position])(table.arrays[0])
+    for i, table in change(tables).items():
+        flat.leaves[i] = _boxes.boxer(flat.leaves[i])(table.arrays[0])
         nodes.leaves[table.node] = _written(nodes.leaves[table.node], table)
     return flat.unflatten(flat.leaves), nodes.unflatten(nodes.leaves)
 
 
 def _all_tables(
     params: Params, opt_state: optax.OptState
-) -> tuple[FlatTree, FlatTree, list[_Table]]:
+) -> tuple[FlatTree, FlatTree, dict[int, _Table]]:
     """The leaves of the params, the nodes of the state, and the tables among them."""
     flat = FlatTree("params", params)
     check_links(opt_state, flat)
     nodes = FlatTree("opt_state", opt_state, is_leaf=lambda x: isinstance(x, ExactState))
     states = {i: x for i, x in enumerate(nodes.leaves) if isinstance(x, ExactState)}
-    return flat, nodes, [x for i, state in states.items() for x in _tables(i, state, flat)]
+    tables = (x for i, state in states.items() for x in _tables(i, state, flat))
+    return flat, nodes, {x.position: x for x in tables}
 
 
 def _tables(node: int, state: ExactState, flat: FlatTree) -> list[_Table]:
@@ -230,7 +234,9 @@ def _tables(node: int, state: ExactState, flat: FlatTree) -> list[_Table]:
         own = state.rings[number]
         form = saved_form(own, state.forms.value[number])
         name = f"params{flat.paths[position]}"
-        table = _checks.as_array(name, flat.leaves[position])
+        table = flat.leaves[position]
+        if not isinstance(table, jax.ShapeDtypeStruct):
+            table = _checks.as_array(name, table)
         _checks.same_shape(
             f"the rows of {name}", table.shape[: form.row_axes], "the state", own.stamps.shape
         )
@@ -251,56 +257,22 @@ def _written(state: ExactState, table: _Table) -> ExactState:
     )
 
 
-def _reads(tables: list[_Table], params: Params, fun: Callable[[Params], PyTree]) -> Reads:
-    flat, positions = FlatTree("params", params), [table.position for table in tables]
-
-    def on_tables(*arrays: Table) -> PyTree:
-        boxed = [_boxes.boxer(flat.leaves[i])(x) for i, x in zip(positions, arrays, strict=True)]
-        return fun(flat.unflatten(replace(flat.leaves, positions, boxed)))
-
-    return Reads(
-        on_tables,
-        [jnp.asarray(x.arrays[0]) for x in tables],
-        [x.form.row_axes for x in tables],
-        [f"params{x.form.path}" for x in tables],
-    )
-
-
-def _rows_to_catch_up(table: _Table, ids: Ids | None, with_sweep: bool) -> Ids | None:
+def _rows_to_catch_up(table: _Table, ids: Ids | None, with_sweep: bool) -> rows.Listed:
     # A replica that caught a row up sooner than the others would round it in another way.
     if ids is not None and (axes := mesh.axes_that_may_differ(ids)):
         ids = gather_batch(Batch.of_ids(ids), axes).ids
-    if with_sweep:
-        swept = sweep(table.ring)
-        ids = swept if ids is None else Batch.of_ids(ids).with_zero_rows(swept).ids
-    return ids
+    if ids is None:
+        ids = sweep(table.ring)
+    elif with_sweep:
+        ids = Batch.of_ids(ids).with_zero_rows(sweep(table.ring)).ids
+    return rows.Listed(table.ring, table.arrays, (table.step, table.position), ids)
 
 
-def _catch_up_some(tables: list[_Table], ids: list[Ids | None]) -> list[_Table]:
-    listed = {
-        i: rows.Listed(table.ring, table.arrays, (table.step, table.position), own)
-        for i, (table, own) in enumerate(zip(tables, ids, strict=True))
-        if own is not None
-    }
-    if not listed:
-        return tables
-    with jax.named_scope(CATCH_UP):
-        done = rows.catch_up_some(tuple(tables[i].form for i in listed), list(listed.values()))
-    new = [
-        _with(tables[i], tables[i].ring._replace(stamps=stamps), arrays)
-        for i, (stamps, arrays) in zip(listed, done, strict=True)
-    ]
-    return replace(tables, list(listed), new)
+def _run(method: Callable[..., PyTree], table: _Table) -> _Table:
+    return _with(table, *method(table.form, table.ring, table.arrays, (table.step, table.position)))
 
 
-def _catch_up_whole(table: _Table) -> _Table:
-    return _with(table, *_run(rows.catch_up_all, table))
-
-
-def _run(method: Callable[..., PyTree], table: _Table) -> PyTree:
-    with jax.named_scope(CATCH_UP):
-        return method(table.form, table.ring, table.arrays, (table.step, table.position))
-
-
-def _with(table: _Table, ring: Ring, new: dict[int, Table]) -> _Table:
+def _with(table: _Table, ring: Ring | jax.Array, new: dict[int, Table]) -> _Table:
+    """The table with these arrays, and with a new ring or only new stamps."""
+    ring = ring if isinstance(ring, Ring) else table.ring._replace(stamps=ring)
     return table._replace(ring=ring, arrays=replace(table.arrays, list(new), list(new.values())))

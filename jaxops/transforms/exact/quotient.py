@@ -137,13 +137,10 @@ class FitPoint(NamedTuple):
     centred: jax.Array
 
     @staticmethod
-    def of(
-        mu: jax.Array, nu: jax.Array, scales: jax.Array, entries: Callable[[jax.Array], jax.Array]
-    ) -> "FitPoint":
-        """`entries` takes a value for each entry of the ring, and gives each row its entry's."""
-        inner, outer = scales
-        inverse = 1 / (jnp.sqrt(nu + entries(inner * inner)) + entries(outer))
-        return FitPoint(mu * inverse, inverse * entries(2 * (inner + outer)) - 1)
+    def of(mu: jax.Array, nu: jax.Array, inner: jax.Array, outer: jax.Array) -> "FitPoint":
+        """`inner` and `outer` are the two scales of each row's entry."""
+        inverse = 1 / (jnp.sqrt(nu + inner * inner) + outer)
+        return FitPoint(mu * inverse, inverse * (2 * (inner + outer)) - 1)
 
     def effect(self, coefficients: Sequence[jax.Array]) -> jax.Array:
         terms = reversed(coefficients)
@@ -152,9 +149,12 @@ class FitPoint(NamedTuple):
         )
 
 
-def fit_error(probes: jax.Array) -> jax.Array:
-    """The largest error in one array's probes of the quotient, relative to its largest effect."""
+def fit_error(probes: jax.Array, largest: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """The largest error in one array's probes of the quotient, relative to its largest effect.
+
+    `largest` takes a value for each entry, and gives the largest in each ring.
+    """
     sizes = jnp.abs(probes)
     # Two reductions of one shape take a GPU one launch.
     errors = functools.reduce(jnp.maximum, sizes[NUM_NODES:])
-    return errors.max() / jnp.maximum(sizes[0].max(), jnp.finfo(probes.dtype).tiny)
+    return (largest(errors) / jnp.maximum(largest(sizes[0]), jnp.finfo(probes.dtype).tiny)).max()

@@ -7,6 +7,7 @@ A rate that is a JAX array may be another one in the next step, as under `inject
 the form leaves room for any value of it, unless only its present value makes the optimizer linear.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from jaxops.sparse.row_sparse import unchecked
 from jaxops.transforms.analysis.integers import ignoring_integers
 from jaxops.transforms.analysis.row_axes import MixesRows
 from jaxops.transforms.analysis.row_step import RowStep, flatten_gradients
-from jaxops.transforms.analysis.traces import trace_update
+from jaxops.transforms.analysis.traces import on_some_rows, trace_update
 from jaxops.transforms.exact.algebra import Factor
 from jaxops.transforms.exact.proof import find_idle_steps
 from jaxops.transforms.exact.quotient import AdamTerm
@@ -42,24 +43,26 @@ class Rehearsed(NamedTuple):
     """The shape of the factors."""
     first_step: AdamTerm | None = None
     """The quotient in the first step of a run, if there is one and its numbers are known."""
+    rates: str | None = None
 
 
 def rehearse(
-    inner: optax.GradientTransformationExtraArgs, params: Params, tables: Mapping[int, Form]
-) -> list[Rehearsed]:
-    """`tables` has a form with no terms for each table, by its position.
+    inner: optax.GradientTransformationExtraArgs, types: FlatTree, tables: Mapping[int, Form]
+) -> dict[int, Rehearsed]:
+    """`tables` has a form with no terms for each table, by its position among the params' `types`.
 
     Those blank forms come back if the optimizer is refused, or refuses these params. No update can
     use such a state: the real one runs its own checks first, and then meets the same error.
     """
-    types = jax.tree.map(_plain_type, params)
+    rehearsal = functools.partial(_rehearse, inner, types.unflatten(types.leaves), tables)
     try:
-        return with_required_args(lambda extra_args: _rehearse(inner, types, tables, extra_args))
+        found = with_required_args(rehearsal) if tables else []
     except (TypeError, ValueError):
-        return list(map(Rehearsed, tables.values()))
+        found = list(map(Rehearsed, tables.values()))
+    return dict(zip(tables, found, strict=True))
 
 
-def _plain_type(x: Leaf) -> jax.ShapeDtypeStruct:
+def plain_type(x: Leaf) -> jax.ShapeDtypeStruct:
     x = _boxes.unboxed(x)
     return jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x))
 
@@ -70,7 +73,7 @@ def _rehearse(
     tables: Mapping[int, Form],
     extra_args: dict[str, float],
 ) -> list[Rehearsed]:
-    found: list[tuple[Form, Shape]] = []
+    found: list[Rehearsed] = []
 
     def gradient(i: int, x: jax.Array) -> Leaf:
         if i not in tables:
@@ -89,9 +92,11 @@ def _rehearse(
                 idle_steps = find_idle_steps(step, traces, reads_arrays=False)
             except MixesRows:
                 idle_steps = find_idle_steps(step, traces)
+            on_some_rows(traces)
             for form, job, idle in zip(tables.values(), step.jobs, idle_steps, strict=True):
                 rank = job.grad.values.ndim - 1
-                found.append((form_of(form.path, step, job, idle), idle.row_shape(rank)))
+                own = form_of(form.path, step, job, idle)
+                found.append(Rehearsed(own, idle.row_shape(rank), rates=idle.rates))
                 rates.append(idle.adam and idle.adam[2:])
             return grads, state
 
@@ -103,10 +108,10 @@ def _rehearse(
     closed, result = jax.make_jaxpr(run, return_shape=True)(types, extra_args)
     known = jax.tree.unflatten(jax.tree.structure(result), known_results(closed))
     return [
-        Rehearsed(
-            form, shape, AdamTerm(*form.quotient, *x) if form.quotient and None not in x else None
-        )
-        for (form, shape), x in zip(found, known, strict=True)
+        own._replace(first_step=AdamTerm(*pair, *x))
+        if (pair := own.form.quotient) and None not in x
+        else own
+        for own, x in zip(found, known, strict=True)
     ]
 
 

@@ -18,6 +18,7 @@ lists.
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 
 import jax
@@ -25,13 +26,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxops import _dtypes
-from jaxops._types import Ids, Rows, Shape, Table
+from jaxops import _checks, _dtypes
+from jaxops._tree import chunks
+from jaxops._types import Flag, Ids, Rows, Shape, Table
+from jaxops.lowering.cut import cut
 from jaxops.rows.indexing import PAD, is_row, per_row, scatter
 from jaxops.sharding import mesh
 from jaxops.transforms.analysis import records
 from jaxops.transforms.exact import quotient
-from jaxops.transforms.exact.proof import IdleStep
 from jaxops.transforms.exact_state import CONSTANT, QUOTIENT, Form, Ring
 
 # The two numbers below are part of the format of saved state.
@@ -52,7 +54,8 @@ def new_ring(table: Table | jax.ShapeDtypeStruct, form: Form, row_shape: Shape) 
     length = max(math.isqrt(size // _ENTRY_COST), 16) if any(form.terms) else 1
     num_probes = count + 1 + (quotient.NUM_PROBES if form.quotient else 0)
     dtype = _dtypes.real(_dtypes.wide(table.dtype))
-    probes = _new_entry((count, num_probes, length, *row_shape), dtype)
+    shape = count, num_probes, length, *row_shape
+    probes = jnp.broadcast_to(new_entry(shape, dtype), shape)
     return Ring(
         stamps=mesh.full_per_row(table, 0, jnp.int32, form.row_axes),
         position=mesh.beside(table, jnp.zeros((), jnp.int32)),
@@ -98,21 +101,23 @@ def saved_form(ring: Ring, form: Form) -> Form:
 
 def restarted(ring: Ring) -> Ring:
     """The ring as `new_ring` makes it, for a table whose rows are all up to date."""
-    fresh: tuple[ArrayLike, ...] = 0, 0, _new_entry(ring.probes.shape, ring.probes.dtype), 1
+    fresh: tuple[ArrayLike, ...] = 0, 0, new_entry(ring.probes.shape, ring.probes.dtype), 1
     # The condition is always false. Selecting from the old arrays gives the new ones their
     # sharding.
     return Ring(*(jnp.where(ring.position < 0, x, y) for x, y in zip(ring, fresh, strict=True)))
 
 
-def _new_entry(shape: Shape, dtype: jnp.dtype) -> jax.Array:
+def may_owe(ring: Ring) -> Flag:
+    """False if no entry has seen a step that moves an idle row, as in a ring that has restarted."""
+    probes = _checks.known(ring.probes)
+    return (probes != new_entry(probes.shape, probes.dtype)).any()
+
+
+def new_entry(shape: Shape, dtype: jnp.dtype) -> np.ndarray:
+    """The probes of one entry that has just begun, shaped to broadcast to those of a ring."""
     start = np.eye(*shape[:2], dtype=dtype)
     start[:1] = 0
-    return jnp.broadcast_to(start.reshape(*shape[:2], *[1] * len(shape[2:])), shape)
-
-
-def following(ring: Ring) -> jax.Array:
-    """The position after this step."""
-    return (ring.position + 1) % ring.length
+    return start.reshape(*shape[:2], *[1] * len(shape[2:]))
 
 
 def sweep(ring: Ring) -> Ids:
@@ -132,47 +137,6 @@ def rest_of_sweep(ring: Ring, ids: Ids) -> Ids:
     return scatter(swept, at, "set", jnp.full_like(ids, PAD))
 
 
-def advance(ring: Ring, step: IdleStep) -> Ring:
-    """The ring after its probes have taken one more idle step. The stamps are left as they are."""
-    probes, scales, count = ring.probes, ring.scales, len(step.factors)
-
-    def unit(probe: int) -> jax.Array:
-        return per_row(jnp.eye(1, probes.shape[1], probe, probes.dtype)[0], probes[0])
-
-    terms = dict(enumerate(probes)) | {0: probes[0] + unit(0), CONSTANT: unit(count)}
-    if adam := step.adam:
-        # An entry takes its scales from the first step in which the quotient moves anything.
-        chosen = jax.lax.stop_gradient(quotient.choose_scales(adam, scales[0, 0]))[:, None]
-        is_unused = jnp.all(probes[:, count + 1] == 0, 0, keepdims=True)
-        scales = jnp.where(is_unused & jnp.isfinite(chosen), chosen, scales)
-        own = quotient.probe(adam, scales, probes[adam.mu, adam.mu], probes[adam.nu, adam.nu])
-        terms[QUOTIENT] = jnp.pad(own, [(count + 1, 0)] + [(0, 0)] * (own.ndim - 1))
-
-    def stepped(k: int) -> jax.Array:
-        factors = step.factors[k]
-        total = probes[k] if k == 0 or factors is None else jnp.zeros_like(probes[k])
-        for term, factor in (factors or {}).items():
-            factor = jnp.broadcast_to(jnp.asarray(factor, probes.dtype), (1, 1, *probes.shape[3:]))
-            # A step that is skipped has a factor of 0, and its quotient may be anything.
-            total += factor * (
-                jnp.where(factor == 0, 0, terms[term]) if term == QUOTIENT else terms[term]
-            )
-        return total
-
-    position = following(ring)
-    is_reused = jnp.arange(ring.length, dtype=jnp.int32) == position
-    is_reused = per_row(is_reused[None, None], probes)
-    probes = jnp.stack([stepped(k) for k in range(count)])
-    probes = jnp.where(is_reused, _new_entry(probes.shape, probes.dtype), probes)
-    return Ring(ring.stamps, position, probes, scales)
-
-
-def fit_error(ring: Ring, form: Form) -> jax.Array:
-    driven = (k for k, terms in enumerate(form.terms) if QUOTIENT in terms)
-    errors = (quotient.fit_error(ring.probes[k, len(form.terms) + 1 :]) for k in driven)
-    return functools.reduce(jnp.maximum, (x.astype(jnp.float32) for x in errors), jnp.float32(0))
-
-
 def changing(form: Form) -> list[int]:
     """The arrays that a catch-up writes. The param may be owed steps even if it has no terms."""
     return [k for k, terms in enumerate(form.terms) if terms or (k == 0 and any(form.terms))]
@@ -183,21 +147,24 @@ def missed(ring: Ring, form: Form, stamps: jax.Array, arrays: Sequence[Rows]) ->
 
     Only the arrays that are `changing` have an entry.
     """
-    count, dtype = len(form.terms), ring.probes.dtype
+    (count, num_probes, *by_entry), dtype = ring.probes.shape, ring.probes.dtype
+    all_probes = chunks(cut(ring.probes, [tuple(by_entry)] * (count * num_probes)), num_probes)
 
     def entries(values: jax.Array) -> jax.Array:
+        """Takes a value for each entry of the ring, and gives each row that of its own entry."""
         return values.at[stamps].get(
             mode="clip",
             wrap_negative_indices=False,
             out_sharding=mesh.lookup_sharding(values, stamps),
         )
 
+    @functools.cache
     def old(k: int) -> Rows:
         return per_row(arrays[k], arrays[0]).astype(dtype)
 
     if form.quotient:
         mu, nu = map(old, form.quotient)
-        point = quotient.FitPoint.of(mu, nu, ring.scales, entries)
+        point = quotient.FitPoint.of(mu, nu, *map(entries, cut(ring.scales, [tuple(by_entry)] * 2)))
 
     def sources(shape: Shape) -> list[int]:
         """All the terms that can reach an array whose rows have this shape."""
@@ -212,8 +179,9 @@ def missed(ring: Ring, form: Form, stamps: jax.Array, arrays: Sequence[Rows]) ->
 
     def new(k: int) -> Rows:
         # A slot with one value for each row has the same factors all along the row.
-        row = old(k).shape[stamps.ndim :]
-        probes = ring.probes[k, :, :, *(slice(size) for size in row)]
+        probes, row = all_probes[k], old(k).shape[stamps.ndim :]
+        if any(map(operator.gt, by_entry[1:], row)):
+            probes = [x[:, *map(slice, row)] for x in probes]
 
         def term(j: int) -> Rows:
             if j == QUOTIENT:

@@ -16,9 +16,9 @@ import optax
 
 from jaxops import _checks, _dtypes
 from jaxops._types import Params, PyTree
+from jaxops.autodiff.loss import replace
 from jaxops.engine.rule import Change, Job, Touched
 from jaxops.engine.update import update_rows
-from jaxops.jaxpr import provenance
 from jaxops.lowering.after import after
 from jaxops.rows.merge import as_merged
 from jaxops.rows.stale import Query, stale_rows
@@ -33,8 +33,10 @@ from jaxops.sparse.row_sparse import (
     rounding_key_of,
 )
 from jaxops.transforms.analysis.row_step import RowStep, flatten_gradients
-from jaxops.transforms.analysis.traces import trace_update, update_some_rows
+from jaxops.transforms.analysis.traces import on_some_rows, trace_update
 from jaxops.transforms.exact import quotient, ring
+from jaxops.transforms.exact.advance import advance
+from jaxops.transforms.exact.links import locate
 from jaxops.transforms.exact.proof import IdleStep, find_idle_steps
 from jaxops.transforms.exact.rows import STAMPS
 from jaxops.transforms.exact_state import ExactState, Form, Ring
@@ -49,53 +51,54 @@ def exact_step(
     extra_args: dict[str, Any],
     is_caught_up: bool,
 ) -> tuple[PyTree, ExactState]:
-    """The updates and the new state. Each table, and no other leaf, has a `RowSparse` gradient."""
+    """The updates and the new state. A table with a dense gradient keeps its ring as it is."""
     flat = flatten_gradients(grads)
-    forms = list(map(ring.saved_form, state.rings, state.forms.value))
-    tables = [i for i, x in enumerate(flat.leaves) if is_sparse(x)]
+    numbers = {i: k for k, i in enumerate(locate(state, flat)) if is_sparse(flat.leaves[i])}
+    tables, old_rings = list(numbers), [state.rings[k] for k in numbers.values()]
+    forms = [ring.saved_form(state.rings[k], state.forms.value[k]) for k in numbers.values()]
     listed = [flat.leaves[i] for i in tables]
-    counts = [None] * len(tables) if is_caught_up else _count_stale(listed, state.rings, forms)
+    counts = [None] * len(tables) if is_caught_up else _count_stale(listed, old_rings, forms)
     num_stale = state.num_stale
-    for i, own, form, count in zip(tables, state.rings, forms, counts, strict=True):
+    for i, own, form, count in zip(tables, old_rings, forms, counts, strict=True):
         flat.leaves[i] = _with_sweep(flat.leaves[i], own, form, count)
         if count is not None:
             num_stale += jnp.minimum(count, _dtypes.INT32_MAX - num_stale)
     step = RowStep(inner, flat.unflatten(flat.leaves), state.inner_state, params)
-    dtypes, rates = [flat.flatten("params", params)[i].dtype for i in tables], set[str]()
+    dtypes = [x.dtype for i, x in enumerate(flat.flatten("params", params)) if i in numbers]
 
     def rule(touched: list[Touched]) -> tuple[list[Change], PyTree]:
-        pairs = map(_caught_up, touched, step.jobs, state.rings, forms)
+        pairs = map(_caught_up, touched, step.jobs, old_rings, forms)
         seen, missed = (
             (touched, [None] * len(touched)) if is_caught_up else zip(*pairs, strict=True)
         )
         traces = trace_update(lambda *x: inner.update(*x, **extra_args), step.arguments(seen))
         idle_steps = find_idle_steps(step, traces)
-        rates.update(x.rates for x in idle_steps if x.rates)
-        changes, rest = step.changes(update_some_rows(traces))
-        for job, idle, own, form in zip(step.jobs, idle_steps, state.rings, forms, strict=True):
+        changes, rest = step.changes(on_some_rows(traces)())
+        for job, idle, own, form in zip(step.jobs, idle_steps, old_rings, forms, strict=True):
             _check_form(form_of(form.path, step, job, idle), idle, own, form)
-        changes = list(map(_completed, changes, touched, missed, state.rings, dtypes))
+        advanced, fit_error = advance(old_rings, forms, idle_steps)
+        changes = list(map(_completed, changes, touched, missed, advanced, dtypes))
         # The stamps are left out, since the engine writes those.
-        return changes, (rest, [x[1:] for x in map(ring.advance, state.rings, idle_steps)])
+        return changes, (rest, [x[1:] for x in advanced], fit_error)
 
     jobs = [
         job._replace(tables=job.tables | {STAMPS: own.stamps}) if any(form.terms) else job
-        for job, own, form in zip(step.jobs, state.rings, forms, strict=True)
+        for job, own, form in zip(step.jobs, old_rings, forms, strict=True)
     ]
-    updated, (rest, advanced) = update_rows(rule, jobs)
-    for text in sorted(rates):
-        provenance.leave_mark(provenance.RATES + text)
+    updated, (rest, advanced, fit_error) = update_rows(rule, jobs)
     updates, inner_state = step.results(updated, rest)
     rings = [
         Ring(x.tables.get(STAMPS, old.stamps), *new)
-        for new, x, old in zip(advanced, updated, state.rings, strict=True)
+        for new, x, old in zip(advanced, updated, old_rings, strict=True)
     ]
-    fit_error = _checked_fit(state.fit_error, rings, forms)
+    fit_error = jnp.maximum(state.fit_error, _checked_fit(fit_error, forms))
     updates = jax.tree.map(
         lambda x: as_kind(FinalUpdate, x) if is_sparse(x) else x, updates, is_leaf=is_sparse
     )
-    numbers = state.count + 1, num_stale, fit_error
-    return updates, ExactState(inner_state, *numbers, tuple(rings), state.forms)
+    all_rings = tuple(replace(state.rings, list(numbers.values()), rings))
+    return updates, ExactState(
+        inner_state, state.count + 1, num_stale, fit_error, all_rings, state.forms
+    )
 
 
 def form_of(path: str, step: RowStep, job: Job, idle: IdleStep) -> Form:
@@ -140,7 +143,7 @@ def _caught_up(seen: Touched, job: Job, own: Ring, form: Form) -> tuple[Touched,
 
 
 def _completed(
-    change: Change, seen: Touched, missed: jax.Array | None, own: Ring, dtype: jnp.dtype
+    change: Change, seen: Touched, missed: jax.Array | None, advanced: Ring, dtype: jnp.dtype
 ) -> Change:
     """The optimizer's change, with new stamps, and with what the param had missed."""
     assert change.update is not None
@@ -148,20 +151,18 @@ def _completed(
     if missed is not None:
         update = missed + update.astype(missed.dtype)
     if STAMPS in seen.rows:
-        rows = rows | {STAMPS: jnp.full_like(seen.rows[STAMPS], ring.following(own))}
+        rows = rows | {STAMPS: jnp.full_like(seen.rows[STAMPS], advanced.position)}
     return Change(rows, update.astype(dtype))
 
 
-def _checked_fit(earlier: jax.Array, rings: Sequence[Ring], forms: Sequence[Form]) -> jax.Array:
-    """The largest error of the fit so far."""
-    errors = jnp.stack(list(map(ring.fit_error, rings, forms)))
+def _checked_fit(error: jax.Array, forms: Sequence[Form]) -> jax.Array:
     if any(form.quotient for form in forms):
         _checks.report(
-            errors <= quotient.MAX_FIT_ERROR,
+            error <= quotient.MAX_FIT_ERROR,
             f"exact's fit of Adam's idle steps is off by over {quotient.MAX_FIT_ERROR}, as it is "
             "if b1 is close to b2, or if b2 or eps changes; state.fit_error has the figure",
         )
-    return jnp.maximum(earlier, errors.max())
+    return error
 
 
 def _check_form(found: Form, idle: IdleStep, own: Ring, form: Form) -> None:

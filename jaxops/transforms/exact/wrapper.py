@@ -1,5 +1,6 @@
 """`exact`: its checks, its state, and the way in and out of a step."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -11,18 +12,17 @@ import optax
 from jaxops import _checks, _dtypes
 from jaxops._static import Static, static
 from jaxops._tree import FlatTree, check_row_axes, pick_row_axes, pick_tables
-from jaxops._types import Leaf, Params, PyTree, RowAxesSpec, Tables
-from jaxops.rows.batch import Batch
+from jaxops._types import Leaf, Params, PyTree, RowAxesSpec, Tables, TreeDef
 from jaxops.sharding import mesh
-from jaxops.sparse.row_sparse import RowSparse, from_batch, is_sparse
+from jaxops.sparse.row_sparse import all_rows, is_sparse
 from jaxops.sparse.shapes import table_shape
-from jaxops.transforms import nesting
+from jaxops.transforms import nesting, roll_call
 from jaxops.transforms.analysis.integers import ignoring_integers
 from jaxops.transforms.analysis.row_axes import MixesRows
 from jaxops.transforms.analysis.row_step import check_arguments, flatten_gradients
 from jaxops.transforms.exact import quotient
 from jaxops.transforms.exact.links import locate
-from jaxops.transforms.exact.rehearsal import rehearse
+from jaxops.transforms.exact.rehearsal import Rehearsed, plain_type, rehearse
 from jaxops.transforms.exact.ring import new_ring
 from jaxops.transforms.exact.step import exact_step
 from jaxops.transforms.exact_state import ExactState, Form, Ring, table_path
@@ -37,7 +37,6 @@ from jaxops.transforms.wrapping import (
     check_transformation,
     find_states,
     is_placeholder,
-    marked,
     stand_in,
 )
 
@@ -99,7 +98,17 @@ def make_exact(
     row_axes: RowAxesSpec,
     is_caught_up: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """`exact`. With `is_caught_up`, each update must follow `catch_up_read(with_sweep=True)`."""
+    """`exact`. With `is_caught_up`, the caller catches up all that an update would have to.
+
+    For a `RowSparse` gradient, that is its rows and the sweep's. For a dense one it is every row,
+    and the table then takes the *dense step*: it goes through `inner` as any other param does, and
+    its ring stands still.
+    """
+
+    @functools.cache
+    def rehearsed(treedef: TreeDef, *types: jax.ShapeDtypeStruct) -> dict[int, Rehearsed]:
+        flat = FlatTree("params", treedef.unflatten(types))
+        return rehearse(inner, flat, _pick(flat, tables, row_axes))
 
     def init(params: Params) -> ExactState:
         inner_state = inner.init(params)
@@ -108,9 +117,9 @@ def make_exact(
             fields = inner_state, *counts, OPAQUE, stand_in(Static)
             return stand_in(ExactState, *fields, finish=_with_rings)
         flat = FlatTree("params", params)
-        blank = _pick(flat, tables, row_axes)
-        found = rehearse(inner, params, blank) if blank else []
-        leaves = [_table(flat, i) for i in blank]
+        by_position = rehearsed(flat.treedef, *map(plain_type, flat.leaves))
+        leaves, found = [_table(flat, i) for i in by_position], by_position.values()
+        roll_call.answer(x.rates for x in found if x.rates)
         rings = tuple(new_ring(x, y.form, y.row_shape) for x, y in zip(leaves, found, strict=True))
         for table, ring in zip(found, rings, strict=True):
             if table.first_step:
@@ -126,13 +135,14 @@ def make_exact(
         flat, rest = flatten_gradients(grads), state
         leaves = flat.flatten("params", params)
         forms = dict(zip(locate(state, flat), state.forms.value, strict=True))
-        dense = [i for i in forms if not is_sparse(flat.leaves[i])]
+        dense = [i for i in forms if not (is_sparse(flat.leaves[i]) or is_caught_up)]
         for i in dense:
-            flat.leaves[i] = _all_rows(flat.leaves[i], stored(leaves[i]), forms[i].row_axes)
+            flat.leaves[i] = all_rows(flat.leaves[i], forms[i].row_axes)
 
         def update(grads: PyTree, inner_state: optax.OptState, params: Params) -> PyTree:
             nonlocal rest
-            if not forms:
+            if not any(is_sparse(flat.leaves[i]) for i in forms):
+                rest = state._replace(count=state.count + 1) if forms else state
                 return inner.update(grads, inner_state, params, **extra_args)
             own = state._replace(inner_state=inner_state)
             updates, rest = exact_step(inner, grads, own, params, extra_args, is_caught_up)
@@ -169,7 +179,14 @@ def make_exact(
         remind_of_catch_up(updates, state)
         return result
 
-    return marked(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def is_proved(opt_state: optax.OptState) -> bool:
+    """Whether `init` found the idle step of each table. If not, an update raises the reason."""
+    return all(
+        x.terms for own in find_states(opt_state, ExactState).values() for x in own.forms.value
+    )
 
 
 def _pick(flat: FlatTree, tables: Tables, row_axes: RowAxesSpec) -> dict[int, Form]:
@@ -247,10 +264,3 @@ def _with_rings(state: ExactState) -> ExactState:
     if type(rings) is tuple and all(isinstance(x, Ring) for x in rings):
         return state
     return state._replace(rings=tuple(Ring._make([rings] * 4) for _ in state.forms.value))
-
-
-def _all_rows(grad: jax.Array, table: jax.Array, row_axes: int) -> RowSparse:
-    """A dense gradient as the list of all its rows."""
-    rows = jax.lax.collapse(mesh.replicate(jnp.asarray(grad)), 0, row_axes)
-    batch = Batch(jnp.arange(len(rows), dtype=jnp.int32), rows)
-    return from_batch(batch, table.shape, rows.dtype)

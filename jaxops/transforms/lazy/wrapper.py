@@ -8,18 +8,17 @@ import optax
 from jaxops._types import Params, PyTree
 from jaxops.engine.rule import Change, Touched
 from jaxops.engine.update import update_rows
-from jaxops.jaxpr import provenance
 from jaxops.sparse.row_sparse import is_sparse
-from jaxops.transforms import nesting
+from jaxops.transforms import nesting, roll_call
 from jaxops.transforms.analysis.integers import ignoring_integers
 from jaxops.transforms.analysis.row_axes import MixesRows
 from jaxops.transforms.analysis.row_step import RowStep, check_arguments, flatten_gradients
-from jaxops.transforms.analysis.traces import trace_update, update_some_rows
+from jaxops.transforms.analysis.traces import on_some_rows, trace_update
 from jaxops.transforms.jitting import jit_with_extra_args
 from jaxops.transforms.lazy.across_steps import check_across_steps
 from jaxops.transforms.precision import check_precision
 from jaxops.transforms.stochastic_rounding import rounds_stochastically
-from jaxops.transforms.wrapping import check_transformation, find_states, marked
+from jaxops.transforms.wrapping import check_transformation, find_states
 
 _ROUND_OUTSIDE = (
     "Inside lazy, stochastic_rounding lacks the ids of the rows; use "
@@ -70,6 +69,10 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     """
     inner = check_transformation(inner)
 
+    def init(params: Params) -> optax.OptState:
+        roll_call.answer()
+        return inner.init(params)
+
     @jit_with_extra_args
     def step(
         grads: PyTree, state: optax.OptState, params: Params, /, **extra_args: Any
@@ -87,6 +90,7 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     def update(
         updates: PyTree, state: optax.OptState, params: Params = None, **extra_args: Any
     ) -> tuple[PyTree, optax.OptState]:
+        roll_call.answer()
         if any(map(is_sparse, jax.tree.leaves(updates, is_sparse))):
             _refuse_known_states(state)
         updates, params = check_arguments(updates, params)
@@ -96,10 +100,9 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
             if rounds_stochastically(state):
                 raise ValueError(f"{error}. {_ROUND_OUTSIDE}") from None
             raise
-        with jax.named_scope(provenance.TRANSFORM):
-            return step(updates, state, params, **extra_args)
+        return step(updates, state, params, **extra_args)
 
-    return marked(inner.init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _step_on_rows(
@@ -114,7 +117,7 @@ def _step_on_rows(
 
     def rule(touched: list[Touched]) -> tuple[list[Change], PyTree]:
         traces = trace_update(lambda *x: inner.update(*x, **extra_args), step.arguments(touched))
-        result = update_some_rows(traces)
+        result = on_some_rows(traces)()
         check_across_steps(traces)
         return step.changes(result)
 
