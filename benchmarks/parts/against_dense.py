@@ -35,10 +35,13 @@ class Table(NamedTuple):
     shape: tuple[int, ...]
     ids: int
     bag: int = 1
+    exponent: float = Work.exponent
+    """That of the ids' power law. With 0 they are uniform, the sparse step's worst case."""
 
     def __str__(self) -> str:
         bags = f", in bags of {self.bag}" if self.bag > 1 else ""
-        return f"{' x '.join(f'{x:,}' for x in self.shape)}, {self.ids:,} ids{bags}"
+        kind = "Zipf" if self.exponent else "uniform"
+        return f"{' x '.join(f'{x:,}' for x in self.shape)}, {self.ids:,} {kind} ids{bags}"
 
     def loss(self, params: Any, ids: jax.Array) -> jax.Array:
         table = params["table"]
@@ -50,13 +53,14 @@ class Table(NamedTuple):
         return {"table": table, "layer": jnp.ones(self.shape[-1])}
 
     def batches(self) -> list[jax.Array]:
-        stacks = Work(self.shape[-2], ids=self.ids).stacks(math.prod(self.shape[:-2]))
+        work = Work(self.shape[-2], ids=self.ids, exponent=self.exponent)
+        stacks = work.stacks(math.prod(self.shape[:-2]))
         shape = -1, self.ids // self.bag, self.bag
         return [on_device(x.reshape(shape)) for x in itertools.islice(stacks, DEPTH)]
 
 
-def tables(most_values: int) -> list[Table]:
-    """The sweep. Neither a table nor a batch's rows have more than `most_values`."""
+def tables(most_values: int = 2**25) -> list[Table]:
+    """The sweep. A batch's rows have at most `most_values`, and a table four times as many."""
     sizes = itertools.product([10, 1000, 30_000, 10**6, 10**7], [1, 16, 128, 2048])
     plain = [Table(shape, ids) for shape in sizes for ids in (256, 16_384, 2**20)]
     others = [
@@ -68,10 +72,16 @@ def tables(most_values: int) -> list[Table]:
         Table((26, 1000, 16), 4096),
         Table((26, 100_000, 16), 4096),
         Table((16, 2**19, 2), 2**15),
-        Table((16, 2**19, 2), 2**21),
+        Table((16, 2**19, 2), 2**18),
+        Table((10**6, 1), 16_384, exponent=0),
+        Table((10**7, 1), 2**19, exponent=0),
+        Table((60_000, 16), 30_000, exponent=0),
+        Table((10_000, 128), 4096, exponent=0),
     ]
     return [
-        x for x in plain + others if math.prod(x.shape) * max(x.ids / x.shape[-2], 1) <= most_values
+        x
+        for x in plain + others
+        if math.prod(x.shape) * max(x.ids / x.shape[-2], 1 / 4) <= most_values
     ]
 
 
@@ -107,7 +117,7 @@ def times(table: Table, forced: Iterable[bool | None]) -> list[np.ndarray]:
     return [ms / DEPTH for ms in race({"optax": dense} | contenders, calls=1).values()]
 
 
-def sweep(picked: Iterable[Table] = tables(2**27)) -> None:
+def sweep(picked: Iterable[Table] = tables()) -> None:
     columns = "Table", "`Trainer`, ms", "Dense optax, ms", "Speed-up", "Target"
     header("A step of AdamW, against dense optax", *columns)
     for table in picked:
@@ -116,7 +126,7 @@ def sweep(picked: Iterable[Table] = tables(2**27)) -> None:
         row(table, show(ours), show(dense), *against_target(dense[1] / ours[1], target))
 
 
-def both_steps(picked: Iterable[Table] = tables(2**27)) -> None:
+def both_steps(picked: Iterable[Table] = tables()) -> None:
     """The figures that the constants in `dense_step.py` are fitted to."""
     columns = "Table", "Dense optax, ms", "Sparse step, ms", "Dense step, ms"
     header("A step of AdamW, with either step forced", *columns)

@@ -82,7 +82,8 @@ def differentiate(
     wholes = [view for view, use in fun.dense_uses.items() if use.has_gradient]
 
     def run(dense: list[jax.Array], own: list[Table], zeros: list[Rows]) -> tuple[Scalar, PyTree]:
-        arrays = tables | {view.whole: x for view, x in zip(wholes, own, strict=True)}
+        arrays = tables | {view.whole: x for view, x in tables.items() if view.table in as_dense}
+        arrays |= {view.whole: x for view, x in zip(wholes, own, strict=True)}
         (loss, *aux), listings = fun.run(arrays, [*dense, *batch], zeros)
         return loss, (aux, listings)
 

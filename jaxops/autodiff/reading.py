@@ -19,7 +19,7 @@ from jaxops.jaxpr import equations
 from jaxops.jaxpr.wide_tangent import wide_tangent_p
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD
-from jaxops.rows.read import read_rows
+from jaxops.rows.read import read_for_dense_step, read_rows
 from jaxops.sharding import mesh
 
 
@@ -53,7 +53,8 @@ class Reader:
             if leaf.split:
                 ids = leaf.split.padded(ids[0], PAD), leaf.split.padded(ids[1], PAD)
             with mesh.context_of(table):
-                rows = mesh.vary(read_rows(table, on_mesh(ids[0]), leaf.row_axes), self.axes)
+                reader = read_for_dense_step if leaf.whole in arrays else read_rows
+                rows = mesh.vary(reader(table, on_mesh(ids[0]), leaf.row_axes), self.axes)
                 if key in own_zeros:
                     rows = rows + own_zeros[key]
                     listed[key] = listing(mesh.vary(on_mesh(ids[1]), self.axes))

@@ -113,7 +113,7 @@ class View:
 
     @functools.cached_property
     def whole(self) -> "View":
-        """For a table, the key of a second array, whose gradient is that of its dense uses."""
+        """A table with a dense gradient has a second array under this key, for its dense uses."""
         return dataclasses.replace(self)
 
     @functools.cached_property

@@ -12,7 +12,7 @@ from jaxops.rows.merge import merge, merge_with_zeros
 from jaxops.rows.read import read_rows
 from jaxops.rows.routing import Round, Shards, routed
 from jaxops.rows.runs import scatter_add
-from jaxops.rows.stacks import count_rows, row_axes_of
+from jaxops.rows.stacks import count_rows, row_axes_of, with_one_row_axis
 from jaxops.rows.write import write_rows
 from jaxops.sharding import mesh
 from jaxops.sharding.split import shared_split
@@ -27,18 +27,22 @@ def add_rows(table: Table, batch: Batch) -> Table:
 
 
 def add_in_any_order(table: Table, batch: Batch) -> Table:
-    """`add_rows`, for a table of at least float32. On one GPU it is a scatter-add, with no sort.
+    """`add_rows` for a table of at least float32, by a scatter-add that XLA can fuse rows into.
 
-    The order of that sum is left to chance, which would make replicas on a mesh drift apart.
+    A GPU leaves the order of that sum to chance, which would make replicas on a mesh drift apart.
+    And a CPU would first make a row for each id of a bag. Those two cases keep `add_rows`.
     """
-    if batch.ids.size == 0:
-        return table
-    if mesh.is_on_mesh(table) or mesh.is_on_mesh(batch.ids):
-        return add_rows(table, batch)
 
     def by_scatter(table: Table, batch: Batch) -> Table:
-        return scatter(table, batch.ids, "add", batch.rows().astype(table.dtype))
+        rows = with_one_row_axis(table, row_axes_of(table, batch.values))
+        return scatter(rows, batch.ids, "add", batch.rows().astype(table.dtype)).reshape(
+            table.shape
+        )
 
+    if mesh.is_on_mesh(table) or mesh.is_on_mesh(batch.ids):
+        return add_rows(table, batch)
+    if batch.is_plain:
+        return by_scatter(table, batch)
     return lax.platform_dependent(table, batch, cpu=add_rows, default=by_scatter)
 
 

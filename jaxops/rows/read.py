@@ -1,5 +1,7 @@
 """Reading rows of a table."""
 
+import math
+
 import jax.numpy as jnp
 
 from jaxops._types import Ids, Rows, Table
@@ -11,6 +13,9 @@ from jaxops.rows.stacks import with_one_row_axis
 from jaxops.sharding import mesh
 from jaxops.sharding.split import shared_split
 
+# A CPU maps a result this large afresh in every step, and the kernel asks for huge pages.
+_MANY_VALUES = 2**23
+
 
 def read_rows(table: Table, ids: Ids, row_axes: int = 1) -> Rows:
     """`table[ids]`. An id out of range reads some row."""
@@ -19,6 +24,14 @@ def read_rows(table: Table, ids: Ids, row_axes: int = 1) -> Rows:
     if row_axes > 1 and mesh.is_sharded(table):
         return gather(table, ids, row_axes)
     return READ(with_one_row_axis(table, row_axes), ids)[0]
+
+
+def read_for_dense_step(table: Table, ids: Ids, row_axes: int) -> Rows:
+    """`read_rows`, for a table that is small beside its batch. XLA then fuses the read away."""
+    size = ids.size * math.prod(table.shape[row_axes:])
+    if mesh.is_on_mesh(table) or (isinstance(size, int) and size >= _MANY_VALUES):
+        return read_rows(table, ids, row_axes)
+    return gather(with_one_row_axis(table, row_axes), ids)
 
 
 @routed(lambda shards, table, ids: gather(table, mesh.replicate(ids), len(shards.id_shape)))

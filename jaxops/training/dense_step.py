@@ -18,30 +18,37 @@ FORCED: bool | None = None
 
 
 class Costs(NamedTuple):
-    """What the sparse step costs more than the dense one's lookups and sums do.
-
-    The unit is the time in which the dense step reads and writes one value of one array.
-    """
+    """The unit is the time in which the dense step reads and writes one value of one array."""
 
     fixed: float
+    """What the sparse step costs a table, however few its ids."""
     per_id: float
+    """What it costs to merge an id."""
+    per_row: float
+    """What it costs to visit a row at random; and the next, for each value of the row's arrays."""
     per_value: float
-    """For each value of a row that is touched, in the table or in a slot."""
+    cached: float = math.inf
+    """With more values than this in its gradient, the dense step costs twice as much."""
 
 
-# `python benchmarks/run.py --parts choice` times both steps, and shows what these choose.
-_CPU = Costs(fixed=50_000, per_id=40, per_value=2)
-_ACCELERATOR = Costs(fixed=10_000_000, per_id=40, per_value=2)
+# `python benchmarks/run.py --parts choice` times both steps.
+_CPU = Costs(fixed=300_000, per_id=16, per_row=200, per_value=2, cached=2**23)
+_ACCELERATOR = Costs(fixed=10_000_000, per_id=100, per_row=100, per_value=2)
 
 
-def is_cheaper(table: View, num_ids: int, num_arrays: int, platform: str) -> bool:
-    """Whether the dense step is, for a table that with its slots has `num_arrays`."""
+def is_cheaper(table: View, num_ids: int, num_arrays: int, num_swept: int, platform: str) -> bool:
+    """Whether the dense step is, for a table that with its slots makes `num_arrays`.
+
+    The ids are taken to be uniform, which is the sparse step's worst case. So a table is never much
+    slower than under dense optax, though with very skewed ids it might have been faster still.
+    """
     if FORCED is not None:
         return FORCED
     if not isinstance(num_ids, int):  # It is symbolic, and may be small.
         return False
     costs, width = _CPU if platform == "cpu" else _ACCELERATOR, math.prod(table.row_shape)
-    touched = min(num_ids, table.num_rows) * width * num_arrays
-    sparse = costs.fixed + costs.per_id * num_ids + costs.per_value * touched
-    # The dense gradient is one more array.
-    return table.num_rows * width * (num_arrays + 1) < sparse
+    num_distinct = -table.num_rows * math.expm1(-num_ids / max(table.num_rows, 1))
+    per_row = costs.per_row + costs.per_value * width * num_arrays
+    sparse = costs.fixed + costs.per_id * num_ids + per_row * (num_distinct + num_swept)
+    # The gradient is one more array.
+    return table.size * (num_arrays + 1) * (1 if table.size <= costs.cached else 2) < sparse

@@ -20,7 +20,7 @@ from jaxops.training.features import WithRows
 from jaxops.training.optimizer import Optimizer
 from jaxops.training.pairing import pair_lookups
 from jaxops.training.raw_ids import Table
-from jaxops.transforms.exact_state import ExactState, table_path
+from jaxops.transforms.exact_state import ExactState
 from jaxops.transforms.jitting import is_dynamic
 from jaxops.transforms.wrapping import find_states
 
@@ -69,17 +69,15 @@ class Plan:
         if not self.optimizer.trusts_trainer:
             return frozenset()
         (state,) = find_states(self.optimizer.state_types, ExactState).values()
-        slots = {form.path: len(form.slots) for form in state.forms.value}
-
-        def is_dense(i: int) -> bool:
-            view = self.loss.traced.views[i]
-            num_arrays = 1 + slots[table_path(self.loss.traced.paths[i])]
-            is_whole = i in self.whole or view in self.loss.dense_uses
-            return is_whole or dense_step.is_cheaper(
-                view, self.loss.num_ids(view), num_arrays, platform
-            )
-
-        return frozenset(filter(is_dense, self.loss.traced.views))
+        traced, dense = self.loss.traced, set(self.whole)
+        for (i, view), form, ring in zip(
+            traced.views.items(), state.forms.value, state.rings, strict=True
+        ):
+            num_swept = view.num_rows // ring.length if i in self.optimizer.moving else 0
+            sizes = self.loss.num_ids(view), 1 + len(form.slots), num_swept
+            if view in self.loss.dense_uses or dense_step.is_cheaper(view, *sizes, platform):
+                dense.add(i)
+        return frozenset(dense)
 
     def warn_of_waste(self) -> None:
         uses = [x for x in self.loss.dense_uses.values() if x.has_gradient]
