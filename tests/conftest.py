@@ -122,6 +122,11 @@ def either_step(request, monkeypatch):
 
 
 @pytest.fixture
+def sparse_step(monkeypatch):
+    monkeypatch.setattr(dense_step, "FORCED", False)
+
+
+@pytest.fixture
 def chosen_step(monkeypatch):
     monkeypatch.setattr(dense_step, "FORCED", None)
 

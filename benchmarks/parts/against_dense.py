@@ -137,32 +137,40 @@ def both_steps(picked: Iterable[Table] = tables()) -> None:
 def first_result() -> None:
     """Each time is taken in a new process, which has compiled nothing."""
 
-    def seconds(who: str) -> float:
-        code = f"from parts.against_dense import *; print(seconds_to_first_result({who!r}))"
+    def seconds(*args: object) -> float:
+        code = f"from parts.against_dense import *; print(seconds_to_first_result{args})"
         folder = pathlib.Path(__file__).parents[1]
         return float(subprocess.check_output([sys.executable, "-c", code], cwd=folder))
 
-    columns = "`init`, a step and `params`, s", "Dense optax's `init` and step, s"
-    header("The first result, for 26 tables", *columns, "Speed-up", "Target")
-    ours, dense = np.median([(seconds("jaxops"), seconds("dense")) for _ in range(3)], 0)
-    row(f"{ours:.2f}", f"{dense:.2f}", *against_target(dense / ours, 1 / 2))
+    columns = "`init`, a step and `params`, s", "Dense optax's first step, s"
+    header("The first result, for 26 tables", "Tables", *columns, "Speed-up", "Target")
+    for name, added in {"MLPerf's": 0, "Each 20,000 rows longer": 20_000}.items():
+        runs = [(seconds("jaxops", added), seconds("dense", added)) for _ in range(3)]
+        ours, dense = np.median(runs, 0)
+        row(name, f"{ours:.2f}", f"{dense:.2f}", *against_target(dense / ours, 1 / 2))
 
 
-def seconds_to_first_result(who: str, most_rows: int = 200_000, width: int = 16) -> float:
-    """The tables are MLPerf's. The longest are cut, each to a length of its own."""
+def seconds_to_first_result(who: str, added: int = 0, width: int = 16) -> float:
+    """The tables are MLPerf's. The longest are cut, each to a length of its own.
+
+    Half of them are short enough for the dense step, unless rows are `added`.
+    """
 
     def loss_fn(params: Any, ids: jax.Array) -> jax.Array:
         rows = [x[own] for x, own in zip(params["table"], ids, strict=True)]
         return jax.nn.softplus(jnp.concatenate(rows, 1) @ params["layer"]).mean()
 
-    lengths = [min(x, most_rows + 10_000 * i) for i, x in enumerate(MLPERF_ROWS)]
+    lengths = [added + min(x, 200_000 + 10_000 * i) for i, x in enumerate(MLPERF_ROWS)]
     arrays = [np.full((x, width), 0.1, np.float32) for x in lengths]
     params = jax.device_put({"table": arrays, "layer": np.ones(26 * width, np.float32)})
     ids = jax.device_put(np.stack([next(Work(x, ids=1024).batches()) for x in lengths]))
-    start = time.perf_counter()
     if who == "dense":
-        result = optax_step(loss_fn)((params, ADAMW.init(params)), ids)
+        run = jax.block_until_ready((params, ADAMW.init(params)))
+        start = time.perf_counter()
+        result = optax_step(loss_fn)(run, ids)
     else:
+        jax.block_until_ready(jnp.zeros(1))  # As in the other case, the compiler has started.
+        start = time.perf_counter()
         trainer = jaxops.Trainer(loss_fn, ADAMW, "table")
         result = trainer.params(trainer.step(trainer.init(params), ids)[0])
     jax.block_until_ready(result)

@@ -40,6 +40,7 @@ CALLS = {
         [],
         {3: 3, 4: 4, 5: 5, 7: 6, 8: 7, 9: 8, 10: 9},
     ),
+    "cut": ([TABLE], [floats(5), floats(5, 3)], [5, 4, 0, 1, 1, 3], {}),
     "dots": ([TABLE, IDS, IDS, ROWS], [floats(3)], [3, 4], {}),
     "drain": ([TABLE, floats(5), ONE], [TABLE, TABLE], [], {0: 0}),
     "fill": ([IDS, TABLE, floats(2, 4)], [TABLE], [], {1: 0}),

@@ -199,6 +199,7 @@ NARROW = {
 
 @pytest.mark.parametrize("dtype", sweep(["bfloat16", "float16"], always=["bfloat16"]))
 @pytest.mark.parametrize("name", sweep(NARROW, always=["stock"]))
+@pytest.mark.usefixtures("sparse_step")
 def test_a_16_bit_table_follows_the_float32_run_without_bias(name, dtype):
     params = start() | {"table": jnp.asarray(start()["table"], dtype)}
     trainer = jaxops.Trainer(loss, NARROW[name], "table")
@@ -309,6 +310,7 @@ def test_vmap_over_batches_alone_leaves_the_run_alive():
 
 
 @pytest.mark.sweep
+@pytest.mark.usefixtures("either_step")
 def test_the_gradient_of_a_whole_run_is_that_of_the_dense_one():
     tx, data = optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.1, 0.9)), steps(4)
     trainer = jaxops.Trainer(loss, tx, "table")

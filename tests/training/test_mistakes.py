@@ -167,7 +167,8 @@ OPTIMIZERS = {
         ),
         r"^optax\.clip_by_global_norm acts on a table's gradient",
     ),
-    "a stock optimizer in a window": (window(ADAMW), "uses it as it is"),
+    "lion in a window": (window(optax.lion(0.1)), "exact cannot make up"),
+    "a stock optimizer in a window in a chain": (optax.chain(window(ADAMW)), "uses it as it is"),
     "scaling after exact": (
         optax.chain(jaxops.exact(ADAMW, "table"), optax.scale(0.5)),
         "uses it as it is",
@@ -235,14 +236,6 @@ ERRORS = {
 def test_bad_input_gets_an_error_that_says_what_is_wrong(message):
     with pytest.raises((TypeError, ValueError), match=message):
         ERRORS[message]()
-
-
-def test_a_loss_that_uses_a_table_densely_is_refused_by_its_line_and_the_run_is_kept():
-    trainer = jaxops.Trainer(lambda p: (p["table"] @ p["w"]).sum(), ADAMW, "table")
-    run = trainer.init(start())
-    with pytest.raises(ValueError, match=r"used densely by dot_general at test_mistakes\.py"):
-        trainer.step(run)
-    assert_identical(trainer.params(run), start())
 
 
 def test_a_table_with_no_rows_can_be_read():

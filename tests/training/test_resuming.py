@@ -97,6 +97,7 @@ def test_looking_ahead_copies_no_table_or_slot(wrap):
 
 
 @pytest.mark.sweep
+@pytest.mark.usefixtures("sparse_step")
 def test_fit_error_is_the_error_that_rows_with_faint_gradients_get_and_the_params_can_be_had():
     """Inside the user's own jit, no trainer can look at the run before it is too late."""
     second = optax.adamw(0.01, b2=0.95)

@@ -47,6 +47,37 @@ def test_a_window_gives_the_run_of_large_batches_also_for_an_optimizer_that_read
     assert (run.count, *run.refused) == (60, 0, 0, 0, 0)
 
 
+def test_a_stock_optimizer_in_a_window_gets_exact_and_the_average():
+    tx = windowed(INNER)
+    trainer, dense = jaxops.Trainer(loss, tx, "table", average=0.5), Dense(INNER, decay=0.5)
+    run = train(trainer, trainer.init(start()), steps(60)[:59])
+    params, state = trainer.unwrap(run)
+    assert jax.tree.structure(state) == jax.tree.structure(tx.init(params))
+    assert_close(trainer.unwrap(trainer.init(params, state)), (params, state))
+    run = train(trainer, trainer.replace(run, params, state), steps(60)[59:])
+    params, state = trainer.unwrap(run)
+    dense.train(joined(steps(60), 3))
+    assert_near((params, state.inner_state), (dense.params, dense.state))
+    assert_near(trainer.params(run, averaged=True), dense.average)
+
+
+@pytest.mark.sweep
+def test_a_stock_optimizer_in_a_window_catches_up_the_rows_of_a_gradient_that_overflowed():
+    stock, by_hand = (
+        jaxops.Trainer(loss, windowed(x, capacity=10), "table")
+        for x in (ADAMW, jaxops.exact(ADAMW, "table"))
+    )
+    runs = [train(x, x.init(start()), steps(40)) for x in (stock, by_hand)]
+    assert_close(stock.params(runs[0]), by_hand.params(runs[1]))
+
+
+@pytest.mark.sweep
+def test_a_stock_optimizer_that_leaves_the_tables_alone_keeps_its_own_state_in_a_window():
+    tx = windowed(optax.partition({0: optax.set_to_zero(), 1: ADAMW}, {"table": 0, "w": 1}))
+    run = jaxops.Trainer(loss, tx, "table").init(start())
+    assert jax.tree.structure(run._opt_state) == jax.tree.structure(tx.init(start()))
+
+
 @pytest.mark.parametrize("state", sweep(["kept", "unwrapped", "new"], always=["new"]))
 def test_an_open_window_outlasts_replace_and_growth(state):
     data, dense = steps(9), Dense(INNER)

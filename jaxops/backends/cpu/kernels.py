@@ -82,7 +82,8 @@ def _add(table: Aval, *batch: Aval, is_merged: bool) -> Call:
 
 @implements(CUT, lambda whole, **_: _can_move(whole))
 def _cut(whole: Aval, *, axis: int, pieces: Sequence[tuple[int, Shape]]) -> Call:
-    return Call([math.prod(whole.shape[:axis]), *(start for start, _ in pieces)])
+    spans = (x for start, shape in pieces for x in (start, math.prod(shape[axis:])))
+    return Call([math.prod(whole.shape[:axis]), math.prod(whole.shape[axis:]), *spans])
 
 
 @implements(WRITE, lambda table, ids, rows: _can_move(table))

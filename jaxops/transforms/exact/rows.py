@@ -111,13 +111,13 @@ def _catch_up_in_chunks(form: Form, own: Ring, arrays: Sequence[Table], seed: _S
 
     def chunk(i: jax.Array, done: CaughtUp) -> CaughtUp:
         offsets = jnp.arange(length, dtype=jnp.int32)
-        first = i.astype(jnp.int32) * length
+        first = jnp.int32(i) * length
         ids = jnp.where(offsets < own.stamps.size - first, first + offsets, PAD)
         current = [done[1].get(k, x) for k, x in enumerate(arrays)]
         return _catch_up([form], [Listed(own._replace(stamps=done[0]), current, seed, ids)])[0]
 
     moving = {k: arrays[k] for k in ring.changing(form)}
-    return lax.fori_loop(jnp.int32(0), num_chunks, chunk, (own.stamps, moving))
+    return lax.fori_loop(0, num_chunks, chunk, (own.stamps, moving))
 
 
 def _catch_up(forms: Sequence[Form], tables: Sequence[Listed]) -> list[CaughtUp]:
