@@ -46,9 +46,9 @@ def fresh_state(optimizer: Optimizer, params: Params) -> optax.OptState:
 
     But on a mesh, only zeros that are made outside `jit` are sure to be sharded as their param is.
     """
-    is_eager = any(_checks.is_traced(x) or mesh.is_on_mesh(x) for x in jax.tree.leaves(params))
-    init = optimizer.tx.init if is_eager else jax.jit(optimizer.tx.init, keep_unused=True)
-    return copied(lambda: init(params), params)
+    if any(_checks.is_traced(x) or mesh.is_on_mesh(x) for x in jax.tree.leaves(params)):
+        return copied(lambda: optimizer.tx.init(params), params)
+    return optimizer.compiled_init(params)
 
 
 def edited(new: Params, old: Params) -> Params:

@@ -7,7 +7,7 @@ From the outside in, with each part there only if it is needed:
 
 import functools
 import traceback
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -40,6 +40,8 @@ class Optimizer(NamedTuple):
     """All that a trainer knows of its optimizer, for params of certain shapes and dtypes."""
 
     tx: _Transform
+    compiled_init: Callable[[Params], optax.OptState]
+    """Its arrays are new, and have no weak types, which the first step would change."""
     state_types: optax.OptState
     options: Options
     """Its `tables` is a tree of bools."""
@@ -181,7 +183,12 @@ def _build(
         gradients = jax.tree.map(lambda x: x if _dtypes.is_inexact(x.dtype) else None, types)
     _try_update(tx, gradients, state, types, adds_exact)
     wrappers = adds_rounding, adds_exact, average is not None, window is not None
-    return Optimizer(tx, state, options, moving, frozenset(answers.rates), *wrappers)
+
+    @jax.jit(keep_unused=True)  # The state then goes to the params' device.
+    def init(params: Params) -> optax.OptState:
+        return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), tx.init(params))
+
+    return Optimizer(tx, init, state, options, moving, frozenset(answers.rates), *wrappers)
 
 
 def _weight_average(decay: Scalar) -> optax.GradientTransformation:

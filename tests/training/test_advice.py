@@ -230,7 +230,9 @@ def bad_arguments(run):
             step(TRAINER, run, **changes)()
     dense = lambda params, **batch: loss(params, **batch) + params["users"].sum()  # noqa: E731
     with pytest.warns(UserWarning, match="leave it out of tables"):
-        step(Trainer(dense, ADAM, True, average=0.9, raw_ids=raw_ids()), jax.tree.map(jnp.copy, run))()
+        step(
+            Trainer(dense, ADAM, True, average=0.9, raw_ids=raw_ids()), jax.tree.map(jnp.copy, run)
+        )()
     trainer = Trainer(dense, ADAM, "items", average=0.9, raw_ids=raw_ids())
     return trainer, follow(MOVE_OVER, step(trainer, run), trainer=trainer, old=TRAINER, run=run)
 

@@ -143,7 +143,7 @@ def test_the_average_starts_at_the_params_and_follows_idle_rows():
 
 @pytest.mark.parametrize("width", [4, 32], ids=["in chunks", "at once"])
 def test_params_and_unwrap_give_what_the_next_step_would_read(width, monkeypatch):
-    monkeypatch.setattr("jaxops.transforms.exact.rows._CHUNK_VALUES", 1000)  # The last overlaps.
+    monkeypatch.setattr("jaxops.transforms.exact.rows._CHUNK_VALUES", 500)  # The last overlaps.
     params, data = start(width=width), steps(20, width=width)
     trainer = jaxops.Trainer(loss, ADAMW, "table")
     run = train(trainer, trainer.init(params), data)

@@ -24,6 +24,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
@@ -55,12 +56,14 @@ def new_ring(table: Table | jax.ShapeDtypeStruct, form: Form, row_shape: Shape) 
     num_probes = count + 1 + (quotient.NUM_PROBES if form.quotient else 0)
     dtype = _dtypes.real(_dtypes.wide(table.dtype))
     shape = count, num_probes, length, *row_shape
-    probes = jnp.broadcast_to(new_entry(shape, dtype), shape)
+    # Made in NumPy, these cost a compiled `init` no function of their own.
+    probes = jnp.array(np.broadcast_to(new_entry(shape, dtype), shape))
+    scales = jnp.array(np.ones((2, length, *row_shape), dtype))
     return Ring(
         stamps=mesh.full_per_row(table, 0, jnp.int32, form.row_axes),
         position=mesh.beside(table, jnp.zeros((), jnp.int32)),
         probes=mesh.beside(table, probes),
-        scales=mesh.beside(table, jnp.ones((2, length, *row_shape), dtype)),
+        scales=mesh.beside(table, scales),
     )
 
 
@@ -150,13 +153,19 @@ def missed(ring: Ring, form: Form, stamps: jax.Array, arrays: Sequence[Rows]) ->
     (count, num_probes, *by_entry), dtype = ring.probes.shape, ring.probes.dtype
     all_probes = chunks(cut(ring.probes, [tuple(by_entry)] * (count * num_probes)), num_probes)
 
+    column = lax.expand_dims(stamps, [-1])
+
     def entries(values: jax.Array) -> jax.Array:
         """Takes a value for each entry of the ring, and gives each row that of its own entry."""
-        return values.at[stamps].get(
-            mode="clip",
-            wrap_negative_indices=False,
-            out_sharding=mesh.lookup_sharding(values, stamps),
+        if sharding := mesh.lookup_sharding(values, stamps):
+            return values.at[stamps].get(
+                mode="clip", wrap_negative_indices=False, out_sharding=sharding
+            )
+        # Indexing gives the same, but takes four times as long to trace.
+        numbers = lax.GatherDimensionNumbers(
+            tuple(range(stamps.ndim, stamps.ndim + values.ndim - 1)), (0,), (0,)
         )
+        return lax.gather(values, column, numbers, (1, *values.shape[1:]), mode="clip")
 
     @functools.cache
     def old(k: int) -> Rows:

@@ -70,7 +70,7 @@ def catch_up_copy(
     """As `catch_up_all`, but no new array is computed from another, so an unused one is dropped."""
     # On a mesh, taking all rows at once keeps each on its own device.
     is_wide = math.prod(arrays[0].shape[form.row_axes :]) >= _WIDE
-    if mesh.is_sharded(arrays[0]) or is_wide or own.stamps.size == 0:
+    if mesh.is_sharded(arrays[0]) or is_wide or own.stamps.size <= _CHUNK_VALUES:
         return ring.restarted(own), _now(form, own, arrays, seed)
     stamps, *flat = (lax.collapse(x, 0, form.row_axes) for x in (own.stamps, *arrays))
     length, num_chunks = _chunks(form, own, arrays[0])
