@@ -3,6 +3,14 @@
 from jaxops import _old_pickles, backends  # noqa: F401
 from jaxops.autodiff.sparse_grad import sparse_grad, value_and_sparse_grad
 from jaxops.backends import has_kernels
+from jaxops.keys.hashing import as_keys
+from jaxops.keys.vocabulary import (
+    vocabulary,
+    vocabulary_admit,
+    vocabulary_contains,
+    vocabulary_find,
+    vocabulary_remove,
+)
 from jaxops.ops.accumulate_map import accumulate_map
 from jaxops.ops.accumulate_n import accumulate_n
 from jaxops.ops.accumulate_n import accumulate_n as accumulate_n_v2
@@ -20,19 +28,11 @@ from jaxops.ops.accumulator_state import (
     sparse_conditional_accumulator,
 )
 from jaxops.ops.embedding_bag import embedding_bag
-from jaxops.ops.keys import as_keys
 from jaxops.ops.rms_prop import (
     apply_centered_rms_prop,
     apply_rms_prop,
     sparse_apply_centered_rms_prop,
     sparse_apply_rms_prop,
-)
-from jaxops.ops.vocabulary import (
-    vocabulary,
-    vocabulary_admit,
-    vocabulary_contains,
-    vocabulary_find,
-    vocabulary_remove,
 )
 from jaxops.rows.indexing import PAD
 from jaxops.sparse.collectives import psum

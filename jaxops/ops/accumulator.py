@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxops import _checks, _dtypes
 from jaxops._static import exportable
 from jaxops._types import Flag, Leaf, PartialShape, PyTree
-from jaxops.ops import admission
+from jaxops.ops import accumulator_rules as rules
 from jaxops.ops.accumulator_state import AccumulatorState
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD
@@ -62,7 +62,7 @@ def accumulator_apply_gradient(
         >>> print(jaxops.AccumulatorStatus(int(state.status)).name, state.refused.stale)
         STALE 1
     """
-    return _apply(state, local_step, admission.check_leaves(state, "gradient", gradient), weight)
+    return _apply(state, local_step, rules.check_leaves(state, "gradient", gradient), weight)
 
 
 def sparse_accumulator_apply_gradient(
@@ -104,7 +104,7 @@ def sparse_accumulator_apply_gradient(
         >>> print(jaxops.accumulator_take_gradient(state, 2).gradient.to_dense())
         [2. 5. 8.]
     """
-    held = admission.flat_sums(state).leaves
+    held = rules.flat_sums(state).leaves
     if len(held) != 1 or not isinstance(held[0], HeldRows):
         raise TypeError(
             "state must hold exactly one table; for any other accumulator, pass RowSparse leaves "
@@ -121,7 +121,7 @@ def sparse_accumulator_apply_gradient(
         like=_dtypes.wide(dtype),
         row_axes=row_axes(held[0], shape),
     )
-    admission.check_dtype("gradient_values", values.dtype, dtype)
+    rules.check_dtype("gradient_values", values.dtype, dtype)
     if has_known_shape is None:
         has_known_shape = gradient_shape is not None
     shape_is_valid: Flag = True
@@ -153,7 +153,7 @@ def accumulator_take_gradient(state: AccumulatorState, num_required: ArrayLike) 
         >>> print(gradient, state.global_step, ready)
         3.0 1 True
     """
-    admission.flat_sums(state)
+    rules.flat_sums(state)
     return _take(state, *_checks.int32_scalar("num_required", num_required, 1))
 
 
@@ -173,7 +173,7 @@ def accumulator_set_global_step(
         >>> print(jaxops.accumulator_set_global_step(state, 7).global_step)
         7
     """
-    admission.flat_sums(state)
+    rules.flat_sums(state)
     step, fits = _checks.int32_scalar("new_global_step", new_global_step)
     return state._replace(global_step=jnp.where(fits, step, state.global_step))
 
@@ -186,7 +186,7 @@ def accumulator_num_accumulated(state: AccumulatorState) -> jax.Array:
         >>> print(jaxops.accumulator_num_accumulated(state))
         1
     """
-    admission.flat_sums(state)
+    rules.flat_sums(state)
     return state.num_accumulated
 
 
@@ -199,7 +199,7 @@ def _apply(
 ) -> AccumulatorState:
     if local_step is None:
         raise TypeError("local_step must be an integer, but is None")
-    submission = admission.submit(leaves, local_step, weight, shape_is_valid)
+    submission = rules.submit(leaves, local_step, weight, shape_is_valid)
     max_staleness = state.settings.value.max_staleness
     if max_staleness is None:
         warnings.warn(
@@ -207,15 +207,15 @@ def _apply(
             "know, so it uses 0; pass the gradient to that transformation's update instead",
             stacklevel=3,
         )
-    state = admission.admit(state, submission, max_staleness or 0)
-    admission.raise_on_overflow(state)
+    state = rules.admit(state, submission, max_staleness or 0)
+    rules.raise_on_overflow(state)
     return state
 
 
 @jit_keeping_hints
 def _take(state: AccumulatorState, num_required: jax.Array, is_valid: jax.Array) -> TakeResult:
     ready = is_valid & (state.num_accumulated >= num_required)
-    return TakeResult(*admission.take(state, ready))
+    return TakeResult(*rules.take(state, ready))
 
 
 def _check_gradient_shape(given: Leaf, declared: PartialShape, ids: jax.Array) -> Flag:

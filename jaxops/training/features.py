@@ -10,14 +10,9 @@ import optax
 from jaxops import _compat
 from jaxops._tree import key_names
 from jaxops._types import Flag, Ids, Keys, PyTree
-from jaxops.ops.keys import as_keys
-from jaxops.ops.vocabulary import (
-    VocabularyState,
-    are_keys,
-    check_keys,
-    vocabulary_admit,
-    vocabulary_find,
-)
+from jaxops.keys.hashing import as_keys
+from jaxops.keys.vocabulary import are_keys, check_keys, vocabulary_admit, vocabulary_find
+from jaxops.ops.vocabulary import VocabularyState
 from jaxops.rows.indexing import PAD
 from jaxops.sharding import mesh
 from jaxops.training.arguments import name_of

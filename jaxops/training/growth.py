@@ -10,14 +10,8 @@ import numpy as np
 from jax import lax
 
 from jaxops._types import Ids, Keys
-from jaxops.ops.vocabulary import (
-    VocabularyState,
-    Waiting,
-    own_directory,
-    vocabulary,
-    vocabulary_admit,
-    vocabulary_find,
-)
+from jaxops.keys.vocabulary import vocabulary, vocabulary_admit, vocabulary_find
+from jaxops.ops.vocabulary import VocabularyState, Waiting, own_directory
 from jaxops.rows.indexing import PAD, gather
 from jaxops.rows.vocabulary.directory import NUM_WAYS
 

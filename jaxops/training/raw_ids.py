@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxops import _checks
 from jaxops._tree import FlatTree, pick_by_name, pick_row_axes, pick_tables, table_names
 from jaxops._types import Keys, Leaf, Params, RowAxesSpec, Rows, Tables
-from jaxops.ops.keys import as_keys
+from jaxops.keys.hashing import as_keys
 from jaxops.rows.indexing import GOLDEN
 from jaxops.training.checks import check_tables
 

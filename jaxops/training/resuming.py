@@ -16,8 +16,8 @@ import jax.numpy as jnp
 from jaxops import _checks, _dtypes
 from jaxops._tree import FlatTree
 from jaxops._types import Flag, Leaf
+from jaxops.keys.vocabulary import check_vocabulary, with_min_count
 from jaxops.ops.accumulator_state import AccumulatorState
-from jaxops.ops.vocabulary import check_vocabulary, with_min_count
 from jaxops.training import seals
 from jaxops.training.optimizer import Optimizer
 from jaxops.training.raw_ids import RawIds, Table

@@ -23,7 +23,7 @@ import optax
 from jaxops import _checks
 from jaxops._dtypes import INT32_MAX
 from jaxops._types import Flag, Keys
-from jaxops.ops.keys import as_keys
+from jaxops.keys.hashing import as_keys
 from jaxops.ops.vocabulary import VocabularyState
 from jaxops.training.optimizer import Optimizer
 from jaxops.training.raw_ids import Table

@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxops import _checks
 from jaxops._types import Ids, Params, Rows
-from jaxops.ops.vocabulary import VocabularyState, check_vocabulary, vocabulary, with_min_count
+from jaxops.keys.vocabulary import check_vocabulary, vocabulary, with_min_count
+from jaxops.ops.vocabulary import VocabularyState
 from jaxops.rows.indexing import PAD, scatter
 from jaxops.training import growth, seals
 from jaxops.training.raw_ids import RawIds, Table, num_shared_for

@@ -37,7 +37,7 @@ from jaxops._types import (
     Tables,
 )
 from jaxops.lowering.loops import run_if
-from jaxops.ops import admission
+from jaxops.ops import accumulator_rules as rules
 from jaxops.ops.accumulator_state import (
     AccumulatorState,
     AccumulatorStatus,
@@ -130,7 +130,7 @@ def _(state: AccumulatorState, *, ids: Ids, row_ranks: Mapping[str, int]) -> Acc
             )
         return held_rows.drop(held, ids)
 
-    flat = admission.flat_sums(state)
+    flat = rules.flat_sums(state)
     return state._replace(sums=flat.unflatten(map(dropped, flat.paths, flat.leaves)))
 
 
@@ -143,7 +143,7 @@ def _(state: AccumulatorState, *, places: Mapping[str, Ids]) -> AccumulatorState
         new = held_rows.renamed(held, jnp.where(ids == PAD, PAD, gather(places[path], ids)))
         return jax.tree.map(lambda x, like: mesh.retype(x, jax.typeof(like)), new, held)
 
-    flat = admission.flat_sums(state)
+    flat = rules.flat_sums(state)
     return state._replace(sums=flat.unflatten(map(moved, flat.paths, flat.leaves)))
 
 
@@ -248,7 +248,7 @@ def accumulate_gradients(
 
     @jit_with_extra_args
     def step(
-        submission: admission.Submission,
+        submission: rules.Submission,
         state: AccumulateGradientsState,
         params: Params,
         flush: jax.Array | None,
@@ -256,11 +256,11 @@ def accumulate_gradients(
         /,
         **extra_args: Any,
     ) -> tuple[PyTree, AccumulateGradientsState]:
-        accumulator, verdict = admission.examine(
+        accumulator, verdict = rules.examine(
             state.accumulator, submission, jnp.where(staleness_ok, staleness, 0), may_wait
         )
-        accumulator, positions = admission.add(accumulator, verdict)
-        accumulator = admission.enter(accumulator, positions, verdict, hashed=False)
+        accumulator, positions = rules.add(accumulator, verdict)
+        accumulator = rules.enter(accumulator, positions, verdict, hashed=False)
         required = num_required(accumulator.global_step) if callable(num_required) else num_required
         required, required_ok = _checks.int32_scalar("num_required", required, 1)
         required = required if flush is None else jnp.where(flush, 1, required)
@@ -274,9 +274,9 @@ def accumulate_gradients(
         def close(carry: PyTree) -> tuple[PyTree, PyTree]:
             state, positions = carry
             grads, accumulator, updated = (
-                admission.take_with(state.accumulator, verdict._replace(accepted=joins))
+                rules.take_with(state.accumulator, verdict._replace(accepted=joins))
                 if may_wait and flush is not None
-                else admission.take(state.accumulator, True)
+                else rules.take(state.accumulator, True)
             )
 
             def optimize(old: optax.OptState) -> tuple[PyTree, optax.OptState]:
@@ -291,14 +291,14 @@ def accumulate_gradients(
             )
             if may_wait:
                 left = verdict._replace(waits=verdict.waits & ~joins).after_take()
-                accumulator, positions = admission.add(accumulator, left)
+                accumulator, positions = rules.add(accumulator, left)
             else:
                 positions = jax.tree.map(lambda x: jnp.full_like(x, PAD), positions)
             return updates, (AccumulateGradientsState(accumulator, new, updated), positions)
 
         state = AccumulateGradientsState(accumulator, state.inner_state, jnp.bool_(False))
         updates, (state, positions) = _update_if(ready | verdict.waits, close, (state, positions))
-        accumulator = admission.enter(state.accumulator, positions, verdict)
+        accumulator = rules.enter(state.accumulator, positions, verdict)
         return updates, state._replace(accumulator=accumulator)
 
     def update(
@@ -319,14 +319,14 @@ def accumulate_gradients(
         if skips_window:
             updates, new = inner.update(updates, state.inner_state, params, **extra_args)
             return updates, state._replace(inner_state=new)
-        leaves = admission.check_leaves(state.accumulator, "updates", updates)
+        leaves = rules.check_leaves(state.accumulator, "updates", updates)
         remind_of_catch_up(updates, state.inner_state)
-        submission = admission.submit(leaves, local_step, weight)
+        submission = rules.submit(leaves, local_step, weight)
         may_flush = None if flush is False else _checks.bool_scalar("flush", flush)
         updates, state = step(submission, state, params, may_flush, held_losses, **extra_args)
         if may_wait and _checks.is_traced(state.accumulator.status):
             _check_room(state.accumulator, submission.terms)
-        admission.raise_on_overflow(state.accumulator)
+        rules.raise_on_overflow(state.accumulator)
         return updates, state
 
     window = Window(init, update)
@@ -348,9 +348,9 @@ def _update_if(
     return unpack(run_if(jnp.asarray(condition), lambda value: compiled(value[1]), waiting))
 
 
-def _check_room(accumulator: AccumulatorState, terms: list[admission.Term | None]) -> None:
+def _check_room(accumulator: AccumulatorState, terms: list[rules.Term | None]) -> None:
     """Refuses a step whose gradient might not fit even in an empty accumulator."""
-    flat, shapes = admission.flat_sums(accumulator), accumulator.settings.value.shapes
+    flat, shapes = rules.flat_sums(accumulator), accumulator.settings.value.shapes
     for path, held, shape, term in zip(flat.paths, flat.leaves, shapes, terms, strict=True):
         if not isinstance(term, Batch):
             continue
@@ -367,7 +367,7 @@ def _check_room(accumulator: AccumulatorState, terms: list[admission.Term | None
 
 
 def _in_gradient_dtypes(
-    updates: PyTree, submission: admission.Submission, accumulator: AccumulatorState
+    updates: PyTree, submission: rules.Submission, accumulator: AccumulatorState
 ) -> PyTree:
     def cast(update: Gradient | None, dtype: np.dtype | None) -> Gradient | None:
         if update is None or dtype is None or isinstance(update, FinalUpdate):
@@ -378,7 +378,7 @@ def _in_gradient_dtypes(
         batch = batch.replace(values=batch.rows().astype(dtype), bags=None, weights=None)
         return from_batch(batch, update.shape, dtype)
 
-    flat = admission.flat_sums(accumulator)
+    flat = rules.flat_sums(accumulator)
     return flat.unflatten(map(cast, flat.flatten("inner's updates", updates), submission.dtypes))
 
 

@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxops._types import Leaf, Shape
-from jaxops.ops import raw_ids
+from jaxops.keys import containers
 
 _Words = NDArray[np.uint64]
 
@@ -66,15 +66,15 @@ def as_keys(x: Leaf) -> NDArray[np.uint32]:
     """
     if isinstance(x, jax.core.Tracer):
         raise TypeError("x is traced, but as_keys runs on the host; call it outside jit")
-    if (words := raw_ids.integers_of(x)) is None:
-        ids, shape = raw_ids.flatten(x)
+    if (words := containers.integers_of(x)) is None:
+        ids, shape = containers.flatten(x)
         words, all_kinds = np.empty(shape, np.uint64), set[type]()
         for first in range(0, len(ids), _CHUNK):
             chunk = ids[first : first + _CHUNK]
             all_kinds |= (kinds := set(map(type, chunk)))
             words.reshape(-1)[first : first + _CHUNK] = _keys(chunk, kinds, first, shape)
         if all(any(issubclass(x, kind) for x in all_kinds) for kind in (str, numbers.Integral)):
-            _check_spelling(ids, shape, len(raw_ids.columns_of(x)) or 1)
+            _check_spelling(ids, shape, len(containers.columns_of(x)) or 1)
     return words.ravel().astype("<u8", copy=False).view("<u4").reshape(*words.shape, 2)
 
 

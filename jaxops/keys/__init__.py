@@ -1,0 +1,1 @@
+"""Raw ids: hashing them to keys on the host, and the vocabulary that gives keys their rows."""
