@@ -35,6 +35,10 @@ def is_array(x: object) -> bool:
     return isinstance(x, jax.Array | np.ndarray | np.generic)
 
 
+def is_key(x: object) -> bool:
+    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def on_host(x: np.ndarray) -> jax.Array:
     """The NumPy array itself, typed as a JAX array. The `jit` that it is passed to converts it.
 

@@ -1,4 +1,4 @@
-"""Everything that is private to JAX, or that differs between its versions.
+"""Everything that is private to JAX or optax, or that differs between their versions.
 
 The rest of the package uses only public names that mean the same on every supported version. So
 when a new JAX breaks jaxops, the mend belongs here or in the table of `jaxpr/primitives.py`.
@@ -16,10 +16,11 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 from jax.extend.core import primitives as p
-from jax.interpreters import partial_eval
+from jax.extend.random import define_prng_impl
+from jax.interpreters import mlir, partial_eval
 from jaxlib import xla_client
 
-from jaxops._types import Aval, Axes, Eqn, Jaxpr, Leaf, Var
+from jaxops._types import Aval, Axes, Eqn, Jaxpr, Leaf, PyTree, Var
 
 _CLASSIC_PRIMITIVES = {
     "CheckpointName": p.name_p,
@@ -27,6 +28,8 @@ _CLASSIC_PRIMITIVES = {
     "CustomVJPTraced": p.custom_vjp_call_p,
     "RematTraced": p.remat_p,
 }
+OPAQUE: Leaf = object()
+"""Tells `optax.tree_map_params` that a part of a state does not mirror the params."""
 
 
 def open_jaxpr(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[jax.Array]]:
@@ -79,7 +82,8 @@ def bodies(eqn: Eqn) -> list[Jaxpr]:
     for key in ("jaxpr", "call_jaxpr", "call"):
         if hasattr(params.get(key), "eqns"):
             return [params[key]]
-    if _is_hijax(eqn):
+    # A primitive on boxes, such as flax's `GetVariable`, can be expanded only while it is lowered.
+    if _is_hijax(eqn) and not any(var.aval.is_high for var in (*eqn.invars, *eqn.outvars)):
         expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
         return [jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars))]
     groups = (x if isinstance(x, tuple | list) else [x] for x in params.values())
@@ -160,9 +164,50 @@ def is_zeros(x: Leaf) -> bool:
     return getattr(operands[0].val, "val", None) == 0
 
 
+def key_type(name: str, tag: str, operation: Callable[..., Any]) -> Any:
+    """A type of key that holds one word, and whose `tag` JAX quotes in its errors."""
+    operations = dict.fromkeys(["seed", "split", "random_bits", "fold_in"], operation)
+    return define_prng_impl(key_shape=(1,), name=name, tag=tag, **operations)
+
+
 def on_numpy_conversion(key: jax.Array, handler: Callable[..., Any]) -> None:
     """Has `np.asarray` call `handler` for this concrete key array, and for no other."""
     key.__array__ = handler  # type: ignore[method-assign]  # NumPy looks on the instance first.
+
+
+def is_placeholder(params: PyTree) -> bool:
+    """Whether `optax.tree_map_params` is calling `init`, to find what mirrors the params."""
+    return type(params).__name__ == "_ParamsPlaceholder"
+
+
+def stand_in(
+    record: type[tuple], *fields: PyTree, finish: Callable[[Any], Any] = lambda x: x
+) -> Any:
+    """A placeholder for a named tuple of this class, or of a subclass that holds settings.
+
+    `optax.tree_map_params` builds its result in the structure of a placeholder state, which `init`
+    must make without knowing the params, and so without the settings that come from them. JAX
+    compares named tuples by their classes. The class of a stand-in passes that comparison, and then
+    builds a record of the class that it was compared with, which `finish` may complete.
+    """
+    matched = [record]
+
+    class Matching(type):
+        def __ne__(cls, other: object) -> bool:
+            if isinstance(other, type) and issubclass(other, record):
+                matched.append(other)
+                return False
+            return other is not cls
+
+    class StandIn(tuple, metaclass=Matching):
+        _fields = record._fields  # type: ignore[attr-defined]
+
+        def __new__(cls, *fields: PyTree) -> Any:
+            if len(matched) == 1:
+                return tuple.__new__(cls, fields)
+            return finish(matched[-1](*fields))
+
+    return StandIn(*fields)
 
 
 def missing_keywords(error: Exception) -> set[str]:
@@ -180,6 +225,23 @@ def is_typing_error(error: Exception) -> bool:
     """
     is_about_sharding = type(error).__name__ in ("ShardingTypeError", "DuplicateSpecError")
     return is_about_sharding or isinstance(error, TypeError | ValueError | NotImplementedError)
+
+
+def has_whole_arrays(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether no array is split over devices, in the part of a program that is being lowered.
+
+    XLA cannot see into a kernel, so it would gather a split table on one device for it.
+    """
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        return set(context.manual_axes) == set(context.mesh.axis_names)
+    return isinstance(context, mlir.ShardingContext) and context.num_devices == 1
+
+
+def stays_in_process(ctx: mlir.LoweringRuleContext, platform: str) -> bool:
+    """Whether the program is lowered for this platform alone, and not for an export."""
+    module = ctx.module_context
+    return not module.lowering_parameters.for_export and [*module.platforms] == [platform]
 
 
 def register_pruning(primitive: Primitive, prune: Callable[[Eqn, list[bool]], Eqn]) -> None:

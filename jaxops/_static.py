@@ -13,6 +13,8 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import jax
 
 _T = TypeVar("_T")
+STATIC = {"static": True}
+"""The metadata of a dataclass's field that is part of its structure, and is no leaf."""
 
 
 def exportable(record: type[_T]) -> type[_T]:

@@ -64,6 +64,17 @@ class FlatTree:
         return f" ({'; '.join(parts)})" if parts else ""
 
 
+def map_records(
+    fun: Callable[..., PyTree], kinds: type | tuple[type, ...], *trees: PyTree
+) -> PyTree:
+    """A tree map over the outermost nodes of these classes, which leaves all else as it is."""
+
+    def apply(x: PyTree, *others: PyTree) -> PyTree:
+        return fun(x, *others) if isinstance(x, kinds) else x
+
+    return jax.tree.map(apply, *trees, is_leaf=lambda x: isinstance(x, kinds))
+
+
 def table_names(tables: Tables) -> list[str]:
     """The key names that `tables` consists of; empty if it is a mask."""
     if isinstance(tables, str):

@@ -30,7 +30,7 @@ from jaxops.jaxpr.primitives import is_understood
 from jaxops.jaxpr.variables import has_tangent
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD, is_row
-from jaxops.rows.pool import POOL
+from jaxops.rows.pool import pool_one
 from jaxops.rows.runs import sum_by
 
 bag_p = Primitive("jaxops_bag")
@@ -44,7 +44,7 @@ _Follow = Callable[[Eqn, View], Views]
 
 
 def with_bags(
-    graph: Graph, views: Views, follow: _Follow, may_weigh: bool, fixed: Collection[Var]
+    graph: Graph, views: Views, follow: _Follow, callers: Sequence[Eqn], fixed: Collection[Var]
 ) -> Graph | None:
     """The graph with a `bag_p` for each bag, and with the calls around pooled lookups opened.
 
@@ -56,25 +56,34 @@ def with_bags(
     if not tables:
         return None
     learned = {var for var in graph.inputs if has_tangent(var.aval) and var not in fixed}
-    finder = _Finder(tables, follow, learned)
+    is_in_loop = any(eqn.primitive is p.scan_p for eqn in callers)
+    finder = _Finder(tables, follow, Origins(graph, learned, is_in_loop))
     graph = graph.expanded(finder)
     uses = collections.Counter([*graph.outputs, *(var for eqn in graph.eqns for var in eqn.invars)])
     changes: dict[Eqn, Eqn | None] = {}
     for chain, end, bag in finder.found:
-        if bag.params["has_weights"] and not may_weigh:
+        if bag.params["has_weights"] and not may_weigh(callers):
             continue
         if all(uses[eqn.outvars[0]] == 1 for eqn in chain.eqns) and end not in changes:
             changes |= dict.fromkeys(chain.eqns) | {end: bag}
     eqns = [new for eqn in graph.eqns if (new := changes.get(eqn, eqn)) is not None]
-    has_several = sum(eqn.primitive is POOL.primitive for eqn in eqns) > 1
+    has_several = sum(eqn.primitive is pool_one.primitive for eqn in eqns) > 1
     return dataclasses.replace(graph, eqns=eqns) if changes or has_several else None
+
+
+def may_weigh(callers: Sequence[Eqn]) -> bool:
+    """Whether a weighted bag may be pooled inside these equations.
+
+    The gradient of its weights reads the table again, and inside a cond that makes a copy.
+    """
+    return not any(eqn.primitive is p.cond_p for eqn in callers)
 
 
 class _Finder:
     """The `Expansion` that opens the calls which a table or its rows go into, and notes bags."""
 
-    def __init__(self, tables: dict[Var, View], follow: _Follow, learned: set[Var]):
-        self.tables, self.follow, self.learned = tables, follow, learned
+    def __init__(self, tables: dict[Var, View], follow: _Follow, origins: Origins):
+        self.tables, self.follow, self.origins = tables, follow, origins
         self.chains: dict[Var, Chain] = {}
         self.found: list[tuple[Chain, Eqn, Eqn]] = []
         """For each bag, its chain, the equation that sums it, and the `bag_p` for them both."""
@@ -83,10 +92,10 @@ class _Finder:
         is_followed = any(var in self.tables or var in self.chains for var in eqn.invars)
         if is_followed and (results := open_jit(graph, eqn, self)):
             return results
-        if not self.learned.isdisjoint(eqn.invars):
-            self.learned.update(var for var in eqn.outvars if has_tangent(var.aval))
+        if not self.origins.learned.isdisjoint(eqn.invars):
+            self.origins.learned.update(var for var in eqn.outvars if has_tangent(var.aval))
         if is_followed:
-            self._visit(Origins(graph, self.learned), eqn)
+            self._visit(self.origins._replace(graph=graph), eqn)
         return None
 
     def _visit(self, origins: Origins, eqn: Eqn) -> None:

@@ -150,8 +150,9 @@ def _scale(origins: Origins, chain: Chain, eqn: Eqn, at: int) -> Chain | None:
     if eqn.primitive is p.div_p:
         return chain.scaled(operand, jnp.divide) if at == 0 else None
     if origins.is_cast_of_bools(other) and other.aval.shape == shape:
-        # XLA makes a select of this product, so that 0 times NaN is 0. With 16 bits it may not.
-        if other.aval.dtype != jnp.float32:
+        # XLA makes a select of this product, so that 0 times NaN is 0. With 16 bits it may not, nor
+        # in a loop, out of which it may move the cast.
+        if other.aval.dtype != jnp.float32 or origins.is_in_loop:
             return None
         return chain.then(
             [operand], lambda x, mask: x.masked(mask != 0, 0), drops_weighted_rows=chain.has_weights

@@ -18,6 +18,7 @@ from jaxops._types import Eqn, Jaxpr, Rows, Table
 from jaxops.autodiff.rewritten import Views
 from jaxops.jaxpr import equations
 from jaxops.jaxpr.primitives import is_understood
+from jaxops.lowering.operation import on_leaves
 from jaxops.rows import pool, read
 from jaxops.rows.indexing import is_row, per_row
 from jaxops.rows.stacks import ravel
@@ -114,7 +115,7 @@ def _bcoo_sampled(eqn: Eqn) -> _Function | None:
 
 
 def _reference(function: _Function) -> Callable[[Eqn], _Function]:
-    return lambda eqn: functools.partial(function, **eqn.params)
+    return lambda eqn: functools.partial(on_leaves, function, **eqn.params)
 
 
 # Each primitive's name maps to its rule, and to the position of the table among its operands,
@@ -123,8 +124,8 @@ _RULES: dict[str, tuple[Callable[[Eqn], _Function | None], int | None]] = {
     "bcoo_dot_general": (_bcoo_product, 2),
     "bcsr_dot_general": (_bcsr_product, 3),
     "bcoo_dot_general_sampled": (_bcoo_sampled, 1),
-    pool.POOL.primitive.name: (_reference(pool.POOL.reference), 0),
-    pool.POOL_ALL.primitive.name: (_reference(pool.POOL_ALL.reference), None),
-    pool.DOTS.primitive.name: (_reference(pool.DOTS.reference), 0),
-    read.READ.primitive.name: (_reference(read.by_indexing), 0),
+    pool.pool_one.primitive.name: (_reference(pool.pool_one.reference), 0),
+    pool.pool_several.primitive.name: (_reference(pool.pool_several.reference), None),
+    pool.dots.primitive.name: (_reference(pool.dots.reference), 0),
+    read.read.primitive.name: (_reference(read.by_indexing), 0),
 }

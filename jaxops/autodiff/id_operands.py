@@ -6,7 +6,6 @@ and to learn whether they are certain to be finite, which `chains.py` needs to k
 """
 
 import math
-from collections.abc import Container
 from typing import NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from jax.extend.core import primitives as p
 from jaxops._types import Eqn, Shape, Var
 from jaxops.jaxpr.graph import Graph
 from jaxops.jaxpr.primitives import broadcast_axes, is_copy, is_understood
+from jaxops.jaxpr.variables import is_of
 
 # A constant beyond these could push a product out of float32's range.
 _SMALLEST, _LARGEST = 2.0**-32, 2.0**32
@@ -55,15 +55,16 @@ class Origins(NamedTuple):
     """Where the values of a graph come from."""
 
     graph: Graph
-    learned: Container[Var]
+    learned: set[Var]
     """The variables that may get a gradient."""
+    is_in_loop: bool
 
     def id_operand(self, var: Var, batch: Shape) -> IdOperand | None:
         """Describes what meets the rows of ids of shape `batch`; None if it varies in a row."""
         shape, rank = var.aval.shape, len(batch)
         if set(shape[rank:]) <= {1}:
             return self.describe(var, shape[:rank])
-        maker = self._maker(var)
+        maker = self.graph.makers.get(var)
         if maker is None or (axes := broadcast_axes(maker)) is None:
             return None
         source = maker.invars[0]
@@ -73,29 +74,20 @@ class Origins(NamedTuple):
         return self.describe(source, tuple(sizes.get(axis, 1) for axis in range(rank)))
 
     def describe(self, var: Var, shape: Shape) -> IdOperand:
-        first = self._before_copies(var)
+        first = self.graph.origin(var, _is_copy_of_floats)
         is_whole = not jnp.issubdtype(first.aval.dtype, jnp.inexact)
         return IdOperand(var, shape, var in self.learned, self.graph.number(first), is_whole)
 
     def is_cast_of_bools(self, var: Var) -> bool:
-        maker = self._maker(var)
-        if maker is None or maker.primitive is not p.convert_element_type_p:
-            return False
-        return maker.invars[0].aval.dtype == bool
+        maker = self.graph.makers.get(var)
+        is_cast = maker is not None and maker.primitive is p.convert_element_type_p
+        return is_cast and self.graph.makers[var].invars[0].aval.dtype == bool
 
     def is_positive_zero(self, var: Var) -> bool:
         constant = self.describe(var, ()).constant
         return constant == 0 and math.copysign(1, constant) > 0
 
-    def _maker(self, var: Var) -> Eqn | None:
-        maker = self.graph.makers.get(var)
-        return maker if maker is not None and is_understood(maker) else None
 
-    def _before_copies(self, var: Var) -> Var:
-        """Goes back through broadcasts and casts, and stops at the first value that is no float."""
-        while jnp.issubdtype(var.aval.dtype, jnp.floating):
-            maker = self._maker(var)
-            if maker is None or not is_copy(maker):
-                break
-            var = maker.invars[0]
-        return var
+def _is_copy_of_floats(eqn: Eqn) -> bool:
+    """Going back through such broadcasts and casts stops at the first value that is no float."""
+    return is_copy(eqn) and is_understood(eqn) and is_of(eqn.outvars[0], jnp.floating)

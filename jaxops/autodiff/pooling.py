@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxops import _compat
-from jaxops._types import Eqn, Ids, Rows, Table
+from jaxops._types import Eqn, Ids, Leaf, Rows, Table
 from jaxops.autodiff.reading import materialize
 from jaxops.autodiff.rewritten import Arrays, Begun, Operand, Outcome, Rewritten, Site, listing
 from jaxops.autodiff.views import RowRequest, View, move
-from jaxops.rows.batch import Batch, from_operand, is_given
+from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD, is_row
-from jaxops.rows.pool import Pool, pool
+from jaxops.rows.pool import Pool, pool, pool_all
 from jaxops.rows.stacks import with_one_row_axis
 from jaxops.sharding import mesh
 
@@ -76,7 +76,7 @@ def pooled_lookup(
 
     def run(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
         begun = begin(arrays, args, zeros)
-        return begun.finish(pool(*begun.pool))
+        return begun.finish(pool_all([begun.pool])[0])
 
     return Rewritten(run, [None], sites, begin)
 
@@ -103,21 +103,21 @@ def _in_table(view: View, arrays: Arrays, ids: Ids) -> Ids:
 
 def pool_call(eqn: Eqn, view: View, is_live: bool) -> Rewritten:
     """`pooled_lookup` for the `pool` operation, which `embedding_bag` calls."""
-    table, ids, _, weights = (var.aval for var in eqn.invars)
-    is_ragged = eqn.params["num_bags"] is not None
-    num_bags = eqn.params["num_bags"] if is_ragged else math.prod(ids.shape[:-1])
 
-    def plan(ids: Ids, bags: Ids, weights: jax.Array) -> Pooling:
-        own = bags
-        if not is_ragged:
-            own = jnp.arange(num_bags, dtype=jnp.int32).reshape(*ids.shape[:-1], 1)
-            own = jnp.broadcast_to(own, ids.shape)
-        listed = jnp.where(is_row(ids, table.shape[0]) & is_row(own, num_bags), ids, PAD)
-        given = from_operand(weights)
-        return Pooling(
-            ids, given, from_operand(bags), lambda sums: sums, listing(listed, own, given), listed
-        )
+    def given(*operands: Leaf) -> Pool:
+        return eqn.params["in_tree"].unflatten([eqn.invars[0].aval, *operands])[0]
 
-    sizes = {"num_ids": ids.size, "num_bags": num_bags}
-    has_weights = is_given(weights)
+    types = given(*(var.aval for var in eqn.invars[1:]))
+    num_bags = math.prod(types.bags_shape)
+
+    def plan(*operands: jax.Array) -> Pooling:
+        x = given(*operands)
+        if (own := x.bags) is None:
+            own = jnp.arange(num_bags, dtype=jnp.int32).reshape(*x.bags_shape, 1)
+            own = jnp.broadcast_to(own, x.ids.shape)
+        ids = jnp.where(is_row(x.ids, x.table.shape[0]) & is_row(own, num_bags), x.ids, PAD)
+        return Pooling(x.ids, x.weights, x.bags, lambda y: y, listing(ids, own, x.weights), ids)
+
+    sizes = {"num_ids": types.ids.size, "num_bags": num_bags}
+    has_weights = types.weights is not None
     return pooled_lookup(eqn, view, is_live, plan=plan, has_weights=has_weights, **sizes)

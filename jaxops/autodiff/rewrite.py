@@ -15,12 +15,11 @@ flows through it, or if the table lists every read.
 from collections.abc import Hashable, Mapping, Sequence
 
 import jax.numpy as jnp
-from jax.extend.core import primitives as p
 
 from jaxops import _compat
 from jaxops._types import Eqn, Jaxpr, Rows, Var
 from jaxops.autodiff import control_flow, custom_jvp, liveness, row_wise
-from jaxops.autodiff.bags import bag_p, with_bags
+from jaxops.autodiff.bags import bag_p, may_weigh, with_bags
 from jaxops.autodiff.deferral import Capture, defer
 from jaxops.autodiff.expansions import expand
 from jaxops.autodiff.lookups import lookup
@@ -38,8 +37,8 @@ from jaxops.autodiff.stages import in_stages
 from jaxops.autodiff.views import View
 from jaxops.jaxpr import equations
 from jaxops.jaxpr.graph import Graph, graph_of
-from jaxops.rows.batch import is_given
-from jaxops.rows.pool import POOL
+from jaxops.lowering.operation import Bound
+from jaxops.rows.pool import pool_one
 from jaxops.sharding import mesh
 
 
@@ -77,7 +76,7 @@ class _Rewriter:
 
     def __call__(self, closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Rewritten:
         graph, earlier = graph_of(closed), dict(self.dense_uses)
-        pooled = with_bags(graph, views, self._plain_results, self._may_weigh, self._fixed)
+        pooled = with_bags(graph, views, self._plain_results, self._callers, self._fixed)
         rewritten = self._graph(pooled or graph, views, live_outputs)
         if pooled is None or self.dense_uses == earlier:
             return rewritten
@@ -88,14 +87,6 @@ class _Rewriter:
 
     def _kinds_of_use(self) -> dict[View, bool]:
         return {table: use.has_gradient for table, use in self.dense_uses.items()}
-
-    @property
-    def _may_weigh(self) -> bool:
-        """Whether a weighted bag may be pooled here.
-
-        The gradient of its weights reads the table again, and inside a cond that makes a copy.
-        """
-        return not any(eqn.primitive is p.cond_p for eqn in self._callers)
 
     def note_whole(self, views: Views, live: Sequence[bool], operation: str) -> None:
         """Notes the dense use of these views, which are about to be made whole.
@@ -170,15 +161,20 @@ class _Rewriter:
         return _as_it_is(eqn), eqn.invars
 
     def _pooled(self, eqn: Eqn, view: View, views: Views, live: Sequence[bool]) -> Rewritten | None:
-        if eqn.primitive not in (bag_p, POOL.primitive):
+        if eqn.primitive not in (bag_p, pool_one.primitive):
             return None
         self.note_whole(views[1:], liveness.live_operands(eqn, live)[1:], "embedding_bag")
         if eqn.primitive is bag_p:
             return pooled_lookup(eqn, view, any(live), **eqn.params)
         avals = [var.aval for var in (*eqn.invars, *eqn.outvars)]
         is_plain = view.is_plain and view.row_axes == 1 and avals[-1].dtype == jnp.float32
-        is_unweighted = not is_given(avals[3])
-        if is_plain and (is_unweighted or self._may_weigh) and avals[0].size and avals[1].size:
+        is_unweighted = Bound.of(eqn).args[0].weights is None
+        if (
+            is_plain
+            and (is_unweighted or may_weigh(self._callers))
+            and avals[0].size
+            and avals[1].size
+        ):
             return pool_call(eqn, view, any(live))
         return None
 

@@ -15,6 +15,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops import _checks, _compat, _dtypes
+from jaxops._tree import split_list
 from jaxops._types import Axes, Eqn, Ids, Rows, Scalar, Shape, Table
 from jaxops.autodiff.views import View
 from jaxops.jaxpr.primitives import Trait, has
@@ -126,5 +127,4 @@ class DenseUse(NamedTuple):
 
 def split_by_site(parts: Iterable[Rewritten], zeros: Sequence[Rows]) -> list[list[Rows]]:
     """Deals out the zeros, which are in the order of the sites, to the parts that own the sites."""
-    remaining = iter(zeros)
-    return [[next(remaining) for _ in part.sites] for part in parts]
+    return split_list(zeros, (len(part.sites) for part in parts))

@@ -11,177 +11,126 @@ nothing reads. Where that pass does not reach, as in the body of a `while_loop`,
 apart, and XLA drops an unused one.
 """
 
+import dataclasses
 import functools
-import itertools
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from jaxops._tree import split_list
-from jaxops._types import Aval, Eqn, Table, Var
-from jaxops.engine.run_rows import NUM_MERGED, UPDATE_ROWS, Rowwise, Settings, Written
-from jaxops.engine.run_tables import run_on_tables
-from jaxops.lowering.operation import ALL_PLATFORMS, Idle, Implementation, Needs, Operation
+from jaxops._static import STATIC
+from jaxops._types import PyTree, Table, Var
+from jaxops.engine.run_rows import Rowwise, Written, run_on_rows
+from jaxops.lowering.operation import ALL_PLATFORMS, Bound, Idle, Implementation, Needs, operation
 from jaxops.rows.add import add_rows
-from jaxops.rows.batch import NUM_OPERANDS, Batch
+from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD
 from jaxops.rows.round import round_rows
 
-_T = TypeVar("_T")
 
-
-class Target(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Target:
     """A table to add an update to. The program must not store it."""
 
     table: Table
     key: jax.Array | None
     """With a key, the sum is rounded stochastically."""
-
-
-def run_and_apply(
-    works: Sequence[Rowwise], targets: Sequence[Target | None]
-) -> list[tuple[Written, Table | None]]:
-    """`run_on_tables`, and for each work that has a target, that table plus the update."""
-    args, parts = list[jax.Array](), list[_Part]()
-    for work, target in zip(works, targets, strict=True):
-        args += work.args
-        apply = None
-        if target:
-            table, key = target
-            position = next((i for i, x in enumerate(work.tables) if x is table), len(work.tables))
-            apply = _Apply(position, at_random=key is not None)
-            args += table, jnp.int32(0) if key is None else key
-        parts.append(_Part(work.settings, apply))
-    results = UPDATE_AND_APPLY(*args, parts=tuple(parts)) if parts else []
-    return [
-        (Written.of(own, part.settings.program), own[-1] if part.apply else None)
-        for part, own in zip(parts, _results_by_part(results, parts), strict=True)
-    ]
-
-
-class _Apply(NamedTuple):
-    position: int
+    position: int = dataclasses.field(metadata=STATIC)
     """The table's position among the program's tables; one past the last if it is not there."""
-    at_random: bool
-    is_used: bool = False
+    is_used: bool = dataclasses.field(default=False, metadata=STATIC)
     """Whether dead-code elimination has found that the sum is used."""
-    has_update: bool = True
+    has_update: bool = dataclasses.field(default=True, metadata=STATIC)
     """Whether the update is still a result."""
 
 
-class _Part(NamedTuple):
-    """One table's share. An `apply` adds a table and a key to its arrays, and a result."""
-
-    settings: Settings
-    apply: _Apply | None
-
-    def results(self, written: Sequence[_T], applied: _T) -> list[_T]:
-        """Its results, given those of `UPDATE_ROWS`, and the sum."""
-        if not self.apply:
-            return list(written)
-        return [*(written if self.apply.has_update else written[:-1]), applied]
+Part: TypeAlias = tuple[Rowwise, Target | None]
+"""One table's share of the operation. A GPU gives all the parts one sort and one launch."""
 
 
-def _args_by_part(args: Iterable[_T], parts: Sequence[_Part]) -> list[list[_T]]:
-    return split_list(args, (x.settings.num_args + (2 if x.apply else 0) for x in parts))
-
-
-def _results_by_part(results: Iterable[_T], parts: Sequence[_Part]) -> list[list[_T]]:
-    return split_list(results, (len(x.results(range(x.settings.num_results), 0)) for x in parts))
-
-
-def _run(*args: jax.Array, parts: Sequence[_Part], may_join: bool) -> list[jax.Array]:
-    """With `may_join`, each addition that is known to be used joins its vector program."""
-
-    def prepared(part: _Part, args: Sequence[jax.Array]) -> Rowwise:
-        work = Rowwise.of(args, part.settings)
-        if part.apply and part.apply.is_used and may_join:
-            return _with_addition(work, part.apply, *args[-2:])
-        return work._replace(keeps_order=True) if part.apply else work
-
-    def finished(part: _Part, args: Sequence[jax.Array], written: Written) -> list[jax.Array]:
-        if not part.apply:
-            return written.results
-        if part.apply.is_used and may_join:
-            return [*written._replace(stores=written.stores[:-1]).results, written.stores[-1]]
-        (table, key), ids, update = args[-2:], written.ids, written.results[-1]
-        if part.apply.at_random:
-            update = round_rows(table, ids, update.astype(jnp.float32), key)
-        return part.results(written.results, add_rows(table, Batch(ids, update, is_merged=True)))
-
-    own = _args_by_part(args, parts)
-    done = run_on_tables(list(map(prepared, parts, own)))
-    return [x for results in map(finished, parts, own, done) for x in results]
-
-
-def _with_addition(work: Rowwise, apply: _Apply, table: Table, key: jax.Array) -> Rowwise:
-    """The work, with the table plus the update as its last store."""
-    if apply.position == len(work.tables):
-        work = work._replace(program=work.program.with_spare_table(), tables=[*work.tables, table])
-    program = work.program.adding_update_to(apply.position, at_random=apply.at_random)
-    return work._replace(
-        program=program if apply.has_update else program._replace(update=None),
-        operands=[key, *work.operands] if apply.at_random else work.operands,
-    )
-
-
-def _prune(eqn: Eqn, is_used: list[bool]) -> Eqn:
-    parts, invars, outvars = list[_Part](), list[Var](), list[Var]()
-    old, used = eqn.params["parts"], {x for x, y in zip(eqn.outvars, is_used, strict=True) if y}
-    for part, args, results in zip(
-        old, _args_by_part(eqn.invars, old), _results_by_part(eqn.outvars, old), strict=True
-    ):
-        if used.isdisjoint(results):
-            continue
-        settings, apply = part
-        program = settings.program
-        if apply and apply.has_update and results[-1] not in used:
-            apply, args, results = None, args[:-2], results[:-1]
-        has_update = apply.has_update if apply else program.update is not None
-        update_at = 1 + len(program.stores)
-        if has_update and (apply or program.stores) and results[update_at] not in used:
-            has_update = False
-            del results[update_at]
-        shown = program if has_update else program._replace(update=None)
-        settings = settings._replace(
-            program=program if apply else shown,
-            keeps_order=results[0] in used or shown.depends_on_order,
+def _result_types(parts: PyTree) -> list[Written]:
+    return [
+        _with_sum(
+            run_on_rows.result_types(work), target, target and target.table.update(weak_type=False)
         )
-        parts.append(_Part(settings, apply and apply._replace(is_used=True, has_update=has_update)))
-        invars += args
-        outvars += results
-    return eqn.replace(invars=invars, outvars=outvars, params={"parts": tuple(parts)})
+        for work, target in parts
+    ]
 
 
-def _idle(*, parts: Sequence[_Part]) -> Idle:
+def _prune(call: Bound, used: set[Var]) -> Bound:
+    parts, results = [], []
+    for (work, target), written in zip(*call.args, call.results, strict=True):
+        if used.isdisjoint(jax.tree.leaves(written)):
+            continue
+        if target and target.has_update and written.applied not in used:
+            target, written = None, written._replace(applied=None)
+        if (target or written.stores) and written.update not in used:
+            written = written._replace(update=None)
+        has_update = written.update is not None
+        if target:
+            target = dataclasses.replace(target, is_used=True, has_update=has_update)
+        elif not has_update:
+            work = work.replace(program=work.program._replace(update=None))
+        parts.append((work.replace(shows_ids=written.ids in used), target))
+        results.append(written)
+    return Bound((parts,), results, {})
+
+
+def _idle(results: PyTree, parts: PyTree) -> Idle:
     """With no ids, merged or not, each store is the table that it was."""
-    fills, kept = dict[int, int](), dict[int, int]()
-    arguments = _args_by_part(itertools.count(), parts)
-    results = _results_by_part(itertools.count(), parts)
-    for part, args, own in zip(parts, arguments, results, strict=True):
-        fills |= {args[0]: PAD, args[NUM_MERGED]: PAD}
-        for result, (table, _) in zip(own[1:], part.settings.program.stores, strict=False):
-            kept[result] = args[NUM_MERGED + NUM_OPERANDS + table]
+    fills, kept = dict[Var, int](), dict[Var, Var]()
+    for (work, _), written in zip(parts, results, strict=True):
+        fills |= {work.batch.ids: PAD, work.merged.ids: PAD}
+        kept |= zip(written.stores, (work.tables[i] for i, _ in work.program.stores), strict=True)
     return Idle(fills, kept)
 
 
-def _result_types(*avals: Aval, parts: Sequence[_Part]) -> list[Aval]:
-    def types(part: _Part, avals: Sequence[Aval]) -> list[Aval]:
-        written = UPDATE_ROWS.result_types(*avals, **part.settings._asdict())
-        return part.results(written, avals[-2].update(weak_type=False))
-
-    return [x for own in map(types, parts, _args_by_part(avals, parts)) for x in own]
+@operation("update_and_apply", _result_types, prune=_prune, idle=_idle)
+def run_and_apply(parts: Sequence[Part]) -> list[Written]:
+    """`run_on_rows` of each work, and for each that has a target, that table plus the update."""
+    return [_then_add(run_on_rows(work), target) for work, target in parts]
 
 
-UPDATE_AND_APPLY = Operation(
-    "update_and_apply",
-    reference=functools.partial(_run, may_join=False),
-    result_types=_result_types,
-    prune=_prune,
-    idle=_idle,
-)
-UPDATE_AND_APPLY.add(
-    Implementation(ALL_PLATFORMS, functools.partial(_run, may_join=True), needs=Needs.WHOLE_ARRAYS)
-)
+def in_one_visit(
+    run_all: Callable[[list[Rowwise]], list[Written]], parts: Sequence[Part]
+) -> list[Written]:
+    """`run_and_apply`, in which each addition that is known to be used joins its program."""
+    works = [_with_addition(work, x) if x and x.is_used else work for work, x in parts]
+    return [
+        written._replace(stores=written.stores[:-1], applied=written.stores[-1])
+        if target and target.is_used
+        else _then_add(written, target)
+        for written, (_, target) in zip(run_all(works), parts, strict=True)
+    ]
+
+
+def _with_addition(work: Rowwise, target: Target) -> Rowwise:
+    """The work, with the table plus the update as its last store."""
+    program, tables, key = work.program, work.tables, target.key
+    if target.position == len(tables):
+        program, tables = program.with_spare_table(), [*tables, target.table]
+    program = program.adding_update_to(target.position, at_random=key is not None)
+    return work.replace(
+        program=program if target.has_update else program._replace(update=None),
+        tables=tables,
+        operands=work.operands if key is None else [key, *work.operands],
+    )
+
+
+def _then_add(written: Written, target: Target | None) -> Written:
+    if not target or (update := written.update) is None:
+        return written
+    if target.key is not None:
+        update = round_rows(target.table, written.ids, update.astype(jnp.float32), target.key)
+    applied = add_rows(target.table, Batch(written.ids, update, is_merged=True))
+    return _with_sum(written, target, applied)
+
+
+def _with_sum(written: Written, target: Target | None, applied: Table) -> Written:
+    is_dropped = target and not target.has_update
+    return written._replace(update=None if is_dropped else written.update, applied=applied)
+
+
+_one_by_one = functools.partial(in_one_visit, lambda works: list(map(run_on_rows, works)))
+run_and_apply.add(Implementation(ALL_PLATFORMS, _one_by_one, needs=Needs.WHOLE_ARRAYS))

@@ -69,7 +69,7 @@ def carry_out(
     jobs: Sequence[Job], merged: Sequence[Batch], plans: Sequence[Plan], values: Values
 ) -> list[Done]:
     """`values` has what has been computed so far, which is all that each plan `needs`."""
-    late_ids, works, targets = [], [], []
+    late_ids, parts = [], []
     for job, batch, plan in zip(jobs, merged, plans, strict=True):
         reads = [values[x] for x in (*plan.seen.rows.values(), *plan.totals) if x in values]
         late_ids.append(after(batch.ids, reads))
@@ -78,15 +78,14 @@ def carry_out(
             # the kernel gets the gradient as it came, and XLA deletes the earlier merge.
             batch, is_read = batch.replace(ids=late_ids[-1]), plan.seen.grad in values
             grad = batch if is_read else job.grad.replace(ids=after(job.grad.ids, reads))
-            works.append(work_for(job._replace(grad=grad), batch, fusion, values))
-            has_target = fusion.program.update and _may_be_applied(job, fusion.stored)
-            targets.append(Target(job.target, job.rounding_key) if has_target else None)
-    results = iter(run_and_apply(works, targets))
+            work = work_for(job._replace(grad=grad), batch, fusion, values)
+            parts.append((work, _target(job, fusion)))
+    results = iter(run_and_apply(parts))
 
     def finish(job: Job, plan: Plan, ids: Ids) -> Done:
         tables, update, applied = {}, None, None
         if plan.fusion:
-            (ids, stores, update), applied = next(results)
+            ids, stores, update, applied = next(results)
             tables = dict(zip(plan.fusion.stored, stores, strict=True))
         new = jax.tree.map(lambda var: job.without_rank(values[var]), plan.unfused)
         for name, old in plan.overwritten.items():
@@ -112,20 +111,21 @@ def work_for(job: Job, merged: Batch, fusion: Fusion, values: Values) -> Rowwise
     )
 
 
-def _may_be_applied(job: Job, stored: list[str]) -> bool:
-    """Whether the job's target is a table that a vector program could add the update to."""
-    if not isinstance(job.target, jax.core.Tracer):
-        return False
-    own = jax.typeof(job.target)
-    shape = (*job.id_shape, *job.grad.values.shape[1:])
-    return (
+def _target(job: Job, fusion: Fusion) -> Target | None:
+    """The job's target, if it is a table that the vector program could add its update to."""
+    if not (fusion.program.update and isinstance(table := job.target, jax.core.Tracer)):
+        return None
+    own, shape = jax.typeof(table), (*job.id_shape, *job.grad.values.shape[1:])
+    may_be_applied = (
         isinstance(own, jax.core.ShapedArray)
         and (own.shape, own.memory_space) == (shape, jax.memory.Space.Device)
         and own.dtype in KERNEL_FLOATS
         and own.size > 0
-        and not mesh.is_on_mesh(job.target)
-        and all(job.tables[name] is not job.target for name in stored)
+        and not mesh.is_on_mesh(table)
+        and all(job.tables[name] is not table for name in fusion.stored)
     )
+    position = [*(job.tables[name] is table for name in fusion.tables), True].index(True)
+    return Target(table, job.rounding_key, position) if may_be_applied else None
 
 
 def operands_of(fusion: Fusion, values: Values) -> list[jax.Array]:

@@ -8,22 +8,21 @@ it, and XLA deletes a merge that nothing reads. One that merges for itself may v
 order, and so on many threads, unless `keeps_order` says that the order of the merged ids shows.
 """
 
+import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxops._dtypes import KERNEL_FLOATS
-from jaxops._tree import split_list
-from jaxops._types import Aval, Ids, PyTree, Rows, Table
-from jaxops.engine.vector_program import Extent, Op, VectorProgram, run
+from jaxops._static import STATIC
+from jaxops._types import Ids, PyTree, Rows, Table
+from jaxops.engine.vector_program import Extent, VectorProgram, run
 from jaxops.lowering.after import after
-from jaxops.lowering.operation import ACCELERATORS, Implementation, Needs, Operation
-from jaxops.rows.add import add_rows
-from jaxops.rows.batch import NUM_OPERANDS, Batch
+from jaxops.lowering.operation import Implementation, Needs, operation
+from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD, gather, per_row
 from jaxops.rows.merge_all import row_types
 from jaxops.rows.read import read_rows
@@ -33,61 +32,41 @@ from jaxops.sharding import mesh
 # Without its kernel, a CPU updates rows this many values at a time, so that they stay in
 # the cache between the program's passes, and so that the padding left by a merge is skipped.
 _CHUNK_VALUES = 2**15
-NUM_MERGED = 2
-"""The operation's first arrays are the merged ids and their sums. The batch as it came follows."""
 
 
-class Settings(NamedTuple):
-    """The operation's keywords."""
-
-    program: VectorProgram
-    num_rows: int | None
-    row_axes: int
-    is_merged: bool
-    keeps_order: bool
-
-    @property
-    def num_args(self) -> int:
-        return NUM_MERGED + NUM_OPERANDS + self.program.num_inputs - 1
-
-    @property
-    def num_results(self) -> int:
-        program = self.program
-        return 1 + len(program.stores) + (program.update is not None or program.total is not None)
-
-
-class Rowwise(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rowwise:
     """A vector program, and all that it runs on."""
 
-    program: VectorProgram
+    program: VectorProgram = dataclasses.field(metadata=STATIC)
     batch: Batch
     merged: Batch
-    tables: Sequence[Table]
-    operands: Sequence[jax.Array]
+    tables: list[Table]
+    operands: list[jax.Array]
     """An operand that has rows has them in the order of the merged ids."""
-    num_rows: int | None
-    row_axes: int = 1
-    keeps_order: bool = True
+    num_rows: int | None = dataclasses.field(metadata=STATIC)
+    row_axes: int = dataclasses.field(default=1, metadata=STATIC)
+    shows_ids: bool = dataclasses.field(default=True, metadata=STATIC)
+    """Whether the caller reads the merged ids among the results."""
 
     @property
-    def args(self) -> tuple[jax.Array, ...]:
-        pair = self.merged.ids, self.merged.values
-        return *pair, *self.batch.operands(), *self.tables, *self.operands
+    def keeps_order(self) -> bool:
+        """Whether a result or an operand lists its rows by position, and not by id."""
+        has_rows = any(Extent.PER_ROW in x for x in self.program.operands)
+        return self.shows_ids or has_rows or self.program.update is not None
 
     @property
-    def settings(self) -> Settings:
-        return Settings(
-            self.program, self.num_rows, self.row_axes, self.batch.is_merged, self.keeps_order
+    def suits_a_kernel(self) -> bool:
+        """Whether it has ids, and only the dtypes that kernels compute with."""
+        others = (x for x in (*self.tables, *self.operands) if x.dtype != jnp.int32)
+        floats = self.batch.values, *others
+        return (
+            all(x.dtype in KERNEL_FLOATS and x.size > 0 for x in floats) and self.batch.ids.size > 0
         )
 
-    @staticmethod
-    def of(args: Sequence[jax.Array], settings: Settings) -> "Rowwise":
-        """The inverse of `args` and `settings`."""
-        program, num_rows, row_axes, is_merged, keeps_order = settings
-        sizes = NUM_MERGED, NUM_OPERANDS, program.num_tables, len(program.operands)
-        (ids, sums), batch, tables, operands = split_list(args, sizes)
-        batches = Batch.of(*batch).replace(is_merged=is_merged), Batch(ids, sums, is_merged=True)
-        return Rowwise(program, *batches, tables, operands, num_rows, row_axes, keeps_order)
+    def replace(self, **changes: Any) -> "Rowwise":
+        return dataclasses.replace(self, **changes)
 
 
 class Written(NamedTuple):
@@ -96,43 +75,22 @@ class Written(NamedTuple):
     stores: list[Table]
     update: Rows | None
     """The program's update, which for `PAD` may be anything, or else its total."""
-
-    @property
-    def results(self) -> list[jax.Array]:
-        return [self.ids, *self.stores, *([] if self.update is None else [self.update])]
-
-    @staticmethod
-    def of(results: Sequence[jax.Array], program: VectorProgram) -> "Written":
-        """The inverse of `results`."""
-        ids, *rest = results
-        stores, others = rest[: len(program.stores)], rest[len(program.stores) :]
-        return Written(ids, stores, others[0] if others else None)
+    applied: Table | None = None
+    """A table plus the update, as `fused_apply.py` offers it."""
 
 
+def _result_types(work: PyTree) -> Written:
+    program = work.program
+    update: Any = program.update and row_types(work.merged, program.update[1])
+    if program.total is not None:
+        update = work.merged.values.update(shape=(), dtype=jnp.float32, weak_type=False)
+    return Written(work.merged.ids, [work.tables[i] for i, _ in program.stores], update)
+
+
+@operation("update_rows", _result_types)
 def run_on_rows(work: Rowwise) -> Written:
-    return Written.of(UPDATE_ROWS(*work.args, **work.settings._asdict()), work.program)
-
-
-def suits_a_kernel(*avals: Aval, **_: object) -> bool:
-    """Whether the operation has ids, and only the dtypes that kernels compute with."""
-    ids, _bags, _weights, values, *arrays = avals[NUM_MERGED:]
-    floats = values, *(x for x in arrays if x.dtype != jnp.int32)
-    return all(x.dtype in KERNEL_FLOATS and x.size > 0 for x in floats) and ids.size > 0
-
-
-def _on_merged(update: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
-    def run(
-        ids: Ids, values: Rows, *args: jax.Array, program: VectorProgram, row_axes: int, **_: object
-    ) -> list[jax.Array]:
-        return update(program, row_axes, ids, values, *args[NUM_OPERANDS:])
-
-    return run
-
-
-def _at_once(
-    program: VectorProgram, row_axes: int, ids: Ids, values: Rows, *arrays: jax.Array
-) -> list[jax.Array]:
-    tables, operands = arrays[: program.num_tables], arrays[program.num_tables :]
+    program, tables, row_axes = work.program, work.tables, work.row_axes
+    ids, values = work.merged.ids, work.merged.values
     # A slot that the rest of the program sees only by its new value can be written at once.
     early = {
         source: table
@@ -154,21 +112,19 @@ def _at_once(
         (gather if i in early.values() else read_rows)(x, ids, row_axes)
         for i, x in enumerate(tables)
     ]
-    new, update = run(program, values, rows, operands, write_early, ids)
+    new, update = run(program, values, rows, work.operands, write_early, ids)
     late = {i: x for (i, _), x in zip(program.stores, new, strict=True) if i not in written}
     late_ids = after(ids, [rows[i] for i in late])
     written |= {i: write_rows(tables[i], late_ids, x) for i, x in late.items()}
-    return Written(ids, [written[table] for table, _ in program.stores], update).results
+    return Written(ids, [written[table] for table, _ in program.stores], update)
 
 
-def _in_chunks(
-    program: VectorProgram, row_axes: int, ids: Ids, values: Rows, *arrays: jax.Array
-) -> list[jax.Array]:
+def _in_chunks(work: Rowwise) -> Written:
+    program, tables, ids, values = work.program, work.tables, work.merged.ids, work.merged.values
     length, chunk = ids.shape[0], max(_CHUNK_VALUES // max(math.prod(values.shape[1:]), 1), 2)
     is_short = jax.export.is_symbolic_dim(length) or length <= 2 * chunk
     if is_short or mesh.is_on_mesh(values) or program.total is not None:
-        return _at_once(program, row_axes, ids, values, *arrays)
-    tables, operands = arrays[: program.num_tables], arrays[program.num_tables :]
+        return run_on_rows.reference(work)
 
     def step(i: jax.Array, carry: PyTree) -> PyTree:
         changed, update = carry
@@ -179,70 +135,23 @@ def _in_chunks(
         def part(x: jax.Array, extent: Extent = Extent.PER_ROW) -> jax.Array:
             return lax.dynamic_slice_in_dim(x, start, chunk) if Extent.PER_ROW in extent else x
 
-        current = [changed.get(table, x) for table, x in enumerate(tables)]
-        own_ids = jnp.where(is_new, part(ids), PAD)
-        _, *results = _at_once(
-            program,
-            row_axes,
-            own_ids,
-            part(values),
-            *current,
-            *map(part, operands, program.operands),
+        own = work.replace(
+            merged=Batch(jnp.where(is_new, part(ids), PAD), part(values)),
+            tables=[changed.get(table, x) for table, x in enumerate(tables)],
+            operands=list(map(part, work.operands, program.operands)),
         )
-        if update is not None:
-            rows = jnp.where(per_row(is_new, update), results.pop(), part(update))
+        _, stores, rows, _ = run_on_rows.reference(own)
+        if rows is not None:
+            rows = jnp.where(per_row(is_new, update), rows, part(update))
             update = lax.dynamic_update_slice_in_dim(update, rows, start, 0)
-        return dict(zip(stored, results, strict=True)), update
+        return dict(zip(stored, stores, strict=True)), update
 
     stored = [table for table, _ in program.stores]
     zeros = program.update and jnp.zeros(values.shape, program.update[1])
     end = jnp.max(jnp.where(ids == PAD, 0, lax.iota(jnp.int32, length) + 1))
     num_chunks = -(-end // chunk)
     changed, update = lax.fori_loop(0, num_chunks, step, ({i: tables[i] for i in stored}, zeros))
-    return Written(ids, [changed[table] for table in stored], update).results
+    return Written(ids, [changed[table] for table in stored], update)
 
 
-def _with_scatter_add(
-    program: VectorProgram, row_axes: int, ids: Ids, values: Rows, *arrays: jax.Array
-) -> list[jax.Array]:
-    """Leaves the last store to a scatter-add, which is one launch fewer than a gather and a set."""
-    table, step = program.stores[-1][0], program.instructions[-1].sources[0]
-    shorter = program._replace(stores=program.stores[:-1], update=(step, arrays[table].dtype))
-    *results, update = _at_once(shorter, row_axes, ids, values, *arrays)
-    return [*results, add_rows(arrays[table], Batch(ids, update, is_merged=True))]
-
-
-def _ends_by_adding(
-    ids: Aval, values: Aval, *args: Aval, program: VectorProgram, row_axes: int, **_: object
-) -> bool:
-    """Whether the program's last act is to add to a float32 table, as `adding_update_to` has it."""
-    if program.update or not program.stores:
-        return False
-    (table, source), (op, sources) = program.stores[-1], program.instructions[-1]
-    own = args[NUM_OPERANDS + table]
-    is_last = source == program.num_inputs + len(program.instructions) - 1
-    is_full = (own.dtype, own.shape[row_axes:]) == (jnp.float32, values.shape[1:])
-    return is_last and is_full and (op, sources[1:]) == (Op.ADD, (1 + table,))
-
-
-def _result_types(
-    ids: Aval, values: Aval, *args: Aval, program: VectorProgram, **_: object
-) -> list[Aval]:
-    arrays = args[NUM_OPERANDS:]
-    types = [ids, *(arrays[table] for table, _ in program.stores)]
-    if program.update:
-        types.append(row_types(ids, values, program.update[1]))
-    if program.total is not None:
-        types.append(values.update(shape=(), dtype=jnp.float32, weak_type=False))
-    return types
-
-
-UPDATE_ROWS = Operation(
-    "update_rows",
-    reference=_on_merged(_at_once),
-    result_types=_result_types,
-)
-UPDATE_ROWS.add(Implementation("cpu", _on_merged(_in_chunks), needs=Needs.WHOLE_ARRAYS))
-UPDATE_ROWS.add(
-    Implementation(ACCELERATORS, _on_merged(_with_scatter_add), _ends_by_adding, Needs.WHOLE_ARRAYS)
-)
+run_on_rows.add(Implementation("cpu", _in_chunks, needs=Needs.WHOLE_ARRAYS))

@@ -18,10 +18,10 @@ import jax.numpy as jnp
 from jax.extend.core import primitives as p
 
 from jaxops._types import Eqn, Var
+from jaxops.engine.fused_apply import run_and_apply
 from jaxops.engine.fusion import Fusion, fuse
 from jaxops.engine.plan import work_for
 from jaxops.engine.rule import Job
-from jaxops.engine.run_tables import run_on_tables
 from jaxops.engine.tracing import Traced, Values
 from jaxops.jaxpr.graph import Graph
 from jaxops.jaxpr.primitives import broadcast_axes, is_copy, is_understood
@@ -69,9 +69,9 @@ def compute_totals(
         operands = [var for x in ready.values() for var in x.fusion.operands]
         values = graph.compute(operands, traced.inputs, values, with_effects=False)
         works = [work_for(jobs[i], merged[i], fusion, values) for i, fusion in ready.values()]
-        done = run_on_tables([x._replace(keeps_order=x.program.depends_on_order) for x in works])
+        done = run_and_apply([(x.replace(shows_ids=False), None) for x in works])
         for var, written in zip(ready, done, strict=True):
-            values[var] = written.results[-1]
+            values[var] = jnp.asarray(written.update)
             del waiting[var]
     return values
 
@@ -83,20 +83,14 @@ def _masked_sum(graph: Graph, eqn: Eqn) -> tuple[Var, Var] | tuple[None, None]:
         select = graph.makers.get(eqn.invars[0])
         if select and select.primitive is p.select_n_p and len(select.invars) == 3:
             mask, otherwise, terms = select.invars
-            if graph.number(_origin(graph, otherwise)) == 0:
-                return _origin(graph, mask), terms
+            if graph.number(graph.origin(otherwise, _keeps_rows)) == 0:
+                return graph.origin(mask, _keeps_rows), terms
     return None, None
 
 
-def _origin(graph: Graph, var: Var) -> Var:
-    """The variable that this one is a cast, reshape or broadcast of, with rows kept in place."""
-    eqn = graph.makers.get(var)
-    if not (eqn and is_copy(eqn)):
-        return var
-    old = eqn.invars[0]
+def _keeps_rows(eqn: Eqn) -> bool:
+    """Whether it is a cast, reshape or broadcast that keeps rows in place."""
     if eqn.primitive is p.broadcast_in_dim_p:
-        keeps_rows = (axes := broadcast_axes(eqn)) is not None and axes[:1] in ((), (0,))
-    else:
-        is_plain = eqn.primitive is not p.reshape_p or is_understood(eqn)
-        keeps_rows = is_plain and old.aval.shape[:1] == var.aval.shape[:1]
-    return _origin(graph, old) if keeps_rows else var
+        return (axes := broadcast_axes(eqn)) is not None and axes[:1] in ((), (0,))
+    is_plain = is_copy(eqn) and (eqn.primitive is not p.reshape_p or is_understood(eqn))
+    return is_plain and eqn.invars[0].aval.shape[:1] == eqn.outvars[0].aval.shape[:1]

@@ -12,10 +12,8 @@ import jax.numpy as jnp
 
 from jaxops import _checks, _compat
 from jaxops._types import Ids, PyTree
-from jaxops.engine.fusion import fuse
-from jaxops.engine.plan import Done, carry_out, make_plan, operands_of
+from jaxops.engine.plan import Done, carry_out, make_plan
 from jaxops.engine.rule import ByRow, Change, Job, Rule, Touched, Updated
-from jaxops.engine.run_whole import run_on_whole
 from jaxops.engine.totals import compute_totals, find_totals
 from jaxops.engine.tracing import Traced, trace
 from jaxops.rows.batch import Batch
@@ -78,22 +76,6 @@ def update_tables(rules: Sequence[ByRow], jobs: Sequence[Job]) -> list[Updated]:
 
 def update_table(rule: ByRow, job: Job) -> Updated:
     return update_tables([rule], [job])[0]
-
-
-def update_whole(
-    rule: ByRow, grad: jax.Array, arrays: dict[str, jax.Array]
-) -> dict[str, jax.Array]:
-    """The arrays that an elementwise rule changes, given a dense gradient."""
-    if any(map(mesh.is_sharded, (grad, *arrays.values()))):
-        return rule(grad, arrays).rows
-    traced = trace(lambda args: rule(*args).rows, (grad, arrays))
-    grad_var, old = traced.argument
-    fusion = fuse(traced.graph, grad_var, old, traced.result, None, has_rows=False)
-    if fusion is None or len(fusion.stored) < len(traced.result):
-        return rule(grad, arrays).rows
-    operands = operands_of(fusion, traced.compute(fusion.operands))
-    results = run_on_whole(fusion.program, grad, [arrays[name] for name in fusion.tables], operands)
-    return dict(zip(fusion.stored, results, strict=True))
 
 
 def _merge_and_trace(

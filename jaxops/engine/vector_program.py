@@ -125,11 +125,6 @@ class VectorProgram(NamedTuple):
             extents.append(Extent.PER_ROW if op is Op.ROW_SUM else joined)
         return extents
 
-    @property
-    def depends_on_order(self) -> bool:
-        """Whether an operand or a result lists its rows by position, and not by id."""
-        return self.update is not None or any(Extent.PER_ROW in x for x in self.operands)
-
     def summing_update(self) -> "VectorProgram":
         """The program that returns the sum of this one's update. This one must store nothing."""
         assert self.update is not None

@@ -59,6 +59,12 @@ class Graph:
             return None
         return float(value) if is_of(var, jnp.bool_, jnp.integer, jnp.floating) else None
 
+    def origin(self, var: Var, passes: Callable[[Eqn], bool]) -> Var:
+        """Goes back through first operands, for as long as the equation `passes` them on."""
+        while (eqn := self.makers.get(var)) and passes(eqn):
+            var = eqn.invars[0]
+        return var
+
     def ancestors(self, wanted: Iterable[Var], known: Container[Var] = ()) -> list[Eqn]:
         """The equations that lead to these variables from the `known` ones, in their order."""
         found, pending = set[Eqn](), list(wanted)

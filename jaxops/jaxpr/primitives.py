@@ -95,7 +95,7 @@ _NAMES = {
         select_and_gather_add select_and_scatter select_and_scatter_add jaxops_add jaxops_drain
         jaxops_find jaxops_group jaxops_insert jaxops_merge jaxops_read jaxops_update_rows
         jaxops_write jaxops_pool jaxops_dots jaxops_round jaxops_scatter_add jaxops_merge_all
-        jaxops_update_and_apply jaxops_fill jaxops_look_up jaxops_admit jaxops_update_tables
+        jaxops_update_and_apply jaxops_fill jaxops_look_up jaxops_admit
         jaxops_stale jaxops_draw jaxops_pool_all jaxops_hold jaxops_scalars jaxops_number
         jaxops_cut
     """,

@@ -238,7 +238,7 @@ def _check_mask(path: str, where: Leaf, keys: Keys) -> jax.Array:
 def _find(vocab: VocabularyState, keys: list[Keys]) -> list[Ids]:
     if (listed := _listed(keys)).size == 0:
         return _for_each_key(jnp.zeros(0, jnp.int32), keys)
-    return _for_each_key(look_up(own_directory(vocab), listed), keys)
+    return _for_each_key(look_up(listed, own_directory(vocab)), keys)
 
 
 @jax.jit
@@ -269,7 +269,7 @@ def _admit(
     mask = jnp.concat([jnp.broadcast_to(mesh.replicate(x), y.shape[:-1]).ravel() for x, y in pairs])
     now = vocab.clock + _duration(mask.sum(dtype=jnp.uint32), len(vocab.tags))
     rows, fresh, totals, arrays = admit(
-        own_directory(vocab), vocab.waiting or (), listed, mask, now
+        listed, mask, now, own_directory(vocab), vocab.waiting or ()
     )
     counters = map(_dtypes.add_to_count, (getattr(vocab, name) for name in _COUNTERS), totals)
     waiting = Waiting._make([*arrays[3:], vocab.waiting.min_count]) if vocab.waiting else None

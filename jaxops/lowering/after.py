@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxops import _compat
 from jaxops._types import Ids, PyTree
-from jaxops.lowering.operation import ACCELERATORS, Implementation, Operation
+from jaxops.lowering.operation import ACCELERATORS, Implementation, operation
 
 
 def after(ids: Ids, earlier: PyTree) -> Ids:
@@ -27,7 +27,7 @@ def after(ids: Ids, earlier: PyTree) -> Ids:
         and x.size != 0
         and _compat.varying_axes(jax.typeof(x)) <= axes
     ]
-    return AFTER(ids, *arrays)[0] if arrays else ids
+    return wait_for(ids, arrays) if arrays else ids
 
 
 def computed_from(old: jax.Array, new: jax.Array) -> jax.Array:
@@ -35,28 +35,26 @@ def computed_from(old: jax.Array, new: jax.Array) -> jax.Array:
 
     Routed reads and writes are loops, which a GPU's scheduler may reorder in spite of a barrier.
     """
-    value = old.real.astype(jnp.float32)
-    return jnp.where((value < 0) & (value > 0), old.astype(new.dtype), new)
+    return jnp.where(_never(old.real.astype(jnp.float32)), old.astype(new.dtype), new)
 
 
-def _reference(ids: Ids, *earlier: jax.Array) -> list[Ids]:
+def _never(x: jax.Array) -> jax.Array:
+    """False, but XLA cannot prove that, and so keeps the dependence on `x`."""
+    return (x < 0) & (x > 0)
+
+
+@operation("after", lambda ids, earlier: ids)
+def wait_for(ids: Ids, earlier: list[jax.Array]) -> Ids:
     for x in earlier:
-        total = jnp.sum(x.real.astype(jnp.float32))
-        # This adds 0, but XLA cannot prove that it does, and so keeps the dependence.
-        ids = ids + ((total < 0) & (total > 0)).astype(ids.dtype)
-    return [ids]
+        ids = ids + _never(jnp.sum(x.real.astype(jnp.float32))).astype(ids.dtype)
+    return ids
 
 
-def _by_barrier(ids: Ids, *earlier: jax.Array) -> list[Ids]:
+def _by_barrier(ids: Ids, earlier: list[jax.Array]) -> Ids:
     # A GPU's scheduler may still pass a barrier. For a scalar, the real dependence costs nothing.
-    (ids,) = _reference(ids, *(x for x in earlier if not x.shape))
+    ids = wait_for.reference(ids, [x for x in earlier if not x.shape])
     arrays = [x for x in earlier if x.shape]
-    return lax.optimization_barrier([ids, *arrays])[:1] if arrays else [ids]
+    return lax.optimization_barrier([ids, *arrays])[0] if arrays else ids
 
 
-AFTER = Operation(
-    "after",
-    reference=_reference,
-    result_types=lambda ids, *earlier: [ids],
-)
-AFTER.add(Implementation(ACCELERATORS, _by_barrier))
+wait_for.add(Implementation(ACCELERATORS, _by_barrier))

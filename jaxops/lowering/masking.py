@@ -41,8 +41,7 @@ def masked(body: Jaxpr) -> Callable[[jax.Array, Leaves, Leaves], Leaves] | None:
     origins: dict[Var, Var] = {var: var for var in graph.inputs}
     for eqn in graph.eqns:
         if idle := idle_form(eqn):
-            pairs = ((eqn.outvars[i], eqn.invars[k]) for i, k in idle.kept.items())
-            origins |= {new: origins[old] for new, old in pairs if old in origins}
+            origins |= {new: origins[old] for new, old in idle.kept.items() if old in origins}
     olds = graph.inputs[len(graph.inputs) - len(graph.outputs) :]
     is_kept = [origins.get(new) is old for new, old in zip(graph.outputs, olds, strict=True)]
     size = sum(old.aval.size for old, x in zip(olds, is_kept, strict=True) if not x)
@@ -52,8 +51,9 @@ def masked(body: Jaxpr) -> Callable[[jax.Array, Leaves, Leaves], Leaves] | None:
     def run(condition: jax.Array, consts: Leaves, leaves: Leaves) -> Leaves:
         def apply(eqn: Eqn, args: list[jax.Array]) -> Leaves:
             if idle := idle_form(eqn):
-                for i, fill in idle.fills.items():
-                    args[i] = jnp.where(condition, args[i], fill)
+                for i, var in enumerate(eqn.invars):
+                    if var in idle.fills:
+                        args[i] = jnp.where(condition, args[i], idle.fills[var])
             return equations.bind(eqn, args)
 
         results = zip(graph.evaluate([*consts, *leaves], apply), leaves, is_kept, strict=True)

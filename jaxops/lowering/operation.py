@@ -4,37 +4,44 @@ Which code should run is known only when a program is lowered: the same trace ma
 a mesh, to a GPU or into an export. So each row operation is a JAX primitive. It has a *reference*
 in plain JAX, which defines its result, and a list of faster implementations:
 
-    FIND = Operation("find", reference=by_hashing, result_types=...)
-    FIND.add(Implementation(ACCELERATORS, by_binary_search))
-    FIND.add(Implementation("cpu", call_kernel, accepts=is_int32, needs=Needs.THIS_PROCESS))
+    @operation("find", result_types=lambda held, ids: ids)
+    def find(held, ids): ...
+
+    find.add(Implementation(ACCELERATORS, by_binary_search))
+    find.add(Implementation("cpu", call_kernel, accepts=is_int32, needs=Needs.THIS_PROCESS))
 
 The lowering takes the implementation that was added last among those that fit, and else the
 reference. Derivatives and batching come from plain JAX, so a new implementation needs no rules.
+Positional arguments and results are pytrees of arrays. Keywords are static, and must be hashable.
 """
 
 import dataclasses
 import enum
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxops import _compat
-from jaxops._types import Aval, Eqn
+from jaxops._types import Aval, Eqn, PyTree, TreeDef, Var
 from jaxops.sharding import mesh
 
 ACCELERATORS = "accelerators"
 """Stands for every platform but the CPU."""
 ALL_PLATFORMS = "all"
 
-Function = Callable[..., Sequence[jax.Array]]
-"""Takes an operation's arrays and then its keywords, and gives its results."""
+Function = Callable[..., PyTree]
+"""Takes an operation's arguments, and gives its results."""
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 class Needs(enum.IntEnum):
@@ -62,12 +69,26 @@ class Implementation(NamedTuple):
         return is_in_group or self.platform in (platform, ALL_PLATFORMS)
 
 
+class Bound(NamedTuple):
+    """One call of an operation in a jaxpr, with variables in place of its arrays."""
+
+    args: tuple[PyTree, ...]
+    results: PyTree
+    keywords: dict[str, Any]
+
+    @staticmethod
+    def of(eqn: Eqn) -> "Bound":
+        keywords = dict(eqn.params)
+        args = keywords.pop("in_tree").unflatten(eqn.invars)
+        return Bound(args, keywords.pop("out_tree").unflatten(eqn.outvars), keywords)
+
+
 class Idle(NamedTuple):
     """How to call an operation that overwrites arrays so that it leaves them as they are."""
 
-    fills: Mapping[int, int]
-    """For some arguments, by position, the number to fill each with."""
-    kept: Mapping[int, int]
+    fills: Mapping[Var, int]
+    """For some arguments, the number to fill each with."""
+    kept: Mapping[Var, Var]
     """For some results, the argument that each then equals."""
 
 
@@ -75,32 +96,41 @@ _IDLE_FORMS: dict[Primitive, Callable[..., Idle]] = {}
 
 
 def idle_form(eqn: Eqn) -> Idle | None:
-    return form(**eqn.params) if (form := _IDLE_FORMS.get(eqn.primitive)) else None
+    if not (form := _IDLE_FORMS.get(eqn.primitive)):
+        return None
+    args, results, _ = Bound.of(eqn)
+    return form(results, *args)
 
 
-@dataclasses.dataclass
-class Operation:
-    """It is called with arrays and hashable keywords, and returns a list of arrays."""
+def operation(
+    name: str, result_types: Function, **options: Any
+) -> "Callable[[Callable[_P, _R]], Operation[_P, _R]]":
+    """Makes an `Operation` of its reference."""
+    return lambda reference: Operation(name, reference, result_types, **options)
 
+
+@dataclasses.dataclass(eq=False)
+class Operation(Generic[_P, _R]):
     name: str
-    reference: Function
-    result_types: Callable[..., Sequence[Aval]]
-    """Given the arrays' types and the keywords, the reference's types off a mesh. Tracing the
+    reference: Callable[_P, _R]
+    result_types: Function
+    """Given the arguments with types for arrays, the reference's types off a mesh. Tracing the
     reference would give the same, more slowly."""
-    transposes: Mapping[int, Callable[..., jax.Array]] = dataclasses.field(default_factory=dict)
-    """For arguments that the results are linear in, a cheaper transpose than the reference's. It
-    takes the cotangents first."""
-    prune: Callable[[Eqn, list[bool]], Eqn] | None = None
-    """Given which of an equation's results are used, a cheaper equation that still has those."""
+    transposes: Mapping[int, Function] = dataclasses.field(default_factory=dict)
+    """For leaves of the arguments that the result is linear in, by their positions, a cheaper
+    transpose than the reference's. It takes the cotangent first."""
+    prune: Callable[[Bound, set[Var]], Bound] | None = None
+    """Given the results that are used, a cheaper call that still has those."""
     idle: Callable[..., Idle] | None = None
-    """Given the keywords, how `masking.py` can keep it from writing."""
+    """Given the results and then the arguments, how `masking.py` can keep it from writing."""
 
     def __post_init__(self) -> None:
         self.implementations: list[Implementation] = []
         self._platforms: list[str] = []
         primitive = self.primitive = Primitive(f"jaxops_{self.name}")
         primitive.multiple_results = True
-        primitive.def_impl(self._run_anywhere)
+        self._on_leaves = functools.partial(on_leaves, self._run_anywhere)
+        primitive.def_impl(self._on_leaves)
         primitive.def_abstract_eval(self._abstract_eval)
         ad.primitive_jvps[primitive] = self._jvp
         ad.primitive_transposes[primitive] = self._transpose
@@ -108,7 +138,7 @@ class Operation:
         mlir.register_lowering(primitive, functools.partial(self._lower, ACCELERATORS))
         self._lower_apart("cpu")
         if self.prune:
-            _compat.register_pruning(primitive, self.prune)
+            _compat.register_pruning(primitive, self._pruned)
         if self.idle:
             _IDLE_FORMS[primitive] = self.idle
 
@@ -118,69 +148,84 @@ class Operation:
         if implementation.platform not in (ACCELERATORS, ALL_PLATFORMS, *self._platforms):
             self._lower_apart(implementation.platform)
 
-    def has_kernel(self, *avals: Aval, **params: object) -> bool:
+    def has_kernel(self, *types: PyTree, **keywords: object) -> bool:
         """Whether some platform has a kernel for these types."""
         kernels = (x for x in self.implementations if x.needs is Needs.THIS_PROCESS)
-        return any(x.accepts(*avals, **params) for x in kernels)
+        return any(x.accepts(*types, **keywords) for x in kernels)
 
-    def __call__(self, *args: jax.Array, **params: object) -> list[jax.Array]:
-        if any(map(mesh.is_sharded, args)):
-            return self._run_anywhere(*args, **params)
-        return self.primitive.bind(*args, **params)
+    def __call__(self, *args: _P.args, **keywords: _P.kwargs) -> _R:
+        leaves, in_tree = jax.tree.flatten(args)
+        if not leaves or any(map(mesh.is_sharded, leaves)):
+            return self._run_anywhere(*args, **keywords)
+        out_tree = jax.tree.structure(self.result_types(*types_of(args), **keywords))
+        results = self.primitive.bind(*leaves, in_tree=in_tree, out_tree=out_tree, **keywords)
+        return jax.tree.unflatten(out_tree, results)
 
     def _lower_apart(self, platform: str) -> None:
         """Gives the platform a lowering rule of its own, apart from that of `ACCELERATORS`."""
         self._platforms.append(platform)
         mlir.register_lowering(self.primitive, functools.partial(self._lower, platform), platform)
 
-    def _choose(
-        self, platform: str, met: Needs, avals: Sequence[Any], params: Mapping[str, object]
-    ) -> Function:
+    def _choose(self, platform: str, met: Needs, /, *args: PyTree, **keywords: object) -> Function:
         fitting = (x for x in self.implementations if x.serves(platform) and x.needs <= met)
-        return next((x.run for x in fitting if x.accepts(*avals, **params)), self.reference)
+        types = types_of(args)
+        return next((x.run for x in fitting if x.accepts(*types, **keywords)), self.reference)
 
     def _lower(
-        self, platform: str, ctx: mlir.LoweringRuleContext, *args: object, **params: object
+        self, platform: str, ctx: mlir.LoweringRuleContext, *leaves: object, **params: Any
     ) -> Any:
-        chosen = self._choose(
-            platform, _needs_met(ctx.module_context, platform), ctx.avals_in, params
-        )
-        return mlir.lower_fun(functools.partial(_run, chosen))(ctx, *args, **params)
+        met = Needs.WHOLE_ARRAYS if _compat.has_whole_arrays(ctx) else Needs.NOTHING
+        if met and _compat.stays_in_process(ctx, platform):
+            met = Needs.THIS_PROCESS
 
-    def _run_anywhere(self, *args: jax.Array, **params: object) -> list[jax.Array]:
+        def run(*args: PyTree, **keywords: object) -> PyTree:
+            return self._choose(platform, met, *args, **keywords)(*args, **keywords)
+
+        return mlir.lower_fun(functools.partial(on_leaves, run))(ctx, *leaves, **params)
+
+    def _run_anywhere(self, *args: PyTree, **keywords: object) -> PyTree:
         """In plain JAX, with the choice of a platform's implementation left to the lowering."""
-        avals = list(map(jax.typeof, args))
+        args = jax.tree.map(jnp.asarray, args)
         default, *others = (
-            self._choose(x, Needs.NOTHING, avals, params) for x in (ACCELERATORS, *self._platforms)
+            self._choose(x, Needs.NOTHING, *args, **keywords)
+            for x in (ACCELERATORS, *self._platforms)
         )
         branches = {
-            platform: functools.partial(_run, run, *args, **params)
+            platform: functools.partial(run, *args, **keywords)
             for platform, run in zip([*self._platforms, "default"], [*others, default], strict=True)
             if run is not default or platform == "default"
         }
         return lax.platform_dependent(**branches) if len(branches) > 1 else branches["default"]()
 
-    def _abstract_eval(self, *avals: Aval, **params: object) -> Sequence[Aval]:
+    def _abstract_eval(self, *avals: Aval, **params: Any) -> Sequence[Aval]:
         if all(aval.sharding.mesh.empty for aval in avals):
-            return list(self.result_types(*avals, **params))
-        return jax.make_jaxpr(functools.partial(_run, self.reference, **params))(*avals).out_avals
+            return on_leaves(self.result_types, *avals, **params)
+        reference = functools.partial(on_leaves, self.reference, **params)
+        return jax.make_jaxpr(reference)(*avals).out_avals
+
+    def _pruned(self, eqn: Eqn, is_used: list[bool]) -> Eqn:
+        assert self.prune is not None
+        new = self.prune(Bound.of(eqn), set(itertools.compress(eqn.outvars, is_used)))
+        (invars, in_tree), (outvars, out_tree) = map(jax.tree.flatten, (new.args, new.results))
+        params = new.keywords | {"in_tree": in_tree, "out_tree": out_tree}
+        return eqn.replace(invars=invars, outvars=outvars, params=params)
 
     def _as_function_of(
-        self, positions: Sequence[int], args: Sequence[jax.Array], params: Mapping[str, object]
+        self, positions: Sequence[int], args: Sequence[jax.Array], params: Mapping[str, Any]
     ) -> Callable[..., list[jax.Array]]:
         def run(*values: jax.Array) -> list[jax.Array]:
             given = dict(zip(positions, values, strict=True))
-            return self._run_anywhere(*(given.get(i, x) for i, x in enumerate(args)), **params)
+            return self._on_leaves(*(given.get(i, x) for i, x in enumerate(args)), **params)
 
         return run
 
     def _jvp(
-        self, primals: Sequence[jax.Array], tangents: Sequence[jax.Array], **params: object
+        self, primals: Sequence[jax.Array], tangents: Sequence[jax.Array], **params: Any
     ) -> tuple[list[jax.Array], Sequence[jax.Array | ad.Zero]]:
         moving = [i for i, tangent in enumerate(tangents) if not _is_zero(tangent)]
         if len(moving) == 1 and moving[0] in self.transposes:
             changed = [tangents[i] if i in moving else x for i, x in enumerate(primals)]
-            return self(*primals, **params), self(*changed, **params)
+            return on_leaves(self, *primals, **params), on_leaves(self, *changed, **params)
         results, slopes = jax.jvp(
             self._as_function_of(moving, primals, params),
             [primals[i] for i in moving],
@@ -190,25 +235,25 @@ class Operation:
         return results, [z if _is_zero(x) else x for x, z in zip(slopes, zeros, strict=True)]
 
     def _transpose(
-        self, cotangents: Sequence[jax.Array], *args: jax.Array, **params: object
+        self, cotangents: Sequence[jax.Array], *args: jax.Array, **params: Any
     ) -> list[jax.Array | None]:
         linear = [i for i, x in enumerate(args) if ad.is_undefined_primal(x)]
+        cotangents = list(map(ad.instantiate_zeros, cotangents))
         if len(linear) == 1 and linear[0] in self.transposes:
-            cotangent = self.transposes[linear[0]](cotangents, *args, **params)
+            transpose = functools.partial(self.transposes[linear[0]], *cotangents)
+            (cotangent,) = on_leaves(transpose, *args, **params)
             return [cotangent if i in linear else None for i in range(len(args))]
         zeros = [ad.zeros_like_aval(args[i].aval) for i in linear]
         _, pull_back = jax.vjp(self._as_function_of(linear, args, params), *zeros)
-        found = dict(
-            zip(linear, pull_back(list(map(ad.instantiate_zeros, cotangents))), strict=True)
-        )
+        found = dict(zip(linear, pull_back(cotangents), strict=True))
         return [found.get(i) for i in range(len(args))]
 
     def _batch(
-        self, args: Sequence[jax.Array], axes: Sequence[int | None], **params: object
+        self, args: Sequence[jax.Array], axes: Sequence[int | None], **params: Any
     ) -> tuple[list[jax.Array], list[int | None]]:
         # A result that no mapped argument reaches stays unmapped, or a table would be broadcast.
         def run(*args: jax.Array) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
-            results = dict(enumerate(self._run_anywhere(*args, **params)))
+            results = dict(enumerate(self._on_leaves(*args, **params)))
             return {i: results.pop(i) for i in _mapped_positions([*results.values()])}, results
 
         mapped, shared = jax.vmap(run, tuple(axes), (0, None))(*args)
@@ -216,25 +261,16 @@ class Operation:
         return results, [0 if i in mapped else None for i in range(len(results))]
 
 
-def _run(function: Function, /, *args: jax.Array, **params: object) -> list[jax.Array]:
-    return list(function(*map(jnp.asarray, args), **params))
+def on_leaves(
+    function: Function, /, *leaves: Any, in_tree: TreeDef, out_tree: TreeDef, **keywords: object
+) -> list[Any]:
+    """The function, as a primitive sees it: from an equation's operands and parameters."""
+    return jax.tree.leaves(function(*in_tree.unflatten(leaves), **keywords))
 
 
-def _needs_met(module: mlir.ModuleContext, platform: str) -> Needs:
-    if not _has_whole_arrays(module.axis_context):
-        return Needs.NOTHING
-    stays_here = not module.lowering_parameters.for_export and [*module.platforms] == [platform]
-    return Needs.THIS_PROCESS if stays_here else Needs.WHOLE_ARRAYS
-
-
-def _has_whole_arrays(context: mlir.AxisContext) -> bool:
-    """Whether no array is split over devices.
-
-    XLA cannot see into a kernel, so it would gather a split table on one device for it.
-    """
-    if isinstance(context, mlir.SPMDAxisContext):
-        return set(context.manual_axes) == set(context.mesh.axis_names)
-    return isinstance(context, mlir.ShardingContext) and context.num_devices == 1
+def types_of(args: PyTree) -> PyTree:
+    """Only the shape and the dtype of each array."""
+    return jax.tree.map(lambda x: ShapedArray(x.shape, x.dtype), jax.tree.map(jax.typeof, args))
 
 
 def _is_zero(tangent: jax.Array) -> bool:

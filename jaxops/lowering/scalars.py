@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxops import _compat
 from jaxops._types import Leaf, PyTree
-from jaxops.lowering.operation import Operation
+from jaxops.lowering.operation import operation
 
 _DTYPES = jnp.bool_, jnp.int32, jnp.uint32, jnp.float32
 
@@ -17,8 +17,7 @@ _DTYPES = jnp.bool_, jnp.int32, jnp.uint32, jnp.float32
 def with_scalars_together(tree: PyTree) -> PyTree:
     """The same values, but those scalars that the open trace has computed are made together."""
     leaves, treedef = jax.tree.flatten(tree)
-    scalars = {i: x for i, x in enumerate(leaves) if _is_computed_scalar(x)}
-    new = dict(zip(scalars, SCALARS(*scalars.values()), strict=True)) if scalars else {}
+    new = together({i: x for i, x in enumerate(leaves) if _is_computed_scalar(x)})
     return jax.tree.unflatten(treedef, [new.get(i, x) for i, x in enumerate(leaves)])
 
 
@@ -27,4 +26,6 @@ def _is_computed_scalar(x: Leaf) -> bool:
     return is_computed and isinstance(x, jax.Array) and x.shape == () and x.dtype in _DTYPES
 
 
-SCALARS = Operation("scalars", reference=lambda *x: x, result_types=lambda *x: x)
+@operation("scalars", lambda scalars: scalars)
+def together(scalars: dict[int, jax.Array]) -> dict[int, jax.Array]:
+    return scalars

@@ -171,7 +171,7 @@ def _add(totals: _Totals, pending: list[list[jax.Array]], in_loops: bool) -> _To
             return functools.reduce(add, terms, total)
         if not in_loops:
             terms = terms if total is None else [total, *terms]
-            return sum_terms(terms, _dtypes.wide(terms[0].dtype))
+            return sum_terms(terms, dtype=_dtypes.wide(terms[0].dtype))
         first, rest = add(total, terms[0]), jnp.stack(terms[1:])
         return lax.scan(lambda total, term: (add(total, term), None), first, rest)[0]
 

@@ -8,7 +8,7 @@ bit-identical.
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -17,11 +17,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
+from jaxops._static import STATIC
 from jaxops._tree import FlatTree, is_absent
 from jaxops._types import Flag, Ids, Leaf, PartialShape, PyTree, Scalar
 from jaxops.ops.accumulator_state import AccumulatorState, AccumulatorStatus, Refusals
 from jaxops.rows.batch import Batch
-from jaxops.rows.indexing import PAD, is_row
+from jaxops.rows.indexing import PAD, gather, is_row
+from jaxops.sharding import mesh
 from jaxops.sparse import held_rows
 from jaxops.sparse.gradients import Gradient, check_gradient
 from jaxops.sparse.held_rows import HeldRows, Location
@@ -41,7 +43,7 @@ class Submission:
     """A gradient whose shapes have been checked. A traced value may still be invalid."""
 
     terms: list[Term | None]
-    dtypes: tuple[np.dtype | None, ...] = dataclasses.field(metadata={"static": True})
+    dtypes: tuple[np.dtype | None, ...] = dataclasses.field(metadata=STATIC)
     """The dtypes that the user gave the terms in. A batch's own values may be wider."""
     local_step: Scalar | None
     """A gradient with None here is never stale."""
@@ -340,3 +342,30 @@ def _refuse_held(state: AccumulatorState, when: jax.Array) -> AccumulatorState:
         status=jnp.where(when, AccumulatorStatus.NON_FINITE.value, state.status),
         refused=state.refused._replace(non_finite=count),
     )
+
+
+def without_rows(
+    state: AccumulatorState, ids: Ids, row_ranks: Mapping[str, int]
+) -> AccumulatorState:
+    """As if no gradient had listed these rows. `row_ranks` has each table's, by its path."""
+    flat = flat_sums(state)
+    for i, (path, held) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
+        if path in row_ranks and isinstance(held, HeldRows):
+            if held.values.ndim - 1 != row_ranks[path]:
+                raise ValueError(
+                    f"the accumulator counts the rows of params{path} in another way; give "
+                    "reset_rows the same row_axes as accumulate_gradients"
+                )
+            flat.leaves[i] = held_rows.drop(held, ids)
+    return state._replace(sums=flat.unflatten(flat.leaves))
+
+
+def with_rows_moved(state: AccumulatorState, places: Mapping[str, Ids]) -> AccumulatorState:
+    """For some tables, by their paths, `places` has each row's new id, or `PAD`."""
+    flat = flat_sums(state)
+    for i, (path, held) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
+        if path in places and isinstance(held, HeldRows):
+            ids = mesh.replicate(held.indices)
+            new = held_rows.renamed(held, jnp.where(ids == PAD, PAD, gather(places[path], ids)))
+            flat.leaves[i] = jax.tree.map(lambda x, y: mesh.retype(x, jax.typeof(y)), new, held)
+    return state._replace(sums=flat.unflatten(flat.leaves))

@@ -11,7 +11,8 @@ from jaxops._static import exportable
 from jaxops._tree import FlatTree, is_absent
 from jaxops._types import Leaf, PyTree, Rows
 from jaxops.engine.rule import Change, Job
-from jaxops.engine.update import update_table, update_whole
+from jaxops.engine.run_whole import update_whole
+from jaxops.engine.update import update_table
 from jaxops.ops.hyperparameters import Hyperparameters
 from jaxops.ops.rms_prop_rule import Slots, check_hyperparameters, rms_prop_step
 from jaxops.rows.batch import Batch

@@ -5,7 +5,7 @@ from jax import lax
 
 from jaxops import _dtypes
 from jaxops._types import Ids, Table
-from jaxops.lowering.operation import Operation
+from jaxops.lowering.operation import operation
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import scatter
 from jaxops.rows.merge import merge, merge_with_zeros
@@ -23,7 +23,7 @@ def add_rows(table: Table, batch: Batch) -> Table:
     row_axes = row_axes_of(table, batch.values)
     if split := shared_split(batch.ids, [table], row_axes):
         return _routed(Shards.of(split, table, row_axes), table, batch.spread(split))
-    return ADD(table, *batch.operands(), is_merged=batch.is_merged)[0]
+    return add(table, batch)
 
 
 def add_in_any_order(table: Table, batch: Batch) -> Table:
@@ -34,10 +34,9 @@ def add_in_any_order(table: Table, batch: Batch) -> Table:
     """
 
     def by_scatter(table: Table, batch: Batch) -> Table:
-        rows = with_one_row_axis(table, row_axes_of(table, batch.values))
-        return scatter(rows, batch.ids, "add", batch.rows().astype(table.dtype)).reshape(
-            table.shape
-        )
+        flat = with_one_row_axis(table, row_axes_of(table, batch.values))
+        flat = scatter(flat, batch.ids, "add", batch.rows().astype(table.dtype))
+        return flat.reshape(table.shape)
 
     if mesh.is_on_mesh(table) or mesh.is_on_mesh(batch.ids):
         return add_rows(table, batch)
@@ -46,7 +45,20 @@ def add_in_any_order(table: Table, batch: Batch) -> Table:
     return lax.platform_dependent(table, batch, cpu=add_rows, default=by_scatter)
 
 
-@routed(lambda shards, table, batch: _reference(table, *batch.operands(), is_merged=False)[0])
+@operation("add", lambda table, batch: table)
+def add(table: Table, batch: Batch) -> Table:
+    if _dtypes.wide(table.dtype) == table.dtype:
+        ids, rows = mesh.replicate(batch.ids), mesh.replicate(batch.rows().astype(table.dtype))
+        if batch.is_merged:
+            return scatter(table, ids, "add", rows, are_distinct=True)
+        return scatter_add(table, ids, rows)
+    row_axes = row_axes_of(table, batch.values)
+    merged = merge_with_zeros(batch, count_rows(table.shape, row_axes))
+    old = read_rows(table, merged.ids, row_axes).astype(merged.values.dtype)
+    return write_rows(table, merged.ids, old + merged.values)
+
+
+@routed(lambda shards, table, batch: add.reference(table, batch.replace(is_merged=False)))
 def _routed(shards: Shards, table: Table, batch: Batch) -> Table:
     def on_each_device(shard: Table, batch: Batch) -> Table:
         merged = merge(batch, shards.num_rows)
@@ -57,23 +69,3 @@ def _routed(shards: Shards, table: Table, batch: Batch) -> Table:
         return shards.visit(merged.ids, serve, shard)
 
     return shards.split.map(on_each_device, jax.typeof(table).sharding.spec)(table, batch)
-
-
-def _reference(table: Table, *operands: jax.Array, is_merged: bool) -> list[Table]:
-    batch = Batch.of(*operands).replace(is_merged=is_merged)
-    if _dtypes.wide(table.dtype) == table.dtype:
-        ids, rows = mesh.replicate(batch.ids), mesh.replicate(batch.rows().astype(table.dtype))
-        if is_merged:
-            return [scatter(table, ids, "add", rows, are_distinct=True)]
-        return [scatter_add(table, ids, rows)]
-    row_axes = row_axes_of(table, batch.values)
-    merged = merge_with_zeros(batch, count_rows(table.shape, row_axes))
-    old = read_rows(table, merged.ids, row_axes).astype(merged.values.dtype)
-    return [write_rows(table, merged.ids, old + merged.values)]
-
-
-ADD = Operation(
-    "add",
-    reference=_reference,
-    result_types=lambda table, *_, is_merged: [table],
-)

@@ -17,13 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops import _checks, _dtypes
-from jaxops._types import Ids, Rows, Shaped
+from jaxops import _dtypes
+from jaxops._static import STATIC
+from jaxops._types import Ids, Rows
 from jaxops.rows.indexing import PAD, gather, is_row, per_row, zero_padding
 from jaxops.sharding import mesh
 from jaxops.sharding.split import Split, split_axis, split_of
-
-NUM_OPERANDS = 4
 
 
 class Source(NamedTuple):
@@ -47,10 +46,10 @@ class Batch:
     """For each id, a float32 factor of its row."""
     source: Source | None = None
     """Where `values` can also be read, which spares XLA from making them."""
-    is_merged: bool = dataclasses.field(default=False, metadata={"static": True})
+    is_merged: bool = dataclasses.field(default=False, metadata=STATIC)
     """Whether each id is `PAD`, or a row of the table that no other id names. A merge on one CPU
     puts every `PAD` last, which its kernels rely on. Elsewhere, `PAD` may be in any position."""
-    may_be_stale: bool = dataclasses.field(default=False, metadata={"static": True})
+    may_be_stale: bool = dataclasses.field(default=False, metadata=STATIC)
     """Whether `sparse_grad` made it, from a table that had not been through `catch_up`."""
 
     @property
@@ -128,32 +127,10 @@ class Batch:
         rows = self.values if self.is_plain else jax.tree.map(mesh.replicate, self).rows()
         return Batch(split.spread(self.ids, PAD), split.spread(rows, 0), is_merged=self.is_merged)
 
-    def operands(self) -> tuple[jax.Array, ...]:
-        """The arrays that a kernel takes for a batch, in the order of csrc/merging/batch.h."""
-        return self.ids, as_operand(self.bags), as_operand(self.weights), self.values
-
     @staticmethod
     def of_ids(ids: Ids) -> "Batch":
         """A batch of zeros, for a caller that wants only the ids of a merge or a join."""
         return Batch(ids, jnp.zeros_like(ids, jnp.float32))
-
-    @staticmethod
-    def of(ids: Ids, bags: Ids, weights: jax.Array, values: Rows) -> "Batch":
-        """The inverse of `operands`."""
-        return Batch(ids, values, from_operand(bags), from_operand(weights))
-
-
-def as_operand(x: jax.Array | None) -> jax.Array:
-    """An optional argument of a kernel. A primitive cannot take None, so empty bools mean that."""
-    return _checks.on_host(np.zeros((0, 0), bool)) if x is None else x
-
-
-def is_given(operand: Shaped) -> bool:
-    return operand.dtype != bool
-
-
-def from_operand(x: jax.Array) -> jax.Array | None:
-    return x if is_given(x) else None
 
 
 @jax.jit(static_argnums=1)

@@ -6,7 +6,6 @@ moves those ids to the front, and draws for a share of the batch at a time, unti
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +15,10 @@ from jax.interpreters import partial_eval
 from jaxops._types import Ids, Jaxpr, Rows, Table
 from jaxops.jaxpr.closures import trace_open
 from jaxops.lowering.cumulative import running_sum
-from jaxops.lowering.operation import Operation
+from jaxops.lowering.operation import operation
 from jaxops.rows.fill import fill_rows
 from jaxops.rows.indexing import PAD, gather, scatter
 
-_T = TypeVar("_T")
 # The loop takes at most this many turns, and each draws at least this many rows.
 _MAX_CHUNKS, _MIN_CHUNK = 16, 128
 
@@ -49,13 +47,8 @@ def draw_rows(
     positions = list(treedef.unflatten(jaxpr.outvars))
     # JAX takes the pruned jaxpr for one with hijax in it if the whole had any. A new trace is not.
     jaxpr, consts, _ = trace_open(functools.partial(jax.core.eval_jaxpr, jaxpr, (), *consts), seed)
-    results = DRAW(ids, seeds, *consts, *(tables[i] for i in positions), jaxpr=jaxpr)
+    results = fill_by(ids, seeds, consts, [tables[i] for i in positions], jaxpr=jaxpr)
     return dict(zip(positions, results, strict=True))
-
-
-def split_arrays(arrays: Sequence[_T], jaxpr: Jaxpr) -> tuple[Sequence[_T], Sequence[_T]]:
-    """The operation's arrays after the seeds: the constants of the jaxpr, and the tables."""
-    return arrays[: len(jaxpr.invars) - 1], arrays[len(jaxpr.invars) - 1 :]
 
 
 def rows_for(jaxpr: Jaxpr, consts: Sequence[jax.Array], seeds: jax.Array) -> list[Rows]:
@@ -63,8 +56,10 @@ def rows_for(jaxpr: Jaxpr, consts: Sequence[jax.Array], seeds: jax.Array) -> lis
     return jax.vmap(lambda seed: jax.core.eval_jaxpr(jaxpr, (), *consts, seed))(seeds)
 
 
-def _reference(ids: Ids, seeds: jax.Array, *arrays: jax.Array, jaxpr: Jaxpr) -> list[Table]:
-    consts, tables = split_arrays(arrays, jaxpr)
+@operation("draw", lambda ids, seeds, consts, tables, jaxpr: tables)
+def fill_by(
+    ids: Ids, seeds: jax.Array, consts: list[jax.Array], tables: list[Table], *, jaxpr: Jaxpr
+) -> list[Table]:
     is_symbolic = jax.export.is_symbolic_dim(ids.size)
     size = _MIN_CHUNK if is_symbolic else max(ids.size // _MAX_CHUNKS + 1, _MIN_CHUNK)
     counts = running_sum(ids != PAD)
@@ -73,13 +68,6 @@ def _reference(ids: Ids, seeds: jax.Array, *arrays: jax.Array, jaxpr: Jaxpr) -> 
 
     def fill_chunk(chunk: jax.Array, tables: list[Table]) -> list[Table]:
         rows = lax.dynamic_slice_in_dim(packed, chunk * size, size)
-        return fill_rows(tables, rows, rows_for(jaxpr, consts, gather(seeds, rows)))
+        return fill_rows(rows, tables, rows_for(jaxpr, consts, gather(seeds, rows)))
 
-    return lax.fori_loop(0, -(-counts[-1] // size), fill_chunk, list(tables))
-
-
-DRAW = Operation(
-    "draw",
-    reference=_reference,
-    result_types=lambda ids, seeds, *arrays, jaxpr: split_arrays(arrays, jaxpr)[1],
-)
+    return lax.fori_loop(0, -(-counts[-1] // size), fill_chunk, tables)

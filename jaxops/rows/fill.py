@@ -1,33 +1,27 @@
 """Setting rows of tables to a few values in turn, without making a row for each id."""
 
-from collections.abc import Sequence
-from typing import TypeVar
-
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxops._types import Ids, Rows, Table
 from jaxops.lowering.cumulative import running_sum
-from jaxops.lowering.operation import Operation
+from jaxops.lowering.operation import operation
 from jaxops.rows.group import group
 from jaxops.rows.indexing import PAD, gather, is_row, scatter
 from jaxops.rows.stacks import count_rows, row_axes_of
 
-_T = TypeVar("_T")
 
-
-def fill_rows(tables: Sequence[Table], ids: Ids, values: Sequence[Rows]) -> list[Table]:
+@operation("fill", lambda ids, tables, values: tables)
+def fill_rows(ids: Ids, tables: list[Table], values: list[Rows]) -> list[Table]:
     """In each table, the j-th of the ids that name a row gets row `j % k` of its `k` values.
 
-    Of repeats, the last wins.
+    Of repeats, the last wins. The values have their table's dtype.
     """
-    return FILL(ids, *tables, *(x.astype(t.dtype) for t, x in zip(tables, values, strict=True)))
-
-
-def with_values(arrays: Sequence[_T]) -> list[tuple[_T, _T]]:
-    """Each table with its values, given all the tables and then all the values."""
-    return list(zip(arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :], strict=True))
+    distinct, turns = in_turns(ids, tables[0], values[0])
+    return [
+        scatter(table, distinct, "set", gather(rows, turns % rows.shape[0]))
+        for table, rows in zip(tables, values, strict=True)
+    ]
 
 
 def in_turns(ids: Ids, table: Table, values: Rows) -> tuple[Ids, Ids]:
@@ -37,18 +31,3 @@ def in_turns(ids: Ids, table: Table, values: Rows) -> tuple[Ids, Ids]:
     last = ids.shape[0] - 1 - scatter(jnp.full_like(ids, PAD), backwards.target, "min", from_end)
     num_rows = count_rows(table.shape, row_axes_of(table, values))
     return backwards.ids, gather(running_sum(is_row(ids, num_rows)) - 1, last)
-
-
-def _reference(ids: Ids, *arrays: jax.Array) -> list[Table]:
-    distinct, turns = in_turns(ids, *with_values(arrays)[0])
-    return [
-        scatter(table, distinct, "set", gather(values, turns % values.shape[0]))
-        for table, values in with_values(arrays)
-    ]
-
-
-FILL = Operation(
-    "fill",
-    reference=_reference,
-    result_types=lambda ids, *arrays: [table for table, _ in with_values(arrays)],
-)

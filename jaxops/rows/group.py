@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxops._types import Ids
 from jaxops.lowering.cumulative import running_max, running_sum
-from jaxops.lowering.operation import Operation
+from jaxops.lowering.operation import operation
 from jaxops.rows.indexing import PAD, gather, is_row, scatter
 from jaxops.sharding import mesh
 
@@ -30,7 +30,7 @@ class Groups(NamedTuple):
 def group(ids: Ids, num_rows: int | None, may_have_gaps: bool = False) -> Groups:
     """If it `may_have_gaps`, `PAD` may lie among the distinct ids, which saves a GPU launches."""
     num_rows = PAD if num_rows is None else num_rows
-    return Groups(*GROUP(ids, num_rows=num_rows, may_have_gaps=may_have_gaps))
+    return find_groups(ids, num_rows=num_rows, may_have_gaps=may_have_gaps)
 
 
 def without_repeats(ids: Ids) -> Ids:
@@ -46,8 +46,9 @@ def groups_of_distinct(ids: Ids) -> Groups:
     return Groups(ids, target, jnp.sum(ids != PAD, dtype=jnp.int32))
 
 
+@operation("group", lambda ids, **_: Groups(ids, ids, ids.update(shape=())))
 @jax.jit(static_argnames=("num_rows", "may_have_gaps"))
-def _reference(ids: Ids, *, num_rows: int, may_have_gaps: bool) -> Groups:
+def find_groups(ids: Ids, *, num_rows: int, may_have_gaps: bool) -> Groups:
     ids = mesh.replicate(jnp.where(is_row(ids, num_rows), ids, PAD))
     length = ids.shape[0]
     if length == 0:
@@ -95,10 +96,3 @@ def first_by_sorting(ids: Ids) -> Ids:
     ordered, origin = lax.sort_key_val(ids, positions)
     run_start = running_max(jnp.where(ordered != jnp.roll(ordered, 1), positions, 0))
     return scatter(jnp.zeros_like(ids), origin, "set", gather(origin, run_start))
-
-
-GROUP = Operation(
-    "group",
-    reference=_reference,
-    result_types=lambda ids, **_: [ids, ids, ids.update(shape=())],
-)

@@ -41,7 +41,7 @@ def merge(batch: Batch, num_rows: int | None, split: Split | None = None) -> Bat
         return Batch(ids, sums, is_merged=True)
     if batch.is_merged and not split_of(batch.ids):
         return Batch(mesh.replicate(batch.ids), mesh.replicate(batch.rows()), is_merged=True)
-    return merge_all([batch], [num_rows])[0]
+    return merge_all([batch], nums_rows=(num_rows,))[0]
 
 
 def merge_with_zeros(batch: Batch, num_rows: int | None, split: Split | None = None) -> Batch:
@@ -69,7 +69,7 @@ def merge_each(
 ) -> list[Batch]:
     """`merge_with_zeros` of each. Off the CPU, batches of one type share their launches."""
     whole = [i for i, x in enumerate(batches) if not (splits[i] or x.is_merged)]
-    merged = merge_all([batches[i] for i in whole], [nums_rows[i] for i in whole])
+    merged = merge_all([batches[i] for i in whole], nums_rows=tuple(nums_rows[i] for i in whole))
     done = dict(zip(whole, merged, strict=True))
     return [
         done.get(i) or merge_with_zeros(x, nums_rows[i], splits[i]) for i, x in enumerate(batches)

@@ -1,34 +1,35 @@
 """Summing the rows of each bag of ids, without a row for each id in between."""
 
-import itertools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import ad
 
 from jaxops import _compat, _dtypes
-from jaxops._tree import chunks
-from jaxops._types import Aval, Eqn, Ids, Rows, Shape, Table
-from jaxops.lowering.operation import Operation
-from jaxops.rows.batch import as_operand, is_given
+from jaxops._static import STATIC
+from jaxops._types import Aval, Ids, PyTree, Rows, Shape, Table, Var
+from jaxops.lowering.operation import Bound, operation
 from jaxops.rows.indexing import is_row, per_row
 from jaxops.rows.runs import sum_by
 from jaxops.sharding import mesh
 
-_T = TypeVar("_T")
 
-
-class Pool(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Pool:
     """The arguments of `pool`."""
 
     table: Table
     ids: Ids
     weights: jax.Array | None
     bags: Ids | None
-    num_bags: int | None
+    num_bags: int | None = dataclasses.field(metadata=STATIC)
+
+    @property
+    def bags_shape(self) -> Shape:
+        return self.ids.shape[:-1] if self.num_bags is None else (self.num_bags,)
 
 
 def pool(
@@ -48,28 +49,16 @@ def pool(
 
 def pool_all(pools: Sequence[Pool]) -> list[Rows]:
     """`pool` of each. On a GPU they share launches."""
-    if len(pools) == 1:
-        return POOL(*_operands(*pools[0][:4]), num_bags=pools[0].num_bags)
-    operands = [x for own in pools for x in _operands(*own[:4])]
-    return POOL_ALL(*operands, nums_bags=tuple(x.num_bags for x in pools))
+    pools = list(map(_with_typed_weights, pools))
+    return [pool_one(*pools)] if len(pools) == 1 else pool_several(pools)
 
 
-def by_pool(
-    args: Sequence[_T], nums_bags: Sequence[int | None]
-) -> list[tuple[Sequence[_T], int | None]]:
-    """The arguments of `POOL_ALL`, as those of `POOL` for each table."""
-    return list(zip(chunks(args, len(args) // len(nums_bags)), nums_bags, strict=True))
-
-
-def _operands(
-    table: Table, ids: Ids, weights: jax.Array | None, bags: Ids | None
-) -> tuple[jax.Array, ...]:
-    if weights is not None:
-        weights = weights.astype(_dtypes.real(_dtypes.wide(table.dtype)))
-    given = (jax.typeof(x) for x in (table, ids, bags, weights) if x is not None)
-    axes = frozenset().union(*map(_compat.varying_axes, given))
-    weights = None if weights is None else mesh.vary(weights, axes)
-    return table, ids, as_operand(bags), as_operand(weights)
+def _with_typed_weights(x: Pool) -> Pool:
+    if x.weights is None:
+        return x
+    axes = frozenset().union(*(_compat.varying_axes(jax.typeof(y)) for y in jax.tree.leaves(x)))
+    weights = x.weights.astype(_dtypes.real(_dtypes.wide(x.table.dtype)))
+    return dataclasses.replace(x, weights=mesh.vary(weights, axes))
 
 
 def rows_or_zeros(table: Table, ids: Ids) -> Rows:
@@ -80,85 +69,47 @@ def rows_or_zeros(table: Table, ids: Ids) -> Rows:
     )
 
 
-def _pool(
-    table: Table, ids: Ids, bags: Ids, weights: jax.Array, *, num_bags: int | None
-) -> list[Rows]:
-    is_real = is_row(ids, table.shape[0])
-    if num_bags is not None:
-        is_real &= is_row(bags, num_bags)
-    rows = _dtypes.widen(rows_or_zeros(table, jnp.where(is_real, ids, -1)))
-    if is_given(weights):
-        rows = rows * per_row(jnp.where(is_real, weights, 0), rows).astype(rows.dtype)
-    if num_bags is None:
-        if ids.shape[-1] == 1:
-            # The kernel sums from 0, which turns -0 into 0. XLA would skip a sum of one term, so we
-            # add a 0 that it cannot see through.
-            rows = rows + lax.optimization_barrier(jnp.zeros((), rows.dtype))
-        return [rows.sum(ids.ndim - 1)]
-    return [sum_by(mesh.retype(bags), mesh.retype(rows), num_bags)]
+def _sum_type(x: PyTree) -> Aval:
+    shape = *x.bags_shape, *x.table.shape[1:]
+    return x.table.update(shape=shape, dtype=_dtypes.wide(x.table.dtype), weak_type=False)
 
 
-def _dots(
-    table: Table, ids: Ids, bags: Ids, rows: Rows, *, num_bags: int | None
-) -> list[jax.Array]:
-    """The transpose of `_pool` in its weights."""
-    ones = mesh.vary(
-        jnp.ones_like(ids, _dtypes.real(rows.dtype)), _compat.varying_axes(jax.typeof(rows))
-    )
-    _, pull_back = jax.vjp(lambda w: _pool(table, ids, bags, w, num_bags=num_bags)[0], ones)
-    return list(pull_back(rows))
+def _transpose_weights(cotangent: Rows, x: Pool) -> jax.Array:
+    return dots(dataclasses.replace(x, weights=None), cotangent)
 
 
-def bags_shape(ids: Aval, num_bags: int | None) -> Shape:
-    return ids.shape[:-1] if num_bags is None else (num_bags,)
+@operation("pool", _sum_type, transposes={2: _transpose_weights})
+def pool_one(x: Pool) -> Rows:
+    is_real = is_row(x.ids, x.table.shape[0])
+    if x.bags is not None:
+        is_real &= is_row(x.bags, x.num_bags)
+    rows = _dtypes.widen(rows_or_zeros(x.table, jnp.where(is_real, x.ids, -1)))
+    if x.weights is not None:
+        rows = rows * per_row(jnp.where(is_real, x.weights, 0), rows).astype(rows.dtype)
+    if x.bags is not None:
+        return sum_by(mesh.retype(x.bags), mesh.retype(rows), *x.bags_shape)
+    if x.ids.shape[-1] == 1:
+        # The kernel sums from 0, which turns -0 into 0. XLA would skip a sum of one term, so we
+        # add a 0 that it cannot see through.
+        rows = rows + lax.optimization_barrier(jnp.zeros((), rows.dtype))
+    return rows.sum(x.ids.ndim - 1)
 
 
-def _transpose_weights(
-    cotangents: Sequence[Rows], *args: jax.Array, num_bags: int | None
-) -> jax.Array:
-    return DOTS(*args[:3], ad.instantiate_zeros(cotangents[0]), num_bags=num_bags)[0]
+@operation("dots", lambda x, rows: x.ids.update(dtype=_dtypes.real(rows.dtype), weak_type=False))
+def dots(x: Pool, rows: Rows) -> jax.Array:
+    """The transpose of `pool` in its weights."""
+    ones = jnp.ones_like(x.ids, _dtypes.real(rows.dtype))
+    ones = mesh.vary(ones, _compat.varying_axes(jax.typeof(rows)))
+    _, pull_back = jax.vjp(lambda w: pool_one.reference(dataclasses.replace(x, weights=w)), ones)
+    return pull_back(rows)[0]
 
 
-def for_each_pool(function: Callable[..., Sequence[_T]]) -> Callable[..., list[_T]]:
-    def run(*args: object, nums_bags: Sequence[int | None]) -> list[_T]:
-        return [function(*own, num_bags=x)[0] for own, x in by_pool(args, nums_bags)]
-
-    return run
-
-
-def _prune(eqn: Eqn, is_used: list[bool]) -> Eqn:
+def _prune(call: Bound, used: set[Var]) -> Bound:
     """Without the tables whose sums go unused, so that nothing seems to depend on those."""
-    pools = itertools.compress(by_pool(eqn.invars, eqn.params["nums_bags"]), is_used)
-    operands, nums_bags = zip(*pools, strict=True)
-    return eqn.replace(
-        invars=[x for own in operands for x in own],
-        outvars=list(itertools.compress(eqn.outvars, is_used)),
-        params={"nums_bags": nums_bags},
-    )
+    pools = {x: y for x, y in zip(call.results, *call.args, strict=True) if x in used}
+    return Bound((list(pools.values()),), list(pools), {})
 
 
-POOL = Operation(
-    "pool",
-    reference=_pool,
-    result_types=lambda table, ids, *_, num_bags: [
-        table.update(
-            shape=(*bags_shape(ids, num_bags), *table.shape[1:]),
-            dtype=_dtypes.wide(table.dtype),
-            weak_type=False,
-        )
-    ],
-    transposes={3: _transpose_weights},
-)
-POOL_ALL = Operation(
-    "pool_all",
-    reference=for_each_pool(POOL),
-    result_types=for_each_pool(POOL.result_types),
-    prune=_prune,
-)
-DOTS = Operation(
-    "dots",
-    reference=_dots,
-    result_types=lambda table, ids, bags, rows, num_bags: [
-        ids.update(dtype=_dtypes.real(rows.dtype), weak_type=False)
-    ],
-)
+@operation("pool_all", lambda pools: list(map(_sum_type, pools)), prune=_prune)
+def pool_several(pools: Sequence[Pool]) -> list[Rows]:
+    return list(map(pool_one, pools))

@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 
 from jaxops._types import Ids, Rows, Table
-from jaxops.lowering.operation import Operation
+from jaxops.lowering.operation import operation
 from jaxops.rows.group import group
 from jaxops.rows.indexing import gather
 from jaxops.rows.routing import Round, Shards, routed
@@ -23,7 +23,7 @@ def read_rows(table: Table, ids: Ids, row_axes: int = 1) -> Rows:
         return _routed(Shards.of(split, table, row_axes), table, ids)
     if row_axes > 1 and mesh.is_sharded(table):
         return gather(table, ids, row_axes)
-    return READ(with_one_row_axis(table, row_axes), ids)[0]
+    return read(with_one_row_axis(table, row_axes), ids)
 
 
 def read_for_dense_step(table: Table, ids: Ids, row_axes: int) -> Rows:
@@ -54,8 +54,6 @@ def by_indexing(table: Table, ids: Ids) -> Rows:
     return table.at[ids].get(mode="clip", wrap_negative_indices=False)
 
 
-READ = Operation(
-    "read",
-    reference=lambda table, ids: [gather(table, ids)],
-    result_types=lambda table, ids: [table.update(shape=(*ids.shape, *table.shape[1:]))],
-)
+@operation("read", lambda table, ids: table.update(shape=(*ids.shape, *table.shape[1:])))
+def read(table: Table, ids: Ids) -> Rows:
+    return gather(table, ids)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._types import Ids, Rows, Table
-from jaxops.lowering.operation import Operation
+from jaxops.lowering.operation import operation
 from jaxops.rows.indexing import GOLDEN, gather, mix, per_row
 from jaxops.rows.read import read_rows
 from jaxops.rows.stacks import row_axes_of, with_one_row_axis
@@ -31,7 +31,7 @@ def round_rows(table: Table, ids: Ids, update: Rows, key: jax.Array) -> Rows:
     row_axes = row_axes_of(table, update)
     if mesh.is_sharded(table):
         return round_for(read_rows(table, ids, row_axes), ids, update, key)
-    return ROUND(with_one_row_axis(table, row_axes), ids, update, key)[0]
+    return round_at(with_one_row_axis(table, row_axes), ids, update, key)
 
 
 def round_for(old: Rows, ids: Ids, update: Rows, key: jax.Array) -> Rows:
@@ -77,8 +77,7 @@ def _rounded(narrow: jax.Array, update: jax.Array, uniform: jax.Array) -> jax.Ar
 # On average the result is the update itself, so it has the update's derivative.
 _rounded.defjvp(lambda primals, tangents: (_rounded(*primals), tangents[1]))
 
-ROUND = Operation(
-    "round",
-    reference=lambda table, ids, update, key: [round_for(gather(table, ids), ids, update, key)],
-    result_types=lambda table, ids, update, key: [update],
-)
+
+@operation("round", lambda table, ids, update, key: update)
+def round_at(table: Table, ids: Ids, update: Rows, key: jax.Array) -> Rows:
+    return round_for(gather(table, ids), ids, update, key)

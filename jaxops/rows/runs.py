@@ -11,15 +11,13 @@ A row first sums what is in its own block. The blocks' first rows then make a sh
 which is treated in the same way. So the work has no loop, and is the same however often ids repeat.
 """
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxops import _dtypes
-from jaxops._types import Ids, Rows, Table
-from jaxops.lowering.operation import ACCELERATORS, Implementation, Operation
+from jaxops._types import Aval, Ids, Rows, Table
+from jaxops.lowering.operation import ACCELERATORS, Implementation, operation
 from jaxops.rows.indexing import PAD, gather, is_row, per_row, scatter
 from jaxops.rows.stacks import count_rows, row_axes_of
 from jaxops.sharding import mesh
@@ -28,25 +26,14 @@ from jaxops.sharding import mesh
 _BLOCK, _LAST_BLOCK = 16, 32
 
 
-class Runs(NamedTuple):
-    """A batch, sorted by id."""
-
-    ids: Ids
-    """Each id that names a row, at the start of its run, and `PAD` everywhere else."""
-    origins: Ids
-    """The positions in the batch. They ascend within a run."""
-    sums: Rows
-    """At the start of a run, the sum of its rows."""
-
-
-def sum_runs(ids: Ids, rows: Rows, num_rows: int | None) -> Runs:
+def sum_runs(ids: Ids, rows: Rows, num_rows: int | None) -> tuple[Ids, Rows]:
+    """At the start of each run, its id and the sum of its rows. Every other id is `PAD`."""
     length = ids.shape[0]
     ids = jnp.where(is_row(ids, num_rows), ids, PAD)
     ids, origins = lax.sort_key_val(ids, lax.iota(jnp.int32, length))
     is_start = ids != jnp.pad(ids, (1, 0), constant_values=PAD)[:length]
     bound = PAD if jax.export.is_symbolic_dim(length) else length
-    sums = _to_ends(ids, gather(rows, origins), bound)
-    return Runs(jnp.where(is_start, ids, PAD), origins, sums)
+    return jnp.where(is_start, ids, PAD), _to_ends(ids, gather(rows, origins), bound)
 
 
 def _to_ends(ids: Ids, rows: Rows, bound: int) -> Rows:
@@ -72,11 +59,10 @@ def _to_ends(ids: Ids, rows: Rows, bound: int) -> Rows:
     return sums.reshape(count * size, *sums.shape[2:])[:length]
 
 
+@operation("scatter_add", lambda table, ids, rows: table)
 def scatter_add(table: Table, ids: Ids, rows: Rows) -> Table:
     """Adds rows whose ids may repeat, with the same bits in every run and on every device."""
-    if not (_dtypes.is_inexact(table.dtype) and ids.size):
-        return scatter(table, ids, "add", rows)
-    return SCATTER_ADD(table, ids, rows)[0]
+    return scatter(table, ids, "add", rows)
 
 
 def sum_by(ids: Ids, rows: Rows, count: int) -> Rows:
@@ -84,15 +70,14 @@ def sum_by(ids: Ids, rows: Rows, count: int) -> Rows:
     return scatter_add(jnp.zeros_like(rows, shape=(count, *rows.shape[1:])), ids, rows)
 
 
-def _by_runs(table: Table, ids: Ids, rows: Rows) -> list[Table]:
+def _by_runs(table: Table, ids: Ids, rows: Rows) -> Table:
     num_rows = count_rows(table.shape, row_axes_of(table, rows))
-    runs = sum_runs(mesh.replicate(ids), mesh.replicate(rows), num_rows)
-    return [scatter(table, runs.ids, "add", runs.sums, are_distinct=True)]
+    ids, sums = sum_runs(mesh.replicate(ids), mesh.replicate(rows), num_rows)
+    return scatter(table, ids, "add", sums, are_distinct=True)
 
 
-SCATTER_ADD = Operation(
-    "scatter_add",
-    reference=lambda table, ids, rows: [scatter(table, ids, "add", rows)],
-    result_types=lambda table, ids, rows: [table],
-)
-SCATTER_ADD.add(Implementation(ACCELERATORS, _by_runs))
+def _is_rounded(table: Aval, ids: Aval, rows: Aval) -> bool:
+    return _dtypes.is_inexact(table.dtype) and ids.size != 0
+
+
+scatter_add.add(Implementation(ACCELERATORS, _by_runs, _is_rounded))

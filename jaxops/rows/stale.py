@@ -1,14 +1,13 @@
 """Finding which of a batch's rows are out of date, by a stamp that each row has."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxops._tree import chunks
-from jaxops._types import Aval, Ids
-from jaxops.lowering.operation import Operation
+from jaxops._types import Ids
+from jaxops.lowering.operation import operation
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD, is_row
 from jaxops.rows.merge import merge
@@ -31,15 +30,10 @@ class Stale(NamedTuple):
     number: jax.Array
 
 
+@operation("stale", lambda queries: [Stale(x.ids, x.ids.update(shape=())) for x in queries])
 def stale_rows(queries: Sequence[Query]) -> list[Stale]:
     """For each table, the distinct ids whose rows are not up to date."""
-    results = STALE(*(x for query in queries for x in query)) if queries else []
-    return [Stale(*own) for own in chunks(results, len(Stale._fields))]
-
-
-def queries_in(args: Sequence[Any]) -> list[Query]:
-    """Of the operation's arrays, or of their types."""
-    return [Query(*own) for own in chunks(args, len(Query._fields))]
+    return [_by_merging(*x) for x in queries]
 
 
 def _by_merging(stamps: jax.Array, now: jax.Array, ids: Ids) -> Stale:
@@ -48,15 +42,3 @@ def _by_merging(stamps: jax.Array, now: jax.Array, ids: Ids) -> Stale:
     is_stale = is_row(ids, stamps.size) & (read_rows(stamps, ids, stamps.ndim) != now)
     ids = merge(Batch.of_ids(jnp.where(is_stale, ids, PAD)), stamps.size, split).ids
     return Stale(ids, jnp.sum(ids != PAD, dtype=jnp.int32))
-
-
-def _result_types(*avals: Aval) -> list[Aval]:
-    all_ids: list[Any] = [query.ids for query in queries_in(avals)]
-    return [x for ids in all_ids for x in (ids, ids.update(shape=()))]
-
-
-STALE = Operation(
-    "stale",
-    reference=lambda *args: [x for query in queries_in(args) for x in _by_merging(*query)],
-    result_types=_result_types,
-)

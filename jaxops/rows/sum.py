@@ -8,25 +8,15 @@ import numpy as np
 
 from jaxops import _checks, _dtypes
 from jaxops._types import Leaf
-from jaxops.lowering.operation import Operation
+from jaxops.lowering.operation import operation
 
 
-def sum_terms(terms: list[jax.Array], dtype: np.dtype) -> jax.Array:
+@operation("sum", lambda terms, dtype: terms[0].update(dtype=dtype, weak_type=False))
+def sum_terms(terms: list[jax.Array], *, dtype: np.dtype) -> jax.Array:
     """The sum from left to right, in float32 or wider until it is rounded to `dtype`."""
-    return SUM(*terms, dtype=dtype)[0]
+    return functools.reduce(jnp.add, map(_dtypes.widen, terms)).astype(dtype)
 
 
 def has_kernel(term: Leaf) -> bool:
     """Whether a sum of terms like this one can run on a kernel."""
-    return _checks.is_array(term) and SUM.has_kernel(jax.typeof(term), dtype=term.dtype)
-
-
-def _reference(*terms: jax.Array, dtype: np.dtype) -> list[jax.Array]:
-    return [functools.reduce(jnp.add, map(_dtypes.widen, terms)).astype(dtype)]
-
-
-SUM = Operation(
-    "sum",
-    reference=_reference,
-    result_types=lambda first, *_, dtype: [first.update(dtype=dtype, weak_type=False)],
-)
+    return _checks.is_array(term) and sum_terms.has_kernel([jax.typeof(term)], dtype=term.dtype)

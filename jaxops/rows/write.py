@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._types import Ids, Rows, Table
-from jaxops.lowering.operation import Idle, Operation
+from jaxops.lowering.operation import Idle, operation
 from jaxops.rows.indexing import PAD, is_row, scatter
 from jaxops.rows.routing import Round, Shards, routed
 from jaxops.rows.stacks import row_axes_of
@@ -17,7 +17,7 @@ def write_rows(table: Table, ids: Ids, rows: Rows) -> Table:
     rows, row_axes = rows.astype(table.dtype), row_axes_of(table, rows)
     if split := shared_split(ids, [table], row_axes):
         return _routed(Shards.of(split, table, row_axes), table, ids, split.spread(rows, 0))
-    return WRITE(table, ids, rows)[0]
+    return write(table, ids, rows)
 
 
 @routed(lambda shards, table, ids, rows: scatter(table, mesh.replicate(ids), "set", rows))
@@ -31,9 +31,6 @@ def _routed(shards: Shards, table: Table, ids: Ids, rows: Rows) -> Table:
     return shards.split.map(on_each_device, jax.typeof(table).sharding.spec)(table, ids, rows)
 
 
-WRITE = Operation(
-    "write",
-    reference=lambda table, ids, rows: [scatter(table, ids, "set", rows)],
-    result_types=lambda table, ids, rows: [table],
-    idle=lambda: Idle({1: PAD}, {0: 0}),
-)
+@operation("write", lambda table, *_: table, idle=lambda new, x, ids, _: Idle({ids: PAD}, {new: x}))
+def write(table: Table, ids: Ids, rows: Rows) -> Table:
+    return scatter(table, ids, "set", rows)

@@ -8,7 +8,6 @@ value varies along it. Off a mesh, every function here leaves its argument as it
 
 import contextlib
 from collections.abc import Hashable
-from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, S
 from jax.typing import DTypeLike
 
 from jaxops import _compat
-from jaxops._types import Aval, Axes, Scalar, Table
+from jaxops._types import Aval, Axes, Leaf, Scalar, Shape, Table
 
 
 def _mesh_of(x: jax.Array | Aval) -> AbstractMesh:
@@ -118,26 +117,31 @@ def whole_copies(sharding: Sharding) -> Sharding:
 
 def beside(x: jax.Array | jax.ShapeDtypeStruct, value: jax.Array) -> jax.Array:
     """A whole copy of the small `value` on every device of the mesh that `x` is on."""
-    is_traced = isinstance(x, jax.core.Tracer)
-    sharding = table_sharding(cast(Table, x)) if is_traced else getattr(x, "sharding", None)
-    if not isinstance(sharding, NamedSharding):
+    if not (sharding := _placement(x)):
         return value
-    whole = whole_copies(sharding)
-    return jax.sharding.reshard(value, whole) if is_traced else jax.device_put(value, whole)
+    place = jax.sharding.reshard if isinstance(x, jax.core.Tracer) else jax.device_put
+    return place(value, whole_copies(sharding))
 
 
-def full_per_row(
-    x: jax.Array | jax.ShapeDtypeStruct, fill: Scalar, dtype: DTypeLike, rank: int = 1
+def full_beside(
+    x: Leaf,
+    shape: Shape,
+    fill: Scalar,
+    dtype: DTypeLike,
+    spec: PartitionSpec | None = None,
 ) -> jax.Array:
-    """A new buffer with the shape and sharding of the first axes of `x`."""
-    is_traced = isinstance(x, jax.core.Tracer)
-    sharding = table_sharding(cast(Table, x)) if is_traced else getattr(x, "sharding", None)
-    if not isinstance(sharding, NamedSharding):
-        return jnp.full(x.shape[:rank], fill, dtype)
-    rows = sharding.update(spec=PartitionSpec(*sharding.spec[:rank]))
-    if is_traced:
-        return jnp.broadcast_to(jnp.asarray(fill, dtype), x.shape[:rank], out_sharding=rows)
-    return jnp.full(x.shape[:rank], fill, dtype, device=rows)
+    """A new buffer on the devices of `x`. By default it is split as the first axes of `x` are."""
+    if not (sharding := _placement(x)):
+        return jnp.full(shape, fill, dtype)
+    sharding = sharding.update(spec=spec or PartitionSpec(*sharding.spec[: len(shape)]))
+    if isinstance(sharding.mesh, AbstractMesh) and sharding.mesh.explicit_axes:
+        return jnp.broadcast_to(jnp.asarray(fill, dtype), shape, out_sharding=sharding)
+    return jnp.full(shape, fill, dtype, device=sharding)
+
+
+def _placement(x: jax.Array | jax.ShapeDtypeStruct) -> NamedSharding | None:
+    sharding = table_sharding(x) if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) else None
 
 
 def axes_that_may_differ(x: jax.Array) -> tuple[Hashable, ...]:

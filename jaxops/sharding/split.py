@@ -12,7 +12,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
-from jax.typing import DTypeLike
 
 from jaxops._types import Ids, PyTree, Scalar, Table
 from jaxops.sharding import mesh
@@ -97,16 +96,6 @@ def shared_split(ids: Ids, tables: Iterable[Table], row_axes: int = 1) -> Split 
     """
     split = split_of(ids)
     return split if split and all(split_of(x, row_axes) == split for x in tables) else None
-
-
-def full_beside(
-    x: jax.Array, shape: tuple[int, ...], fill: Scalar, dtype: DTypeLike, split: Split
-) -> jax.Array:
-    """A new array that is split along its first axis, on the devices of `x`."""
-    sharding = None if isinstance(x, jax.core.Tracer) else x.sharding
-    if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, AbstractMesh):
-        return jnp.full(shape, fill, dtype, device=sharding.update(spec=split.spec()))
-    return jnp.broadcast_to(jnp.asarray(fill, dtype), shape, out_sharding=split.sharding())
 
 
 def _sharding(x: jax.Array | jax.ShapeDtypeStruct) -> NamedSharding | None:

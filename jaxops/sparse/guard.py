@@ -17,7 +17,6 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.random import define_prng_impl
 
 from jaxops import _checks, _compat
 from jaxops._types import Leaf, Shape
@@ -49,15 +48,7 @@ def is_refusal(error: Exception) -> bool:
     return _WRAP in str(error)
 
 
-_KEY_TYPE = define_prng_impl(
-    key_shape=(1,),
-    seed=refuse,
-    split=refuse,
-    random_bits=refuse,
-    fold_in=refuse,
-    name="jaxops_guard",
-    tag=REMEDY,
-)
+_KEY_TYPE = _compat.key_type("jaxops_guard", tag=REMEDY, operation=refuse)
 
 
 class _Tripwire(np.ndarray):
@@ -98,7 +89,7 @@ def new_guards(shape: Shape) -> tuple[Leaf, Leaf]:
 
 def sealed(ids: Leaf, key: Leaf) -> Leaf:
     """The ids, with `PAD` where a seal is gone. Leaves that only stand for arrays pass through."""
-    if not (_is_key(key) and isinstance(ids, jax.Array | np.ndarray)):
+    if not (_checks.is_key(key) and isinstance(ids, jax.Array | np.ndarray)):
         return ids
     if isinstance(ids, jax.core.Tracer) or isinstance(key, jax.core.Tracer):
         return _sealed(ids, key)
@@ -116,11 +107,11 @@ def _sealed(ids: jax.Array, key: jax.Array) -> jax.Array:
 
 def is_zeroed(key: Leaf) -> bool:
     """Whether `zeros_like` made the key, or any of the keys that it was selected from."""
-    if not _is_key(key):
+    if not _checks.is_key(key):
         return False
     if isinstance(key, jax.core.Tracer):
         operands = _compat.maker_of(key)[1]
-        if any(map(_is_key, operands)):
+        if any(map(_checks.is_key, operands)):
             return any(map(is_zeroed, operands))
         return bool(operands) and _compat.is_zeros(operands[0])
     if key.is_deleted():
@@ -129,17 +120,13 @@ def is_zeroed(key: Leaf) -> bool:
         return not np.asarray(jax.random.key_data(key).addressable_data(0)).all()
 
 
-def _is_key(x: Leaf) -> bool:
-    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
 def rearm(tripwire: Leaf, key: Leaf) -> tuple[Leaf, Leaf]:
     """The guards after a JAX transformation, which returns the tripwire as a plain array."""
-    if _is_key(tripwire):  # A tree map has made a random key for each leaf, to add noise.
+    if _checks.is_key(tripwire):  # A tree map has made a random key for each leaf, to add noise.
         refuse()
     if isinstance(tripwire, jax.Array) and not isinstance(tripwire, jax.core.Tracer):
         tripwire = _tripwire(tripwire.shape)
-    if _is_key(key) and not isinstance(key, jax.core.Tracer):
+    if _checks.is_key(key) and not isinstance(key, jax.core.Tracer):
         _compat.on_numpy_conversion(key, _refuse_numpy)
     return tripwire, key
 

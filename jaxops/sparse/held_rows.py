@@ -16,7 +16,7 @@ from jaxops.lowering.cumulative import running_sum
 from jaxops.lowering.loops import run_if
 from jaxops.rows.accumulator.buckets import EMPTY
 from jaxops.rows.accumulator.drain import drain
-from jaxops.rows.accumulator.find import find, find_in_empty
+from jaxops.rows.accumulator.find import find, with_new
 from jaxops.rows.accumulator.hold import hold
 from jaxops.rows.accumulator.insert import insert
 from jaxops.rows.batch import Batch
@@ -26,7 +26,7 @@ from jaxops.rows.merge import merge_with_zeros
 from jaxops.rows.stacks import count_rows
 from jaxops.rows.write import write_rows
 from jaxops.sharding import mesh
-from jaxops.sharding.split import full_beside, split_of
+from jaxops.sharding.split import split_of
 
 MAX_CAPACITY = 2**28
 
@@ -64,10 +64,8 @@ def empty(
         split = None
 
     def full(shape: Shape, fill: int, dtype: DTypeLike) -> jax.Array:
-        return (
-            full_beside(beside, shape, fill, dtype, split)
-            if split
-            else jnp.full(shape, fill, dtype)
+        return mesh.full_beside(
+            beside if split else None, shape, fill, dtype, split and split.spec()
         )
 
     return HeldRows(
@@ -105,7 +103,7 @@ def locate(held: HeldRows, batch: Batch, num_rows: int | None) -> Location:
 
 def relocate(location: Location) -> Location:
     """Where the same rows would go if nothing were held."""
-    return Location(location.groups, *find_in_empty(location.groups.ids))
+    return Location(location.groups, *with_new(None, jnp.int32(0), location.groups.ids))
 
 
 def add(
@@ -181,11 +179,11 @@ def release(
     """
     divisors = jnp.broadcast_to(divisor, held.weights.shape)
     count = jnp.where(ready, held.size, 0)
-    values, taken = drain(held.values, divisors, count, dtype)
+    values, taken = drain(held.values, divisors.astype(held.values.dtype), count, dtype=dtype)
     left = HeldRows(
         indices=jnp.where(ready, PAD, held.indices),
         values=values,
-        weights=drain(held.weights, divisors, count, held.weights.dtype)[0],
+        weights=drain(held.weights, divisors, count, dtype=held.weights.dtype)[0],
         size=jnp.where(ready, 0, held.size),
         # EMPTY is larger than any position, so this empties every bucket or none.
         buckets=jnp.maximum(held.buckets, jnp.where(ready, EMPTY, 0)),

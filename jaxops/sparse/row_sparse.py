@@ -14,7 +14,7 @@ from jaxops import _checks, _dtypes
 from jaxops._types import Leaf, PartialShape, Rows, Shape
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch, expand, join
-from jaxops.rows.merge_all import merge_all
+from jaxops.rows.merge_all import merge_in_order
 from jaxops.rows.stacks import count_rows
 from jaxops.sharding import mesh
 from jaxops.sparse import guard
@@ -353,5 +353,5 @@ def _to_dense(batch: Batch, shape: Shape, dtype: np.dtype) -> jax.Array:
 
 @jax.jit(static_argnums=(1, 2))
 def _coalesce(batch: Batch, num_rows: int | None, dtype: np.dtype) -> Batch:
-    (merged,) = merge_all([batch], [num_rows], in_order=True)
+    merged = merge_in_order(batch, num_rows)
     return merged.replace(values=merged.values.astype(dtype))

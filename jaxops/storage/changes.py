@@ -20,9 +20,9 @@ import jax
 import numpy as np
 
 from jaxops import _dtypes
-from jaxops._tree import FlatTree, key_names
+from jaxops._tree import FlatTree, key_names, map_records
 from jaxops._types import Leaf, PyTree
-from jaxops.sparse.row_sparse import as_kind, is_sparse, unchecked
+from jaxops.sparse.row_sparse import RowSparse, as_kind, is_sparse, unchecked
 from jaxops.storage import hashing, leaves
 from jaxops.storage.leaves import Array
 
@@ -142,11 +142,7 @@ def apply_changes(tree: PyTree, changes: Mapping[str, Any]) -> PyTree:
 
 def _flatten(tree: PyTree) -> FlatTree:
     """A `RowSparse` cannot hold marks in place of its leaves, so it is taken as a pair."""
-
-    def as_pair(x: Leaf) -> PyTree:
-        return (x.indices, x.values) if is_sparse(x) else x
-
-    return FlatTree("tree", jax.tree.map(as_pair, tree, is_leaf=is_sparse))
+    return FlatTree("tree", map_records(lambda x: (x.indices, x.values), RowSparse, tree))
 
 
 def _as_sparse_as(old: Leaf, new: PyTree) -> Leaf:

@@ -27,7 +27,7 @@ def is_number(leaf: Leaf) -> bool:
 
 def as_array(name: str, leaf: Leaf) -> Array:
     """The leaf in its own dtype, or for random keys, their data."""
-    if _is_key(leaf):
+    if _checks.is_key(leaf):
         return as_array(name, jax.random.key_data(leaf))
     if _checks.is_array(leaf) or is_number(leaf):
         array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
@@ -42,7 +42,7 @@ def as_array(name: str, leaf: Leaf) -> Array:
 
 def as_leaf(array: Array, like: Leaf) -> Leaf:
     """The array as the same kind of leaf as `like`, and on its devices, if that loses nothing."""
-    if _is_key(like):
+    if _checks.is_key(like):
         data = as_leaf(array, jax.random.key_data(like))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like))
     # On a CPU, even a JAX array may share the memory of the NumPy array that it is made from.
@@ -121,7 +121,3 @@ def _narrowed(number: np.ndarray) -> np.ndarray:
 
 def _padded(x: np.ndarray, length: int, fill: int) -> np.ndarray:
     return np.concatenate([x, np.full((length - len(x), *x.shape[1:]), fill, x.dtype)])
-
-
-def _is_key(x: Leaf) -> bool:
-    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

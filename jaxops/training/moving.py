@@ -12,16 +12,17 @@ import optax
 from jax import lax
 
 from jaxops import _checks
-from jaxops._tree import FlatTree, key_names
+from jaxops._tree import FlatTree, key_names, map_records
 from jaxops._types import Ids, Leaf, Params, PyTree, Shape
+from jaxops.ops.accumulator_rules import with_rows_moved
+from jaxops.ops.accumulator_state import AccumulatorState
 from jaxops.rows.indexing import PAD, gather, per_row, scatter
 from jaxops.sharding import mesh
 from jaxops.training.optimizer import Optimizer
 from jaxops.training.run import Run, windows_of
 from jaxops.training.vocabularies import Moves
-from jaxops.transforms.analysis import records
 from jaxops.transforms.exact_state import Ring
-from jaxops.transforms.reset_rows import slot_owners
+from jaxops.transforms.reset_rows import slot_owners, up_to_date
 from jaxops.transforms.stochastic_rounding import StochasticRoundingState
 from jaxops.transforms.wrapping import find_states
 
@@ -131,7 +132,7 @@ def continued(
 
     # New rows have missed no step. The old state has to borrow the structure of the new one.
     now = flat.unflatten(jax.tree.leaves(old._opt_state))
-    fresh = records.map_records(records.up_to_date, fresh, now)
+    fresh = up_to_date(fresh, now)
     state = started(optimizer, fresh, given, params, moves, always_kept)
     return flat.unflatten(map(leaf, flat.paths, jax.tree.leaves(state)))
 
@@ -158,7 +159,7 @@ def _with_held_rows(state: optax.OptState, params: Params, moves: Moves) -> opta
     for i, ids in moves.items() if windows_of(state) else ():
         nowhere = jnp.full_like(ids, PAD, shape=len(flat.leaves[i]))
         places[flat.paths[i]] = scatter(nowhere, ids, "min", lax.iota(jnp.int32, len(ids)))
-    moved = records.map_records(records.with_rows_moved, state, places=places)
+    moved = map_records(lambda x: with_rows_moved(x, places), AccumulatorState, state)
     return jax.tree.map(lambda x, y: x if x is y else _copy_like(x, y), moved, state)
 
 

@@ -30,8 +30,8 @@ from jaxops.jaxpr.dataflow import Number
 from jaxops.jaxpr.graph import graph_of
 from jaxops.jaxpr.variables import is_of, shape_of
 from jaxops.rows.indexing import PAD
-from jaxops.rows.pool import POOL
-from jaxops.rows.read import READ
+from jaxops.rows.pool import pool_one
+from jaxops.rows.read import read
 from jaxops.sharding import mesh
 from jaxops.training.origins import Follower, Mark, Marks, OneHot, Origin, of_param
 from jaxops.training.raw_ids import Table
@@ -107,7 +107,11 @@ def _indexed_axes(eqn: Eqn, operands: list[Origin]) -> list[tuple[Marks, Marks]]
     elif eqn.primitive is p.dynamic_slice_p:
         ids = {axis: x.ids_at() for axis, x in enumerate(operands[1:])}
     else:
-        ids = {0: operands[1].ids_at()} if eqn.primitive in (POOL.primitive, READ.primitive) else {}
+        ids = (
+            {0: operands[1].ids_at()}
+            if eqn.primitive in (pool_one.primitive, read.primitive)
+            else {}
+        )
     return [(operands[0].params_on(axis), own) for axis, own in ids.items()]
 
 

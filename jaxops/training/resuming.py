@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxops import _checks, _dtypes
-from jaxops._tree import FlatTree
-from jaxops._types import Flag, Leaf
+from jaxops._tree import FlatTree, map_records
+from jaxops._types import Flag
 from jaxops.keys.vocabulary import check_vocabulary, with_min_count
 from jaxops.ops.accumulator_state import AccumulatorState
 from jaxops.training import seals
@@ -122,13 +122,10 @@ def with_windows(run: Run, optimizer: Optimizer) -> Run:
     """A window's structure records the params' shapes, which a restore takes from its target."""
     settings = (x.settings for x in windows_of(optimizer.state_types).values())
 
-    def is_window(x: Leaf) -> bool:
-        return isinstance(x, AccumulatorState)
+    def renewed(window: AccumulatorState) -> AccumulatorState:
+        return window._replace(settings=next(settings, window.settings))
 
-    def renewed(x: Leaf) -> Leaf:
-        return x._replace(settings=next(settings, x.settings)) if is_window(x) else x
-
-    return run._replace(_opt_state=jax.tree.map(renewed, run._opt_state, is_leaf=is_window))
+    return run._replace(_opt_state=map_records(renewed, AccumulatorState, run._opt_state))
 
 
 def _is_false(flag: Flag) -> bool:

@@ -12,7 +12,7 @@ Adam's rates, in its low bits. Saved runs hold seals, so the hashes of paths can
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ import optax
 
 from jaxops import _checks
 from jaxops._dtypes import INT32_MAX
+from jaxops._tree import map_records
 from jaxops._types import Flag, Keys
 from jaxops.keys.hashing import as_keys
 from jaxops.ops.vocabulary import VocabularyState
@@ -63,19 +64,18 @@ def seal_rings(
     new: optax.OptState, old: optax.OptState, optimizer: Optimizer, is_checked: bool
 ) -> optax.OptState:
     """Seals each `exact` after a step. Unless the `old` state was checked, its seals stay."""
-    olds = (x.num_stale for x in find_states(old, ExactState).values())
 
-    def seal(state: ExactState) -> jax.Array:
-        earlier = next(olds)
+    def sealed(state: ExactState, before: ExactState) -> ExactState:
+        earlier, seal = before.num_stale, _seal_of(state, optimizer.rates)
         # Both tests read the old value. With a constant for a result, a CPU's step is slower.
         is_free = earlier < INT32_MAX if is_checked else earlier >= 0
-        return jnp.where(is_free, _seal_of(state, optimizer.rates), earlier)
+        return state._replace(num_stale=jnp.where(is_free, seal, earlier))
 
-    return _with_num_stale(new, seal)
+    return map_records(sealed, ExactState, new, old)
 
 
-def without_seals(opt_state: optax.OptState) -> optax.OptState:
-    return _with_num_stale(opt_state, lambda x: jnp.maximum(x.num_stale, 0))
+def without_seals(state: optax.OptState) -> optax.OptState:
+    return map_records(lambda x: x._replace(num_stale=x.num_stale.clip(0)), ExactState, state)
 
 
 def rings_fit(opt_state: optax.OptState) -> Flag:
@@ -92,17 +92,6 @@ def has_rates(opt_state: optax.OptState, optimizer: Optimizer) -> bool:
     states = find_states(opt_state, ExactState).values()
     same = [_checks.known(x.num_stale) == _seal_of(x, optimizer.rates) for x in states]
     return TRACED not in optimizer.rates and all(not _checks.is_traced(x) and x for x in same)
-
-
-def _with_num_stale(
-    opt_state: optax.OptState, value: Callable[[ExactState], jax.Array]
-) -> optax.OptState:
-    def is_exact(x: object) -> bool:
-        return isinstance(x, ExactState)
-
-    return jax.tree.map(
-        lambda x: x._replace(num_stale=value(x)) if is_exact(x) else x, opt_state, is_leaf=is_exact
-    )
 
 
 def _seal_of(state: ExactState, rates: Iterable[str]) -> int:

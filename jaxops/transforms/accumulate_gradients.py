@@ -12,7 +12,7 @@ there may be no later update, so then such a gradient joins the window that it c
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -22,13 +22,12 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxops import _checks
+from jaxops._compat import OPAQUE, is_placeholder, stand_in
 from jaxops._static import Static, exportable
 from jaxops._tree import check_row_axes
 from jaxops._types import (
     Aval,
     Flag,
-    Ids,
-    Leaf,
     Params,
     PyTree,
     RowAxesSpec,
@@ -46,7 +45,7 @@ from jaxops.ops.accumulator_state import (
     without_staleness,
 )
 from jaxops.rows.batch import Batch
-from jaxops.rows.indexing import PAD, gather
+from jaxops.rows.indexing import PAD
 from jaxops.sharding import mesh
 from jaxops.sparse import held_rows
 from jaxops.sparse.gradients import Gradient
@@ -61,17 +60,10 @@ from jaxops.sparse.row_sparse import (
     unchecked,
 )
 from jaxops.transforms import roll_call
-from jaxops.transforms.analysis import records
 from jaxops.transforms.jitting import jit_with_extra_args
 from jaxops.transforms.reminder import remind_of_catch_up
 from jaxops.transforms.stochastic_rounding import rounds_stochastically
-from jaxops.transforms.wrapping import (
-    OPAQUE,
-    check_state,
-    check_transformation,
-    is_placeholder,
-    stand_in,
-)
+from jaxops.transforms.wrapping import check_state, check_transformation
 
 
 @exportable
@@ -116,35 +108,6 @@ class HeldLosses(NamedTuple):
         holds_earlier = new.num_accumulated > is_held.astype(jnp.int32)
         earlier = HeldLosses(*(jnp.where(holds_earlier, x, 0) for x in self))
         return earlier.adding(loss, weight, is_held)
-
-
-@records.without_rows.register
-def _(state: AccumulatorState, *, ids: Ids, row_ranks: Mapping[str, int]) -> AccumulatorState:
-    def dropped(path: str, held: Leaf) -> Leaf:
-        if path not in row_ranks or not isinstance(held, held_rows.HeldRows):
-            return held
-        if held.values.ndim - 1 != row_ranks[path]:
-            raise ValueError(
-                f"the accumulator counts the rows of params{path} in another way; give reset_rows "
-                "the same row_axes as accumulate_gradients"
-            )
-        return held_rows.drop(held, ids)
-
-    flat = rules.flat_sums(state)
-    return state._replace(sums=flat.unflatten(map(dropped, flat.paths, flat.leaves)))
-
-
-@records.with_rows_moved.register
-def _(state: AccumulatorState, *, places: Mapping[str, Ids]) -> AccumulatorState:
-    def moved(path: str, held: Leaf) -> Leaf:
-        if path not in places or not isinstance(held, held_rows.HeldRows):
-            return held
-        ids = mesh.replicate(held.indices)
-        new = held_rows.renamed(held, jnp.where(ids == PAD, PAD, gather(places[path], ids)))
-        return jax.tree.map(lambda x, like: mesh.retype(x, jax.typeof(like)), new, held)
-
-    flat = rules.flat_sums(state)
-    return state._replace(sums=flat.unflatten(map(moved, flat.paths, flat.leaves)))
 
 
 class Window(optax.GradientTransformationExtraArgs):

@@ -1,10 +1,11 @@
 """Making rows of a table, and all that an optimizer holds for them, as new.
 
 A slot's new rows are the result of `init` for a small copy of the params, in which each table has
-only its new values. A state that also keeps times, or holds rows by id, has its own rules for those
-in `analysis/records.py`.
+only its new values. Two things are not slots: a row's time of last update is set to the present,
+and a gradient that is held for it is dropped.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -14,18 +15,28 @@ import numpy as np
 import optax
 
 from jaxops import _boxes, _checks, _dtypes
-from jaxops._tree import FlatTree, check_row_axes, pick_by_name, pick_row_axes, pick_tables
+from jaxops._tree import (
+    FlatTree,
+    check_row_axes,
+    map_records,
+    pick_by_name,
+    pick_row_axes,
+    pick_tables,
+)
 from jaxops._types import Ids, Leaf, Params, PyTree, RowAxesSpec, Rows, Table, Tables
 from jaxops.engine.update import MIN_LENGTH
+from jaxops.ops import accumulator_rules
+from jaxops.ops.accumulator_state import AccumulatorState
 from jaxops.rows.draw import draw_rows
 from jaxops.rows.fill import fill_rows
 from jaxops.rows.stacks import count_rows
 from jaxops.sharding import mesh
 from jaxops.sparse.ids import check_ids
 from jaxops.sparse.shapes import table_shape
-from jaxops.transforms.analysis import records
 from jaxops.transforms.analysis.row_axes import MixesRows
 from jaxops.transforms.analysis.slots import find_slots, traced_tables
+from jaxops.transforms.exact_state import Ring
+from jaxops.transforms.rmsprop import RMSPropState
 from jaxops.transforms.wrapping import check_transformation
 
 
@@ -81,7 +92,9 @@ def reset_rows(
     if ids.size == 0:
         return params, opt_state
     ids, arrays = mesh.replicate(ids), _arrays(flat, state)
-    filled = _fill([arrays[i] for i in new], ids, list(new.values()))
+    filled = _fill(
+        ids, [arrays[i] for i in new], [x.astype(arrays[i].dtype) for i, x in new.items()]
+    )
     return _written(flat, state, picked, ids, dict(zip(new, filled, strict=True)))
 
 
@@ -136,8 +149,10 @@ def _written(
     leaves = [_boxes.boxer(x)(new[i]) if i in new else x for i, x in enumerate(old)]
     row_ranks = {flat.paths[x.position]: x.array.ndim - x.row_axes for x in tables}
     opt_state = state.unflatten(leaves[len(flat.leaves) :])
-    opt_state = records.map_records(records.without_rows, opt_state, ids=ids, row_ranks=row_ranks)
-    return flat.unflatten(leaves[: len(flat.leaves)]), opt_state
+    drop = functools.partial(accumulator_rules.without_rows, ids=ids, row_ranks=row_ranks)
+    return flat.unflatten(leaves[: len(flat.leaves)]), map_records(
+        drop, AccumulatorState, opt_state
+    )
 
 
 def _pick(flat: FlatTree, tables: Tables, values: PyTree, row_axes: RowAxesSpec) -> list[_Table]:
@@ -200,9 +215,7 @@ def _new_rows(
             "state, and the params that it was made for"
         )
     # The small params give other settings, so `fresh` has to borrow the real state's structure.
-    new = records.map_records(
-        records.up_to_date, *map(state.unflatten, (fresh.leaves, state.leaves))
-    )
+    new = up_to_date(*map(state.unflatten, (fresh.leaves, state.leaves)))
     slots = {}
     for i, (path, rows) in enumerate(zip(state.paths, jax.tree.leaves(new), strict=True)):
         if path in owners:
@@ -213,6 +226,17 @@ def _new_rows(
             _checks.same_shape(f"opt_state{path}", own, f"tx.init(params){path}", shape)
     own_rows = {x.position: x.values for x in tables}
     return own_rows | {len(flat.leaves) + i: rows for i, rows in slots.items()}
+
+
+def up_to_date(fresh: optax.OptState, current: optax.OptState) -> optax.OptState:
+    """A state from `init`, with its rows marked as up to date at the time of `current`."""
+
+    def marked(x: Leaf, now: Leaf) -> Leaf:
+        if isinstance(x, Ring):
+            return x._replace(stamps=x.stamps + now.position)
+        return x._replace(last_step=jax.tree.map(lambda y: y + now.count, x.last_step))
+
+    return map_records(marked, (Ring, RMSPropState), fresh, current)
 
 
 def slot_owners(

@@ -18,7 +18,6 @@ from jaxops.sharding import mesh
 from jaxops.sparse.gradients import Gradient, check_gradient
 from jaxops.sparse.row_sparse import is_sparse
 from jaxops.transforms import leafwise, roll_call
-from jaxops.transforms.analysis import records
 from jaxops.transforms.precision import check_precision
 from jaxops.transforms.wrapping import check_state
 
@@ -42,11 +41,6 @@ class RMSPropState(NamedTuple):
     mom: PyTree
     mg: PyTree
     last_step: PyTree
-
-
-@records.up_to_date.register
-def _(fresh: RMSPropState, current: RMSPropState) -> RMSPropState:
-    return fresh._replace(last_step=jax.tree.map(lambda x: x + current.count, fresh.last_step))
 
 
 def rmsprop(
@@ -112,9 +106,7 @@ def rmsprop(
             return flat.unflatten(mesh.full_like(x, 0, _dtypes.wide(x.dtype)) for x in flat.leaves)
 
         ms = (mesh.full_like(x, first, _dtypes.real(_dtypes.wide(x.dtype))) for x in flat.leaves)
-        steps = (
-            mesh.full_per_row(x, 0, jnp.int32, k) for x, k in zip(flat.leaves, ranks, strict=True)
-        )
+        steps = map(lambda x, k: mesh.full_beside(x, x.shape[:k], 0, jnp.int32), flat.leaves, ranks)
         return RMSPropState(
             count=jnp.zeros((), jnp.int32),
             ms=flat.unflatten(ms),

@@ -87,7 +87,7 @@ def rowwise_adagrad(
 
         def slot(x: jax.Array) -> jax.Array:
             dtype = _dtypes.real(_dtypes.wide(x.dtype))
-            return mesh.full_per_row(x, first, dtype, len(_slot_shape(x.shape)))
+            return mesh.full_beside(x, _slot_shape(x.shape), first, dtype)
 
         flat = leafwise.check_params(params)
         return RowwiseAdagradState(jnp.zeros((), jnp.int32), flat.unflatten(map(slot, flat.leaves)))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._tree import map_records
 from jaxops._types import Leaf, PyTree, Shape, Table
 
 
@@ -36,8 +37,4 @@ def stored(param: Leaf) -> Leaf:
 
 def widen_tables(params: PyTree) -> PyTree:
     """The params with the array that each stand-in stands for."""
-
-    def widen(x: Leaf) -> Leaf:
-        return x.table.astype(x.dtype) if is_widened(x) else x
-
-    return jax.tree.map(widen, params, is_leaf=is_widened)
+    return map_records(lambda x: x.table.astype(x.dtype), Widened, params)

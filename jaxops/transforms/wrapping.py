@@ -7,45 +7,7 @@ import optax
 
 from jaxops import _compat
 from jaxops._tree import FlatTree
-from jaxops._types import Leaf, PyTree
-
-OPAQUE: Leaf = object()
-"""Tells `optax.tree_map_params` that a part of a state does not mirror the params."""
-
-
-def is_placeholder(params: PyTree) -> bool:
-    """Whether `optax.tree_map_params` is calling `init`, to find what mirrors the params."""
-    return type(params).__name__ == "_ParamsPlaceholder"
-
-
-def stand_in(
-    record: type[tuple], *fields: PyTree, finish: Callable[[Any], Any] = lambda x: x
-) -> Any:
-    """A placeholder for a named tuple of this class, or of a subclass that holds settings.
-
-    `optax.tree_map_params` builds its result in the structure of a placeholder state, which `init`
-    must make without knowing the params, and so without the settings that come from them. JAX
-    compares named tuples by their classes. The class of a stand-in passes that comparison, and then
-    builds a record of the class that it was compared with, which `finish` may complete.
-    """
-    matched = [record]
-
-    class Matching(type):
-        def __ne__(cls, other: object) -> bool:
-            if isinstance(other, type) and issubclass(other, record):
-                matched.append(other)
-                return False
-            return other is not cls
-
-    class StandIn(tuple, metaclass=Matching):
-        _fields = record._fields  # type: ignore[attr-defined]
-
-        def __new__(cls, *fields: PyTree) -> Any:
-            if len(matched) == 1:
-                return tuple.__new__(cls, fields)
-            return finish(matched[-1](*fields))
-
-    return StandIn(*fields)
+from jaxops._types import PyTree
 
 
 def check_transformation(

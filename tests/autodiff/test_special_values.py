@@ -81,6 +81,18 @@ def test_a_product_with_bools_hides_nan_just_where_it_does_in_jax(row, hides):
     assert np.isfinite(result).all() == hides
 
 
+def test_so_it_does_in_a_loop_where_xla_keeps_the_product():
+    def loss(p, slopes):
+        def bags(_):
+            return (p["t"][IDS] * p["w"] * MASK).sum(1)
+
+        return jnp.sum(jax.lax.map(bags, jnp.arange(2)) * slopes[None])
+
+    args = params(row=()), jnp.array([1, np.inf, np.nan])
+    ours = jax.jit(jaxops.sparse_grad(loss, "t"))(*args)
+    assert_close(ours, jax.jit(jax.grad(loss))(*args), equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_16_bit_product_with_bools_is_left_to_xla(dtype):
     def loss(table, mask):

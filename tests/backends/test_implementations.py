@@ -8,7 +8,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from jaxops.engine.run_rows import UPDATE_ROWS
+from jaxops.backends.cuda import readiness
+from jaxops.engine.run_rows import run_on_rows
 from jaxops.lowering.operation import ACCELERATORS, Implementation, Needs, Operation
 from tests.helpers import IS_EMULATING, make_mesh, spec
 
@@ -16,17 +17,17 @@ pytestmark = pytest.mark.skipif(IS_EMULATING, reason="the emulator takes the CPU
 
 
 def times(factor):
-    return lambda x: [factor * x]
+    return lambda x: factor * x
 
 
 @pytest.fixture(scope="module")
 def marked():
     """An operation whose implementations differ, so that its result shows which one ran."""
-    operation = Operation("marked", reference=times(11), result_types=lambda x: [x])
+    operation = Operation("marked", reference=times(11), result_types=lambda x: x)
     operation.add(Implementation(ACCELERATORS, times(22)))
     operation.add(Implementation("cpu", times(33), needs=Needs.WHOLE_ARRAYS))
     operation.add(Implementation("cuda", times(44), lambda x: x.size > 4, Needs.THIS_PROCESS))
-    return lambda x: operation(x)[0]
+    return lambda x: operation(x)
 
 
 def factors_in(text):
@@ -69,16 +70,17 @@ def test_a_new_back_end_is_told_to_share_the_visit_and_whether_order_shows(
 ):
     calls, tx = [], jaxops.lazy(optax.sgd(0.1, momentum=0.9))
 
-    def kernel(*args, program, keeps_order, **params):
-        calls.append((len(program.stores), program.update is not None, keeps_order))
-        return UPDATE_ROWS.reference(*args, program=program, **params)
+    def kernel(work):
+        calls.append((len(work.program.stores), work.program.update is not None, work.keeps_order))
+        return run_on_rows.reference(work)
 
     def step(table, state, ids):
         grad = jaxops.RowSparse(ids, jnp.ones((5, 4)), table.shape)
         update, state = tx.update(grad, state, table)
         return table + update, state, update.values if reads_update else None
 
-    monkeypatch.setattr(UPDATE_ROWS, "implementations", list(UPDATE_ROWS.implementations))
-    UPDATE_ROWS.add(Implementation("cuda", kernel, needs=Needs.THIS_PROCESS))
+    monkeypatch.setattr(run_on_rows, "implementations", list(run_on_rows.implementations))
+    monkeypatch.setattr(readiness, "IS_WANTED", False)
+    run_on_rows.add(Implementation("cuda", kernel, needs=Needs.THIS_PROCESS))
     lowered_for("cuda", step, spec(9, 4), jax.eval_shape(tx.init, spec(9, 4)), spec(5, dtype="i4"))
     assert calls == [(2, reads_update, reads_update)]  # It stores the momentum and the table.

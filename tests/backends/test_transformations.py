@@ -67,7 +67,7 @@ def test_adding_rows_is_linear(args):
 
 
 def test_an_exported_program_needs_no_kernel(args):
-    exported = jax.export.export(jax.jit(op), platforms=["cpu"])(*args)
+    exported = jax.export.export(jax.jit(op))(*args)
     assert "jaxops_" not in "".join(
         line for line in exported.mlir_module().splitlines() if "custom_call" in line
     )

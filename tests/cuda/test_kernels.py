@@ -63,7 +63,7 @@ def test_the_digests_that_a_gpu_is_held_to_are_the_emulators():
     assert used == set(names) - {"double", "trial"}  # An example, and the trial's own.
 
 
-MERGE = BackEnds(lambda batch: merge_all([batch], [50])[0])
+MERGE = BackEnds(lambda batch: merge_all([batch], nums_rows=(50,))[0])
 POOL = BackEnds(pool)
 # Around the sizes of both levels of block sums.
 RUN_LENGTHS = st.sampled_from([1, 2, 5, 31, 32, 33, 63, 64, 97, 1023, 1024, 1025, 2047, 2048, 4200])
@@ -89,7 +89,7 @@ def test_a_run_is_summed_wherever_it_lies_among_the_blocks(length, runs, data):
 def test_tables_with_over_2_to_the_32_rows_between_them_are_kept_apart():
     ids = np.resize(np.int32([PAD - 1, 0, PAD, -1, PAD - 1, 5]), 1200)
     batches = [Batch(np.roll(ids, i), np.full(1200, i + 1, np.float32)) for i in range(5)]
-    for i, merged in enumerate(on_cuda(lambda x: merge_all(x, [None] * 5), batches), 1):
+    for i, merged in enumerate(on_cuda(lambda x: merge_all(x, nums_rows=(None,) * 5), batches), 1):
         found = dict(zip(merged.ids.tolist(), merged.values.tolist(), strict=True))
         assert found == {0: 200 * i, 5: 200 * i, PAD - 1: 400 * i, PAD: 0}
 

@@ -13,7 +13,7 @@ from jaxops.engine.run_whole import run_on_whole
 from jaxops.engine.vector_program import Extent, Instruction, Op, VectorProgram, extent_of
 from jaxops.rows.batch import Batch as KernelBatch
 from jaxops.rows.indexing import zero_padding
-from jaxops.rows.merge_all import merge_all
+from jaxops.rows.merge_all import merge_in_order
 from tests.back_ends import BackEnds, assert_same, kernels_in, needs_kernels
 from tests.batches import DTYPES, SIZES, batches, merged, padded, values_for
 from tests.helpers import sweep
@@ -60,15 +60,15 @@ def for_inputs(program, *shapes):
 
 def on_whole(program, grad, arrays, operands):
     program = for_inputs(program, *(x.shape for x in (grad, *arrays, *operands)))
-    return run_on_whole(program, grad, arrays, operands)
+    return run_on_whole(grad, arrays, operands, program=program)
 
 
 def on_rows(program, ids, values, tables, operands):
     batch, rows = KernelBatch(ids, values), [(len(ids), *x.shape[1:]) for x in tables]
     program = for_inputs(program, values.shape, *rows, *(x.shape for x in operands))
-    merged_batches = merge_all([batch], [len(tables[0])], in_order=True)
-    ids, stored, update = run_on_rows(
-        Rowwise(program, batch, *merged_batches, tables, operands, len(tables[0]))
+    merged = merge_in_order(batch, len(tables[0]))
+    ids, stored, update, _ = run_on_rows(
+        Rowwise(program, batch, merged, tables, operands, len(tables[0]))
     )
     return ids, stored, None if update is None else zero_padding(ids, update)
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch
-from jaxops.rows.merge_all import merge_all
+from jaxops.rows.merge_all import merge_in_order
 from jaxops.rows.pool import pool
 from jaxops.rows.round import round_rows
 from tests import batches, reference
@@ -40,7 +40,7 @@ def pool_and_pull_back(table, ids, weights, bags, cotangent):
 
 POOL, ROUND = BackEnds(pool_and_pull_back), BackEnds(round_rows)
 MERGE_AND_ADD = BackEnds(
-    lambda table, batch: (*merge_all([batch], [len(table)], in_order=True), add_rows(table, batch))
+    lambda table, batch: (merge_in_order(batch, len(table)), add_rows(table, batch))
 )
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jaxops.rows.accumulator.drain import drain
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch as KernelBatch
-from jaxops.rows.merge_all import merge_all
+from jaxops.rows.merge_all import merge_in_order
 from jaxops.rows.read import read_rows
 from jaxops.rows.sum import sum_terms
 from jaxops.rows.write import write_rows
@@ -23,8 +23,9 @@ each_dtype = pytest.mark.parametrize("dtype", sweep(DTYPES, DTYPES[:1]), ids=str
 
 READ, WRITE = BackEnds(read_rows), BackEnds(write_rows)
 ADD = BackEnds(lambda table, ids, rows: add_rows(table, KernelBatch(ids, rows)))
-MERGE = BackEnds(lambda ids, rows, n: merge_all([KernelBatch(ids, rows)], [n], in_order=True)[0], 2)
-DRAIN, SUM = BackEnds(drain, 3), BackEnds(sum_terms, 1)
+MERGE = BackEnds(lambda ids, rows, n: merge_in_order(KernelBatch(ids, rows), n), 2)
+DRAIN = BackEnds(lambda *args: drain(*args[:3], dtype=args[3]), 3)
+SUM = BackEnds(lambda terms, dtype: sum_terms(terms, dtype=dtype), 1)
 
 
 @each_dtype
@@ -119,7 +120,7 @@ def test_these_tests_reach_the_kernels(dtype):
         (WRITE, (table, ids, rows), ["write"]),
         (ADD, (table, ids, rows), ["add"]),
         (MERGE, (ids, rows, 9), ["group", "merge"]),
-        (DRAIN, (rows.astype(np.float32), ids + 1, np.int32(1), dtype), ["drain"]),
+        (DRAIN, (rows.astype(np.float32), np.float32(ids + 1), np.int32(1), dtype), ["drain"]),
         (SUM, ([table, table], dtype), ["sum"]),
     ]:
         back_ends(*args)

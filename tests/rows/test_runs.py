@@ -11,14 +11,21 @@ from hypothesis import strategies as st
 import jaxops
 from jaxops.lowering.cumulative import running_max, running_sum
 from jaxops.rows.batch import Batch
-from jaxops.rows.merge_all import merge_all
+from jaxops.rows.merge_all import merge_all, merge_in_order
 from jaxops.rows.runs import sum_by
 from tests.back_ends import BackEnds, as_for_a_gpu, assert_same
 from tests.helpers import assert_close, normal, spec, sweep
 from tests.reference import PAD
 
 SUM_BY = as_for_a_gpu(sum_by, 2)
-MERGE_ALL = BackEnds(lambda *args: merge_all(*args[:2], in_order=args[2]), (1, 2))
+MERGE_ALL = BackEnds(
+    lambda batches, sizes, in_order: (
+        list(map(merge_in_order, batches, sizes))
+        if in_order
+        else merge_all(batches, nums_rows=sizes)
+    ),
+    (1, 2),
+)
 
 
 def sums_of(ids, rows, count):

@@ -49,9 +49,9 @@ KERNELS = {
     ),
     "pool": (lambda t, x: pool(t, IDS, x[:, 0]), weighted),
     "dots": (slope(lambda t, x: pool(t, IDS, x[:, 0])), slope(weighted)),
-    "sum": (lambda t, x: sum_terms([t[:3], x], x.dtype), lambda t, x: t[:3] + x),
+    "sum": (lambda t, x: sum_terms([t[:3], x], dtype=x.dtype), lambda t, x: t[:3] + x),
     "drain": (
-        lambda t, x: drain(x, 1 + t[:3, 0] ** 2, jnp.int32(3), x.dtype)[1],
+        lambda t, x: drain(x, 1 + t[:3, 0] ** 2, jnp.int32(3), dtype=x.dtype)[1],
         lambda t, x: x / (1 + t[:3, :1] ** 2),
     ),
     # From a table of zeros, float16 rounds these rows by under 2^-10 of their size.

@@ -216,7 +216,7 @@ def test_the_new_values_have_a_derivative():
     assert_close(jax.vmap(total)(jnp.stack([VALUES, -VALUES]))[1], total(-VALUES))
 
 
-FILL = BackEnds(lambda table, ids, values: fill_rows([table, table], ids, [values, values[:1]]))
+FILL = BackEnds(lambda table, ids, values: fill_rows(ids, [table, table], [values, values[:1]]))
 # The table's shape, and the numbers of ids and of values. The last is shared among threads.
 SIZES = [((9, 3), 1, 1), ((5,), 12, 5), ((40, 2, 5), 30, 50), ((40_000, 64), 5000, 7)]
 

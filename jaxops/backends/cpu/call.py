@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxops._types import Aval
+from jaxops._types import Aval, PyTree
 from jaxops.backends.cpu import library
-from jaxops.lowering.operation import Implementation, Needs, Operation
+from jaxops.lowering.operation import Implementation, Needs, Operation, types_of
 
 
 class Call(NamedTuple):
@@ -21,12 +21,12 @@ class Call(NamedTuple):
     row_axes: Mapping[int, int] = {}
     """For each argument that is a table, how many of its axes count rows, if that may be over 1.
     XLA would copy a table that was reshaped on its way to being overwritten."""
-    first: int = 0
-    """The first of the operation's arrays that the kernel is given."""
+    arrays: Sequence[jax.Array | None] = ()
+    """By default, the leaves of the operation's arguments. For None, it gets empty bools."""
 
 
 _Describe = Callable[..., Call]
-"""Takes the types of an operation's arrays, and then its keywords."""
+"""Takes the operation's arguments."""
 
 
 def implements(
@@ -35,14 +35,15 @@ def implements(
     """Adds the kernel that csrc/handlers.cc lists under the operation's name and this version."""
     target = f"jaxops_{operation.name}_v{version}"
 
-    def is_usable(*avals: Aval, **params: object) -> bool:
-        return accepts(*avals, **params) and library.provides(target)
+    def is_usable(*types: PyTree, **keywords: object) -> bool:
+        return accepts(*types, **keywords) and library.provides(target)
 
     def register(describe: _Describe) -> _Describe:
-        def run(*args: jax.Array, **params: object) -> Sequence[jax.Array]:
-            avals = list(map(jax.typeof, args))
-            results = operation.result_types(*avals, **params)
-            return _call(target, describe(*avals, **params), args, results)
+        def run(*args: PyTree, **keywords: object) -> PyTree:
+            call = describe(*args, **keywords)
+            results, treedef = jax.tree.flatten(operation.result_types(*types_of(args), **keywords))
+            given = call.arrays or jax.tree.leaves(args)
+            return jax.tree.unflatten(treedef, _call(target, call, given, results))
 
         operation.add(Implementation("cpu", run, is_usable, Needs.THIS_PROCESS))
         return describe
@@ -51,13 +52,13 @@ def implements(
 
 
 def _call(
-    target: str, call: Call, args: Sequence[jax.Array], results: Sequence[Aval]
+    target: str, call: Call, args: Sequence[jax.Array | None], results: Sequence[Aval]
 ) -> Sequence[jax.Array]:
-    args = args[call.first :]
     row_axes = [call.row_axes.get(i, 1) for i in range(len(args))] + [1] * len(results)
     for arg, result in call.in_place.items():
         row_axes[len(args) + result] = row_axes[arg]
-    kernel = jax.ffi.ffi_call(target, list(results), input_output_aliases=dict(call.in_place))
-    return kernel(
-        *args, settings=np.array(call.settings, np.int64), row_axes=np.array(row_axes, np.int64)
+    return jax.ffi.ffi_call(target, results, input_output_aliases=dict(call.in_place))(
+        *(np.zeros((0, 0), bool) if x is None else x for x in args),
+        settings=np.array(call.settings, np.int64),
+        row_axes=np.array(row_axes, np.int64),
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from jaxops._types import Aval
+from jaxops._types import PyTree
 from jaxops.backends.cuda import readiness
 from jaxops.lowering.operation import Function, Implementation, Needs, Operation
 
@@ -13,8 +13,8 @@ MAX_LENGTH = 2**29
 def implements(
     operation: Operation, accepts: Callable[..., bool]
 ) -> Callable[[Function], Function]:
-    def is_usable(*avals: Aval, **params: object) -> bool:
-        return accepts(*avals, **params) and readiness.is_ready()
+    def is_usable(*types: PyTree, **keywords: object) -> bool:
+        return accepts(*types, **keywords) and readiness.is_ready()
 
     def register(run: Function) -> Function:
         operation.add(Implementation("cuda", run, is_usable, Needs.THIS_PROCESS))

@@ -13,8 +13,8 @@ from jaxops.backends.cuda.launch import TYPES, Argument, Kernel, Offset, Output,
 from jaxops.backends.cuda.tuning import TUNING, row_layout
 from jaxops.jaxpr.graph import graph_of
 from jaxops.jaxpr.primitives import Trait, has
-from jaxops.rows.draw import DRAW, rows_for, split_arrays
-from jaxops.rows.fill import FILL, in_turns, with_values
+from jaxops.rows.draw import fill_by, rows_for
+from jaxops.rows.fill import fill_rows, in_turns
 from jaxops.rows.indexing import gather
 from jaxops.rows.stacks import count_rows, row_axes_of
 from jaxops.rows.write import write_rows
@@ -24,13 +24,13 @@ _CHUNK = 32
 _FUSIBLE = Trait.ELEMENTWISE | Trait.MOVES_AXES | Trait.RESHAPES | Trait.RANDOM | Trait.WINDOW
 
 
-def _can_fill(ids: Aval, *arrays: Aval) -> bool:
-    are_known = all(x.dtype.name in TYPES and x.size > 0 for x in arrays)
+def _can_fill(ids: Aval, *arrays: list[Aval]) -> bool:
+    are_known = all(x.dtype.name in TYPES and x.size > 0 for x in jax.tree.leaves(arrays))
     return are_known and 0 < ids.size <= MAX_LENGTH
 
 
-def _can_draw(ids: Aval, seeds: Aval, *arrays: Aval, jaxpr: Jaxpr) -> bool:
-    return _is_fusible(jaxpr) and _can_fill(ids, *split_arrays(arrays, jaxpr)[1])
+def _can_draw(ids: Aval, seeds: Aval, consts: list[Aval], tables: list[Aval], jaxpr: Jaxpr) -> bool:
+    return _is_fusible(jaxpr) and _can_fill(ids, tables)
 
 
 def _is_fusible(jaxpr: Jaxpr) -> bool:
@@ -43,10 +43,10 @@ def _is_fusible(jaxpr: Jaxpr) -> bool:
     )
 
 
-@implements(FILL, _can_fill)
-def _fill(ids: Ids, *arrays: jax.Array) -> list[Table]:
-    pairs = with_values(arrays)
-    if all(len(values) == 1 for _, values in pairs):  # Repeats of an id then write the same row.
+@implements(fill_rows, _can_fill)
+def _fill(ids: Ids, tables: list[Table], values: list[Rows]) -> list[Table]:
+    pairs = list(zip(tables, values, strict=True))
+    if all(len(x) == 1 for x in values):  # Repeats of an id then write the same row.
         return _filled(pairs, ids, None)
     return _filled(pairs, *in_turns(ids, *pairs[0]))
 
@@ -67,15 +67,16 @@ def _filled(pairs: Sequence[tuple[Table, Rows]], ids: Ids, turns: Ids | None) ->
     return [x.value for x in tables]
 
 
-@implements(DRAW, _can_draw)
-def _draw(ids: Ids, seeds: jax.Array, *arrays: jax.Array, jaxpr: Jaxpr) -> list[Table]:
+@implements(fill_by, _can_draw)
+def _draw(
+    ids: Ids, seeds: jax.Array, consts: list[jax.Array], tables: list[Table], jaxpr: Jaxpr
+) -> list[Table]:
     """XLA fuses a draw into the scatter that writes it, and there skips the ids that are `PAD`.
 
     Even so it starts threads for every value. So an array whose new rows are all alike, as most
     slots' are, goes to a kernel instead.
     """
-    (consts, tables), graph = split_arrays(arrays, jaxpr), graph_of(jaxpr)
-    results, alike = dict[int, Table](), dict[int, tuple[Table, Rows]]()
+    graph, results, alike = graph_of(jaxpr), dict[int, Table](), dict[int, tuple[Table, Rows]]()
     for i, (table, row) in enumerate(zip(tables, graph.outputs, strict=True)):
         if graph.inputs[-1] in (row, *(x for eqn in graph.ancestors([row]) for x in eqn.invars)):
             # The barrier and `i` give each array a draw of its own. XLA cannot fuse a shared one.

@@ -6,11 +6,13 @@ from jax import lax
 
 from jaxops.backends.cuda.call import implements
 from jaxops.backends.cuda.launch import MAX_POINTERS, Argument, Kernel, Output, Task, launch
-from jaxops.lowering.scalars import SCALARS
+from jaxops.lowering.scalars import together
 
 
-@implements(SCALARS, lambda *avals: 2 < len(avals) < MAX_POINTERS)
-def _scalars(*scalars: jax.Array) -> list[jax.Array]:
+@implements(together, lambda scalars: 2 < len(scalars) < MAX_POINTERS)
+def _scalars(named: dict[int, jax.Array]) -> dict[int, jax.Array]:
+    scalars = list(named.values())
+
     def bits(x: jax.Array) -> jax.Array:
         return x.astype(jnp.int32) if x.dtype == bool else lax.bitcast_convert_type(x, jnp.int32)
 
@@ -22,4 +24,4 @@ def _scalars(*scalars: jax.Array) -> list[jax.Array]:
     body = "\n".join(store(i, x) for i, x in enumerate(scalars))
     args: dict[str, Argument] = {"bits": jnp.stack(list(map(bits, scalars))), **outputs}
     launch([Task(Kernel("scalars", "groups.cuh", body, {"kLanes": 1}), len(scalars), args)])
-    return [x.value for x in outputs.values()]
+    return dict(zip(named, (x.value for x in outputs.values()), strict=True))

@@ -2,15 +2,14 @@
 
 import itertools
 
-import jax
 import jax.numpy as jnp
 
-from jaxops._types import Aval, Ids, Shaped
+from jaxops._types import Ids, Shaped
 from jaxops.backends.cuda.call import implements
 from jaxops.backends.cuda.launch import Argument, Kernel, Offset, Output, Task, launch
-from jaxops.rows.group import GROUP, Groups, groups_from_firsts
+from jaxops.rows.group import Groups, find_groups, groups_from_firsts
 from jaxops.rows.indexing import PAD
-from jaxops.rows.stale import STALE, queries_in
+from jaxops.rows.stale import Query, Stale, stale_rows
 
 _CONSTANTS = {"kLanes": 1, "kPad": PAD}
 _ENTER = Kernel("enter", "sets.cuh", "EnterId(task, group);", _CONSTANTS)
@@ -22,16 +21,12 @@ def set_size(length: int) -> int:
     return 1 << (2 * length - 1).bit_length()
 
 
-def fits_a_set(items: Shaped, *_: Aval, **__: object) -> bool:
+def fits_a_set(items: Shaped, *_: object, **__: object) -> bool:
     """Whether there are items, and few enough that int32 can index their sets."""
     return 0 < items.shape[0] <= 2**27
 
 
-def _can_find_stale(*avals: Aval) -> bool:
-    return all(fits_a_set(x.ids) and x.stamps.size for x in queries_in(avals))
-
-
-@implements(GROUP, fits_a_set)
+@implements(find_groups, fits_a_set)
 def _group(ids: Ids, *, num_rows: int, may_have_gaps: bool) -> Groups:
     size = set_size(len(ids))
     zeros = Output(jnp.zeros(size + 1, jnp.int32))
@@ -45,10 +40,9 @@ def _group(ids: Ids, *, num_rows: int, may_have_gaps: bool) -> Groups:
     return groups_from_firsts(jnp.where(firsts.value == PAD, PAD, ids), firsts.value)
 
 
-@implements(STALE, _can_find_stale)
-def _stale(*args: jax.Array) -> list[jax.Array]:
+@implements(stale_rows, lambda queries: all(fits_a_set(x.ids) and x.stamps.size for x in queries))
+def _stale(queries: list[Query]) -> list[Stale]:
     """One array of zeros holds each table's hash set, and after each set, the table's count."""
-    queries = queries_in(args)
     sizes = [set_size(len(x.ids)) for x in queries]
     starts = list(itertools.accumulate((size + 1 for size in sizes), initial=0))
     zeros = Output(jnp.zeros(starts[-1], jnp.int32))
@@ -63,4 +57,4 @@ def _stale(*args: jax.Array) -> list[jax.Array]:
 
     launch(list(map(task, range(len(queries)))))
     pairs = zip(lists, starts[1:], strict=True)
-    return [x for stale, end in pairs for x in (stale.value, zeros.value[end - 1])]
+    return [Stale(stale.value, zeros.value[end - 1]) for stale, end in pairs]

@@ -63,5 +63,5 @@ def addition(terms: jax.Array, old: jax.Array) -> list[jax.Array]:
 
 def update(table: Table, slot: Table, ids: Ids, rows: Rows, rate: jax.Array) -> list[Table]:
     batch = Batch(ids, rows)
-    work = Rowwise(_ADAGRAD, batch, batch, [table, slot], [rate], len(table), keeps_order=False)
+    work = Rowwise(_ADAGRAD, batch, batch, [table, slot], [rate], len(table), shows_ids=False)
     return update_tables([work])[0].stores

@@ -20,7 +20,9 @@ from jaxops.rows.indexing import PAD
 
 def update_tables(works: Sequence[Rowwise]) -> list[Written]:
     """If the order of the rows shows, only the merged batch has that order, so it is used."""
-    works = [x._replace(batch=x.merged) if _needs_merged(x) else x for x in works]
+    works = [
+        x.replace(batch=x.merged) if x.keeps_order and not x.batch.is_merged else x for x in works
+    ]
     all_runs = to_runs([x.batch for x in works], [x.num_rows for x in works])
     return run_programs(works, all_runs)
 
@@ -33,16 +35,12 @@ def run_programs(works: Sequence[Rowwise], all_runs: Sequence[Runs]) -> list[Wri
     launch(list(map(task, works, all_runs, _packed_operands(works), outputs)))
 
     def written(work: Rowwise, own: dict[str, Output]) -> Written:
-        results = [x.value for x in own.values()]
-        if work.program.total is not None:
-            results[-1] = results[-1].sum()
-        return Written.of([work.batch.ids, *results], work.program)
+        update = own.pop("update").value if "update" in own else None
+        if update is not None and work.program.total is not None:
+            update = update.sum()
+        return Written(work.batch.ids, [x.value for x in own.values()], update)
 
     return list(map(written, works, outputs))
-
-
-def _needs_merged(work: Rowwise) -> bool:
-    return work.keeps_order and not work.batch.is_merged
 
 
 def _outputs(work: Rowwise) -> dict[str, Output]:

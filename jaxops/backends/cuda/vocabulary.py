@@ -1,5 +1,7 @@
 """Finding and admitting keys. `device/admit.cuh` says what each launch does."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 
@@ -9,9 +11,9 @@ from jaxops.backends.cuda.launch import Argument, Kernel, Offset, Output, Task, 
 from jaxops.backends.cuda.sets import fits_a_set, set_size
 from jaxops.backends.cuda.tuning import TUNING
 from jaxops.rows.indexing import PAD
-from jaxops.rows.vocabulary.admit import ADMIT, HALF_LIFE, changed_arrays
+from jaxops.rows.vocabulary.admit import HALF_LIFE, Admitted, admit
 from jaxops.rows.vocabulary.directory import Directory
-from jaxops.rows.vocabulary.look_up import LOOK_UP
+from jaxops.rows.vocabulary.look_up import look_up
 from jaxops.rows.vocabulary.placement import FIRST_EVICTING, FIRST_FILLING, NUM_ROUNDS
 
 # The lanes that share a new key, and the int32s in its record.
@@ -33,30 +35,32 @@ _CONSTANTS = {
 }
 
 
-def _arguments(keys: Keys, state: tuple[jax.Array, ...]) -> dict[str, Argument]:
-    own = Directory(*state[:4])
+def _arguments(keys: Keys, own: Directory, *waiting: jax.Array) -> dict[str, Argument]:
     sizes = {"length": len(keys), "num_rows": len(own.keys), "num_buckets": len(own.tags)}
-    return {"keys": keys, **sizes, **dict(zip(_STATE, state, strict=False))}
+    return {"keys": keys, **sizes, **dict(zip(_STATE, (*own, *waiting), strict=False))}
 
 
-@implements(LOOK_UP, fits_a_set)
-def _look_up(keys: Keys, *own: jax.Array) -> list[Ids]:
+@implements(look_up, fits_a_set)
+def _look_up(keys: Keys, own: Directory) -> Ids:
     rows = Output.new((len(keys),), jnp.int32)
     launch([Task(_LOOK_UP, len(keys), _arguments(keys, own) | {"rows": rows})])
-    return [rows.value]
+    return rows.value
 
 
-@implements(ADMIT, fits_a_set)
-def _admit(keys: Keys, where: jax.Array, now: jax.Array, *state: jax.Array) -> list[jax.Array]:
-    length, has_waiting = len(keys), len(state) == len(_STATE)
-    changed = {_STATE[i]: Output(state[i]) for i in changed_arrays(state)}
+@implements(admit, fits_a_set)
+def _admit(
+    keys: Keys, where: jax.Array, now: jax.Array, own: Directory, waiting: Sequence[jax.Array]
+) -> Admitted:
+    length, has_waiting = len(keys), bool(waiting)
+    changed = {name: Output(x) for name, x in zip(_STATE, (*own, *waiting), strict=False) if x.ndim}
     rows, fresh = (Output.new((length,), jnp.int32) for _ in range(2))
     # One array of zeros holds the counters, the set of new keys, with a waiting list the repeats of
     # each key in that set, and then each round's heads of queues.
     size = set_size(length)
     num_heads, first_head = max(size // 8, _LANES), _NUM_COUNTERS + size * (1 + has_waiting)
     zeros = Output(jnp.zeros(first_head + (NUM_ROUNDS + 1) * num_heads, jnp.int32))
-    args: dict[str, Argument] = {"min_count": jnp.int32(1), **_arguments(keys, state), **changed}
+    args: dict[str, Argument] = {"min_count": jnp.int32(1), **_arguments(keys, own, *waiting)}
+    args |= changed
     args |= {"where": where, "now": now, "rows": rows, "fresh": fresh, "counters": zeros}
     args |= {"set": Offset(zeros, _NUM_COUNTERS), "repeats": Offset(zeros, _NUM_COUNTERS + size)}
     args |= {"set_size": size, "heads": Offset(zeros, first_head), "num_heads": num_heads}
@@ -80,4 +84,4 @@ def _admit(keys: Keys, where: jax.Array, now: jax.Array, *state: jax.Array) -> l
     if has_waiting:
         for_newcomers("wait", "ChooseToWait(task, i)", _LANES)
     run("finish", "Finish(task, group);", 1, length)
-    return [rows.value, fresh.value, zeros.value[:3], *(x.value for x in changed.values())]
+    return Admitted(rows.value, fresh.value, zeros.value[:3], [x.value for x in changed.values()])

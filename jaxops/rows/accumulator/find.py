@@ -6,29 +6,19 @@ from jax import lax
 
 from jaxops._types import Ids
 from jaxops.lowering.cumulative import running_sum
-from jaxops.lowering.operation import ACCELERATORS, Implementation, Operation
+from jaxops.lowering.operation import ACCELERATORS, Implementation, operation
 from jaxops.rows.accumulator.buckets import EMPTY, bucket_sequence
-from jaxops.rows.batch import as_operand, is_given
 from jaxops.rows.indexing import PAD, gather, scatter
 from jaxops.rows.read import read_rows
 from jaxops.sharding.split import split_of
 
 
+@operation("find", lambda buckets, held, size, ids: (ids, size))
 def find(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
     """Where each of the distinct `ids` is or would go in `held`, and the size it would then have.
 
     New ids follow the first `size`, in order unless they are split over devices. `PAD` gets `PAD`.
     """
-    positions, new_size = FIND(buckets, held, size, ids)
-    return positions, new_size
-
-
-def find_in_empty(ids: Ids) -> tuple[Ids, jax.Array]:
-    """`find`, when nothing is held."""
-    return with_new(None, jnp.int32(0), ids)
-
-
-def _by_hashing(buckets: jax.Array, held: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
     start, stride = bucket_sequence(ids, len(buckets))
 
     def misses(bucket: jax.Array) -> jax.Array:
@@ -51,8 +41,9 @@ def _by_binary_search(
 
     That reads all of `held`, but is one launch. In a loop, a GPU waits for the host at each step.
     """
-    if split_of(held) or split_of(ids) or not (held.size and ids.size):
-        return _by_hashing(buckets, held, size, ids)
+    is_symbolic = jax.export.is_symbolic_dim(ids.size)  # An unrolled search needs the length.
+    if is_symbolic or split_of(held) or split_of(ids) or not (held.size and ids.size):
+        return find.reference(buckets, held, size, ids)
     ordered, origins = lax.sort_key_val(ids, lax.iota(jnp.int32, ids.shape[0]), is_stable=False)
     at = jnp.searchsorted(ordered, held, method="scan_unrolled").astype(jnp.int32)
     asked_at = jnp.where((gather(ordered, at) == held) & (held != PAD), gather(origins, at), PAD)
@@ -60,14 +51,10 @@ def _by_binary_search(
     return with_new(found, size, ids)
 
 
+@operation("number", lambda found, size, ids: (ids, size))
 def with_new(found: Ids | None, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
     """The result of `find`, given the position of each id that is held, and else `EMPTY`."""
-    positions, new_size = NUMBER(as_operand(found), size, ids)
-    return positions, new_size
-
-
-def _number(found: Ids, size: jax.Array, ids: Ids) -> tuple[Ids, jax.Array]:
-    found = found if is_given(found) else jnp.full_like(ids, EMPTY)
+    found = jnp.full_like(ids, EMPTY) if found is None else found
     is_new = (found == EMPTY) & (ids != PAD)
     positions = jnp.where(is_new, size + _ranks(is_new), found)
     return positions, size + jnp.sum(is_new, dtype=jnp.int32)
@@ -96,15 +83,4 @@ def _ranks(is_new: jax.Array) -> jax.Array:
     return split.map(on_each_device)(is_new)
 
 
-NUMBER = Operation("number", reference=_number, result_types=lambda found, size, ids: [ids, size])
-FIND = Operation(
-    "find",
-    reference=_by_hashing,
-    result_types=lambda buckets, held, size, ids: [ids, size],
-)
-# An unrolled search needs to know the batch's length.
-FIND.add(
-    Implementation(
-        ACCELERATORS, _by_binary_search, lambda *x: not jax.export.is_symbolic_dim(x[-1].shape[0])
-    )
-)
+find.add(Implementation(ACCELERATORS, _by_binary_search))

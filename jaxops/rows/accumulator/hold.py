@@ -3,14 +3,19 @@
 import jax
 import jax.numpy as jnp
 
-from jaxops._types import Ids, Rows
-from jaxops.lowering.operation import Idle, Operation
+from jaxops._types import Ids, PyTree, Rows, Var
+from jaxops.lowering.operation import Idle, operation
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD
 from jaxops.rows.read import read_rows
 
 
+def _idle(new: PyTree, sums: Var, weights: Var, positions: Var, *_: PyTree) -> Idle:
+    return Idle({positions: PAD}, {new[0]: sums, new[1]: weights})
+
+
+@operation("hold", lambda sums, weights, *_: [sums, weights], idle=_idle)
 def hold(
     sums: Rows, weights: jax.Array, positions: Ids, weight: jax.Array, batch: Batch
 ) -> list[jax.Array]:
@@ -19,26 +24,7 @@ def hold(
     The batch's ids index `positions`, whose entries are distinct or `PAD`. The id of each entry but
     `PAD` must be in the batch. If the batch is merged, each id is its own place in it, or `PAD`.
     """
-    return HOLD(sums, weights, positions, weight, *batch.operands(), is_merged=batch.is_merged)
-
-
-def _reference(
-    sums: Rows,
-    weights: jax.Array,
-    positions: Ids,
-    weight: jax.Array,
-    ids: Ids,
-    *rest: jax.Array,
-    is_merged: bool,
-) -> list[jax.Array]:
-    at = positions if is_merged else jnp.where(ids != PAD, read_rows(positions, ids), PAD)
+    ids = batch.ids
+    at = positions if batch.is_merged else jnp.where(ids != PAD, read_rows(positions, ids), PAD)
     each = Batch(positions, jnp.broadcast_to(weight, positions.shape))
-    return [add_rows(sums, Batch.of(at, *rest)), add_rows(weights, each)]
-
-
-HOLD = Operation(
-    "hold",
-    reference=_reference,
-    result_types=lambda sums, weights, *_, is_merged: [sums, weights],
-    idle=lambda **_: Idle({2: PAD}, {0: 0, 1: 1}),
-)
+    return [add_rows(sums, batch.replace(ids=at, is_merged=False)), add_rows(weights, each)]

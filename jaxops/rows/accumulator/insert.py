@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._types import Ids
-from jaxops.lowering.operation import Operation
+from jaxops.lowering.operation import operation
 from jaxops.rows.accumulator.buckets import bucket_sequence
 from jaxops.rows.group import group
 from jaxops.rows.indexing import PAD, scatter
@@ -15,16 +15,12 @@ from jaxops.rows.write import write_rows
 from jaxops.sharding.split import shared_split
 
 
+@operation("insert", lambda buckets, held, ids, positions: (buckets, held))
 def insert(buckets: jax.Array, held: Ids, ids: Ids, positions: Ids) -> tuple[jax.Array, Ids]:
     """The buckets and the held ids, with `ids` entered at `positions`, except where that is `PAD`.
 
     Positions must be higher than those in use, and on one device, ascend.
     """
-    buckets, held = INSERT(buckets, held, ids, positions)
-    return buckets, held
-
-
-def _reference(buckets: jax.Array, held: Ids, ids: Ids, positions: Ids) -> tuple[jax.Array, Ids]:
     start, stride = bucket_sequence(ids, len(buckets))
 
     # The lowest position wins a bucket, which gives the result of entering them one at a time.
@@ -53,10 +49,3 @@ def _lower(buckets: jax.Array, at: Ids, positions: Ids) -> jax.Array:
         return shards.visit(groups.ids, serve, shard)
 
     return split.map(on_each_device)(buckets, at, positions)
-
-
-INSERT = Operation(
-    "insert",
-    reference=_reference,
-    result_types=lambda buckets, held, ids, positions: [buckets, held],
-)

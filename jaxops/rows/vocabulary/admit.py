@@ -22,13 +22,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._types import Aval, Ids, Keys, Shaped
+from jaxops._types import Aval, Ids, Keys, PyTree
 from jaxops.lowering.after import after
 from jaxops.lowering.cumulative import rank_in_run, running_max
-from jaxops.lowering.operation import Operation
+from jaxops.lowering.operation import operation
 from jaxops.rows.indexing import PAD, gather, scatter
-from jaxops.rows.vocabulary import look_up
 from jaxops.rows.vocabulary.directory import Directory
+from jaxops.rows.vocabulary.look_up import look_up
 from jaxops.rows.vocabulary.placement import place
 
 HALF_LIFE = 2**15
@@ -42,14 +42,6 @@ class Admitted(NamedTuple):
     """The numbers of distinct keys that were admitted, were evicted, and are left with no row."""
     arrays: list[jax.Array]
     """The new keys, tags and stamps. Those of any waiting list follow, and then its counts."""
-
-
-def admit(
-    own: Directory, waiting: tuple[jax.Array, ...], keys: Keys, where: jax.Array, now: jax.Array
-) -> Admitted:
-    """`waiting` is empty, or is the waiting list's keys, tags, stamps, counts and `min_count`."""
-    rows, fresh, totals, *arrays = ADMIT(keys, where, now, *own, *waiting)
-    return Admitted(rows, fresh, totals, arrays)
 
 
 class _Sorted(NamedTuple):
@@ -76,12 +68,20 @@ def _sort(own: Directory, keys: Keys, where: jax.Array) -> _Sorted:
     return _Sorted(keys, jnp.minimum(buckets, end - 1), counts, gather(origins, starts))
 
 
-def _reference(keys: Keys, where: jax.Array, now: jax.Array, *state: jax.Array) -> list[jax.Array]:
-    own = Directory(*state[:4])
+def _result_types(keys: Aval, where: PyTree, now: Aval, own: PyTree, waiting: PyTree) -> Admitted:
+    ids = where.update(dtype=jnp.dtype(jnp.int32))
+    return Admitted(ids, ids, ids.update(shape=(3,)), [*own[:3], *waiting[:4]])
+
+
+@operation("admit", _result_types)
+def admit(
+    keys: Keys, where: jax.Array, now: jax.Array, own: Directory, waiting: Sequence[jax.Array]
+) -> Admitted:
+    """`waiting` is empty, or is the waiting list's keys, tags, stamps, counts and `min_count`."""
     batch = _sort(own, keys, where)
     found = jnp.where(batch.counts > 0, own.find(batch.keys), PAD)
     own, is_new = own.touch(found, now), (batch.counts > 0) & (found == PAD)
-    if waiting := state[4:]:
+    if waiting:
         entries, waiting_arrays = _after_waiting(own, batch, is_new, now, *waiting)
     else:
         entries, waiting_arrays = place(own, batch.keys, is_new, now), []
@@ -92,7 +92,7 @@ def _reference(keys: Keys, where: jax.Array, now: jax.Array, *state: jax.Array) 
     own = own.enter(after(entries, totals), batch.keys, now)
     firsts = jnp.where(is_admitted, batch.firsts, PAD)
     fresh = scatter(jnp.full_like(entries, PAD), firsts, "set", own.row_of(entries))
-    return [look_up.reference(own, keys), fresh, totals, *own[:3], *waiting_arrays]
+    return Admitted(look_up.reference(keys, own), fresh, totals, [*own[:3], *waiting_arrays])
 
 
 def _after_waiting(
@@ -116,20 +116,3 @@ def _after_waiting(
     held = jnp.where(waits, jnp.minimum(held, entered), PAD)
     waiting = waiting.enter(held, batch.keys, now)
     return entries, [*waiting[:3], scatter(all_counts, held, "set", counts)]
-
-
-def changed_arrays(state: Sequence[Shaped]) -> list[int]:
-    """The positions of the arrays that a call changes: all but `capacity` and `min_count`."""
-    return [i for i, x in enumerate(state) if x.ndim]
-
-
-def _result_types(keys: Aval, where: Aval, now: Aval, *state: Aval) -> list[Aval]:
-    ids = where.update(dtype=jnp.dtype(jnp.int32))
-    return [ids, ids, ids.update(shape=(3,)), *(state[i] for i in changed_arrays(state))]
-
-
-ADMIT = Operation(
-    "admit",
-    reference=_reference,
-    result_types=_result_types,
-)

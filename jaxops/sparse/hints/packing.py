@@ -10,6 +10,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from jaxops._static import STATIC
 from jaxops._types import Leaf, PartialShape, PyTree, Table
 from jaxops.rows.batch import Batch
 from jaxops.sparse.hints.registry import Offer
@@ -32,16 +33,16 @@ class Packed:
     """A `RowSparse` whose leaves are those of its batch."""
 
     batch: Batch
-    shape: PartialShape = dataclasses.field(metadata={"static": True})
-    dtype: np.dtype = dataclasses.field(metadata={"static": True})
-    kind: type[RowSparse] = dataclasses.field(metadata={"static": True})
+    shape: PartialShape = dataclasses.field(metadata=STATIC)
+    dtype: np.dtype = dataclasses.field(metadata=STATIC)
+    kind: type[RowSparse] = dataclasses.field(metadata=STATIC)
     rounding_key: jax.Array | None
     offered: Table | None = None
     """The result in its offer."""
-    offered_for: int | None = dataclasses.field(default=None, metadata={"static": True})
+    offered_for: int | None = dataclasses.field(default=None, metadata=STATIC)
     """The position of the offer's table among the leaves of the function's arguments."""
-    is_rounded: bool = dataclasses.field(default=False, metadata={"static": True})
-    is_padded: bool = dataclasses.field(default=False, metadata={"static": True})
+    is_rounded: bool = dataclasses.field(default=False, metadata=STATIC)
+    is_padded: bool = dataclasses.field(default=False, metadata=STATIC)
     """Whether the batch's values are the `RowSparse`'s own, so that they need no expanding."""
 
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import jax
 import optax
 
-from jaxops._tree import FlatTree
+from jaxops._tree import FlatTree, map_records
 from jaxops._types import Leaf, Params, Shape
-from jaxops.transforms.analysis import records
 from jaxops.transforms.analysis.row_axes import MixesRows
+from jaxops.transforms.exact_state import Ring
 
 
 class TracedTable(NamedTuple):
@@ -53,7 +53,9 @@ def find_slots(
             shape = (*id_shape(table), *leaves[i].shape[table.row_axes :])
             params[i] = jax.ShapeDtypeStruct(shape, leaves[i].dtype)
         state = jax.eval_shape(init, flat.unflatten(params))
-        return FlatTree("state", records.map_records(records.without_shared_arrays, state))
+        # A ring's other arrays grow with its table too, but have no rows.
+        state = map_records(lambda x: x._replace(probes=x.position, scales=x.position), Ring, state)
+        return FlatTree("state", state)
 
     def real(table: TracedTable) -> Shape:
         own = leaves[table.position].shape[: table.row_axes]

@@ -178,13 +178,11 @@ class IdleRows:
         """Whether `min(limit, raised)` is `min(limit, max(-limit, 0))`, for a traced limit."""
         if limit in self.idle or not (larger := self._made_by(raised, p.max_p)):
             return False
+        origin = self.graph.origin(limit, is_copy)
         for low, x in (larger.invars, larger.invars[::-1]):
             negated = self._made_by(low, p.neg_p)
-            if (
-                negated
-                and self.idle.get(x) == {}
-                and self._origin(negated.invars[0]) is self._origin(limit)
-            ):
+            is_limit = negated and self.graph.origin(negated.invars[0], is_copy) is origin
+            if is_limit and self.idle.get(x) == {}:
                 _checks.report(self._value(limit) >= 0, "a gradient's limit must not be negative")
                 return True
         return False
@@ -240,12 +238,8 @@ class IdleRows:
             self._values.update(zip(eqn.outvars, results, strict=True))
         return self._values[var]
 
-    def _origin(self, var: Var) -> Var:
-        eqn = self.graph.makers.get(var)
-        return self._origin(eqn.invars[0]) if eqn and is_copy(eqn) else var
-
     def _made_by(self, var: Var, *primitives: Primitive) -> Eqn | None:
-        eqn = self.graph.makers.get(self._origin(var))
+        eqn = self.graph.makers.get(self.graph.origin(var, is_copy))
         return eqn if eqn and eqn.primitive in primitives else None
 
 

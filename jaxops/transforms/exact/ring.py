@@ -33,7 +33,6 @@ from jaxops._types import Flag, Ids, Rows, Shape, Table
 from jaxops.lowering.cut import cut
 from jaxops.rows.indexing import PAD, is_row, per_row, scatter
 from jaxops.sharding import mesh
-from jaxops.transforms.analysis import records
 from jaxops.transforms.exact import quotient
 from jaxops.transforms.exact_state import CONSTANT, QUOTIENT, Form, Ring
 
@@ -60,21 +59,11 @@ def new_ring(table: Table | jax.ShapeDtypeStruct, form: Form, row_shape: Shape) 
     probes = jnp.array(np.broadcast_to(new_entry(shape, dtype), shape))
     scales = jnp.array(np.ones((2, length, *row_shape), dtype))
     return Ring(
-        stamps=mesh.full_per_row(table, 0, jnp.int32, form.row_axes),
+        stamps=mesh.full_beside(table, table.shape[: form.row_axes], 0, jnp.int32),
         position=mesh.beside(table, jnp.zeros((), jnp.int32)),
         probes=mesh.beside(table, probes),
         scales=mesh.beside(table, scales),
     )
-
-
-@records.without_shared_arrays.register
-def _(ring: Ring) -> Ring:
-    return ring._replace(probes=ring.position, scales=ring.position)
-
-
-@records.up_to_date.register
-def _(fresh: Ring, current: Ring) -> Ring:
-    return fresh._replace(stamps=fresh.stamps + current.position)
 
 
 def saved_form(ring: Ring, form: Form) -> Form:

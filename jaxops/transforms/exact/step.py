@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxops import _checks, _dtypes
+from jaxops._tree import map_records
 from jaxops._types import Params, PyTree
 from jaxops.autodiff.loss import replace
 from jaxops.engine.rule import Change, Job, Touched
@@ -92,9 +93,7 @@ def exact_step(
         for new, x, old in zip(advanced, updated, old_rings, strict=True)
     ]
     fit_error = jnp.maximum(state.fit_error, _checked_fit(fit_error, forms))
-    updates = jax.tree.map(
-        lambda x: as_kind(FinalUpdate, x) if is_sparse(x) else x, updates, is_leaf=is_sparse
-    )
+    updates = map_records(lambda x: as_kind(FinalUpdate, x), RowSparse, updates)
     all_rings = tuple(replace(state.rings, list(numbers.values()), rings))
     return updates, ExactState(
         inner_state, state.count + 1, num_stale, fit_error, all_rings, state.forms

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from jaxops import _checks, _dtypes
+from jaxops._compat import OPAQUE, is_placeholder, stand_in
 from jaxops._static import Static, static
 from jaxops._tree import FlatTree, check_row_axes, pick_row_axes, pick_tables
 from jaxops._types import Leaf, Params, PyTree, RowAxesSpec, Tables, TreeDef
@@ -31,14 +32,7 @@ from jaxops.transforms.lazy import lazy
 from jaxops.transforms.precision import check_precision
 from jaxops.transforms.reminder import remind_of_catch_up
 from jaxops.transforms.widened import stored
-from jaxops.transforms.wrapping import (
-    OPAQUE,
-    check_state,
-    check_transformation,
-    find_states,
-    is_placeholder,
-    stand_in,
-)
+from jaxops.transforms.wrapping import check_state, check_transformation, find_states
 
 _OTHER = "optax.partition to give the tables another optimizer"
 
