@@ -11,9 +11,12 @@ import numpy as np
 from harness import header, row
 
 from jaxops.backends.cuda import readiness
+from jaxops.training import dense_step
 from jaxops.transforms.exact.quotient import MAX_FIT_ERROR
 
 KERNELS, PLAIN = "CUDA kernels", "Without CUDA kernels"
+ROWS = 20_000
+"""Of the tables in whole steps. A CPU has to run each step too."""
 
 
 def forms() -> list[str]:
@@ -58,8 +61,12 @@ def check_kernels() -> bool:
     return all(results)
 
 
+@mock.patch.object(dense_step, "FORCED", False)
 def check_steps(named: dict[str, cases.Case]) -> bool:
-    """Each step must give the same bits twice, and what it gives on a CPU."""
+    """Each step must give the same bits twice, and what it gives on a CPU.
+
+    These tables are so small that a trainer would take the dense step, which runs no kernel.
+    """
     header(
         "Whole steps",
         "Step",

@@ -14,7 +14,6 @@ from typing import TypeVar
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the device.
 
 import cases
-import checks
 import device_checks
 import device_times
 import jax
@@ -49,8 +48,7 @@ def main() -> None:
     if "checks" in args.parts:
         passed = [
             device_checks.check_kernels(),
-            checks.run(),
-            device_checks.check_steps(picked(small_cases(checks.WORK.rows))),
+            device_checks.check_steps(picked(small_cases(device_checks.ROWS))),
         ]
         if not all(passed):
             raise SystemExit("A check failed, so nothing is timed. Please report this output.")

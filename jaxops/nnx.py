@@ -54,20 +54,11 @@ def value_and_sparse_grad(
         >>> print(jax.tree.leaves(grads, jaxops.is_sparse)[0].indices)
         [7 3]
     """
-
-    def differentiate(
-        fun: Callable[..., Any], tables: Tables, has_aux: bool
-    ) -> Callable[..., PyTree]:
-        return sparse_grad.value_and_sparse_grad(
-            fun,
-            tables,
-            has_aux=has_aux,
-            row_axes=row_axes,
-            skip_zeros=skip_zeros,
-            keep_sharded=keep_sharded,
-        )
-
-    differentiate(fun, tables, has_aux)  # Checks the arguments now, and not at the first call.
+    options: Any = {"row_axes": row_axes, "skip_zeros": skip_zeros, "keep_sharded": keep_sharded}
+    differentiate: Any = functools.partial(
+        sparse_grad.value_and_sparse_grad, has_aux=True, **options
+    )
+    differentiate(fun, tables, has_aux=has_aux)  # Checks the arguments before the first call.
 
     @functools.wraps(fun, updated=())
     @nnx.update_context(_CONTEXT)
@@ -92,7 +83,7 @@ def value_and_sparse_grad(
 
         old = jax.tree.leaves((params, rest, others[1]))
         picked = _mask(tables, model, params) if is_nnx_filter(tables) else tables
-        (loss, (new_graph, state)), grads = differentiate(pure, picked, has_aux=True)(params)
+        (loss, (new_graph, state)), grads = differentiate(pure, picked)(params)
         state = jax.tree.map(lambda x: old[x.position] if isinstance(x, _Unchanged) else x, state)
         with nnx.merge_context(_CONTEXT, False) as context:
             *_, aux = context.merge(new_graph, state)

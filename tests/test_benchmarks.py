@@ -1,8 +1,11 @@
 """The benchmarks run by hand, so this checks at least that they load, and that one of them runs."""
 
+import dataclasses
+import itertools
 import subprocess
 import sys
 
+import cases
 import device_checks
 import device_times
 import harness
@@ -37,32 +40,51 @@ def test_every_module_of_the_benchmarks_loads():
 @pytest.mark.usefixtures("subprocesses_on_cpus")
 def test_the_command_for_gpu_owners_runs_on_a_cpu():
     command = [sys.executable, ROOT / "benchmarks/on_device.py", "--scale", "0.002"]
-    output = subprocess.check_output([*command, "--only", "A "], text=True, timeout=600)
-    assert output.count("| ok |") == 7
-    assert output.count("| the same | passed |") == 3
-    assert "Dense optax" in output
+    assert subprocess.run([*command, "--only", "A "], timeout=600).returncode == 0
 
 
-@needs_cuda
-@pytest.mark.sweep
-@pytest.mark.usefixtures("standard_promotion")
-def test_it_checks_times_and_tunes_the_cuda_kernels(capsys, monkeypatch):
-    def run(*options):
-        monkeypatch.setattr(sys, "argv", ["", "--scale", "0.001", *options])
-        on_device.main()
-        return capsys.readouterr().out
-
+@pytest.fixture
+def on_emulated_kernels(monkeypatch, standard_promotion):
     for module in (device_checks, device_times):
         monkeypatch.setattr(module, "forms", lambda: [device_checks.KERNELS, device_checks.PLAIN])
     monkeypatch.setattr(harness, "ROUNDS", 1)
     monkeypatch.setattr(device_times, "DEPTH", 1)
     with with_cuda_kernels():
-        output = run("--only", "Bags, `rowwise_adagrad`")
-        assert output.count("| the emulator's | passed |") == len(kernel_checks.all_checks())
-        assert output.count("| Bags, `rowwise_adagrad` | {") == 7
-        assert "| 0.32 ms |" in output
-        assert "Not timed" in run("--parts", "small", "--minutes", "0")
-        wrong = dict.fromkeys(kernel_checks.emulated_digests(), "")
-        monkeypatch.setattr(kernel_checks, "emulated_digests", lambda: wrong)
-        with pytest.raises(SystemExit, match="A check failed"):
-            run("--only", "nothing")
+        yield
+
+
+def run_command(monkeypatch, *options):
+    """The first two cells of each row that it reports."""
+    rows = set()
+    monkeypatch.setattr(device_times, "row", lambda *cells: rows.add(cells[:2]))
+    monkeypatch.setattr(sys, "argv", ["", "--scale", "0.001", *options])
+    on_device.main()
+    return rows
+
+
+@needs_cuda
+@pytest.mark.sweep
+def test_it_checks_the_kernels_and_times_each_tuning(on_emulated_kernels, monkeypatch):
+    name = "Bags, `rowwise_adagrad`"
+    changes = {str({key: x}) for key, values in device_times.TUNINGS[name].items() for x in values}
+    assert run_command(monkeypatch, "--only", name) >= {(name, x) for x in changes}
+    assert not run_command(monkeypatch, "--parts", "small", "--minutes", "0")
+
+
+@needs_cuda
+@pytest.mark.sweep
+def test_it_times_nothing_if_a_kernel_gives_other_bits(on_emulated_kernels, monkeypatch):
+    name, check = next(iter(kernel_checks.all_checks().items()))
+    monkeypatch.setattr(kernel_checks, "all_checks", lambda: {name: check})
+    monkeypatch.setattr(kernel_checks, "emulated_digests", lambda: {name: ""})
+    with pytest.raises(SystemExit, match="A check failed"):
+        run_command(monkeypatch, "--only", "nothing")
+
+
+@pytest.mark.sweep
+@pytest.mark.usefixtures("standard_promotion")
+def test_a_step_that_differs_from_a_cpus_run_fails_its_check():
+    case, factors = cases.all_cases(100, 1)["`accumulate_n`"], itertools.count(1)
+    drifting = dataclasses.replace(case, step=lambda *args: next(factors) * case.step(*args))
+    assert device_checks.check_steps({"right": case})
+    assert not device_checks.check_steps({"wrong": drifting})

@@ -15,7 +15,7 @@ import jaxops
 from jaxops.autodiff import lookups
 from tests.helpers import ROOT, import_nnx, sweep
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion", "chosen_step")
 
 PAGES = {
     str(path.relative_to(ROOT)): blocks
@@ -63,7 +63,10 @@ def assert_example_is_right(function, **names):
     assert runner.failures == 0
 
 
-@pytest.mark.parametrize("name", [n for n in jaxops.__all__ if n != "PAD" and "Stat" not in n])
+# The result of `has_kernels` depends on the installation, and tests/backends checks each case.
+@pytest.mark.parametrize(
+    "name", [x for x in jaxops.__all__ if x not in ("PAD", "has_kernels") and "Stat" not in x]
+)
 def test_each_function_has_an_example_that_is_right(name):
     assert_example_is_right(getattr(jaxops, name))
 

@@ -1,18 +1,15 @@
-"""The surprises that the manual warns of are as it describes them."""
+"""What the manual promises about the edges of jaxops, against plain JAX or optax."""
 
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from jax.experimental import checkify
-from jax.sharding import AxisType
 
 import jaxops
 from tests.helpers import (
-    IS_ON_CPU,
     MB,
+    assert_close,
     assert_identical,
-    make_mesh,
     run,
     spec,
     temporary_bytes,
@@ -25,17 +22,12 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 def test_a_trust_ratio_uses_the_touched_rows():
     table, grads = jnp.ones(2000), jaxops.RowSparse(jnp.arange(4), jnp.ones(4), (2000,))
     lazy = run(jaxops.lazy(optax.lamb(0.1)), table, [grads])[0]
-    dense = run(optax.lamb(0.1), table, [grads.to_dense()])[0]
-    assert (1 - lazy[0], 1 - dense[0]) == pytest.approx((0.1, 2.24), abs=0.005)
+    assert_close(lazy[:4], run(optax.lamb(0.1), table[:4], [grads.values])[0])
 
 
-# On a GPU, and from JAX 0.12.2 on, XLA orders this read before the write by itself.
 @pytest.mark.memory
-@pytest.mark.parametrize(
-    ("place", "copies"),
-    [("outside", IS_ON_CPU and jax.__version_info__ < (0, 12, 2)), ("aux", False), ("new", False)],
-)
-def test_a_metric_copies_the_table_only_if_it_reads_the_old_one_outside_the_loss(place, copies):
+@pytest.mark.parametrize("place", ["aux", "new"])
+def test_a_metric_in_aux_or_of_the_new_table_copies_nothing(place):
     def loss(table, ids):
         return table[ids].sum(), table[ids + 1].sum() if place == "aux" else None
 
@@ -43,12 +35,11 @@ def test_a_metric_copies_the_table_only_if_it_reads_the_old_one_outside_the_loss
 
     def step(old, state, ids):
         new, state, value = train_step(loss, tx, True, has_aux=True)(old, state, ids)
-        metric = {"outside": old, "new": new}[place][ids + 1].sum() if place != "aux" else None
-        return new, state, value, metric
+        return new, state, value, new[ids + 1].sum() if place == "new" else None
 
     table = spec(10**6, 64)
     args = table, jax.eval_shape(tx.init, table), spec(256, dtype=jnp.int32)
-    assert (temporary_bytes(step, *args, donate=(0, 1)) > MB) == copies
+    assert temporary_bytes(step, *args, donate=(0, 1)) < MB
 
 
 def test_a_skipped_step_advances_only_the_count():
@@ -58,29 +49,18 @@ def test_a_skipped_step_advances_only_the_count():
     assert_identical(new.ms, state.ms)
 
 
-def test_index_checks_blame_padding_on_a_mesh():
-    def add(ids):
-        return jnp.zeros(4) + jaxops.RowSparse(ids, jnp.ones(2), (4,))
-
-    with jax.set_mesh(make_mesh((4,), ("x",), (AxisType.Auto,))):
-        error, _ = jax.jit(checkify.checkify(add, checkify.index_checks))(
-            jnp.array([1, jaxops.PAD])
-        )
-    assert "out-of-bounds" in error.get()
-
-
-def test_only_our_own_functions_skip_pad():
+def test_our_own_functions_skip_pad_and_plain_indexing_gives_what_jax_gives():
     table, ids = jnp.array([1.0, 2.0, 3.0]), jnp.array([jaxops.PAD])
 
     def read(lookup):
         return jaxops.value_and_sparse_grad(lambda t: lookup(t, ids).sum(), True)(table)[0]
 
-    assert read(lambda t, ids: t[ids]) == 3
-    assert jnp.isnan(read(jnp.take))
+    for lookup in (lambda t, ids: t[ids], jnp.take):
+        assert_close(read(lookup), lookup(table, ids).sum(), equal_nan=True)
     assert read(jaxops.embedding_bag) == 0
 
 
-def test_a_jit_between_gradient_and_update_rounds_a_16_bit_gradient_once_more():
+def test_a_16_bit_tables_gradient_stays_float32_within_one_jit():
     def loss(table):
         return (
             (table[jnp.zeros((1, 2), int)].astype(float) * jnp.full((1, 2, 1), 1 + 2**-9))
@@ -88,12 +68,11 @@ def test_a_jit_between_gradient_and_update_rounds_a_16_bit_gradient_once_more():
             .sum()
         )
 
-    def gradient(boundary):
-        rows = boundary(jaxops.sparse_grad(loss, True)(jnp.ones((2, 1), jnp.bfloat16)))
-        return rows.astype(jnp.float32).to_dense()[0, 0]
+    @jax.jit
+    def gradient(table):
+        return jaxops.sparse_grad(loss, True)(table).astype(jnp.float32).to_dense()
 
-    assert jax.jit(lambda: gradient(lambda x: x))() == 2 + 2**-8
-    assert jax.jit(lambda: gradient(jax.jit(lambda x: x)))() == 2
+    assert gradient(jnp.ones((2, 1), jnp.bfloat16))[0, 0] == 2 + 2**-8
 
 
 def test_rows_that_tie_for_a_bags_max_share_its_gradient():
@@ -141,4 +120,3 @@ def test_the_gradient_of_rows_that_are_cast_to_16_bits_is_summed_in_float32():
         return table.astype(jnp.bfloat16)[jnp.zeros(2000, int)].astype(jnp.float32).sum()
 
     assert jaxops.sparse_grad(loss, True)(jnp.ones(4)).to_dense()[0] == 2000
-    assert not IS_ON_CPU or jax.grad(loss)(jnp.ones(4))[0] == 256

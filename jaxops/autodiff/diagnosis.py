@@ -82,7 +82,7 @@ def warn_of_stacks(loss: RewrittenLoss) -> None:
 
 def _gradient_size(loss: RewrittenLoss, table: View) -> int | None:
     """The number of values in the table's gradient; None if that is symbolic."""
-    size = loss.num_ids(table) * math.prod(table.row_shape)
+    size = sum(x.size for x in loss.sites_of(table)) * math.prod(table.row_shape)
     return size if isinstance(size, int) else None
 
 

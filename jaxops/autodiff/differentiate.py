@@ -52,9 +52,9 @@ class RewrittenLoss(NamedTuple):
             self.run(tables, [*dense, *batch], self.zeros(tables))[0][1:]
         )
 
-    def num_ids(self, table: View) -> int:
-        """How many ids the table's gradient lists."""
-        return sum(x.size for x in self.rewritten.sites if x.table is table and x.has_gradient)
+    def sites_of(self, table: View) -> list[Site]:
+        """Those that make the table's gradient."""
+        return [x for x in self.rewritten.sites if x.table is table and x.has_gradient]
 
 
 def rewrite_loss(traced: TracedLoss) -> RewrittenLoss:

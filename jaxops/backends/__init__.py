@@ -17,10 +17,6 @@ def has_kernels() -> bool:
     GPUs. It is False if the environment variable `JAXOPS_KERNELS` was 0 when jaxops was imported.
     It is also False if the kernels do not work here, as on a CPU if jaxops was installed without
     a C++ compiler, and jaxops then logs a warning that says why.
-
-    Examples:
-        >>> isinstance(jaxops.has_kernels(), bool)
-        True
     """
     device = jax.default_device.value
     if not isinstance(device, jax.Device):  # It is None, or the name of a platform.

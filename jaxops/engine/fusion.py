@@ -212,10 +212,8 @@ def _is_look_up(gather: Eqn, shape: Shape) -> bool:
 
 def _is_mask(graph: Graph, var: Var) -> bool:
     """Whether the variable is an array of bools, or a cast or a reshape of one."""
-    if var.aval.dtype == bool:
-        return var.aval.shape != ()
-    maker = graph.makers.get(var)
-    return maker is not None and is_copy(maker) and _is_mask(graph, maker.invars[0])
+    first = graph.origin(var, lambda x: is_copy(x) and x.outvars[0].aval.dtype != bool).aval
+    return first.dtype == bool and first.shape != ()
 
 
 class _Writer:

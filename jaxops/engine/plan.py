@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._dtypes import KERNEL_FLOATS
-from jaxops._types import Ids, PyTree, Rows, Table, Var
+from jaxops._types import Ids, PyTree, Var
 from jaxops.engine.fused_apply import Target, run_and_apply
 from jaxops.engine.fusion import Fusion, fuse
-from jaxops.engine.rule import Change, Job, Touched
+from jaxops.engine.rule import Change, Job, Touched, Updated
 from jaxops.engine.run_rows import Rowwise
 from jaxops.engine.tracing import Traced, Values
 from jaxops.jaxpr.variables import is_of
@@ -56,18 +56,9 @@ def _is_read(traced: Traced, old: Var, new: Var) -> bool:
     return any(old in eqn.invars for eqn in traced.graph.ancestors([new]))
 
 
-class Done(NamedTuple):
-    ids: Ids
-    tables: dict[str, Table]
-    """The arrays that changed."""
-    update: Rows | None
-    applied: Table | None
-    """The job's target plus the update."""
-
-
 def carry_out(
     jobs: Sequence[Job], merged: Sequence[Batch], plans: Sequence[Plan], values: Values
-) -> list[Done]:
+) -> list[Updated]:
     """`values` has what has been computed so far, which is all that each plan `needs`."""
     late_ids, parts = [], []
     for job, batch, plan in zip(jobs, merged, plans, strict=True):
@@ -82,7 +73,7 @@ def carry_out(
             parts.append((work, _target(job, fusion)))
     results = iter(run_and_apply(parts))
 
-    def finish(job: Job, plan: Plan, ids: Ids) -> Done:
+    def finish(job: Job, plan: Plan, ids: Ids) -> Updated:
         tables, update, applied = {}, None, None
         if plan.fusion:
             ids, stores, update, applied = next(results)
@@ -92,7 +83,9 @@ def carry_out(
             if split_of(ids) and old in values and is_of(old, jnp.number, jnp.bool_):
                 new.rows[name] = computed_from(job.without_rank(values[old]), new.rows[name])
         tables |= {name: write_rows(job.tables[name], ids, x) for name, x in new.rows.items()}
-        return Done(ids, tables, update if new.update is None else new.update, applied)
+        update = update if new.update is None else new.update
+        batch = None if update is None else Batch(ids, update, is_merged=job.num_rows is not None)
+        return Updated(job.tables | tables, batch, applied)
 
     return list(map(finish, jobs, plans, late_ids))
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jaxops import _checks, _compat
 from jaxops._types import Ids, PyTree
-from jaxops.engine.plan import Done, carry_out, make_plan
+from jaxops.engine.plan import carry_out, make_plan
 from jaxops.engine.rule import ByRow, Change, Job, Rule, Touched, Updated
 from jaxops.engine.totals import compute_totals, find_totals
 from jaxops.engine.tracing import Traced, trace
@@ -54,15 +54,12 @@ def update_rows(rule: Rule, jobs: Sequence[Job]) -> tuple[list[Updated], PyTree]
             plans[i] = plans[i]._replace(totals=(*plans[i].totals, var))
     values = traced.compute(wanted, compute_totals(traced, totals, jobs, merged))
 
-    def finish(job: Job, done: Done, length: int) -> Updated:
-        if done.update is None:
-            return Updated(job.tables | done.tables, None)
-        ids, update = _first(done.ids, length), _first(done.update, length)
-        batch = Batch(ids, update, is_merged=job.num_rows is not None)
-        return Updated(job.tables | done.tables, batch, done.applied)
+    def shortened(done: Updated, length: int) -> Updated:
+        update = jax.tree.map(lambda x: x if x.shape[0] == length else x[:length], done.update)
+        return done._replace(update=update)
 
     done = carry_out(jobs, merged, plans, values)
-    return list(map(finish, jobs, done, lengths)), jax.tree.map(values.get, rest)
+    return list(map(shortened, done, lengths)), jax.tree.map(values.get, rest)
 
 
 def update_tables(rules: Sequence[ByRow], jobs: Sequence[Job]) -> list[Updated]:
@@ -96,10 +93,6 @@ def padded_length(ids: Ids) -> int:
     """How many rows a rule sees for these ids."""
     length, is_symbolic = ids.shape[0], bool(jax.export.is_symbolic_dim(ids.shape[0]))
     return length if is_symbolic else max(length, MIN_LENGTH)
-
-
-def _first(x: jax.Array, length: int) -> jax.Array:
-    return x if x.shape[0] == length else x[:length]
 
 
 def _lengthened(job: Job) -> Job:

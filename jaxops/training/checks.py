@@ -11,7 +11,7 @@ from jaxops._types import Leaf, Params, PyTree, Tables
 from jaxops.autodiff.loss import refuse_reference
 from jaxops.training.donation import is_consumed, is_deleted
 from jaxops.training.run import Run
-from jaxops.transforms import exact
+from jaxops.transforms.exact import catching_up
 
 _THROUGH_AUX = "pass it to step as an argument, and return its new value with has_aux"
 
@@ -84,7 +84,7 @@ def check_run(run: Run) -> None:
 
 def check_fit(run: Run) -> None:
     remedy = "take the first step under the new rates outside any jit of your own"
-    exact.check_fit(run.fit_error, remedy, "run")
+    catching_up.check_fit(run.fit_error, remedy, "run")
 
 
 def check_changes(before: PyTree, after: PyTree, result: PyTree) -> None:

@@ -9,8 +9,10 @@ The choice depends only on shapes and on the platform, so a resumed run makes th
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from jaxops.autodiff.rewritten import Site
 from jaxops.autodiff.views import View
 
 FORCED: bool | None = None
@@ -27,16 +29,20 @@ class Costs(NamedTuple):
     per_row: float
     """What it costs to visit a row at random; and the next, for each value of the row's arrays."""
     per_value: float
+    per_pooled: float = 0
+    """What the dense step pays for each value of a bag's rows. A GPU's makes them all."""
     cached: float = math.inf
     """With more values than this in its gradient, the dense step costs twice as much."""
 
 
-# `python benchmarks/run.py --parts choice` times both steps.
+# `python benchmarks/run.py --parts choice` times both steps. The second line is an H100's.
 _CPU = Costs(fixed=300_000, per_id=16, per_row=200, per_value=2, cached=2**23)
-_ACCELERATOR = Costs(fixed=10_000_000, per_id=100, per_row=100, per_value=2)
+_ACCELERATOR = Costs(fixed=35_000_000, per_id=40, per_row=150, per_value=1.2, per_pooled=3)
 
 
-def is_cheaper(table: View, num_ids: int, num_arrays: int, num_swept: int, platform: str) -> bool:
+def is_cheaper(
+    table: View, sites: Sequence[Site], num_arrays: int, num_swept: int, platform: str
+) -> bool:
     """Whether the dense step is, for a table that with its slots makes `num_arrays`.
 
     The ids are taken to be uniform, which is the sparse step's worst case. So a table is never much
@@ -44,11 +50,14 @@ def is_cheaper(table: View, num_ids: int, num_arrays: int, num_swept: int, platf
     """
     if FORCED is not None:
         return FORCED
-    if not isinstance(num_ids, int):  # It is symbolic, and may be small.
+    if not isinstance(
+        num_ids := sum(x.size for x in sites), int
+    ):  # It is symbolic, and may be small.
         return False
     costs, width = _CPU if platform == "cpu" else _ACCELERATOR, math.prod(table.row_shape)
     num_distinct = -table.num_rows * math.expm1(-num_ids / max(table.num_rows, 1))
     per_row = costs.per_row + costs.per_value * width * num_arrays
     sparse = costs.fixed + costs.per_id * num_ids + per_row * (num_distinct + num_swept)
     # The gradient is one more array.
-    return table.size * (num_arrays + 1) * (1 if table.size <= costs.cached else 2) < sparse
+    dense = table.size * (num_arrays + 1) * (1 if table.size <= costs.cached else 2)
+    return dense + costs.per_pooled * width * sum(x.size for x in sites if x.num_bags) < sparse

@@ -266,7 +266,7 @@ def _copy_like(x: jax.Array, like: jax.Array) -> jax.Array:
 
 def _copy(x: Leaf) -> jax.Array:
     """With no weak type, which the first step would change, so that the second compiled again."""
-    is_concrete = isinstance(x, jax.Array) and not _checks.is_traced(x)
+    is_local = isinstance(x, jax.Array) and not _checks.is_traced(x) and x.is_fully_addressable
     # Unlike `jnp.array`, this copy is not compiled anew for each shape.
-    x = jax.device_put(x, may_alias=False) if is_concrete else jnp.array(x)
+    x = jax.device_put(x, may_alias=False) if is_local else jnp.array(x)
     return x.astype(x.dtype) if jax.typeof(x).weak_type else x

@@ -74,7 +74,7 @@ class Plan:
             traced.views.items(), state.forms.value, state.rings, strict=True
         ):
             num_swept = view.num_rows // ring.length if i in self.optimizer.moving else 0
-            sizes = self.loss.num_ids(view), 1 + len(form.slots), num_swept
+            sizes = self.loss.sites_of(view), 1 + len(form.slots), num_swept
             if view in self.loss.dense_uses or dense_step.is_cheaper(view, *sizes, platform):
                 dense.add(i)
         return frozenset(dense)

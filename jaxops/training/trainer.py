@@ -20,7 +20,8 @@ from jaxops.training.programs import Programs, catch_up, caught_up_if_owed, curr
 from jaxops.training.raw_ids import RawIds, check_raw_ids
 from jaxops.training.run import Run, noted, windows_of
 from jaxops.transforms.accumulate_gradients import HeldLosses
-from jaxops.transforms.exact import MAX_FIT_ERROR, SCHEDULED
+from jaxops.transforms.exact.proof import SCHEDULED
+from jaxops.transforms.exact.quotient import MAX_FIT_ERROR
 from jaxops.transforms.jitting import jit_with_static_leaves
 from jaxops.transforms.wrapping import check_transformation
 
@@ -35,11 +36,12 @@ class Trainer:
 
     Args:
         loss_fn: `loss_fn(params, *args, **kwargs)` returns a real scalar.
-        optimizer: A stock optax optimizer, which is wrapped in `exact`. One that holds any
-            transform of jaxops, such as `lazy` or `accumulate_gradients`, is used as it is. If a
-            param has 16 bits, `stochastic_rounding` is put around it, unless it holds that already.
+        optimizer: A stock optax optimizer, alone or inside `accumulate_gradients`, is wrapped in
+            `exact`. One that holds another transform of jaxops, such as `lazy`, is used as it is.
+            If a param has 16 bits, `stochastic_rounding` is put around it, unless it holds that.
         tables: Which leaves of the params are tables: a key name in their paths, several names, a
-            boolean prefix tree, or a function from the params to one.
+            boolean prefix tree, or a function from the params to one. `True` is always safe, since
+            a table takes dense optax's step if the loss reads all of it, or if that is cheaper.
         has_aux: Whether `loss_fn` returns `(loss, aux)`.
         average: The decay of an average of the weights, which starts at the params, and after each
             step becomes `average * itself + (1 - average) * params`. It needs a stock optimizer.
@@ -154,14 +156,14 @@ class Trainer:
             `(run, loss)`, or with `has_aux`, `(run, (loss, aux))`.
 
         Raises:
-            ValueError: If the run was donated already or has other settings, the loss uses a table
-                densely, an integer does not fit 32 bits, or a feature of `raw_ids` is missing or is
-                looked up in a table that is not its own. The run is then left as it was.
+            ValueError: If the run was donated already or has other settings, an integer does not
+                fit 32 bits, or a feature of `raw_ids` is missing or is looked up in a table that is
+                not its own. The run is then left as it was.
             TypeError: If `run` is not a run, a static argument is not hashed by its value, or a
                 feature does not hold keys.
 
         Warns:
-            UserWarning: If each step has to make a pass over a table, as when its rows choose ids;
+            UserWarning: If each step has to make a pass over a table, as for a tied softmax;
                 or if a static argument keeps changing.
         """
         checks.check_run(run)

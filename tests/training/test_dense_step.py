@@ -42,6 +42,22 @@ def test_small_and_narrow_tables_and_large_batches_take_it_and_large_tables_do_n
     assert dense_tables(trainer, params, spec(2**23, dtype=jnp.int32)) == set(params)
 
 
+@pytest.mark.parametrize(
+    ("shape", "ids", "is_dense"),
+    [
+        ((100_000, 64), (8192, 1), True),
+        ((1_000_000, 64), (8192, 1), False),
+        ((2**23, 2), (2**25, 1), True),
+        ((100_000, 128), (65_536, 20), False),
+        ((100_000, 1), (65_536, 20), True),
+    ],
+)
+def test_a_gpu_takes_the_step_that_was_faster_on_an_h100(shape, ids, is_dense, monkeypatch):
+    monkeypatch.setattr("jaxops.training.trainer._platform_of", lambda run: "gpu")
+    trainer = jaxops.Trainer(lambda p, ids: jnp.sum(p["t"][ids].sum(1) ** 2), ADAMW, True)
+    assert bool(dense_tables(trainer, {"t": spec(*shape)}, spec(*ids, dtype=jnp.int32))) == is_dense
+
+
 def test_a_lazy_optimizer_never_takes_it_for_its_cost(monkeypatch):
     monkeypatch.setattr(dense_step, "FORCED", True)
     trainer = jaxops.Trainer(loss, jaxops.lazy(ADAMW), "table")
@@ -50,8 +66,9 @@ def test_a_lazy_optimizer_never_takes_it_for_its_cost(monkeypatch):
     np.testing.assert_array_equal(table[is_idle], start()["table"][is_idle])
 
 
-def by_size(view, num_ids, *_):
+def by_size(view, sites, *_):
     """With 8 ids a table is sparse, and with more it is dense, or only the one of 4 columns is."""
+    num_ids = sum(x.size for x in sites)
     return num_ids > 16 or (num_ids > 8 and view.shape[1] == 4)
 
 

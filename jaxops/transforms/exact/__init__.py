@@ -12,29 +12,7 @@ schedule. `ring.py` keeps their products since each of the last few steps, and a
 to a row when it is next needed. Adam has one term that is not linear, which `quotient.py` fits.
 """
 
-from jaxops.transforms.exact.catching_up import (
-    catch_up,
-    catch_up_if_owed,
-    catch_up_listed,
-    caught_up_copy,
-    check_fit,
-    moving_tables,
-)
-from jaxops.transforms.exact.proof import SCHEDULED, TRACED
-from jaxops.transforms.exact.quotient import MAX_FIT_ERROR
-from jaxops.transforms.exact.wrapper import exact, is_proved, make_exact
+from jaxops.transforms.exact.catching_up import catch_up
+from jaxops.transforms.exact.wrapper import exact
 
-__all__ = [
-    "MAX_FIT_ERROR",
-    "SCHEDULED",
-    "TRACED",
-    "catch_up",
-    "catch_up_if_owed",
-    "catch_up_listed",
-    "caught_up_copy",
-    "check_fit",
-    "exact",
-    "is_proved",
-    "make_exact",
-    "moving_tables",
-]
+__all__ = ["catch_up", "exact"]

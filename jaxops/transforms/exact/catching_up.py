@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,10 @@ import numpy as np
 import optax
 
 from jaxops import _boxes, _checks
-from jaxops._tree import FlatTree
-from jaxops._types import Ids, Params, PyTree, Table
+from jaxops._tree import FlatTree, map_records
+from jaxops._types import Ids, Params
 from jaxops.autodiff.differentiate import rewrite_loss
-from jaxops.autodiff.loss import replace, trace_loss
+from jaxops.autodiff.loss import trace_loss
 from jaxops.autodiff.rows_read import Reads
 from jaxops.autodiff.views import View
 from jaxops.jaxpr.provenance import CATCH_UP
@@ -26,8 +26,11 @@ from jaxops.transforms.exact import rows
 from jaxops.transforms.exact.links import check_links, locate
 from jaxops.transforms.exact.quotient import MAX_FIT_ERROR
 from jaxops.transforms.exact.ring import may_owe, saved_form, sweep
-from jaxops.transforms.exact_state import ExactState, Form, Ring
+from jaxops.transforms.exact.rows import Behind
+from jaxops.transforms.exact_state import ExactState, Ring
 from jaxops.transforms.wrapping import find_states
+
+_Tables: TypeAlias = dict[int, Behind]
 
 
 def catch_up(
@@ -96,7 +99,7 @@ def catch_up(
         return catch_up_listed(params, opt_state)
     views = {
         i: View(x.arrays[0].shape, k, i, split=split_of(x.arrays[0], k), lists_every_read=True)
-        for i, x in _all_tables(params, opt_state)[2].items()
+        for i, x in moving_tables(params, opt_state).items()
         for k in [x.form.row_axes]
     }
     if not views:
@@ -113,12 +116,15 @@ def catch_up(
     return catch_up_listed(params, opt_state, reads.ids(params, ()))
 
 
-def moving_tables(params: Params, opt_state: optax.OptState) -> dict[int, Ring]:
-    """The ring of each table that changes while its rows are idle.
+def moving_tables(params: Params, opt_state: optax.OptState) -> _Tables:
+    """The tables that change while their rows are idle.
 
     Here and below, a table goes by its position among the leaves of the params.
     """
-    return {i: x.ring for i, x in _all_tables(params, opt_state)[2].items()}
+    flat = FlatTree("params", params)
+    check_links(opt_state, flat)
+    states = find_states(opt_state, ExactState).values()
+    return {i: x for state in states for i, x in _tables(state, flat).items()}
 
 
 def catch_up_listed(
@@ -131,29 +137,23 @@ def catch_up_listed(
 
     The `swept` tables also catch up the rows of their next sweep.
     """
-
-    def change(tables: dict[int, _Table]) -> dict[int, _Table]:
-        given = dict.fromkeys(tables) if listed is None else listed
-        whole = [i for i in tables if i in given and given[i] is None]
-        some = {
-            i: _rows_to_catch_up(x, given.get(i), i in swept)
-            for i, x in tables.items()
-            if i not in whole and (i in given or i in swept)
-        }
-        with jax.named_scope(CATCH_UP):
-            forms = tuple(tables[i].form for i in some)
-            done = rows.catch_up_some(forms, list(some.values())) if some else []
-            new = {i: _with(tables[i], *x) for i, x in zip(some, done, strict=True)}
-            return new | {i: _run(rows.catch_up_all, tables[i]) for i in whole}
-
-    return _changing_tables(params, opt_state, change)
+    tables = moving_tables(params, opt_state)
+    given = dict.fromkeys(tables) if listed is None else listed
+    whole = {i: x for i, x in tables.items() if i in given and given[i] is None}
+    some = {i: x for i, x in tables.items() if i not in whole and (i in given or i in swept)}
+    ids = [_rows_to_catch_up(x.ring, given.get(i), i in swept) for i, x in some.items()]
+    with jax.named_scope(CATCH_UP):
+        done = rows.catch_up_some(list(some.values()), ids) if some else []
+        new = {i: some[i].having(x) for i, x in zip(some, done, strict=True)}
+        new |= {i: x.having(rows.catch_up_all(x)).restarted() for i, x in whole.items()}
+    return _with_tables(params, opt_state, new)
 
 
 def catch_up_if_owed(
     params: Params, opt_state: optax.OptState, tables: Collection[int]
 ) -> tuple[Params, optax.OptState]:
     """Catches up all rows of these tables, unless their rings show that no row is owed a step."""
-    owes = {i: may_owe(x) for i, x in moving_tables(params, opt_state).items() if i in tables}
+    owes = {i: may_owe(x.ring) for i, x in moving_tables(params, opt_state).items() if i in tables}
     if not any(map(_checks.is_traced, owes.values())):
         return catch_up_listed(params, opt_state, {i: None for i, x in owes.items() if x})
     return run_if(
@@ -170,11 +170,9 @@ def caught_up_copy(
 
     Each new array is computed straight from the old ones, so one that goes unused is never made.
     """
-
-    def copy(tables: dict[int, _Table]) -> dict[int, _Table]:
-        return {i: _run(rows.catch_up_copy, x) for i, x in tables.items() if i not in but}
-
-    return _changing_tables(params, opt_state, copy)
+    tables = {i: x for i, x in moving_tables(params, opt_state).items() if i not in but}
+    new = {i: x.having(rows.catch_up_copy(x)).restarted() for i, x in tables.items()}
+    return _with_tables(params, opt_state, new)
 
 
 def check_fit(fit_error: jax.Array, remedy: str, holder: str) -> None:
@@ -188,91 +186,44 @@ def check_fit(fit_error: jax.Array, remedy: str, holder: str) -> None:
         )
 
 
-class _Table(NamedTuple):
-    """A table that changes while its rows are idle, and where its parts came from."""
-
-    position: int
-    """The table's position among the leaves of the params."""
-    node: int
-    """The position of the table's `ExactState` among the nodes of the optimizer's state."""
-    number: int
-    """The table's position among the rings of that `ExactState`."""
-    form: Form
-    ring: Ring
-    arrays: list[Table]
-    step: jax.Array
-
-
-def _changing_tables(
-    params: Params,
-    opt_state: optax.OptState,
-    change: Callable[[dict[int, _Table]], dict[int, _Table]],
-) -> tuple[Params, optax.OptState]:
-    """The params and the state, with the tables that `change` gives, of those of every `exact`."""
-    flat, nodes, tables = _all_tables(params, opt_state)
-    for i, table in change(tables).items():
-        flat.leaves[i] = _boxes.boxer(flat.leaves[i])(table.arrays[0])
-        nodes.leaves[table.node] = _written(nodes.leaves[table.node], table)
-    return flat.unflatten(flat.leaves), nodes.unflatten(nodes.leaves)
-
-
-def _all_tables(
-    params: Params, opt_state: optax.OptState
-) -> tuple[FlatTree, FlatTree, dict[int, _Table]]:
-    """The leaves of the params, the nodes of the state, and the tables among them."""
-    flat = FlatTree("params", params)
-    check_links(opt_state, flat)
-    nodes = FlatTree("opt_state", opt_state, is_leaf=lambda x: isinstance(x, ExactState))
-    states = {i: x for i, x in enumerate(nodes.leaves) if isinstance(x, ExactState)}
-    tables = (x for i, state in states.items() for x in _tables(i, state, flat))
-    return flat, nodes, {x.position: x for x in tables}
-
-
-def _tables(node: int, state: ExactState, flat: FlatTree) -> list[_Table]:
-    slots, tables = jax.tree.leaves(state.inner_state), []
-    for number, position in enumerate(locate(state, flat)):
-        own = state.rings[number]
-        form = saved_form(own, state.forms.value[number])
-        name = f"params{flat.paths[position]}"
-        table = flat.leaves[position]
+def _tables(state: ExactState, flat: FlatTree) -> _Tables:
+    slots, tables = jax.tree.leaves(state.inner_state), {}
+    for i, own, form in zip(locate(state, flat), state.rings, state.forms.value, strict=True):
+        form, name, table = saved_form(own, form), f"params{flat.paths[i]}", flat.leaves[i]
         if not isinstance(table, jax.ShapeDtypeStruct):
             table = _checks.as_array(name, table)
         _checks.same_shape(
             f"the rows of {name}", table.shape[: form.row_axes], "the state", own.stamps.shape
         )
         if any(form.terms):
-            arrays = [table, *(_boxes.unboxed(slots[i]) for i in form.slots)]
-            tables.append(_Table(position, node, number, form, own, arrays, state.count))
+            arrays = [table, *(_boxes.unboxed(slots[k]) for k in form.slots)]
+            tables[i] = Behind(form, own, arrays, (state.count, i))
     return tables
 
 
-def _written(state: ExactState, table: _Table) -> ExactState:
-    slots, treedef = jax.tree.flatten(state.inner_state)
-    new = [
-        _boxes.boxer(slots[i])(x) for i, x in zip(table.form.slots, table.arrays[1:], strict=True)
-    ]
-    return state._replace(
-        inner_state=jax.tree.unflatten(treedef, replace(slots, table.form.slots, new)),
-        rings=tuple(replace(state.rings, [table.number], [table.ring])),
-    )
+def _with_tables(
+    params: Params, opt_state: optax.OptState, new: _Tables
+) -> tuple[Params, optax.OptState]:
+    """The params and the state, with the arrays and the rings of these tables."""
+    flat = FlatTree("params", params)
+
+    def written(state: ExactState) -> ExactState:
+        (slots, treedef), rings = jax.tree.flatten(state.inner_state), list(state.rings)
+        for number, i in enumerate(locate(state, flat)):
+            if x := new.get(i):
+                flat.leaves[i], rings[number] = _boxes.boxer(flat.leaves[i])(x.arrays[0]), x.ring
+                for k, slot in zip(x.form.slots, x.arrays[1:], strict=True):
+                    slots[k] = _boxes.boxer(slots[k])(slot)
+        return state._replace(inner_state=jax.tree.unflatten(treedef, slots), rings=tuple(rings))
+
+    opt_state = map_records(written, ExactState, opt_state)
+    return flat.unflatten(flat.leaves), opt_state
 
 
-def _rows_to_catch_up(table: _Table, ids: Ids | None, with_sweep: bool) -> rows.Listed:
-    # A replica that caught a row up sooner than the others would round it in another way.
-    if ids is not None and (axes := mesh.axes_that_may_differ(ids)):
-        ids = gather_batch(Batch.of_ids(ids), axes).ids
+def _rows_to_catch_up(ring: Ring, ids: Ids | None, with_sweep: bool) -> Ids:
     if ids is None:
-        ids = sweep(table.ring)
-    elif with_sweep:
-        ids = Batch.of_ids(ids).with_zero_rows(sweep(table.ring)).ids
-    return rows.Listed(table.ring, table.arrays, (table.step, table.position), ids)
-
-
-def _run(method: Callable[..., PyTree], table: _Table) -> _Table:
-    return _with(table, *method(table.form, table.ring, table.arrays, (table.step, table.position)))
-
-
-def _with(table: _Table, ring: Ring | jax.Array, new: dict[int, Table]) -> _Table:
-    """The table with these arrays, and with a new ring or only new stamps."""
-    ring = ring if isinstance(ring, Ring) else table.ring._replace(stamps=ring)
-    return table._replace(ring=ring, arrays=replace(table.arrays, list(new), list(new.values())))
+        return sweep(ring)
+    # A replica that caught a row up sooner than the others would round it in another way.
+    if axes := mesh.axes_that_may_differ(ids):
+        ids = gather_batch(Batch.of_ids(ids), axes).ids
+    return Batch.of_ids(ids).with_zero_rows(sweep(ring)).ids if with_sweep else ids
