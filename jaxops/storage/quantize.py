@@ -1,4 +1,4 @@
-"""Tables of 8 or 4 bits a value, in the fused row-wise layout of PyTorch and FBGEMM.
+"""Tables of 8 or 4 bits a value, in the fused row-wise layout of PyTorch's quantized bags.
 
 Each row holds its codes, and then the scale and the minimum that give the codes their values:
 

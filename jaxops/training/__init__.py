@@ -11,6 +11,7 @@ out of sight. Every way to look at them, or to change them, first catches up the
 `trainer.py` has those methods, `programs.py` what they compile, and `run.py` the state. The rest:
 
     optimizer                    our wrappers around the user's optimizer
+    plan, dense_step             what is known of the loss, and which step each table takes
     moving                       moving arrays into a run
     checks, arguments            refusing what would go wrong
     donation, signals            keeping a run through an interrupt

@@ -50,9 +50,8 @@ def is_cheaper(
     """
     if FORCED is not None:
         return FORCED
-    if not isinstance(
-        num_ids := sum(x.size for x in sites), int
-    ):  # It is symbolic, and may be small.
+    num_ids = sum(x.size for x in sites)
+    if not isinstance(num_ids, int):  # It is symbolic, and may be small.
         return False
     costs, width = _CPU if platform == "cpu" else _ACCELERATOR, math.prod(table.row_shape)
     num_distinct = -table.num_rows * math.expm1(-num_ids / max(table.num_rows, 1))

@@ -32,7 +32,8 @@ class Trainer:
     A trainer holds only settings. All that changes is in a *run*, which each step takes and
     returns. A row that a step does not read gets its weight decay and momentum later, when it is
     next needed. So a run does not show its tables: `params`, `evaluate` and `unwrap` bring them up
-    to date first.
+    to date first. It shows `count`, the number of steps so far, `fit_error`, `vocabularies`, and
+    under `accumulate_gradients`, `refused`. It is a pytree that orbax, flax and pickle save.
 
     Args:
         loss_fn: `loss_fn(params, *args, **kwargs)` returns a real scalar.
