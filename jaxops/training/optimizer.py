@@ -23,8 +23,7 @@ from jaxops.sparse.row_sparse import unchecked
 from jaxops.sparse.shapes import table_shape
 from jaxops.training.run import AverageState, windows_of
 from jaxops.transforms.accumulate_gradients import Window
-from jaxops.transforms.exact.catching_up import catch_up_listed, moving_tables
-from jaxops.transforms.exact.wrapper import is_proved, make_exact
+from jaxops.transforms.exact import catching_up, is_proved, make_exact
 from jaxops.transforms.exact_state import ExactState
 from jaxops.transforms.roll_call import roll_call
 from jaxops.transforms.stochastic_rounding import rounds_stochastically, stochastic_rounding
@@ -70,7 +69,7 @@ class Optimizer(NamedTuple):
         """Catches up the rows that a step reads, and those that its update must find up to date."""
         swept = self.moving - set(dense) if self.trusts_trainer else ()
         listed = {i: x for i, x in ids.items() if i not in dense}
-        return catch_up_listed(params, state, listed, swept)
+        return catching_up.catch_up_listed(params, state, listed, swept)
 
     def own_state(self, state: optax.OptState) -> optax.OptState:
         """The state of the user's optimizer, in that of `tx`."""
@@ -178,7 +177,7 @@ def _build(
             f"the optimizer has {len(windows)} windows, but a Trainer keeps the mean loss of only "
             "one; put one accumulate_gradients around the whole optimizer"
         )
-    moving = frozenset(moving_tables(types, state))
+    moving = frozenset(catching_up.moving_tables(types, state))
     gradients = jax.eval_shape(functools.partial(zero_gradients, options), types)
     if adds_exact and not window and is_proved(state):  # Only the cheap checks are left.
         gradients = jax.tree.map(lambda x: x if _dtypes.is_inexact(x.dtype) else None, types)

@@ -26,9 +26,7 @@ from jaxops.training.plan import Plan
 from jaxops.training.raw_ids import RawIds, Table, tables_of
 from jaxops.training.run import Run, windows_of
 from jaxops.transforms.analysis.row_step import flatten_gradients
-from jaxops.transforms.exact.catching_up import catch_up_if_owed, catch_up_listed, caught_up_copy
-from jaxops.transforms.exact.proof import SCHEDULED
-from jaxops.transforms.exact.quotient import MAX_FIT_ERROR
+from jaxops.transforms.exact import MAX_FIT_ERROR, SCHEDULED, catching_up
 from jaxops.transforms.jitting import jit_with_static_leaves
 
 # Within this many idle steps, all but a tenth of Adam's `mu` has decayed, even with b1 = 0.95.
@@ -189,7 +187,7 @@ class Programs:
 
 
 def catch_up(run: Run, listed: dict[int, Ids | None] | None) -> tuple[Run, None]:
-    params, state = catch_up_listed(run._params, run._opt_state, listed)
+    params, state = catching_up.catch_up_listed(run._params, run._opt_state, listed)
     return run._replace(_params=params, _opt_state=state), None
 
 
@@ -197,13 +195,15 @@ def caught_up_if_owed(run: Run, tables: frozenset[int]) -> Run:
     """It leaves the given run alive, and makes new arrays only for a table that is owed steps."""
     if not tables:
         return run
-    params, state = catch_up_if_owed(run._params, run._opt_state, tables)
+    params, state = catching_up.catch_up_if_owed(run._params, run._opt_state, tables)
     return run._replace(_params=params, _opt_state=state)
 
 
 def current(run: Run, dense: frozenset[int]) -> Run:
     """A copy of the run, with every row up to date. Those of the `dense` tables are already."""
-    params, state = caught_up_copy(run._params, seals.without_seals(run._opt_state), dense)
+    params, state = catching_up.caught_up_copy(
+        run._params, seals.without_seals(run._opt_state), dense
+    )
     return jax.tree.map(jnp.copy, run._replace(_params=params, _opt_state=state))
 
 

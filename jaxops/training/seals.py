@@ -28,7 +28,7 @@ from jaxops.keys.hashing import as_keys
 from jaxops.ops.vocabulary import VocabularyState
 from jaxops.training.optimizer import Optimizer
 from jaxops.training.raw_ids import Table
-from jaxops.transforms.exact.proof import TRACED
+from jaxops.transforms.exact import TRACED
 from jaxops.transforms.exact_state import ExactState, table_path
 from jaxops.transforms.wrapping import find_states
 

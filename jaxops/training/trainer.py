@@ -20,8 +20,7 @@ from jaxops.training.programs import Programs, catch_up, caught_up_if_owed, curr
 from jaxops.training.raw_ids import RawIds, check_raw_ids
 from jaxops.training.run import Run, noted, windows_of
 from jaxops.transforms.accumulate_gradients import HeldLosses
-from jaxops.transforms.exact.proof import SCHEDULED
-from jaxops.transforms.exact.quotient import MAX_FIT_ERROR
+from jaxops.transforms.exact import MAX_FIT_ERROR, SCHEDULED
 from jaxops.transforms.jitting import jit_with_static_leaves
 from jaxops.transforms.wrapping import check_transformation
 

@@ -13,6 +13,8 @@ to a row when it is next needed. Adam has one term that is not linear, which `qu
 """
 
 from jaxops.transforms.exact.catching_up import catch_up
-from jaxops.transforms.exact.wrapper import exact
+from jaxops.transforms.exact.proof import SCHEDULED, TRACED
+from jaxops.transforms.exact.quotient import MAX_FIT_ERROR
+from jaxops.transforms.exact.wrapper import exact, is_proved, make_exact
 
-__all__ = ["catch_up", "exact"]
+__all__ = ["MAX_FIT_ERROR", "SCHEDULED", "TRACED", "catch_up", "exact", "is_proved", "make_exact"]
