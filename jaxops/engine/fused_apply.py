@@ -6,7 +6,7 @@ result. `sparse/hints/` takes the offer to `table + update`.
 
 As it is traced, the operation is an update followed by an addition, for each of an optimizer's
 tables. JAX's dead-code elimination then shows which results are used. If a sum is, its addition
-joins the vector program, on every platform. If not, the addition is dropped, as is an update that
+joins the vector program. If not, the addition is dropped, as is an update that
 nothing reads. Where that pass does not reach, as in the body of a `while_loop`, the two steps stay
 apart, and XLA drops an unused one.
 """
@@ -22,7 +22,15 @@ import jax.numpy as jnp
 from jaxops._static import STATIC
 from jaxops._types import PyTree, Table, Var
 from jaxops.engine.run_rows import Rowwise, Written, run_on_rows
-from jaxops.lowering.operation import ALL_PLATFORMS, Bound, Idle, Implementation, Needs, operation
+from jaxops.lowering.operation import (
+    ACCELERATORS,
+    ALL_PLATFORMS,
+    Bound,
+    Idle,
+    Implementation,
+    Needs,
+    operation,
+)
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD
@@ -132,5 +140,11 @@ def _with_sum(written: Written, target: Target | None, applied: Table) -> Writte
     return written._replace(update=None if is_dropped else written.update, applied=applied)
 
 
+def _adds_plainly(parts: PyTree) -> bool:
+    return all(x.key is None and x.table.dtype == jnp.float32 for _, x in parts if x)
+
+
 _one_by_one = functools.partial(in_one_visit, lambda works: list(map(run_on_rows, works)))
 run_and_apply.add(Implementation(ALL_PLATFORMS, _one_by_one, needs=Needs.WHOLE_ARRAYS))
+# With no kernel, a scatter-add is quicker than a read and a write: on an H100, 1.8 times for SGD.
+run_and_apply.add(Implementation(ACCELERATORS, run_and_apply.reference, _adds_plainly))

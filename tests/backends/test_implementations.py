@@ -1,5 +1,7 @@
 """An operation runs its latest implementation that suits the platform, types and program."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from jaxops.backends.cuda import readiness
+from jaxops.engine.fused_apply import in_one_visit, run_and_apply
 from jaxops.engine.run_rows import run_on_rows
 from jaxops.lowering.operation import ACCELERATORS, Implementation, Needs, Operation
 from tests.helpers import IS_EMULATING, make_mesh, spec
@@ -79,8 +82,9 @@ def test_a_new_back_end_is_told_to_share_the_visit_and_whether_order_shows(
         update, state = tx.update(grad, state, table)
         return table + update, state, update.values if reads_update else None
 
-    monkeypatch.setattr(run_on_rows, "implementations", list(run_on_rows.implementations))
+    monkeypatch.setattr(run_and_apply, "implementations", list(run_and_apply.implementations))
     monkeypatch.setattr(readiness, "IS_WANTED", False)
-    run_on_rows.add(Implementation("cuda", kernel, needs=Needs.THIS_PROCESS))
+    run = functools.partial(in_one_visit, lambda works: list(map(kernel, works)))
+    run_and_apply.add(Implementation("cuda", run, needs=Needs.THIS_PROCESS))
     lowered_for("cuda", step, spec(9, 4), jax.eval_shape(tx.init, spec(9, 4)), spec(5, dtype="i4"))
     assert calls == [(2, reads_update, reads_update)]  # It stores the momentum and the table.
