@@ -146,5 +146,5 @@ def _adds_plainly(parts: PyTree) -> bool:
 
 _one_by_one = functools.partial(in_one_visit, lambda works: list(map(run_on_rows, works)))
 run_and_apply.add(Implementation(ALL_PLATFORMS, _one_by_one, needs=Needs.WHOLE_ARRAYS))
-# With no kernel, a scatter-add is quicker than a read and a write: on an H100, 1.8 times for SGD.
+# With no kernel, a scatter-add is quicker than a read and a write, as measured on an H100.
 run_and_apply.add(Implementation(ACCELERATORS, run_and_apply.reference, _adds_plainly))
