@@ -11,8 +11,8 @@
 namespace jaxops {
 
 using Kernel = void(const Call&);
-Kernel Add, Admit, After, Cut, Dots, Drain, Fill, Find, Group, Insert, LookUp, Merge, Pool, Read, Round,
-    Sum, UpdateRows, UpdateWhole, Write;
+Kernel Add, Admit, After, Cut, Dots, Drain, Fill, Find, Group, Insert, LookUp, Merge, Pool, Read,
+    Round, Sum, UpdateRows, UpdateWhole, Write;
 
 namespace {
 
