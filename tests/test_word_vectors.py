@@ -55,6 +55,7 @@ def test_a_bad_destination_fails_before_training(tmp_path, name, message):
 
 
 @pytest.mark.usefixtures("fast_machine_code")
+@pytest.mark.sweep
 def test_it_learns_which_words_go_together_and_saves_them(tmp_path, capsys):
     rng = np.random.default_rng(0)
     topics = [[topic + letter for letter in "abcdefg"] for topic in "pqrstuvw"]

@@ -32,7 +32,7 @@ def assert_tables_have(sharding, *trees):
     assert all(x.sharding.is_equivalent_to(sharding, 2) for x in tables)
 
 
-@pytest.mark.parametrize("name", sweep(MESHES, always=["kept sharded"]))
+@pytest.mark.parametrize("name", sweep(MESHES, always=["rows"]))
 def test_every_method_gives_the_dense_run_and_keeps_the_shardings(name, tmp_path):
     kind, spec, keep_sharded = MESHES[name]
     mesh, dense = make_mesh((4,), ("x",), (kind,)), Dense(decay=0.9).train(steps(3))

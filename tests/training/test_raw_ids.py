@@ -125,6 +125,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.sweep
 def test_three_vocabularies_and_four_tables_give_the_dense_run(tmp_path):
     dense, run = ByHand(ADAMW, 0.9), TRAINER.init(start())
     for i in range(24):
