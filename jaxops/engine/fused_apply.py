@@ -6,9 +6,9 @@ result. `sparse/hints/` takes the offer to `table + update`.
 
 As it is traced, the operation is an update followed by an addition, for each of an optimizer's
 tables. JAX's dead-code elimination then shows which results are used. If a sum is, its addition
-joins the vector program. If not, the addition is dropped, as is an update that
-nothing reads. Where that pass does not reach, as in the body of a `while_loop`, the two steps stay
-apart, and XLA drops an unused one.
+joins the vector program, except on an accelerator with no kernel. If not, the addition is dropped,
+as is an update that nothing reads. Where that pass does not reach, as in the body of a
+`while_loop`, the two steps stay apart, and XLA drops an unused one.
 """
 
 import dataclasses

@@ -27,15 +27,16 @@ class Costs(NamedTuple):
     per_id: float
     """What it costs to merge an id."""
     per_row: float
-    """What it costs to visit a row at random; and the next, for each value of the row's arrays."""
+    """What it costs to visit a row at random, whatever its width."""
     per_value: float
+    """What each value of the row and its slots adds to that visit."""
     per_pooled: float = 0
-    """What the dense step pays for each value of a bag's rows. A GPU's makes them all."""
+    """What the dense step pays for each value in a bag. On a GPU it makes a row for each id."""
     cached: float = math.inf
     """With more values than this in its gradient, the dense step costs twice as much."""
 
 
-# `python benchmarks/run.py --parts choice` times both steps. The second line is an H100's.
+# These are fitted to the times of `benchmarks/run.py --parts choice`, on a CPU and on an H100.
 _CPU = Costs(fixed=300_000, per_id=16, per_row=200, per_value=2, cached=2**23)
 _ACCELERATOR = Costs(fixed=35_000_000, per_id=40, per_row=150, per_value=1.2, per_pooled=3)
 

@@ -137,7 +137,7 @@ def _insert(*_: jax.Array) -> Call:
 
 @implements(admit, version=2)
 def _admit(*args: PyTree) -> Call:
-    """It overwrites all of the vocabulary but its scalars."""
+    """Three arguments and three results come first. It overwrites each later array but scalars."""
     changed = [i for i, x in enumerate(jax.tree.leaves(args)) if i >= 3 and x.ndim]
     return Call(in_place={i: result for result, i in enumerate(changed, 3)})
 

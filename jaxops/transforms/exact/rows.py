@@ -45,6 +45,7 @@ class Behind:
     form: Form = dataclasses.field(metadata=STATIC)
     ring: Ring
     arrays: list[Table]
+    """The table, and then its slots."""
     seed: tuple[jax.Array, jax.Array | int]
     """The step count and the table's position, which seed the rounding of a 16-bit table."""
 
