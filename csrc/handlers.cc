@@ -113,7 +113,7 @@ constexpr std::pair<const char*, XLA_FFI_Handler*> kHandlers[] = {
     {"jaxops_read_v1", Handle<Read>},
     {"jaxops_round_v1", Handle<Round>},
     {"jaxops_sum_v1", Handle<Sum>},
-    {"jaxops_update_rows_v5", Handle<UpdateRows>},
+    {"jaxops_update_rows_v6", Handle<UpdateRows>},
     {"jaxops_update_whole_v1", Handle<UpdateWhole>},
     {"jaxops_write_v1", Handle<Write>},
 };

@@ -200,10 +200,11 @@ class Machine {
                                    int64_t width) {
     const auto [update, table, key] = step.sources;
     float* const to = Register(step.result);
+    const auto number = [&](int64_t source) { return BitCast<uint32_t>(*Register(source)); };
     std::copy_n(Register(update), rows * width, to);
     for (int64_t i = 0; i < rows; ++i) {
       RoundRow(to + i * width, Register(table) + i * width, static_cast<int32_t>(width),
-               program_.inputs[table].type, ids[i], BitCast<uint32_t>(*Register(key)));
+               program_.inputs[table].type, ids[i] + number(key + 1), number(key + 2), number(key));
     }
   }
 

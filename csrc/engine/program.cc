@@ -47,10 +47,13 @@ Program::Program(const Call& call, Skipped skipped) {
     }
     if (step.op == Op::kRoundAtRandom) {
       const auto [update, table, key] = step.sources;
+      const auto is_integer = [&](int64_t i) {
+        return i < num_inputs() && is_scalar(i) && inputs[i].type == Type::kInt32;
+      };
       Require(is_temporary(update) && update != step.result && is_table(table) &&
                   inputs[table].item_bytes() == 2 && inputs[table].width <= kPad &&
-                  is_scalar(key) && inputs[key].type == Type::kInt32,
-              "rounding needs an update, a 16-bit table and a key");
+                  is_integer(key) && is_integer(key + 1) && is_integer(key + 2),
+              "rounding needs an update, a 16-bit table, a key and an origin");
     }
     needs_rows |= step.op >= Op::kRowSum || step.is_per_row;
   }

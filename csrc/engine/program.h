@@ -38,7 +38,8 @@ enum class Op : int64_t {
   kAddByRow = 24,
   kMulByRow = 25,
   kMulThenAddByRow = 26,
-  // Its sources are an update, the 16-bit table that it is for, and a key.
+  // Its sources are an update, the 16-bit table that it is for, and a key. The two inputs after the
+  // key are the row and the column at which the table begins, if it is a shard of a larger one.
   kRoundAtRandom = 27,
   kEnd,
 };

@@ -29,7 +29,7 @@ void Round(const Call& call) {
       if (!is_row(i)) continue;
       Load(isa, scratch[worker], table.type, table.row(ids[i]), width);
       auto* row = reinterpret_cast<float*>(update.row(i));
-      RoundRow(row, scratch[worker], width, table.type, ids[i], key);
+      RoundRow(row, scratch[worker], width, table.type, ids[i], 0, key);
     }
   });
 }

@@ -47,10 +47,10 @@ JAXOPS_INLINE inline bool RoundByCarry(float* __restrict to, const float* update
   return !is_in_doubt;
 }
 
-// `old` is the row `id` of a table of this 16-bit type.
+// `old` is the row `id` of a table of this 16-bit type, from the column `first` on.
 JAXOPS_INLINE inline void RoundRow(float* update, const float* old, int32_t width, Type type,
-                                   int32_t id, uint32_t key) {
-  const uint32_t row_key = Mix(Mix(id) ^ key);
+                                   uint32_t id, uint32_t first, uint32_t key) {
+  const uint32_t row_key = Mix(Mix(id) ^ key) + first * kGolden;
   if (type == Type::kFloat16) return RoundTo<10, -14>(update, old, width, row_key, 65504);
   constexpr int32_t kLength = 64;
   for (int64_t at = 0; at < width; at += kLength) {

@@ -26,7 +26,7 @@ from jaxops.autodiff.pooling import Pooling
 from jaxops.autodiff.rewritten import Views, listing
 from jaxops.autodiff.views import View
 from jaxops.jaxpr.graph import Graph, open_jit
-from jaxops.jaxpr.primitives import is_understood
+from jaxops.jaxpr.primitives import Trait, has, is_understood
 from jaxops.jaxpr.variables import has_tangent
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD, is_row
@@ -108,7 +108,9 @@ class _Finder:
             if not ((chain := self.chains.get(var)) and is_understood(eqn)):
                 continue
             link, end = chains.LINKS.get(eqn.primitive), _ENDS.get(eqn.primitive)
-            if link and (longer := link(origins, chain, eqn, at)):
+            if has(eqn, Trait.PLACES):  # The rows will never be made, so they need no place.
+                self.chains[eqn.outvars[0]] = dataclasses.replace(chain, eqns=(*chain.eqns, eqn))
+            elif link and (longer := link(origins, chain, eqn, at)):
                 self.chains[eqn.outvars[0]] = dataclasses.replace(longer, eqns=(*chain.eqns, eqn))
             elif end and (bag := end(origins, chain, eqn, at)):
                 self.found.append((chain, eqn, bag))

@@ -25,7 +25,6 @@ from jaxops._types import Eqn, Shape, Var
 from jaxops.autodiff.gathers import is_of_whole_rows, select_rows
 from jaxops.autodiff.id_operands import IdOperand, Origins
 from jaxops.autodiff.views import View
-from jaxops.sharding import mesh
 
 
 class PerId(NamedTuple):
@@ -119,7 +118,7 @@ def start(eqn: Eqn, view: View) -> Chain | None:
         type(n) is int and n for n in result.aval.shape
     ):
         return None
-    if mesh.is_sharded(result.aval) or view.num_rows < 2:
+    if view.tables[0].split or view.num_rows < 2:
         return None
 
     def run(values: _Values) -> PerId:

@@ -8,7 +8,7 @@ those of a branch that is not taken list only `PAD`.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from jaxops.autodiff.rewritten import (
     Arrays,
     Operand,
     Outcome,
+    Rewrite,
     Rewritten,
     Site,
     Views,
@@ -35,12 +36,6 @@ from jaxops.jaxpr import equations
 from jaxops.jaxpr.branches import switch_like
 from jaxops.jaxpr.graph import graph_of
 from jaxops.rows.batch import Batch
-
-
-class Rewrite(Protocol):
-    def __call__(self, closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Rewritten: ...
-
-    def note_whole(self, views: Views, live: Sequence[bool], operation: str) -> None: ...
 
 
 def _jit(rewrite: Rewrite, eqn: Eqn, views: Views, live: Sequence[bool]) -> Rewritten:

@@ -19,7 +19,7 @@ _REMEDIES = {
     "custom_jvp_call": _OUTSIDE.format("custom_jvp"),
     "custom_vjp_call": _OUTSIDE.format("custom_vjp"),
     "while": "a while loop has no reverse derivative, so use scan, or fori_loop with fixed bounds",
-    "shard_map": "take the gradient inside the shard_map, or leave it out of tables",
+    "shard_map": "pass the shard_map the table itself, and do any work on its rows inside",
 }
 _TIED_SOFTMAX = (
     "if that is a softmax tied to the table, score only rows that you look up, as in the manual's "

@@ -35,7 +35,7 @@ def live_operands(eqn: Eqn, live_outputs: Sequence[bool]) -> list[bool]:
         return [True] * len(eqn.invars)
     if not any(live_outputs) or stops_gradient(eqn):
         return [False] * len(eqn.invars)
-    if has(eqn, Trait.CALL):
+    if has(eqn, Trait.CALL) or primitive.name == "shard_map":
         return _live_inputs(_compat.bodies(eqn)[0], live_outputs)
     if primitive is p.cond_p:
         branches = [_live_inputs(branch, live_outputs) for branch in params["branches"]]

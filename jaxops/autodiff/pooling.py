@@ -12,15 +12,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxops import _compat
-from jaxops._types import Eqn, Ids, Leaf, Rows, Table
+from jaxops._types import Eqn, Ids, Leaf, Rows
 from jaxops.autodiff.reading import materialize
 from jaxops.autodiff.rewritten import Arrays, Begun, Operand, Outcome, Rewritten, Site, listing
 from jaxops.autodiff.views import RowRequest, View, move
 from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD, is_row
-from jaxops.rows.pool import Pool, pool, pool_all
+from jaxops.rows.pool import Pool, pool_all
 from jaxops.rows.stacks import with_one_row_axis
-from jaxops.sharding import mesh
+from jaxops.sharding import layout, mesh
 
 
 class Pooling(NamedTuple):
@@ -58,42 +58,60 @@ def pooled_lookup(
         sites.append(Site(table, num_ids, axes, has_gradient=False))
 
     def begin(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Begun:
-        x = plan(*materialize(arrays, args[1:]))
-        rows, ids = with_one_row_axis(arrays[table], table.row_axes), _in_table(view, arrays, x.ids)
+        operands, whole = materialize(arrays, args[1:]), arrays[table]
+        # Each operand has a sharding of its own, so we leave it to the compiler to reconcile them.
+        with layout.automatic([whole]):
+            x = plan(*map(mesh.retype, operands))
+            rows, ids = with_one_row_axis(mesh.retype(whole), table.row_axes), x.ids
+            own_bags, row_axes = (
+                None if x.bags is None else num_bags,
+                rows.ndim - len(table.row_shape),
+            )
+            pooled = Pool(rows, _in_table(view, arrays, ids), x.weights, x.bags, own_bags, row_axes)
 
         def finish(sums: Rows) -> Outcome:
-            if x.dropped is not None and x.weights is not None:
-                sums = sums + _discarded(rows, _in_table(view, arrays, x.dropped), x.weights)
-            sums = mesh.vary(sums.reshape(num_bags, *table.row_shape), axes)
-            sums = (sums + zeros[0] if is_live else sums).reshape(num_bags, *view.row_shape)
-            value = x.finish(sums).reshape(result.shape).astype(result.dtype)
-            listed = (x.listing if site.has_gradient else listing(x.reads) for site in sites)
-            in_table = [y.replace(ids=_in_table(view, arrays, y.ids)) for y in listed]
-            return [value], jax.tree.map(lambda y: mesh.vary(y.ravel(), axes), in_table)
+            with layout.automatic([whole]):
+                if x.dropped is not None and x.weights is not None:
+                    sums = sums + _discarded(pooled, _in_table(view, arrays, x.dropped), x.weights)
+                sums = mesh.vary(sums.reshape(num_bags, *table.row_shape), axes)
+                sums = sums + mesh.retype(zeros[0]) if is_live else sums
+                value = x.finish(sums.reshape(num_bags, *view.row_shape))
+                value = value.reshape(result.shape).astype(result.dtype)
+                listed = (x.listing if site.has_gradient else listing(x.reads) for site in sites)
+                in_table = [y.replace(ids=_in_table(view, arrays, y.ids)) for y in listed]
+                in_table = jax.tree.map(lambda y: mesh.vary(y.ravel(), axes), in_table)
+            with mesh.context_of(whole):
+                in_table = jax.tree.map(mesh.retype, in_table)
+            return [mesh.retype(value, result)], in_table
 
-        own_bags = None if x.bags is None else num_bags
-        return Begun(Pool(rows, ids, x.weights, x.bags, own_bags), finish)
+        return Begun(whole, pooled, finish)
 
     def run(arrays: Arrays, args: Sequence[Operand], zeros: Sequence[Rows]) -> Outcome:
         begun = begin(arrays, args, zeros)
-        return begun.finish(pool_all([begun.pool])[0])
+        return begun.finish(pool_begun([begun])[0])
 
     return Rewritten(run, [None], sites, begin)
 
 
-def _discarded(table: Table, ids: Ids, weights: jax.Array) -> Rows:
+def pool_begun(begun: Sequence[Begun]) -> list[Rows]:
+    with layout.automatic([x.table for x in begun]):
+        return pool_all([x.pool for x in begun])
+
+
+def _discarded(x: Pool, ids: Ids, weights: jax.Array) -> Rows:
     """A row of zeros, through which each weight gets the gradient `Σ 0 * row`.
 
     That is NaN for a row that is not finite, as it is in JAX. XLA deletes the sum itself.
     """
-    return jnp.where(False, pool(table, ids.reshape(1, -1), weights.reshape(1, -1)), 0)
+    as_one_bag = Pool(x.table, ids.reshape(1, -1), weights.reshape(1, -1), None, None, x.row_axes)
+    return jnp.where(False, pool_all([as_one_bag])[0], 0)
 
 
 def _in_table(view: View, arrays: Arrays, ids: Ids) -> Ids:
     """The ids in the table itself of these rows of a plain view."""
     start = request = RowRequest(ids.ravel(), is_row(ids.ravel(), view.num_rows))
     for step in view.history(*view.tables)[:0:-1]:
-        request = move(step, 0, request, [arrays[x] for x in step.operands[1:]])
+        request = move(step, 0, request, [mesh.retype(arrays[x]) for x in step.operands[1:]])
     return (
         ids
         if request is start

@@ -3,6 +3,7 @@
 An equation that has a view among its operands is tried on each of these in turn:
 
     control_flow   a call, loop or branch is rebuilt around its rewritten body
+    shards         so is a `shard_map`, in which the table is one device's shard
     pooling        a bag, which `bags.py` has found beforehand, becomes a pooled lookup
     expansions     a primitive that hides a lookup is written out, and rewritten
     lookups        a lookup reads its rows, and becomes a site
@@ -18,7 +19,7 @@ import jax.numpy as jnp
 
 from jaxops import _compat
 from jaxops._types import Eqn, Jaxpr, Rows, Var
-from jaxops.autodiff import control_flow, custom_jvp, liveness, row_wise
+from jaxops.autodiff import control_flow, custom_jvp, liveness, row_wise, shards
 from jaxops.autodiff.bags import bag_p, may_weigh, with_bags
 from jaxops.autodiff.deferral import Capture, defer
 from jaxops.autodiff.expansions import expand
@@ -130,6 +131,8 @@ class _Rewriter:
         self, eqn: Eqn, views: Views, live: Sequence[bool], makers: Mapping[Var, Eqn]
     ) -> tuple[Rewritten, list[Var]]:
         """The rewritten equation, and the variables that it takes in place of its operands."""
+        if eqn.primitive.name == "shard_map":
+            return shards.shard_map(self, eqn, views, live), eqn.invars
         if rule := control_flow.rule_for(eqn):
             return rule(self, eqn, views, live), eqn.invars
         if views[0] and (rewritten := self._pooled(eqn, views[0], views, live)):
@@ -168,6 +171,7 @@ class _Rewriter:
             return pooled_lookup(eqn, view, any(live), **eqn.params)
         avals = [var.aval for var in (*eqn.invars, *eqn.outvars)]
         is_plain = view.is_plain and view.row_axes == 1 and avals[-1].dtype == jnp.float32
+        is_plain = is_plain and not view.tables[0].split
         is_unweighted = Bound.of(eqn).args[0].weights is None
         if (
             is_plain

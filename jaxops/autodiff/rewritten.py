@@ -7,16 +7,17 @@ jaxprs are rewritten into the same form, so they nest.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, Protocol, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxops import _checks, _compat, _dtypes
 from jaxops._tree import split_list
-from jaxops._types import Axes, Eqn, Ids, Rows, Scalar, Shape, Table
+from jaxops._types import Axes, Eqn, Ids, Jaxpr, Rows, Scalar, Shape, Table
 from jaxops.autodiff.views import View
 from jaxops.jaxpr.primitives import Trait, has
 from jaxops.rows.batch import Batch
@@ -48,11 +49,13 @@ class Site(NamedTuple):
     num_ids: int
     varying_axes: Axes
     lengths: tuple[int, ...] = ()
-    """The lengths of the scans around the lookup, outermost first."""
+    """The lengths of the scans around the lookup, outermost first. A `shard_map` counts as one."""
     num_bags: int | None = None
     """Given for a pooled lookup, whose zeros are added to the sum of each bag."""
     has_weights: bool = False
     has_gradient: bool = True
+    is_on_shards: bool = False
+    """Whether it is inside a `shard_map`, so that its rows cannot stay split."""
 
     @property
     def size(self) -> int:
@@ -66,9 +69,13 @@ class Site(NamedTuple):
         is_pooled = self.num_bags is not None
         length = self.num_ids if self.num_bags is None else self.num_bags
         dtype = _dtypes.wide(table.dtype) if is_pooled else table.dtype
-        return self._full(
+        zeros = self._full(
             length, self.table.row_shape, _checks.on_host(-np.zeros((), dtype)), dtype
         )
+        # A device needs the gradient only of the columns that it has.
+        columns = jax.typeof(table).sharding.spec[self.table.row_axes :]
+        spec = PartitionSpec(*[None] * len(self.lengths), None, *columns)
+        return mesh.with_spec(zeros, spec) if any(columns) else zeros
 
     def nothing(self) -> Batch:
         """What the site lists when it is in a branch that is not taken: only `PAD`."""
@@ -77,7 +84,7 @@ class Site(NamedTuple):
         return listing(ids, None if self.num_bags is None else ids, weights)
 
     def _full(self, length: int, row_shape: Shape, fill: Scalar, dtype: DTypeLike) -> jax.Array:
-        split = self.table.split
+        split = None if self.is_on_shards else self.table.split
         shape = (*self.lengths, split.rounded_up(length) if split else length, *row_shape)
         sharding = split and split.sharding(len(self.lengths))
         filled = jnp.broadcast_to(jnp.asarray(fill, dtype), shape, out_sharding=sharding)
@@ -98,6 +105,8 @@ class Rewritten(NamedTuple):
 
 
 class Begun(NamedTuple):
+    table: Table
+    """The pool's table, with the sharding in its type."""
     pool: Pool
     finish: Callable[[Rows], Outcome]
     """Takes the bags' sums."""
@@ -123,6 +132,16 @@ class DenseUse(NamedTuple):
         """The operation that a user would call the dense use: the first step of `work`, if any."""
         work = self.work
         return (_compat.name_of(work[0][-1]), work[0]) if work else (self.operation, self.eqns)
+
+
+class Rewrite(Protocol):
+    """The rewriter, as the rule for an equation with a body sees it."""
+
+    dense_uses: dict[View, DenseUse]
+
+    def __call__(self, closed: Jaxpr, views: Views, live_outputs: Sequence[bool]) -> Rewritten: ...
+
+    def note_whole(self, views: Views, live: Sequence[bool], operation: str) -> None: ...
 
 
 def split_by_site(parts: Iterable[Rewritten], zeros: Sequence[Rows]) -> list[list[Rows]]:

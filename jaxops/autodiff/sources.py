@@ -25,7 +25,7 @@ from jaxops.sharding import mesh
 
 def source_of(values: Rows) -> Source | None:
     """None unless the trace shows that the rows were cut out of a larger array."""
-    if mesh.is_on_mesh(values) or not _is_countable(values):
+    if mesh.is_on_several(values) or not _is_countable(values):
         return None
     width, cuts = math.prod(values.shape[1:]), []
     for whole, sizes in _cuts(values):
@@ -37,7 +37,7 @@ def source_of(values: Rows) -> Source | None:
     rows = lax.iota(jnp.int32, len(values))
     for _, (start, length, stride) in cuts:
         rows = lax.div(rows, jnp.int32(length)) * stride + start + lax.rem(rows, jnp.int32(length))
-    return Source(cuts[-1][0].reshape(-1, *values.shape[1:]), rows)
+    return Source(mesh.retype(cuts[-1][0]).reshape(-1, *values.shape[1:]), rows)
 
 
 def _cuts(x: jax.Array) -> Iterator[tuple[jax.Array, tuple[int, int, int]]]:

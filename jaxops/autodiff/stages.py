@@ -10,11 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from jaxops._types import Eqn, Rows, Var
+from jaxops.autodiff.pooling import pool_begun
 from jaxops.autodiff.rewritten import Arrays, Operand, Outcome, Rewritten, split_by_site
 from jaxops.jaxpr.equations import context_of
 from jaxops.jaxpr.graph import Graph
 from jaxops.rows.batch import Batch
-from jaxops.rows.pool import pool_all
 
 _T = TypeVar("_T")
 
@@ -47,7 +47,7 @@ def in_stages(
                 continue
             begun = [call(begin, eqn) for eqn in step if (begin := parts[eqn].begin)]
             with context_of(step[0]):
-                all_sums = pool_all([x.pool for x in begun])
+                all_sums = pool_begun(begun)
             for eqn, own, sums in zip(step, begun, all_sums, strict=True):
                 with context_of(eqn):
                     keep(eqn, own.finish(sums))

@@ -6,6 +6,7 @@ A back end is a folder here. When it is imported, it adds its implementations to
 
 import jax
 
+from jaxops.backends import mesh  # noqa: F401
 from jaxops.backends.cpu import library
 from jaxops.backends.cuda import readiness
 

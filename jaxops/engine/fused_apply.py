@@ -90,7 +90,7 @@ def _idle(results: PyTree, parts: PyTree) -> Idle:
     fills, kept = dict[Var, int](), dict[Var, Var]()
     for (work, _), written in zip(parts, results, strict=True):
         fills |= {work.batch.ids: PAD, work.merged.ids: PAD}
-        kept |= zip(written.stores, (work.tables[i] for i, _ in work.program.stores), strict=True)
+        kept |= zip(written.stores, work.stores, strict=True)
     return Idle(fills, kept)
 
 
@@ -122,7 +122,7 @@ def _with_addition(work: Rowwise, target: Target) -> Rowwise:
     return work.replace(
         program=program if target.has_update else program._replace(update=None),
         tables=tables,
-        operands=work.operands if key is None else [key, *work.operands],
+        operands=work.operands if key is None else [key, *[jnp.int32(0)] * 2, *work.operands],
     )
 
 

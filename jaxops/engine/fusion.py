@@ -166,6 +166,8 @@ def _is_expressible(graph: Graph, eqn: Eqn, fits: Callable[[Var], bool], shape: 
     primitive, params = eqn.primitive, eqn.params
     if primitive is p.gather_p:
         return _is_look_up(eqn, shape) and fits(eqn.invars[1]) and fits(eqn.outvars[0])
+    if has(eqn, Trait.PLACES):
+        return fits(eqn.outvars[0]) and eqn.outvars[0].aval.shape[:1] == shape[:1]
     if not ((primitive in _EXACT or primitive in _ROUNDED) and is_understood(eqn)):
         return False
     first, result = eqn.invars[0].aval, eqn.outvars[0].aval
@@ -236,7 +238,8 @@ class _Writer:
         sources = [self.numbers[var] for var in eqn.invars]
         # A sum of one value is that value, though a sum that starts from 0 would turn -0 into +0.
         is_lone_sum = primitive is p.reduce_sum_p and result.aval.size == eqn.invars[0].aval.size
-        if is_lone_sum or (primitive is p.integer_pow_p and eqn.params["y"] == 1):
+        is_first_power = primitive is p.integer_pow_p and eqn.params["y"] == 1
+        if is_lone_sum or is_first_power or has(eqn, Trait.PLACES):
             number = sources[0]
         elif primitive in _EXACT:
             number = _EXACT[primitive](self.emit, *sources)

@@ -1,6 +1,6 @@
 """Sharing a traced rule between a vector program and XLA, and writing the results of both."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,12 +13,11 @@ from jaxops.engine.fusion import Fusion, fuse
 from jaxops.engine.rule import Change, Job, Touched, Updated
 from jaxops.engine.run_rows import Rowwise
 from jaxops.engine.tracing import Traced, Values
-from jaxops.jaxpr.variables import is_of
-from jaxops.lowering.after import after, computed_from
+from jaxops.engine.vector_program import Extent
+from jaxops.lowering.after import after
 from jaxops.rows.batch import Batch
 from jaxops.rows.write import write_rows
 from jaxops.sharding import mesh
-from jaxops.sharding.split import split_of
 
 
 class Plan(NamedTuple):
@@ -27,8 +26,6 @@ class Plan(NamedTuple):
     seen: Touched
     fusion: Fusion | None
     unfused: Change
-    overwritten: Mapping[str, Var] = {}
-    """On a mesh, the old rows of each array whose new rows ignore them, as `exact`'s stamps do."""
     totals: Sequence[Var] = ()
     """The results of first passes that read the job's arrays, and so must precede its writes."""
 
@@ -40,20 +37,11 @@ class Plan(NamedTuple):
 def make_plan(traced: Traced, seen: PyTree, change: PyTree) -> Plan:
     """`seen` is a job's `Touched` and `change` its `Change`, with variables in place of arrays."""
     rows = {name: var for name, var in change.rows.items() if var is not seen.rows[name]}
-    if not traced.can_fuse:
-        old = {
-            x: seen.rows[x] for x, new in rows.items() if not _is_read(traced, seen.rows[x], new)
-        }
-        return Plan(seen, None, Change(rows, change.update), old)
     fusion = fuse(traced.graph, seen.grad, seen.rows, rows, change.update, has_rows=True)
     if fusion is None:
         return Plan(seen, None, Change(rows, change.update))
     rows = {name: var for name, var in rows.items() if name not in fusion.stored}
     return Plan(seen, fusion, Change(rows, None if fusion.program.update else change.update))
-
-
-def _is_read(traced: Traced, old: Var, new: Var) -> bool:
-    return any(old in eqn.invars for eqn in traced.graph.ancestors([new]))
 
 
 def carry_out(
@@ -79,9 +67,6 @@ def carry_out(
             ids, stores, update, applied = next(results)
             tables = dict(zip(plan.fusion.stored, stores, strict=True))
         new = jax.tree.map(lambda var: job.without_rank(values[var]), plan.unfused)
-        for name, old in plan.overwritten.items():
-            if split_of(ids) and old in values and is_of(old, jnp.number, jnp.bool_):
-                new.rows[name] = computed_from(job.without_rank(values[old]), new.rows[name])
         tables |= {name: write_rows(job.tables[name], ids, x) for name, x in new.rows.items()}
         update = update if new.update is None else new.update
         batch = None if update is None else Batch(ids, update, is_merged=job.num_rows is not None)
@@ -114,7 +99,6 @@ def _target(job: Job, fusion: Fusion) -> Target | None:
         and (own.shape, own.memory_space) == (shape, jax.memory.Space.Device)
         and own.dtype in KERNEL_FLOATS
         and own.size > 0
-        and not mesh.is_on_mesh(table)
         and all(job.tables[name] is not table for name in fusion.stored)
     )
     position = [*(job.tables[name] is table for name in fusion.tables), True].index(True)
@@ -122,5 +106,9 @@ def _target(job: Job, fusion: Fusion) -> Target | None:
 
 
 def operands_of(fusion: Fusion, values: Values) -> list[jax.Array]:
-    arrays = (jnp.asarray(values[var], var.aval.dtype) for var in fusion.operands)
-    return [x.astype(jnp.float32) if x.dtype == bool else x for x in arrays]
+    def operand(var: Var, extent: Extent) -> jax.Array:
+        x = jnp.asarray(values[var], jnp.float32 if var.aval.dtype == bool else var.aval.dtype)
+        # On an Explicit mesh, JAX types the operand of a gather as if the mesh were Auto.
+        return mesh.retype(x) if extent is Extent.LIST else x
+
+    return list(map(operand, fusion.operands, fusion.program.operands))

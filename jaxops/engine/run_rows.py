@@ -65,6 +65,15 @@ class Rowwise:
             all(x.dtype in KERNEL_FLOATS and x.size > 0 for x in floats) and self.batch.ids.size > 0
         )
 
+    @property
+    def stores(self) -> list[Table]:
+        """The tables that the program changes."""
+        return [self.tables[table] for table, _ in self.program.stores]
+
+    def with_stores(self, stores: list[Table]) -> "Rowwise":
+        new = {table: x for (table, _), x in zip(self.program.stores, stores, strict=True)}
+        return self.replace(tables=[new.get(i, x) for i, x in enumerate(self.tables)])
+
     def replace(self, **changes: Any) -> "Rowwise":
         return dataclasses.replace(self, **changes)
 
@@ -84,7 +93,7 @@ def _result_types(work: PyTree) -> Written:
     update: Any = program.update and row_types(work.merged, program.update[1])
     if program.total is not None:
         update = work.merged.values.update(shape=(), dtype=jnp.float32, weak_type=False)
-    return Written(work.merged.ids, [work.tables[i] for i, _ in program.stores], update)
+    return Written(work.merged.ids, work.stores, update)
 
 
 @operation("update_rows", _result_types)
@@ -97,6 +106,7 @@ def run_on_rows(work: Rowwise) -> Written:
         for table, source in program.stores
         if (tables[table].dtype, tables[table].shape[row_axes:]) == (jnp.float32, values.shape[1:])
         and program.is_replaced_by(table, source)
+        and not mesh.is_sharded(values)
     }
     written: dict[int, Table] = {}
 
@@ -120,10 +130,10 @@ def run_on_rows(work: Rowwise) -> Written:
 
 
 def _in_chunks(work: Rowwise) -> Written:
-    program, tables, ids, values = work.program, work.tables, work.merged.ids, work.merged.values
+    program, ids, values = work.program, work.merged.ids, work.merged.values
     length, chunk = ids.shape[0], max(_CHUNK_VALUES // max(math.prod(values.shape[1:]), 1), 2)
     is_short = jax.export.is_symbolic_dim(length) or length <= 2 * chunk
-    if is_short or mesh.is_on_mesh(values) or program.total is not None:
+    if is_short or mesh.has_mesh(values) or program.total is not None:
         return run_on_rows.reference(work)
 
     def step(i: jax.Array, carry: PyTree) -> PyTree:
@@ -135,23 +145,20 @@ def _in_chunks(work: Rowwise) -> Written:
         def part(x: jax.Array, extent: Extent = Extent.PER_ROW) -> jax.Array:
             return lax.dynamic_slice_in_dim(x, start, chunk) if Extent.PER_ROW in extent else x
 
-        own = work.replace(
+        own = work.with_stores(changed).replace(
             merged=Batch(jnp.where(is_new, part(ids), PAD), part(values)),
-            tables=[changed.get(table, x) for table, x in enumerate(tables)],
             operands=list(map(part, work.operands, program.operands)),
         )
         _, stores, rows, _ = run_on_rows.reference(own)
         if rows is not None:
             rows = jnp.where(per_row(is_new, update), rows, part(update))
             update = lax.dynamic_update_slice_in_dim(update, rows, start, 0)
-        return dict(zip(stored, stores, strict=True)), update
+        return stores, update
 
-    stored = [table for table, _ in program.stores]
     zeros = program.update and jnp.zeros(values.shape, program.update[1])
     end = jnp.max(jnp.where(ids == PAD, 0, lax.iota(jnp.int32, length) + 1))
     num_chunks = -(-end // chunk)
-    changed, update = lax.fori_loop(0, num_chunks, step, ({i: tables[i] for i in stored}, zeros))
-    return Written(ids, [changed[table] for table in stored], update)
+    return Written(ids, *lax.fori_loop(0, num_chunks, step, (work.stores, zeros)))
 
 
 run_on_rows.add(Implementation("cpu", _in_chunks, needs=Needs.WHOLE_ARRAYS))

@@ -35,8 +35,6 @@ class FirstPass(NamedTuple):
 
 def find_totals(traced: Traced, wanted: Sequence[Var]) -> dict[Var, FirstPass]:
     """Among what the `wanted` variables need, the sums that a first pass should compute."""
-    if not traced.can_fuse:
-        return {}
     graph, touched, found = traced.graph, traced.argument, dict[Var, FirstPass]()
     jobs = {seen.is_real: i for i, seen in enumerate(touched)}
     for eqn in graph.ancestors(wanted):

@@ -7,7 +7,6 @@ import jax
 
 from jaxops._types import PyTree, Var
 from jaxops.jaxpr.graph import Graph, graph_of, open_jit
-from jaxops.sharding import mesh
 
 Values: TypeAlias = dict[Var, jax.Array]
 
@@ -19,7 +18,6 @@ class Traced(NamedTuple):
     argument: PyTree
     result: PyTree
     inputs: list[jax.Array]
-    can_fuse: bool
 
     def compute(self, wanted: Sequence[Var], known: Values | None = None) -> Values:
         return self.graph.compute(wanted, self.inputs, known)
@@ -28,7 +26,6 @@ class Traced(NamedTuple):
 def trace(rule: Callable[[PyTree], PyTree], argument: PyTree) -> Traced:
     closed, result = jax.make_jaxpr(rule, return_shape=True)(argument)
     inputs, treedef = jax.tree.flatten(argument)
-    can_fuse = not any(map(mesh.is_sharded, inputs))
-    graph = graph_of(closed).expanded(open_jit) if can_fuse else graph_of(closed)
+    graph = graph_of(closed).expanded(open_jit)
     result = jax.tree.unflatten(jax.tree.structure(result), graph.outputs)
-    return Traced(graph, jax.tree.unflatten(treedef, graph.inputs), result, inputs, can_fuse)
+    return Traced(graph, jax.tree.unflatten(treedef, graph.inputs), result, inputs)

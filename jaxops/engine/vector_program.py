@@ -61,8 +61,9 @@ class Op(enum.Enum):
     LOOK_UP = enum.auto()
     """The entry of its second source, a list, at its first. An index out of range is clipped."""
     ROUND_AT_RANDOM = enum.auto()
-    """Takes an update that an instruction gave, a 16-bit table and an int32 key. It changes the
-    update so that its sum with the table is a 16-bit value, as `rows/round.py` defines."""
+    """Takes an update that an instruction gave, a 16-bit table, and three int32 inputs in a row: a
+    key, and the row and the column at which the table begins, if it is a shard of a larger one. It
+    changes the update so that its sum with the table is a 16-bit value, as `rows/round.py` says."""
 
 
 class Extent(enum.Flag):
@@ -117,6 +118,10 @@ class VectorProgram(NamedTuple):
         return self.inputs[1 + self.num_tables :]
 
     @property
+    def reads_gradient(self) -> bool:
+        return any(0 in sources for _, sources in self.instructions)
+
+    @property
     def extents(self) -> list[Extent]:
         """The extent of every value, by its number."""
         extents = list(self.inputs)
@@ -138,15 +143,26 @@ class VectorProgram(NamedTuple):
     def adding_update_to(self, table: int, *, at_random: bool) -> "VectorProgram":
         """The same program, with a last store that adds the update to this table.
 
-        With `at_random` the sum is rounded stochastically, and its key is a new first operand.
+        With `at_random` the sum is rounded stochastically, by three new first operands.
         """
-        program = self._with_input(Extent.SCALAR) if at_random else self
+        program, first = self, 1 + self.num_tables
+        for _ in range(3 * at_random):
+            program = program._with_input(Extent.SCALAR)
         assert program.update is not None
         step = program.update[0]
         if at_random:
-            program, step = program._then(Op.ROUND_AT_RANDOM, step, 1 + table, 1 + self.num_tables)
+            program, step = program._then(
+                Op.ROUND_AT_RANDOM, step, 1 + table, *range(first, first + 3)
+            )
         program, total = program._then(Op.ADD, step, 1 + table)
         return program._replace(stores=(*program.stores, (table, total)))
+
+    def with_given(self, index: int) -> "VectorProgram":
+        """The same program, but this value, which has one number a row, is a new first operand."""
+        program = self._with_input(Extent.PER_ROW)
+        instructions = list(program.instructions)
+        instructions[index - self.num_inputs] = Instruction(Op.COPY, (1 + self.num_tables,))
+        return program._replace(instructions=tuple(instructions))
 
     def _then(self, op: Op, *sources: int) -> tuple["VectorProgram", int]:
         """The program with one more instruction, and the number of its result."""
@@ -166,6 +182,7 @@ class VectorProgram(NamedTuple):
             ),
             stores=tuple((table, moved(index)) for table, index in self.stores),
             update=self.update and (moved(self.update[0]), self.update[1]),
+            total=self.total and moved(self.total),
         )
 
     def is_replaced_by(self, table: int, source: int) -> bool:
@@ -235,7 +252,7 @@ def run(
             args[0] = jnp.broadcast_to(args[0], grad.shape)
         if op is Op.ROUND_AT_RANDOM:
             assert ids is not None
-            value = round_for(rows[sources[1] - 1], ids, args[0], args[2])
+            value = round_for(rows[sources[1] - 1], ids + args[3], args[0], args[2], args[4])
         else:
             value = _MEANINGS[op](*args)
         values.append(passing(len(values), wide(value)))

@@ -47,6 +47,8 @@ class Trait(enum.Flag):
     """Only runs its inner jaxprs, so it keeps rows apart if they do."""
     KEEPS_VALUES = enum.auto()
     """Leaves each value of its first operand in place. Its derivative is the identity or zero."""
+    PLACES = enum.auto()
+    """Only says how its operand is to be split over devices."""
     FLAT = enum.auto()
     """Its derivative is zero, at least for some dtypes and versions of JAX."""
     KEEPS_ZERO = enum.auto()
@@ -77,6 +79,7 @@ _NAMES = {
         convert_element_type copy device_put name pvary reshard sharding_constraint
         jaxops_wide_tangent GetVariable NewVariable
     """,
+    Trait.PLACES: "reshard sharding_constraint",
     Trait.MOVES_AXES: "broadcast_in_dim empty empty2 squeeze stack transpose",
     Trait.RESHAPES: "broadcast_in_dim reshape squeeze",
     Trait.ALONG_AXES: """
@@ -180,6 +183,8 @@ def has(eqn: Eqn, traits: Trait) -> bool:
 
 def is_understood(eqn: Eqn) -> bool:
     """Whether each parameter is either None, or one that the rules for its primitive read."""
+    if has(eqn, Trait.PLACES):
+        return True
     known = PARAMETERS.get(eqn.primitive.name, _PLACEMENT.split())
     return all(value is None or key in known for key, value in eqn.params.items())
 

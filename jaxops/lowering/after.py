@@ -30,14 +30,6 @@ def after(ids: Ids, earlier: PyTree) -> Ids:
     return wait_for(ids, arrays) if arrays else ids
 
 
-def computed_from(old: jax.Array, new: jax.Array) -> jax.Array:
-    """`new` unchanged, but with a real dependence on the `old` rows that it will overwrite.
-
-    Routed reads and writes are loops, which a GPU's scheduler may reorder in spite of a barrier.
-    """
-    return jnp.where(_never(old.real.astype(jnp.float32)), old.astype(new.dtype), new)
-
-
 def _never(x: jax.Array) -> jax.Array:
     """False, but XLA cannot prove that, and so keeps the dependence on `x`."""
     return (x < 0) & (x > 0)

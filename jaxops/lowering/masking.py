@@ -20,6 +20,7 @@ from jaxops.jaxpr import equations
 from jaxops.jaxpr.graph import graph_of, open_jit
 from jaxops.jaxpr.variables import holds_array
 from jaxops.lowering.operation import idle_form
+from jaxops.sharding import mesh
 
 Leaves = Sequence[jax.Array]
 # To compute and choose more values than this in every call would take longer than a wait does.
@@ -34,7 +35,7 @@ def masked(body: Jaxpr) -> Callable[[jax.Array, Leaves, Leaves], Leaves] | None:
     """
     if body.effects or _has_loop(body) or not all(map(holds_array, body.invars)):
         return None
-    if not all(var.aval.sharding.mesh.empty for var in body.invars):
+    if any(mesh.is_on_several(var.aval) for var in body.invars):
         return None  # The devices would exchange rows in every call.
     graph = graph_of(body).expanded(open_jit)
     # For each value, the input that it equals if the condition does not hold.

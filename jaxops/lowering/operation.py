@@ -12,6 +12,7 @@ in plain JAX, which defines its result, and a list of faster implementations:
 
 The lowering takes the implementation that was added last among those that fit, and else the
 reference. Derivatives and batching come from plain JAX, so a new implementation needs no rules.
+On a mesh, a rule from `on_mesh` calls the operation on each device, and the choice is made there.
 Positional arguments and results are pytrees of arrays. Keywords are static, and must be hashable.
 """
 
@@ -32,7 +33,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxops import _compat
 from jaxops._types import Aval, Eqn, PyTree, TreeDef, Var
-from jaxops.sharding import mesh
+from jaxops.sharding import layout, mesh
 
 ACCELERATORS = "accelerators"
 """Stands for every platform but the CPU."""
@@ -40,6 +41,8 @@ ALL_PLATFORMS = "all"
 
 Function = Callable[..., PyTree]
 """Takes an operation's arguments, and gives its results."""
+Thunk = Callable[[], PyTree]
+"""Gives the results of one call of an operation."""
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -78,7 +81,7 @@ class Bound(NamedTuple):
 
     @staticmethod
     def of(eqn: Eqn) -> "Bound":
-        keywords = dict(eqn.params)
+        keywords = {key: x for key, x in eqn.params.items() if key != "placement"}
         args = keywords.pop("in_tree").unflatten(eqn.invars)
         return Bound(args, keywords.pop("out_tree").unflatten(eqn.outvars), keywords)
 
@@ -127,6 +130,7 @@ class Operation(Generic[_P, _R]):
     def __post_init__(self) -> None:
         self.implementations: list[Implementation] = []
         self._platforms: list[str] = []
+        self._on_mesh: Callable[..., Thunk | None] = lambda *_, **__: None
         primitive = self.primitive = Primitive(f"jaxops_{self.name}")
         primitive.multiple_results = True
         self._on_leaves = functools.partial(on_leaves, self._run_anywhere)
@@ -148,6 +152,11 @@ class Operation(Generic[_P, _R]):
         if implementation.platform not in (ACCELERATORS, ALL_PLATFORMS, *self._platforms):
             self._lower_apart(implementation.platform)
 
+    def on_mesh(self, rule: Callable[..., Thunk | None]) -> Callable[..., Thunk | None]:
+        """Sets how it runs on sharded arrays. The rule gives None to leave a call to plain JAX."""
+        self._on_mesh = rule
+        return rule
+
     def has_kernel(self, *types: PyTree, **keywords: object) -> bool:
         """Whether some platform has a kernel for these types."""
         kernels = (x for x in self.implementations if x.needs is Needs.THIS_PROCESS)
@@ -155,11 +164,12 @@ class Operation(Generic[_P, _R]):
 
     def __call__(self, *args: _P.args, **keywords: _P.kwargs) -> _R:
         leaves, in_tree = jax.tree.flatten(args)
-        if not leaves or any(map(mesh.is_sharded, leaves)):
+        is_sharded = any(map(mesh.is_sharded, leaves))
+        if not leaves or (is_sharded and not self._on_mesh(*args, **keywords)):
             return self._run_anywhere(*args, **keywords)
         out_tree = jax.tree.structure(self.result_types(*types_of(args), **keywords))
-        results = self.primitive.bind(*leaves, in_tree=in_tree, out_tree=out_tree, **keywords)
-        return jax.tree.unflatten(out_tree, results)
+        params = {"in_tree": in_tree, "out_tree": out_tree, "placement": layout.current_placement()}
+        return jax.tree.unflatten(out_tree, self.primitive.bind(*leaves, **params, **keywords))
 
     def _lower_apart(self, platform: str) -> None:
         """Gives the platform a lowering rule of its own, apart from that of `ACCELERATORS`."""
@@ -179,6 +189,8 @@ class Operation(Generic[_P, _R]):
             met = Needs.THIS_PROCESS
 
         def run(*args: PyTree, **keywords: object) -> PyTree:
+            if not met and (on_each_device := self._on_mesh(*args, **keywords)):
+                return list(map(mesh.retype, jax.tree.leaves(on_each_device()), ctx.avals_out))
             return self._choose(platform, met, *args, **keywords)(*args, **keywords)
 
         return mlir.lower_fun(functools.partial(on_leaves, run))(ctx, *leaves, **params)
@@ -207,7 +219,7 @@ class Operation(Generic[_P, _R]):
         assert self.prune is not None
         new = self.prune(Bound.of(eqn), set(itertools.compress(eqn.outvars, is_used)))
         (invars, in_tree), (outvars, out_tree) = map(jax.tree.flatten, (new.args, new.results))
-        params = new.keywords | {"in_tree": in_tree, "out_tree": out_tree}
+        params = eqn.params | new.keywords | {"in_tree": in_tree, "out_tree": out_tree}
         return eqn.replace(invars=invars, outvars=outvars, params=params)
 
     def _as_function_of(
@@ -262,10 +274,17 @@ class Operation(Generic[_P, _R]):
 
 
 def on_leaves(
-    function: Function, /, *leaves: Any, in_tree: TreeDef, out_tree: TreeDef, **keywords: object
+    function: Function,
+    /,
+    *leaves: Any,
+    in_tree: TreeDef,
+    out_tree: TreeDef,
+    placement: layout.Placement | None,
+    **keywords: object,
 ) -> list[Any]:
     """The function, as a primitive sees it: from an equation's operands and parameters."""
-    return jax.tree.leaves(function(*in_tree.unflatten(leaves), **keywords))
+    with layout.placing(placement):
+        return jax.tree.leaves(function(*in_tree.unflatten(leaves), **keywords))
 
 
 def types_of(args: PyTree) -> PyTree:

@@ -38,7 +38,7 @@ def add_in_any_order(table: Table, batch: Batch) -> Table:
         flat = scatter(flat, batch.ids, "add", batch.rows().astype(table.dtype))
         return flat.reshape(table.shape)
 
-    if mesh.is_on_mesh(table) or mesh.is_on_mesh(batch.ids):
+    if mesh.is_on_several(table) or mesh.is_on_several(batch.ids):
         return add_rows(table, batch)
     if batch.is_plain:
         return by_scatter(table, batch)

@@ -16,12 +16,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxops import _dtypes
 from jaxops._static import STATIC
-from jaxops._types import Ids, Rows
+from jaxops._types import Ids, Rows, Shape
 from jaxops.rows.indexing import PAD, gather, is_row, per_row, zero_padding
 from jaxops.sharding import mesh
+from jaxops.sharding.layout import typed_names
 from jaxops.sharding.split import Split, split_axis, split_of
 
 
@@ -112,7 +114,7 @@ class Batch:
         if split := split_of(self.ids):
             zeros = jnp.zeros((len(ids), *self.values.shape[1:]), self.dtype)
             return join([self, Batch(mesh.retype(ids), zeros).spread(split)])
-        batch, widths = jax.tree.map(mesh.replicate, self), (0, len(ids))
+        batch, widths = jax.tree.map(mesh.gather_rows, self), (0, len(ids))
         bags = lax.iota(jnp.int32, self.ids.shape[0]) if batch.bags is None else batch.bags
         return Batch(
             jnp.concatenate([batch.ids, ids]),
@@ -132,6 +134,11 @@ class Batch:
         """A batch of zeros, for a caller that wants only the ids of a merge or a join."""
         return Batch(ids, jnp.zeros_like(ids, jnp.float32))
 
+    @staticmethod
+    def of_zeros(ids: Ids, row_shape: Shape, dtype: DTypeLike) -> "Batch":
+        """A row of zeros for each id, which takes no memory."""
+        return Batch(ids, jnp.zeros((1, *row_shape), dtype), jnp.full_like(ids, PAD))
+
 
 @jax.jit(static_argnums=1)
 def expand(batch: Batch, dtype: np.dtype) -> Rows:
@@ -143,7 +150,8 @@ def join(batches: Sequence[Batch]) -> Batch:
     """All the rows of the batches."""
 
     def joined(arrays: Sequence[jax.Array]) -> jax.Array:
-        return jnp.concatenate(list(map(mesh.replicate, arrays)))
+        are_alike = len({typed_names(x)[1:] for x in arrays}) == 1
+        return jnp.concatenate(list(map(mesh.gather_rows if are_alike else mesh.replicate, arrays)))
 
     def bags_of(batch: Batch, offset: int) -> Ids:
         if batch.bags is None:

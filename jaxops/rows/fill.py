@@ -9,6 +9,7 @@ from jaxops.lowering.operation import operation
 from jaxops.rows.group import group
 from jaxops.rows.indexing import PAD, gather, is_row, scatter
 from jaxops.rows.stacks import count_rows, row_axes_of
+from jaxops.rows.write import write_rows
 
 
 @operation("fill", lambda ids, tables, values: tables)
@@ -19,7 +20,7 @@ def fill_rows(ids: Ids, tables: list[Table], values: list[Rows]) -> list[Table]:
     """
     distinct, turns = in_turns(ids, tables[0], values[0])
     return [
-        scatter(table, distinct, "set", gather(rows, turns % rows.shape[0]))
+        write_rows(table, distinct, gather(rows, turns % rows.shape[0]))
         for table, rows in zip(tables, values, strict=True)
     ]
 

@@ -13,6 +13,7 @@ from jaxops._types import Aval, Ids, PyTree, Rows, Shape, Table, Var
 from jaxops.lowering.operation import Bound, operation
 from jaxops.rows.indexing import is_row, per_row
 from jaxops.rows.runs import sum_by
+from jaxops.rows.stacks import count_rows, unravel
 from jaxops.sharding import mesh
 
 
@@ -26,6 +27,12 @@ class Pool:
     weights: jax.Array | None
     bags: Ids | None
     num_bags: int | None = dataclasses.field(metadata=STATIC)
+    row_axes: int = dataclasses.field(default=1, metadata=STATIC)
+    """It is 1 unless the table is sharded, since any other can be flattened."""
+
+    @property
+    def row_shape(self) -> Shape:
+        return self.table.shape[self.row_axes :]
 
     @property
     def bags_shape(self) -> Shape:
@@ -61,16 +68,16 @@ def _with_typed_weights(x: Pool) -> Pool:
     return dataclasses.replace(x, weights=mesh.vary(weights, axes))
 
 
-def rows_or_zeros(table: Table, ids: Ids) -> Rows:
+def rows_or_zeros(table: Table, ids: Ids, row_axes: int = 1) -> Rows:
     """`table[ids]`, in a form that `sparse_grad` knows, with zeros for an id out of range."""
-    sharding = mesh.lookup_sharding(table, ids)
-    return table.at[ids].get(
+    sharding = mesh.lookup_sharding(table, ids, row_axes)
+    return table.at[unravel(ids, table.shape[:row_axes])].get(
         mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=sharding
     )
 
 
 def _sum_type(x: PyTree) -> Aval:
-    shape = *x.bags_shape, *x.table.shape[1:]
+    shape = *x.bags_shape, *x.row_shape
     return x.table.update(shape=shape, dtype=_dtypes.wide(x.table.dtype), weak_type=False)
 
 
@@ -80,10 +87,10 @@ def _transpose_weights(cotangent: Rows, x: Pool) -> jax.Array:
 
 @operation("pool", _sum_type, transposes={2: _transpose_weights})
 def pool_one(x: Pool) -> Rows:
-    is_real = is_row(x.ids, x.table.shape[0])
+    is_real = is_row(x.ids, count_rows(x.table.shape, x.row_axes))
     if x.bags is not None:
         is_real &= is_row(x.bags, x.num_bags)
-    rows = _dtypes.widen(rows_or_zeros(x.table, jnp.where(is_real, x.ids, -1)))
+    rows = _dtypes.widen(rows_or_zeros(x.table, jnp.where(is_real, x.ids, -1), x.row_axes))
     if x.weights is not None:
         rows = rows * per_row(jnp.where(is_real, x.weights, 0), rows).astype(rows.dtype)
     if x.bags is not None:

@@ -29,7 +29,7 @@ def read_rows(table: Table, ids: Ids, row_axes: int = 1) -> Rows:
 def read_for_dense_step(table: Table, ids: Ids, row_axes: int) -> Rows:
     """`read_rows`, for a table that is small beside its batch. XLA then fuses the read away."""
     size = ids.size * math.prod(table.shape[row_axes:])
-    if mesh.is_on_mesh(table) or (isinstance(size, int) and size >= _MANY_VALUES):
+    if mesh.is_on_several(table) or (isinstance(size, int) and size >= _MANY_VALUES):
         return read_rows(table, ids, row_axes)
     return gather(with_one_row_axis(table, row_axes), ids)
 

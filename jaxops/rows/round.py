@@ -34,9 +34,11 @@ def round_rows(table: Table, ids: Ids, update: Rows, key: jax.Array) -> Rows:
     return round_at(with_one_row_axis(table, row_axes), ids, update, key)
 
 
-def round_for(old: Rows, ids: Ids, update: Rows, key: jax.Array) -> Rows:
-    """As `round_rows`, for rows that have been read already."""
-    return _rounded(old, update, _uniform(key, per_row(ids, update), update.shape))
+def round_for(
+    old: Rows, ids: Ids, update: Rows, key: jax.Array, first_column: jax.Array | int = 0
+) -> Rows:
+    """As `round_rows`, for rows that have been read already, from this column on."""
+    return _rounded(old, update, _uniform(key, per_row(ids, update), update.shape, first_column))
 
 
 def round_whole(array: jax.Array, update: jax.Array, key: jax.Array) -> jax.Array:
@@ -45,11 +47,14 @@ def round_whole(array: jax.Array, update: jax.Array, key: jax.Array) -> jax.Arra
     return _rounded(array, update, _uniform(key, rows, array.shape))
 
 
-def _uniform(key: jax.Array, ids: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def _uniform(
+    key: jax.Array, ids: jax.Array, shape: tuple[int, ...], first_column: jax.Array | int = 0
+) -> jax.Array:
     """Odd multiples of 2^-24 in (0, 1)."""
     columns = jnp.arange(math.prod(shape[1:]), dtype=jnp.uint32).reshape(
         (1, *shape[1:])[: len(shape)]
     )
+    columns += jnp.asarray(first_column).astype(jnp.uint32)
     row_keys = mix(mix(ids.astype(jnp.uint32)) ^ key.astype(jnp.uint32))
     return (mix(row_keys + columns * GOLDEN) >> 8 | 1).astype(jnp.float32) * 2.0**-24
 

@@ -24,8 +24,19 @@ def _mesh_of(x: jax.Array | Aval) -> AbstractMesh:
     return aval.sharding.mesh
 
 
-def is_on_mesh(x: jax.Array) -> bool:
-    return not (_mesh_of(x).empty and jax.sharding.get_abstract_mesh().empty)
+def mesh_of(*arrays: jax.Array | Aval) -> AbstractMesh:
+    """The mesh in context, or if there is none, that of the first array that has one."""
+    current = jax.sharding.get_abstract_mesh()
+    return next((x for x in (current, *map(_mesh_of, arrays)) if not x.empty), current)
+
+
+def has_mesh(x: jax.Array) -> bool:
+    return not mesh_of(x).empty
+
+
+def is_on_several(x: jax.Array | Aval) -> bool:
+    """Whether `x` is on several devices, or is inside a `shard_map`, whose types allow for that."""
+    return is_sharded(x) or bool(mesh_of(x).manual_axes)
 
 
 def is_sharded(x: jax.Array | Aval) -> bool:
@@ -45,7 +56,7 @@ def context_of(x: jax.Array) -> contextlib.AbstractContextManager[object]:
 
 def automatic(mesh: AbstractMesh) -> contextlib.AbstractContextManager[object]:
     """The context in which the compiler places arrays on this mesh."""
-    types = dict.fromkeys(mesh.axis_names, AxisType.Auto)
+    types = dict.fromkeys(mesh.explicit_axes, AxisType.Auto)
     return jax.sharding.use_abstract_mesh(mesh.update_axis_types(types))
 
 
@@ -60,13 +71,13 @@ def rows_sharding(table: Table, row_axes: int) -> NamedSharding | None:
     return sharding and sharding.update(spec=PartitionSpec(None, *sharding.spec[row_axes:]))
 
 
-def lookup_sharding(table: Table, ids: jax.Array) -> NamedSharding | None:
+def lookup_sharding(table: Table, ids: jax.Array, row_axes: int = 1) -> NamedSharding | None:
     """As `table_sharding`, for `table[ids]`: split as the ids are, and else as the columns are."""
     sharding = table_sharding(ids) or table_sharding(table)
     if sharding is None:
         return None
     batch = tuple(jax.typeof(ids).sharding.spec)
-    columns = () if any(batch) else jax.typeof(table).sharding.spec[1:]
+    columns = () if any(batch) else jax.typeof(table).sharding.spec[row_axes:]
     return sharding.update(spec=PartitionSpec(*batch, *columns))
 
 
@@ -78,6 +89,29 @@ def replicate(x: jax.Array) -> jax.Array:
     if mesh.auto_axes and is_sharded(x):
         x = lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec()))
     return x
+
+
+def gather_rows(x: jax.Array) -> jax.Array:
+    """As `replicate`, but only along the first axis. Columns stay split as they are."""
+    mesh = _mesh_of(x)
+    if mesh.explicit_axes:
+        x = with_spec(x, PartitionSpec(None, *jax.typeof(x).sharding.spec[1:]))
+    if mesh.auto_axes and is_sharded(x):
+        spec = PartitionSpec(None, *[PartitionSpec.UNCONSTRAINED] * (x.ndim - 1))
+        x = lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+    return x
+
+
+def with_spec(x: jax.Array, spec: PartitionSpec) -> jax.Array:
+    """`x`, with a type that shows as much of this split as is over Explicit axes."""
+    mesh = mesh_of(x)
+
+    def shown(entry: Hashable) -> Hashable:
+        names = entry if isinstance(entry, tuple) else (entry,)
+        return tuple(name for name in names if name in mesh.explicit_axes) or None
+
+    sharding = NamedSharding(mesh, PartitionSpec(*map(shown, spec)))
+    return jax.sharding.reshard(x, sharding) if mesh.explicit_axes else x
 
 
 def retype(x: jax.Array, aval: Aval | None = None) -> jax.Array:

@@ -47,7 +47,7 @@ def fresh_state(optimizer: Optimizer, params: Params) -> optax.OptState:
 
     But on a mesh, only zeros that are made outside `jit` are sure to be sharded as their param is.
     """
-    if any(_checks.is_traced(x) or mesh.is_on_mesh(x) for x in jax.tree.leaves(params)):
+    if any(_checks.is_traced(x) or mesh.has_mesh(x) for x in jax.tree.leaves(params)):
         return copied(lambda: optimizer.tx.init(params), params)
     return optimizer.compiled_init(params)
 

@@ -26,6 +26,7 @@ from jaxops.jaxpr.axes import Move, follow_axis
 from jaxops.jaxpr.dataflow import Number, fold
 from jaxops.jaxpr.graph import graph_of
 from jaxops.jaxpr.primitives import Trait, has, is_copy, passes_on
+from jaxops.jaxpr.shard_maps import inside
 from jaxops.jaxpr.variables import is_of, shape_of
 
 
@@ -127,21 +128,9 @@ class Follower(NamedTuple):
         return self.visit(eqn, operands, self.may_replace), results
 
     def _shard_map(self, eqn: Eqn, operands: list[Origin]) -> tuple[Eqn | None, list[Origin]]:
-        """A new equation of the body gets the right types only if it is traced in a `shard_map`."""
-        body, followed = eqn.params["jaxpr"], list[Leaf]()
-        meshes = (var.aval.sharding.mesh for var in graph_of(body).inputs)
-        with equations.context_of(eqn):
-            axes = {x for mesh in meshes for x in mesh.manual_axes}
-            inside = jax.shard_map(
-                lambda: followed.extend(self.follow(body, operands)),
-                mesh=eqn.params["mesh"],
-                in_specs=(),
-                out_specs=None,
-                axis_names=axes - set(jax.sharding.get_abstract_mesh().manual_axes),
-                check_vma=eqn.params["check_vma"],
-            )
-            jax.eval_shape(inside)
-        return _with_bodies(eqn, [body], followed[:1]), followed[1]
+        body = eqn.params["jaxpr"]
+        new, results = inside(eqn, lambda: self.follow(body, operands))
+        return _with_bodies(eqn, [body], [new]), results
 
     def _scan(self, eqn: Eqn, operands: list[Origin]) -> tuple[Eqn | None, list[Origin]]:
         body, (num_consts, num_carry) = eqn.params["jaxpr"], _compat.scan_split(eqn)

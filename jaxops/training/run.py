@@ -13,6 +13,7 @@ from jaxops._static import exportable
 from jaxops._types import Params, TreeDef
 from jaxops.ops.accumulator_state import AccumulatorState, Refusals
 from jaxops.ops.vocabulary import VocabularyState
+from jaxops.sharding.layout import Placement
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState, HeldLosses
 from jaxops.transforms.exact_state import ExactState
 from jaxops.transforms.wrapping import find_states
@@ -37,8 +38,10 @@ class Notes:
     """The trainer that can take a step on the run with no check of its settings."""
     dense: frozenset[int] = frozenset()
     """The tables that took the dense step which made the run, and so have every row up to date."""
+    placement: Placement | None = None
+    """How that step took the tables to lie on an Auto mesh."""
     batch: Hashable = None
-    """The shapes and static values of that step's arguments."""
+    """The shapes and static values of that step's arguments, and the devices of its run."""
     flat: tuple[list[Any], TreeDef] | None = None
     """The run's leaves and structure, if a call gave it in that form."""
     successors: list[Any] = dataclasses.field(default_factory=list)

@@ -1,5 +1,6 @@
 """The methods of a `Trainer`. Each is its checks, and then compiled functions of the run."""
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from jaxops import _checks
 from jaxops._types import Flag, Params, PyTree, RowAxesSpec, Tables
 from jaxops.autodiff.loss import check_options
 from jaxops.ops.vocabulary import VocabularyState
+from jaxops.sharding import mesh
+from jaxops.sharding.layout import Placement, placement_of, placing
 from jaxops.training import checks, donation, moving, resuming, seals
 from jaxops.training import vocabularies as keyed
 from jaxops.training.arguments import check_arguments, signature
@@ -90,6 +93,7 @@ class Trainer:
         self._forecast = jit_with_static_leaves(programs.forecast)
         self._params = jax.jit(programs.params, static_argnums=(1, 2))
         self._current = jax.jit(current, static_argnums=1)
+        self._last_placement: Placement | None = None
 
     def init(
         self,
@@ -135,6 +139,7 @@ class Trainer:
         no_losses = HeldLosses(jnp.zeros(()), jnp.zeros(())) if windows_of(state) else None
         count, own, held_losses = moving.beside((jnp.int32(0), own, no_losses), params)
         run = Run(count, own, params, state, held_losses)
+        self._placement(params)
         return noted(run, self if opt_state is None else None)
 
     def step(
@@ -174,19 +179,25 @@ class Trainer:
         ready, is_in_place = self._resumed(run)
         if run._notes.checked_by is not self and is_in_place is True:
             ready = self._under_own_rates(ready, extra)
-        notes, dense = run._notes, run._notes.dense
-        if (batch := signature(arguments)) != notes.batch or notes.checked_by is not self:
-            dense = self._plan(ready, tuple(arguments)).dense_tables(_platform_of(ready))
-            ready = caught_up_if_owed(ready, dense - notes.dense)
-        new, result = self._step(
-            run,
-            ready,
-            arguments=tuple(arguments),
-            extra=extra,
-            is_in_place=is_in_place,
-            dense=dense,
+        notes, batch = run._notes, (signature(arguments), _sharding_of(run))
+        is_as_before = batch == notes.batch and notes.checked_by is self
+        dense, placement = (
+            notes.dense,
+            notes.placement if is_as_before else self._placement(ready._params),
         )
-        new._notes.dense, new._notes.batch = dense, batch
+        with placing(placement):
+            if not is_as_before:
+                dense = self._plan(ready, tuple(arguments)).dense_tables(_platform_of(ready))
+                ready = caught_up_if_owed(ready, dense - notes.dense)
+            new, result = self._step(
+                run,
+                ready,
+                arguments=tuple(arguments),
+                extra=extra,
+                is_in_place=is_in_place,
+                dense=dense,
+            )
+        new._notes.dense, new._notes.placement, new._notes.batch = dense, placement, batch
         return noted(new, self if is_in_place is True else None), result
 
     def evaluate(
@@ -213,14 +224,15 @@ class Trainer:
         arguments = check_arguments((args, kwargs), run)
         call = {"fun": _checks.function("fun", fun), "arguments": arguments}
         ready, is_in_place = self._resumed(run)
-        # The calls that consume the run compute no part of `fun`, not even its ids.
-        choosers, listed = self._reads(ready, **call)
-        if choosers:
-            ready, _ = self._catch_up(run, ready, listed=choosers)
-            _, listed = self._reads(ready, **call)
-        jax.block_until_ready(listed)  # An error on the device would spread to the run.
-        ready, _ = self._catch_up(run, ready, listed=listed)
-        result = self._result(ready, **call, is_in_place=is_in_place)
+        with placing(self._placement(ready._params)):
+            # The calls that consume the run compute no part of `fun`, not even its ids.
+            choosers, listed = self._reads(ready, **call)
+            if choosers:
+                ready, _ = self._catch_up(run, ready, listed=choosers)
+                _, listed = self._reads(ready, **call)
+            jax.block_until_ready(listed)  # An error on the device would spread to the run.
+            ready, _ = self._catch_up(run, ready, listed=listed)
+            result = self._result(ready, **call, is_in_place=is_in_place)
         return noted(ready, self if run._notes.checked_by is self else None), result
 
     def recover(self, run: Run) -> Run:
@@ -311,7 +323,18 @@ class Trainer:
         fresh = old._opt_state if is_same else moving.fresh_state(optimizer, params)
         state = moving.continued(optimizer, fresh, opt_state, params, moves, old, old_moves)
         new = old._replace(vocabularies=own, _params=params, _opt_state=state)
+        self._placement(params)
         return noted(new, self if run._notes.checked_by is self and opt_state is None else None)
+
+    def _placement(self, params: Params) -> Placement | None:
+        """How the tables lie on an Auto mesh. Traced ones are taken to lie as the last ones did."""
+        leaves = jax.tree.leaves(params)
+        if not mesh.mesh_of(*leaves).auto_axes:
+            return None
+        if not any(map(_checks.is_traced, leaves)):
+            is_table = jax.tree.leaves(self._optimizer(params).options.tables)
+            self._last_placement = placement_of(itertools.compress(leaves, is_table))
+        return self._last_placement
 
     def _check_features(self, arguments: PyTree, needs_all: bool) -> None:
         """Checks them ahead of `jit`, which would narrow raw ids, or refuse them in its words."""
@@ -363,6 +386,11 @@ class Trainer:
                 "the optimizer's state holds them, use run = optax.tree.set(run, b1=...)"
             )
         return run
+
+
+def _sharding_of(run: Run) -> object:
+    """It changes if a step has taken the run to the mesh of its batch."""
+    return None if _checks.is_traced(run.count) else getattr(run.count, "sharding", None)
 
 
 def _platform_of(run: Run) -> str:

@@ -131,11 +131,13 @@ def test_rounding_needs_a_16_bit_table_and_an_integer_key():
     settings = [5, 0, 1, *encode(program._replace(update=None), width=4)]
 
     def arguments(table, key):
-        return "update_rows", [*BATCH, table, key], [IDS, table], settings, {4: 1}
+        return "update_rows", [*BATCH, table, key, ONE, ONE], [IDS, table], settings, {4: 1}
 
     assert (call(*arguments(narrow, ONE))[1] != narrow).any()
     assert_refused(*arguments(TABLE, ONE), match="rounding needs")
     assert_refused(*arguments(narrow, np.float32(1)), match="rounding needs")
+    name, arrays, *others = arguments(narrow, ONE)
+    assert_refused(name, [*arrays[:-1], np.float32(1)], *others, match="rounding needs")
 
 
 @pytest.mark.parametrize(

@@ -148,7 +148,7 @@ def _update_whole(grad: jax.Array, *_: PyTree, program: VectorProgram) -> Call:
     return Call(encode(program, math.prod(grad.shape[1:])), in_place)
 
 
-@implements(run_on_rows, lambda work: work.suits_a_kernel, version=5)
+@implements(run_on_rows, lambda work: work.suits_a_kernel, version=6)
 def _update_rows(work: Rowwise) -> Call:
     """The kernel merges the batch itself, so XLA deletes a merge that nothing else reads."""
     program, batch = work.program, _arrays(work.batch)

@@ -145,7 +145,7 @@ class _Writer:
         if op is Op.LOOK_UP:
             return f"LookUp(task, {names[0]}, {self._lists.index(sources[1])}, {len(self._lists)})"
         if op is Op.ROUND_AT_RANDOM:
-            update, row, key = names
-            return f"RoundAtRandom({update}, task.array{sources[1]}, {row}, {key}, id, tile)"
+            others = ", ".join(names[1:])
+            return f"RoundAtRandom({names[0]}, task.array{sources[1]}, {others}, id, tile)"
         function = op.name.title().replace("_", "")
         return f"{f'Map<{function}>' if self.is_tile[i] else function}({', '.join(names)})"

@@ -71,7 +71,7 @@ def _task(
     in_packs = {i for x in (Extent.SCALAR, Extent.LIST) for i in packed_inputs(work, x)}
     arrays: dict[str, Argument] = {f"array{i}": x for i, x in inputs if i not in in_packs}
     # A catch-up has no gradient, and XLA need not make the zeros that stand for one.
-    terms = runs.terms if any(0 in sources for _, sources in program.instructions) else {}
+    terms = runs.terms if program.reads_gradient else {}
     args = {**runs.id_args, "rows": runs.rows, **terms, **packed, **arrays, **outputs}
     return Task(kernel, math.ceil(runs.length / chunk), args)
 

@@ -79,6 +79,9 @@ _restarted = jax.jit(ring.restarted)
 @jax.jit
 def catch_up_some(tables: Sequence[Behind], ids: Sequence[Ids]) -> list[CaughtUp]:
     """Takes all the tables at once, so that on a GPU they can share launches."""
+    if any(mesh.is_sharded(x.arrays[0]) for x in tables):
+        # Only its owner knows if a row is stale. It costs less to catch them all up than to ask.
+        return _catch_up(tables, ids, are_merged=False)
     queries = [Query(x.ring.stamps, x.ring.position, y) for x, y in zip(tables, ids, strict=True)]
     return _catch_up(tables, [x.ids for x in stale_rows(queries)])
 
@@ -128,19 +131,19 @@ def _now(x: Behind, stamps: jax.Array, rows: list[Rows], ids: Ids | None = None)
     return {k: y.astype(rows[k].dtype) for k, y in new.items()}
 
 
-def _catch_up(tables: Sequence[Behind], ids: Sequence[Ids]) -> list[CaughtUp]:
-    """The ids must be merged."""
+def _catch_up(
+    tables: Sequence[Behind], ids: Sequence[Ids], are_merged: bool = True
+) -> list[CaughtUp]:
     rules = [functools.partial(_rule, x.form, x.ring) for x in tables]
-    jobs = list(map(_job, tables, ids))
+    jobs = [_job(x, y, are_merged) for x, y in zip(tables, ids, strict=True)]
     return list(map(_result, (x.form for x in tables), jobs, update_tables(rules, jobs)))
 
 
-def _job(x: Behind, ids: Ids) -> Job:
+def _job(x: Behind, ids: Ids, are_merged: bool) -> Job:
     table, stamps = x.arrays[0], x.ring.stamps
-    row = jnp.zeros((1, *table.shape[x.form.row_axes :]), x.ring.probes.dtype)
-    no_gradient = Batch(ids, row, jnp.full_like(ids, PAD), is_merged=True)
+    no_gradient = Batch.of_zeros(ids, table.shape[x.form.row_axes :], x.ring.probes.dtype)
     named = {str(k): y for k, y in enumerate(x.arrays)} | {STAMPS: stamps}
-    job = Job(no_gradient, stamps.shape, named)
+    job = Job(no_gradient.replace(is_merged=are_merged), stamps.shape, named)
     return job._replace(target=table, rounding_key=x.key) if _is_narrow(table) else job
 
 

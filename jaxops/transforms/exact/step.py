@@ -121,7 +121,7 @@ def _with_sweep(grad: RowSparse, own: Ring, form: Form, num_stale: jax.Array | N
         return grad
     batch = batch_of(grad)
     batch = batch.replace(ids=after(batch.ids, num_stale))
-    if batch.is_merged and batch.is_plain and not mesh.is_on_mesh(batch.ids):
+    if batch.is_merged and batch.is_plain and not mesh.is_on_several(batch.ids):
         # A window's rows are merged already, and a GPU would have to sort them all again.
         batch = as_merged(batch.with_zero_rows(ring.rest_of_sweep(own, batch.ids)))
     else:

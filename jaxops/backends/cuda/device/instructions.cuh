@@ -66,10 +66,10 @@ DEVICE float LookUp(const Task& task, int index, int list, int num_lists) {
 
 // jaxops/rows/round.py explains the arithmetic. The pointer is there for the table's type.
 template <class T, class Value>
-DEVICE Tile RoundAtRandom(const Value& updates, const T*, const Tile& row, int key, int id,
-                          int tile) {
+DEVICE Tile RoundAtRandom(const Value& updates, const T*, const Tile& row, int key,
+                          unsigned first_row, unsigned first_column, int id, int tile) {
   constexpr float kLargest = T::kLargest, kHalfSteps = 1 << (T::kMantissa - 1);
-  const unsigned row_key = Mix(Mix(id) ^ key);
+  const unsigned row_key = Mix(Mix(first_row + id) ^ key) + first_column * 0x9E3779B9u;
   Tile x;
   FOR_OWN(i) {
     const float old = row.values[i], update = At(updates, i);
