@@ -37,6 +37,8 @@ class Case:
     """The same model under dense optax."""
     is_on_mesh: bool = False
     """Whether it needs a mesh with the Explicit axis "x", over which its ids are split."""
+    num_devices: int | None = None
+    """The size of that mesh, if it is not to have all the devices."""
     source: Callable[[], Iterator[np.ndarray]] | None = None
     """Its batches, if they are not the standard work's."""
 

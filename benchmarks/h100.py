@@ -6,19 +6,25 @@ With `JAXOPS_KERNELS=0`, the steps are in plain JAX.
 
 import argparse
 import contextlib
+import dataclasses
+import functools
 import math
 import re
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import large_cases
+import models
 import numpy as np
-from cases import Case, all_cases
+from cases import ADAMW, Case, all_cases
 from harness import header, row
 from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+
+import jaxops
 
 ROWS, NUM_DEVICES, MIB = 10_000_000, 8, 2**20
 
@@ -82,6 +88,33 @@ class Compiled(NamedTuple):
         return max((math.prod(map(int, x.split(","))) for x in shapes), default=0)
 
 
+def _trained(spec: P | None, loss_fn: Any, ids: tuple[int, ...], **options: Any) -> Case:
+    """AdamW under a `Trainer`, on 16,000,000 x 128 values that are split in this way."""
+    trainer, shape = jaxops.Trainer(loss_fn, ADAMW, "table", **options), (16_000_000, 128)
+
+    def init() -> Any:
+        return trainer.init({"table": jnp.ones(shape, out_sharding=spec), "layer": jnp.ones(128)})
+
+    def step(run: Any, ids: jax.Array) -> Any:
+        return trainer.step(run, ids)[0]
+
+    return Case(init, step, ids, shape[0], is_on_mesh=spec is not None)
+
+
+def mesh_cases() -> dict[str, Case]:
+    bags = functools.partial(_trained, loss_fn=models.split_bags, ids=(65_536, 20))
+    return {
+        "Bags with no mesh": bags(None),
+        "Bags on a mesh of one device": dataclasses.replace(bags(P("x")), num_devices=1),
+        "Bags on 8 replicas": bags(P()),
+        "Bags, split by rows": bags(P("x")),
+        "Bags, split by columns": bags(P(None, "x")),
+        "131,072 ids, `keep_sharded`": _trained(
+            P("x"), models.split_lookups, (131_072,), keep_sharded=True
+        ),
+    }
+
+
 def every_case() -> dict[str, Case]:
     large = {name: x.case for name, x in large_cases.all_cases().items()}
     return all_cases(ROWS, NUM_DEVICES) | large
@@ -89,7 +122,7 @@ def every_case() -> dict[str, Case]:
 
 def compile_case(case: Case, **options: object) -> Compiled:
     options["xla_gpu_autotune_level"] = 0  # Autotuning would run kernels.
-    count = NUM_DEVICES if case.is_on_mesh else 1
+    count = (case.num_devices or NUM_DEVICES) if case.is_on_mesh else 1
     topology = topologies.get_topology_desc(
         "", "cuda", target_config=_TARGET, topology=f"1x1x{count}"
     )
@@ -120,7 +153,7 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     columns = "Temporaries, MiB", "Launches", "Loops", "Branches", "Compiling, s"
     header(f"Compiled for an H100 by JAX {jax.__version__}", "Step", *columns)
-    for name, case in every_case().items():
+    for name, case in (every_case() | mesh_cases()).items():
         for title, own in [(name, case), ("The same in dense optax", args.dense and case.dense)]:
             if own and args.only in name:
                 x = compile_case(own)

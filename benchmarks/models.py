@@ -70,6 +70,11 @@ def split_lookups(params: Any, ids: jax.Array) -> jax.Array:
     return _scored(params["table"].at[ids].get(out_sharding=P("x")), params)
 
 
+def split_bags(params: Any, ids: jax.Array) -> jax.Array:
+    spec = P("x") if jax.sharding.get_abstract_mesh().explicit_axes else None
+    return _scored(params["table"].at[ids].get(out_sharding=spec).sum(1), params)
+
+
 def make_step(
     tx: Any,
     sparse: bool = True,

@@ -21,6 +21,7 @@ from jaxops.rows.indexing import PAD
 from jaxops.rows.merge import merge_each
 from jaxops.rows.read import read_rows
 from jaxops.sharding import mesh
+from jaxops.sharding.layout import to_spec, typed_names
 from jaxops.sharding.split import Split, shared_split
 
 # A shorter batch is padded to this. JAX broadcasts an axis of size 1 without an operation, so a
@@ -79,7 +80,18 @@ def _merge_and_trace(
     rule: Rule, jobs: Sequence[Job], splits: Sequence[Split | None]
 ) -> tuple[list[Batch], Traced]:
     merged = merge_each([x.grad for x in jobs], [x.num_rows for x in jobs], splits)
+    merged = list(map(_with_columns_split, jobs, merged))
     return merged, trace(rule, list(map(_touched, jobs, merged)))
+
+
+def _with_columns_split(job: Job, merged: Batch) -> Batch:
+    """On an Explicit mesh, JAX cannot select between a gradient and rows that are split unalike."""
+    k, values = len(job.id_shape), merged.values
+    for table in job.tables.values():
+        if table.shape[k:] == values.shape[1:] and any(typed_names(table)[k:]):
+            spec = to_spec(typed_names(values)[0], *typed_names(table)[k:])
+            return merged.replace(values=mesh.with_spec(values, spec))
+    return merged
 
 
 def _touched(job: Job, merged: Batch) -> Touched:

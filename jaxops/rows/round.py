@@ -38,6 +38,7 @@ def round_for(
     old: Rows, ids: Ids, update: Rows, key: jax.Array, first_column: jax.Array | int = 0
 ) -> Rows:
     """As `round_rows`, for rows that have been read already, from this column on."""
+    update = mesh.retype(update, jax.typeof(old))
     return _rounded(old, update, _uniform(key, per_row(ids, update), update.shape, first_column))
 
 

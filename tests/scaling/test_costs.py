@@ -41,6 +41,6 @@ def test_a_devices_cost_does_not_grow_with_the_mesh(name):
 
 
 @pytest.mark.sweep
-def test_the_default_path_reduces_only_the_rows_of_the_table_and_its_slots():
+def test_the_default_path_reduces_only_the_rows_that_the_loss_reads():
     ((_, collectives),) = costs(("rmsprop", 8))
-    assert sum(size for kind, size in collectives if kind == "all-reduce") == 3 * 8 * 8192 * 64 * 4
+    assert sum(size for kind, size in collectives if kind == "all-reduce") == 8 * 8192 * 64 * 4
