@@ -145,6 +145,12 @@ def is_staged(x: object) -> bool:
     return isinstance(x, partial_eval.DynamicJaxprTracer)
 
 
+def is_in_loop(x: Any) -> bool:
+    """Whether `x` is a variable of a loop's body that is being traced."""
+    loops = "scan", "fori_loop", "while_body", "while_loop"
+    return is_staged(x) and x._trace.frame.debug_info.traced_for in loops
+
+
 def maker_of(x: Any) -> tuple[Eqn | None, Sequence[Leaf]]:
     """The equation that made a staged value, and its operands. An argument has no equation."""
     eqn = x.parent if is_staged(x) else None

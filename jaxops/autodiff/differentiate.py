@@ -123,7 +123,8 @@ def differentiate(
             return add_in_any_order(jnp.zeros_like(table, _dtypes.wide(table.dtype)), rows)
         late_ids = rows.ids + late_zero(_compat.varying_axes(jax.typeof(rows.ids)))
         rows = rows.replace(ids=late_ids, may_be_stale=bool(parts[view]) and view in may_be_stale)
-        return from_batch(rows, table.shape, table.dtype)
+        is_fixed = _compat.is_in_loop(late_ids) and not _compat.is_in_loop(table)
+        return from_batch(rows.replace(is_of_fixed_table=is_fixed), table.shape, table.dtype)
 
     treedef: TreeDef = jax.tree.structure(params)
     grads = replace(

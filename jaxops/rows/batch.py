@@ -53,6 +53,8 @@ class Batch:
     puts every `PAD` last, which its kernels rely on. Elsewhere, `PAD` may be in any position."""
     may_be_stale: bool = dataclasses.field(default=False, metadata=STATIC)
     """Whether `sparse_grad` made it, from a table that had not been through `catch_up`."""
+    is_of_fixed_table: bool = dataclasses.field(default=False, metadata=STATIC)
+    """Whether `sparse_grad` made it inside a loop, from a table that the loop does not carry."""
 
     @property
     def dtype(self) -> np.dtype:

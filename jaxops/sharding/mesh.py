@@ -135,6 +135,12 @@ def vary(x: jax.Array, axes: Axes) -> jax.Array:
     return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
 
 
+def summed_as(x: jax.Array, like: jax.Array) -> jax.Array:
+    """Inside `shard_map`, `x` summed over the devices that share one value of `like`."""
+    axes = _compat.varying_axes(jax.typeof(x)) - _compat.varying_axes(jax.typeof(like))
+    return lax.psum(x, tuple(sorted(axes, key=str))) if axes else x
+
+
 def full_like(x: jax.Array | jax.ShapeDtypeStruct, fill: Scalar, dtype: DTypeLike) -> jax.Array:
     """A new buffer with the shape and sharding of `x`."""
     if isinstance(x, jax.ShapeDtypeStruct):

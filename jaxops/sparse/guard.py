@@ -29,7 +29,10 @@ _ARITHMETIC = (
     "to scale, negate or cast it, map with is_leaf=jaxops.is_sparse; for its norm, use "
     "jaxops.global_norm"
 )
-_ACCUMULATE = "in place of MultiSteps, use jaxops.accumulate_gradients"
+_ACCUMULATE = (
+    "to sum over micro-batches, use jaxops.accumulate_map, or in place of MultiSteps, use "
+    "jaxops.accumulate_gradients"
+)
 REMEDY = f"{_WRAP}; {_ACCUMULATE}; {_ARITHMETIC}"
 FINAL = (
     "an update from jaxops.exact, which also carries the steps that rows missed, and so must be "

@@ -1,6 +1,7 @@
 """The row-sparse array."""
 
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeGuard, overload
 
@@ -10,7 +11,7 @@ import numpy as np
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops import _checks, _dtypes
+from jaxops import _checks, _compat, _dtypes
 from jaxops._types import Leaf, PartialShape, Rows, Shape
 from jaxops.rows.add import add_rows
 from jaxops.rows.batch import Batch, expand, join
@@ -156,6 +157,13 @@ class RowSparse(metaclass=guard.WithRemedy):
             raise TypeError(f"rows has dtype {self.dtype}, but table has {table.dtype}")
         if (offer := offer_of(self)) and offer.table is other and not offer.is_rounded:
             return offer.result
+        is_carry = _compat.is_in_loop(other) and _compat.maker_of(other)[0] is None
+        if is_carry and batch_of(self).is_of_fixed_table:
+            warnings.warn(
+                "this loop sums gradients in a dense array, which costs the whole table; to sum "
+                "over micro-batches at the cost of their rows, use jaxops.accumulate_map",
+                stacklevel=2,
+            )
         return _add_rows(table, batch_of(self))
 
     __radd__ = __add__

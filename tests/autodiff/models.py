@@ -4,10 +4,12 @@ import dataclasses
 import math
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
 from jax.experimental import sparse
+from jax.sharding import PartitionSpec as P
 
 import jaxops
 from tests.generated import define, floats, one_of
@@ -31,7 +33,14 @@ class Model:
 
     @property
     def function(self):
-        return define(self.source, "model", jaxops=jaxops, sparse=sparse, embed=_embed)
+        return define(
+            self.source,
+            "model",
+            jaxops=jaxops,
+            sparse=sparse,
+            embed=_embed,
+            on_each_device=_on_each_device,
+        )
 
     @property
     def tables(self):
@@ -60,6 +69,19 @@ class Model:
 
 def _embed(table, ids):
     return nn.Embed(*table.shape).apply({"params": {"embedding": table}}, ids)
+
+
+def _on_each_device(body, params, is_split):
+    """The result of `body` on each of two devices, which may each have half of a table's rows."""
+    specs = {name: P("x") if is_split and name.startswith("t") else P() for name in params}
+    mapped = jax.shard_map(
+        lambda params: body(params)[None],
+        mesh=jax.sharding.Mesh(jax.devices()[:2], "x"),
+        in_specs=(specs,),
+        out_specs=P("x"),
+        check_vma=not is_split,
+    )
+    return mapped(params)
 
 
 class _Writer:
@@ -233,6 +255,8 @@ _CALLS = [
     "jax.checkpoint(body)(p)",
     "lax.map(lambda _: body(p), jnp.arange(2))",
     "lax.cond(d['flag'], body, lambda p: -body(p), p)",
+    "on_each_device(body, p, is_split=False)",
+    "on_each_device(body, p, is_split=True)",
 ]
 
 
@@ -257,8 +281,11 @@ def models(draw):
         slope = f"lambda w: body(p | {{'{weights[0]}': w}}).astype('float32').sum()"
         calls.append(f"jax.grad({slope})(p['{weights[0]}'])")
     body = "".join(f"        {line}\n" for line in [*writer.lines, "return x"])
-    source = f"def model(p, d):\n    def body(p):\n{body}    return {writer.pick(*calls)}"
-    return Model(source, writer.inputs | {"flag": ("bool", ())})
+    call, inputs = writer.pick(*calls), writer.inputs | {"flag": ("bool", ())}
+    for name, (kind, shape) in writer.inputs.items():
+        if name.startswith("t") and "is_split=True" in call:
+            inputs[name] = kind, (min(jax.device_count(), 2) * NUM_ROWS, *shape[1:])
+    return Model(f"def model(p, d):\n    def body(p):\n{body}    return {call}", inputs)
 
 
 def loss_of(model):

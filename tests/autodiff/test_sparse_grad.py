@@ -267,3 +267,30 @@ def test_a_change_to_the_params_is_warned_of_unless_it_is_returned():
 def test_the_error_for_a_tied_softmax_names_both_remedies(scores):
     with pytest.raises(ValueError, match=r"leave it out of tables.*sampled softmax"):
         jaxops.sparse_grad(lambda t: scores(t).sum(), True)(jnp.ones((1000, 4)))
+
+
+def _summed_in_a_loop(add):
+    def total(table, parts):
+        grad_fn = jaxops.sparse_grad(lambda table, ids: table[ids].sum(), True)
+
+        def step(total, ids):
+            return jax.tree.map(add, total, grad_fn(table, ids)), None
+
+        return jax.lax.scan(step, jnp.zeros_like(table), parts)[0]
+
+    return jax.jit(total)(jnp.ones(3), jnp.array([[0], [2], [2]]))
+
+
+@pytest.mark.parametrize("add", [lambda a, b: a + b, lambda a, b: a + 2 * b / 2])
+def test_a_loop_that_sums_gradients_in_a_dense_array_is_told_of_accumulate_map(add):
+    with pytest.warns(UserWarning, match="use jaxops.accumulate_map"):
+        assert _summed_in_a_loop(add).tolist() == [1, 0, 2]
+    with pytest.raises(TypeError, match=r"use jaxops\.accumulate_map"):
+        _summed_in_a_loop(jnp.add)
+
+
+def test_a_loop_that_applies_its_gradients_is_not():
+    def step(table, ids):
+        return table + -1.0 * jaxops.sparse_grad(lambda x: x[ids].sum(), True)(table), None
+
+    assert jax.lax.scan(step, jnp.ones(3), jnp.array([[0], [2], [2]]))[0].tolist() == [0, 1, -1]

@@ -150,3 +150,22 @@ def test_replicas_stay_equal(how):
     first, second = (jax.tree.map(lambda x, i=i: np.asarray(x)[i], run) for i in range(2))
     assert_identical(first, second)
     assert first[1].inner_state.num_stale == 0
+
+
+@pytest.mark.sweep
+def test_a_whole_step_may_run_inside_shard_map_on_a_table_that_is_split_by_rows():
+    def on_each_device(params, batch):
+        own = batch[0] - jax.lax.axis_index("x") * len(params["table"])
+        rows = params["table"].at[own].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return jnp.mean((jax.lax.psum(rows, "x") * params["w"] - batch[1]) ** 2)
+
+    inner = optax.adamw(0.01, weight_decay=0.5)
+    tx, mesh = jaxops.exact(inner, "table"), make_mesh((4,), ("x",), (AxisType.Auto,))
+    first = start(), tx.init(start())
+    specs = jax.tree.map(lambda x: P("x") if x.shape[:1] == (600,) else P(), first)
+    step = jax.shard_map(
+        runs.exact_step(tx, on_each_device), mesh=mesh, in_specs=(specs, P()), out_specs=specs
+    )
+    params, state = jaxops.catch_up(*runs.scan(step, first, batches(20)))
+    runs.assert_near((params, state.inner_state), runs.train_dense(inner, start(), batches(20)))
+    assert state.num_stale == 0

@@ -215,6 +215,8 @@ class IdleRows:
             return {CONSTANT: number}
         if not _is_real(var) or math.prod(shape[: own.row_axes]) != 1:
             return None
+        # Inside `shard_map`, JAX marks a value as varying just because it meets a shard's rows.
+        var = self.graph.origin(var, lambda eqn: eqn.primitive.name == "pvary")
         value = mesh.replicate(jnp.asarray(self._value(var)).astype(own.dtype))
         row = (*shape, *[1] * own.rank)[own.row_axes : own.rank]
         return {CONSTANT: value.reshape(() if value.size == 1 else row)}

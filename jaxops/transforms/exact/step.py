@@ -63,7 +63,9 @@ def exact_step(
     for i, own, form, count in zip(tables, old_rings, forms, counts, strict=True):
         flat.leaves[i] = _with_sweep(flat.leaves[i], own, form, count)
         if count is not None:
-            num_stale += jnp.minimum(count, _dtypes.INT32_MAX - num_stale)
+            num_stale += jnp.minimum(
+                mesh.summed_as(count, num_stale), _dtypes.INT32_MAX - num_stale
+            )
     step = RowStep(inner, flat.unflatten(flat.leaves), state.inner_state, params)
     dtypes = [x.dtype for i, x in enumerate(flat.flatten("params", params)) if i in numbers]
 
