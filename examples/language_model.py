@@ -59,17 +59,23 @@ def normed(x: jax.Array) -> jax.Array:
     return jax.nn.standardize(x.astype(jnp.float32)).astype(jnp.bfloat16)
 
 
+def by_example(x: jax.Array) -> jax.Array:
+    """Without this, the compiler would split the whole model by columns, as the tables are."""
+    return jax.lax.with_sharding_constraint(x, P("devices"))
+
+
 def cross_entropy(params: Any, examples: jax.Array) -> jax.Array:
     text, targets = examples[:, :-1], examples[:, 1:]
     x = params["bytes"][text] + params["positions"][None]
     if "ngrams" in params:
-        x += params["ngrams"][(hash_ngrams(text) % len(params["ngrams"])).astype(int)].sum(2)
+        ids = (hash_ngrams(text) % len(params["ngrams"])).astype(int)
+        x += by_example(params["ngrams"][ids].sum(2))
     pairs = 256 * jnp.pad(text, [(0, 0), (1, 0)])[:, :-1] + text
 
     @jax.checkpoint
     def layer(x: jax.Array, item: Any) -> tuple[jax.Array, None]:
         w, own_table = jax.tree.map(lambda y: y.astype(jnp.bfloat16), item)
-        x += 0 if own_table is None else own_table[pairs]
+        x += 0 if own_table is None else by_example(own_table[pairs])
         heads = (normed(x) @ w["qkv"]).reshape(*text.shape, 3, 4, -1)
         attended = jax.nn.dot_product_attention(*jnp.unstack(heads, axis=2), is_causal=True)
         x += attended.reshape(x.shape) @ w["out"]
@@ -127,7 +133,7 @@ def main() -> None:
     )
     parser.add_argument("--text", type=pathlib.Path, help="a UTF-8 file of your own")
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--rows", type=int, default=2**21, help="of the n-gram table")
+    parser.add_argument("--rows", type=int, default=2**20, help="of the n-gram table")
     args = parser.parse_args()
     if args.steps < 1 or args.rows < 1:
         parser.error("--steps and --rows must be positive")

@@ -22,7 +22,7 @@ from tests.helpers import MB, spec
 
 pytestmark = [pytest.mark.h100, pytest.mark.usefixtures("standard_promotion")]
 
-CASES = h100.every_case()
+CASES = h100.every_case() | h100.mesh_cases()
 MLPERF, WINDOW = "MLPerf's tables, `Trainer`", "`Trainer`, AdamW in a window of 4"
 READY_ROWS, RAW_IDS = (f"Reference, `Trainer` on {x}" for x in ("ready rows", "raw ids"))
 # The most temporaries, in MiB, and the most launches.
@@ -78,6 +78,31 @@ def test_temporaries_and_launches(name):
     assert step.temporaries <= TARGETS[name][0] * MB
     assert step.launches <= TARGETS[name][1]
     assert step.loops == step.count("conditional") == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "launches", "loops"),
+    [
+        ("Bags on 8 replicas", 70, 0),
+        ("Bags, split by rows", 70, 0),
+        ("Bags, split by columns", 70, 0),
+        ("131,072 ids, `keep_sharded`", 250, 4),
+    ],
+)
+def test_what_each_device_of_a_mesh_needs(name, launches, loops):
+    step, _ = compiled(name)
+    assert step.temporaries <= 200 * MB
+    assert step.launches <= launches
+    assert step.loops <= loops
+    assert step.largest_copy < CASES[name].num_rows // h100.NUM_DEVICES
+    assert step.unordered_sums == 0
+
+
+def test_a_mesh_of_one_device_gives_the_program_of_no_mesh():
+    names = "Bags with no mesh", "Bags on a mesh of one device"
+    (plain, own_kernels), (on_mesh, kernels) = map(compiled, names)
+    assert (on_mesh.launches, on_mesh.temporaries) == (plain.launches, plain.temporaries)
+    assert kernels == own_kernels
 
 
 def test_raw_ids_add_little_to_a_step():

@@ -102,3 +102,30 @@ def test_each_process_gets_all_the_changes_and_applies_its_own():
     address = free_address()
     commands = [[sys.executable, "-c", DELTA, address, str(i)] for i in range(2)]
     assert run_together(commands).count("equal") == 2
+
+
+# Each process has two devices, and checks its shards against a run on one device.
+KERNELS = """
+import sys, jax
+jax.config.update("jax_num_cpu_devices", 2)
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+import numpy as np
+from tests.helpers import assert_close
+from tests.scaling.test_kernels_on_meshes import on_a_mesh, on_one_device
+
+for setup in [("weights, clipped", "both", "Auto"), ("raw ids", "rows", "Explicit")]:
+    expected = on_one_device(setup[0])[0]["table"]
+    with on_a_mesh(*setup) as (trainer, run, data):
+        for ids in data:
+            run, _ = trainer.step(run, ids=ids)
+        for shard in trainer.params(run)["table"].addressable_shards:
+            assert_close(np.asarray(shard.data), expected[shard.index], rtol=1e-4, atol=1e-5)
+print("equal")
+"""
+
+
+@pytest.mark.sweep
+def test_bags_on_the_shards_of_two_processes_get_the_result_of_one_device():
+    address = free_address()
+    commands = [[sys.executable, "-c", KERNELS, address, str(i)] for i in range(2)]
+    assert run_together(commands).count("equal") == 2
