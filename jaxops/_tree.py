@@ -104,25 +104,25 @@ def is_nnx_filter(tables: Tables) -> bool:
     return False
 
 
-def pick_tables(tables: Tables, flat: FlatTree) -> list[bool]:
-    """Whether each leaf is a table."""
+def pick_tables(tables: Tables, flat: FlatTree, argument: str = "tables") -> list[bool]:
+    """Whether the argument of this name picks each leaf."""
     if _is_function(tables):
         tables = tables(flat.unflatten(flat.leaves))
     listing = f"the paths in {flat.name} are: {', '.join(flat.paths) or '(none)'}"
     if flat.paths == [""]:
         listing = (
-            f"{flat.name} is one array, so pass tables=True. Use optax.partition to keep the "
+            f"{flat.name} is one array, so pass {argument}=True. Use optax.partition to keep the "
             "tables out of a wrapper that joins the params into one, as optax.flatten does"
         )
     if names := table_names(tables):
         keys = [key_names(path) for path in flat.keys]
         for name in names:
             if not (any(name in path for path in keys) or flat.is_partial):
-                raise ValueError(f"tables names {name!r}, which matches no key; {listing}")
+                raise ValueError(f"{argument} names {name!r}, which matches no key; {listing}")
         return [any(name in path for name in names) for path in keys]
-    picked = _spread(tables, flat)
+    picked = _spread(argument, tables, flat)
     if not (any(picked) or flat.is_partial):
-        raise ValueError(f"tables picks no leaf; {listing}")
+        raise ValueError(f"{argument} picks no leaf; {listing}")
     return picked
 
 
@@ -155,12 +155,12 @@ def pick_row_axes(row_axes: RowAxesSpec, flat: FlatTree) -> list[int]:
     return [max(options, default=1) for options in found]
 
 
-def _spread(mask: PyTree, flat: FlatTree) -> list[bool]:
-    prefix = FlatTree("tables", mask, is_leaf=lambda x: x is None)
+def _spread(argument: str, mask: PyTree, flat: FlatTree) -> list[bool]:
+    prefix = FlatTree(argument, mask, is_leaf=lambda x: x is None)
     for path, value in zip(prefix.paths, prefix.leaves, strict=True):
         if value is not None and not isinstance(value, bool | np.bool_):
             raise TypeError(
-                f"tables{path} is {value!r}; expected key names, a tree of bools, "
+                f"{argument}{path} is {value!r}; expected key names, a tree of bools, "
                 "or a function that returns one"
             )
     if not flat.is_partial:  # Else the mask may go deeper than what is left of the tree.

@@ -61,6 +61,16 @@ def explain(loss: RewrittenLoss, use: DenseUse) -> str:
     return "; ".join(parts)
 
 
+def explain_offloaded(loss: RewrittenLoss, use: DenseUse) -> str:
+    """As `explain`, for a table that must never be on the device whole, gradient or not."""
+    operation, eqns = use.blamed
+    return (
+        f"{loss.traced.name_of(use.table)} is offloaded, but {operation} at {user_line(eqns)} "
+        "needs all of it on the device; use only rows that you look up, as in the manual's recipe "
+        "for a sampled softmax, or leave the table out of offload"
+    )
+
+
 def warn_of_stacks(loss: RewrittenLoss) -> None:
     for table in loss.traced.views.values():
         row, size = table.row_shape, _gradient_size(loss, table)

@@ -109,7 +109,8 @@ def padded_length(ids: Ids) -> int:
 
 def _lengthened(job: Job) -> Job:
     ids = job.grad.ids
-    if not (missing := padded_length(ids) - ids.shape[0]):
+    # A kernel needs a row of values, which a batch that is only a sweep lacks.
+    if not ((missing := padded_length(ids) - ids.shape[0]) or job.grad.values.shape[0] == 0):
         return job
     rows = mesh.replicate(job.grad.rows())
     widths = [(0, missing)] + [(0, 0)] * (rows.ndim - 1)

@@ -95,14 +95,18 @@ class Idle(NamedTuple):
     """For some results, the argument that each then equals."""
 
 
-_IDLE_FORMS: dict[Primitive, Callable[..., Idle]] = {}
+_OPERATIONS: "dict[Primitive, Operation]" = {}
+
+
+def operation_of(eqn: Eqn) -> "Operation | None":
+    return _OPERATIONS.get(eqn.primitive)
 
 
 def idle_form(eqn: Eqn) -> Idle | None:
-    if not (form := _IDLE_FORMS.get(eqn.primitive)):
+    if not ((called := operation_of(eqn)) and called.idle):
         return None
     args, results, _ = Bound.of(eqn)
-    return form(results, *args)
+    return called.idle(results, *args)
 
 
 def operation(
@@ -143,8 +147,7 @@ class Operation(Generic[_P, _R]):
         self._lower_apart("cpu")
         if self.prune:
             _compat.register_pruning(primitive, self._pruned)
-        if self.idle:
-            _IDLE_FORMS[primitive] = self.idle
+        _OPERATIONS[primitive] = self
 
     def add(self, implementation: Implementation) -> None:
         """Puts it ahead of those that the operation has."""
@@ -161,6 +164,11 @@ class Operation(Generic[_P, _R]):
         """Whether some platform has a kernel for these types."""
         kernels = (x for x in self.implementations if x.needs is Needs.THIS_PROCESS)
         return any(x.accepts(*types, **keywords) for x in kernels)
+
+    def kernel_for(self, platform: str, /, *types: PyTree, **keywords: object) -> Function | None:
+        kernels = (x for x in self.implementations if x.needs is Needs.THIS_PROCESS)
+        own = (x for x in kernels if x.platform == platform)
+        return next((x.run for x in own if x.accepts(*types, **keywords)), None)
 
     def __call__(self, *args: _P.args, **keywords: _P.kwargs) -> _R:
         leaves, in_tree = jax.tree.flatten(args)

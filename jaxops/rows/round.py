@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxops._types import Ids, Rows, Table
 from jaxops.lowering.operation import operation
-from jaxops.rows.indexing import GOLDEN, gather, mix, per_row
+from jaxops.rows.indexing import GOLDEN, mix, per_row
 from jaxops.rows.read import read_rows
 from jaxops.rows.stacks import row_axes_of, with_one_row_axis
 from jaxops.sharding import mesh
@@ -86,4 +86,4 @@ _rounded.defjvp(lambda primals, tangents: (_rounded(*primals), tangents[1]))
 
 @operation("round", lambda table, ids, update, key: update)
 def round_at(table: Table, ids: Ids, update: Rows, key: jax.Array) -> Rows:
-    return round_for(gather(table, ids), ids, update, key)
+    return round_for(read_rows(table, ids), ids, update, key)

@@ -19,9 +19,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops import _dtypes
+from jaxops import _checks, _dtypes
 from jaxops._tree import FlatTree, key_names, map_records
 from jaxops._types import Leaf, PyTree
+from jaxops.sharding import memory
 from jaxops.sparse.row_sparse import RowSparse, as_kind, is_sparse, unchecked
 from jaxops.storage import hashing, leaves
 from jaxops.storage.leaves import Array
@@ -99,13 +100,16 @@ def changes_since(tree: PyTree, marks: PyTree) -> tuple[dict[str, Any], PyTree]:
     return changes, flat.unflatten(new)
 
 
-def apply_changes(tree: PyTree, changes: Mapping[str, Any]) -> PyTree:
+def apply_changes(tree: PyTree, changes: Mapping[str, Any], *, donate: bool = False) -> PyTree:
     """The tree that `changes_since` was given, bit for bit. Call it outside `jit`.
 
     Args:
         tree: The tree whose marks `changes_since` was given. It may be on other devices or another
-            mesh. It is left as it is.
+            mesh.
         changes: From `changes_since`.
+        donate: Whether to write the changed rows into the tree's own arrays, so that no second
+            table is needed. Go on with the result only. If the changes are refused, the tree is
+            left as it is, and without `donate` it always is.
 
     Returns:
         The tree, with a new array for each leaf that changed, sharded as the old one is.
@@ -124,20 +128,37 @@ def apply_changes(tree: PyTree, changes: Mapping[str, Any]) -> PyTree:
     if not (isinstance(changes, Mapping) and {"before", "after"} <= changes.keys()):
         raise TypeError("changes must be the dict that changes_since returns as its first result")
     flat = _flatten(tree)
-    arrays, results = _concrete(flat, "apply_changes"), list(flat.leaves)
-    marks = list(map(hashing.hash_rows, arrays))
+    donate, (results, writes) = _checks.flag("donate", donate), _checked(flat, changes)
+    for i, (ids, rows) in writes.items():
+        others = (x for k, x in enumerate(flat.leaves) if k != i)
+        may_overwrite = donate and not any(memory.is_shared(results[i], x) for x in others)
+        results[i] = leaves.written(results[i], ids, rows, may_overwrite)
+    return jax.tree.map(_as_sparse_as, tree, flat.unflatten(results), is_leaf=is_sparse)
+
+
+def _checked(
+    flat: FlatTree, changes: Mapping[str, Any]
+) -> tuple[list[Leaf], dict[int, tuple[np.ndarray, np.ndarray]]]:
+    """The new leaves, and by their positions, the ids and rows that are still to be written."""
+    arrays, results, writes = _concrete(flat, "apply_changes"), list(flat.leaves), {}
+    marks: list[Any] = list(map(hashing.hash_rows, arrays))
     if not np.array_equal(_digest(flat, marks), changes["before"]):
         raise ValueError(
             "these changes were taken from another tree; restore the full checkpoint into the "
             "structure that was saved, and then apply each later set of changes once, in order"
         )
-    for i, path in enumerate(flat.paths):
-        if entry := changes.get(f"leaf_{i}"):
-            results[i] = _changed(path, flat.leaves[i], arrays[i], entry)
+    for i, (path, x) in enumerate(zip(flat.paths, arrays, strict=True)):
+        entry = jax.tree.map(np.asarray, changes.get(f"leaf_{i}"))
+        if entry and _has_rows_of(x, entry):
+            ids, rows = writes[i] = entry["ids"], entry["rows"]
+            old = leaves.read(x, ids, x.ndim - rows.ndim + 1)
+            marks[i] = hashing.after_writing(marks[i], x.shape, ids, old, rows)
+        elif entry:
+            results[i] = _whole(path, flat.leaves[i], entry)
             marks[i] = hashing.hash_rows(leaves.as_array(f"tree{path}", results[i]))
     if not np.array_equal(_digest(flat, marks), changes["after"]):
         raise _damaged("they do not give the tree that they were taken for")
-    return jax.tree.map(_as_sparse_as, tree, flat.unflatten(results), is_leaf=is_sparse)
+    return results, writes
 
 
 def _flatten(tree: PyTree) -> FlatTree:
@@ -186,23 +207,26 @@ def _differ(old: jax.Array, new: jax.Array) -> jax.Array:
     return (old[..., 0] != new[..., 0]) | (old[..., 1] != new[..., 1])
 
 
-def _changed(path: str, leaf: Leaf, x: Array, entry: _Entry) -> Leaf:
-    match jax.tree.map(np.asarray, entry):
+def _whole(path: str, leaf: Leaf, entry: _Entry) -> Leaf:
+    match entry:
         case {"number": number} if number.size == 1:
             return number.item()
         case {"whole": whole}:
             return leaves.as_leaf(whole, leaf)
-        case {"ids": ids, "rows": rows} if _are_rows_of(x, ids, rows):
-            return leaves.as_leaf(leaves.written(x, ids, rows), leaf)
     raise _damaged(f"their entry for tree{path} is incomplete, or does not fit that leaf")
 
 
-def _are_rows_of(x: Array, ids: np.ndarray, rows: np.ndarray) -> bool:
+def _has_rows_of(x: Array, entry: _Entry) -> bool:
+    """Whether the entry lists some distinct rows of `x`."""
+    if not {"ids", "rows"} <= entry.keys():
+        return False
+    ids, rows = entry["ids"], entry["rows"]
     row_axes = x.ndim - rows.ndim + 1
     if row_axes < 1 or ids.dtype.kind != "i" or rows.shape != (ids.size, *x.shape[row_axes:]):
         return False
-    is_row = (ids >= 0) & (ids < math.prod(x.shape[:row_axes]))
-    return ids.ndim == 1 and rows.dtype == x.dtype and bool(is_row.all())
+    if ids.ndim != 1 or rows.dtype != x.dtype or rows.size == 0:
+        return False
+    return bool((np.diff(ids, prepend=-1, append=math.prod(x.shape[:row_axes])) > 0).all())
 
 
 def _damaged(reason: str) -> ValueError:

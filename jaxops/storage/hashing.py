@@ -23,9 +23,9 @@ import numpy as np
 from jax import lax
 
 from jaxops._types import Shape
-from jaxops.rows.indexing import GOLDEN, mix
+from jaxops.rows.indexing import GOLDEN, mix, per_row
 from jaxops.sharding import mesh
-from jaxops.storage.leaves import Array, as_integers
+from jaxops.storage.leaves import Array, as_integers, padded, to_host
 
 _STRIDE = np.uint32(0x85EBCA6B)
 # A NumPy array is copied to the device this much at a time.
@@ -47,6 +47,24 @@ def hash_rows(x: Array) -> jax.Array:
     size = max(_CHUNK_BYTES // max(x[:1].nbytes, 1), 1)
     chunks = (x[i : i + size] for i in range(0, len(x) or 1, size))
     return jnp.concat([_hash_from_host(chunk, seed, row_axes) for chunk in chunks])
+
+
+def after_writing(
+    hashes: jax.Array, shape: Shape, ids: np.ndarray, old: np.ndarray, new: np.ndarray
+) -> np.ndarray:
+    """The hashes of an array of this shape, if its `old` rows became the `new`, without pieces.
+
+    The ids may count over several leading axes. A hash is a sum, so each such row changes it by the
+    difference of its own terms.
+    """
+    result = np.array(to_host(hashes.sum(range(1, hashes.ndim - 1), jnp.uint32)))
+    rows, parts = np.divmod(ids, math.prod(shape[1:]) // math.prod(new.shape[1:]))
+    size = min(1 << (len(ids) - 1).bit_length(), max(_CHUNK_BYTES // new[:1].nbytes, 1))
+    for i in range(0, len(ids), size):
+        own, before, after = (padded(x[i : i + size], size, 0) for x in (parts, old, new))
+        change = _terms(_as_words(after), own) - _terms(_as_words(before), own)
+        np.add.at(result, rows[i : i + size], np.asarray(change)[: len(ids) - i])
+    return result
 
 
 @jax.jit
@@ -71,10 +89,21 @@ def _row_axes(shape: Shape) -> int:
 
 
 def _hash_from_host(x: np.ndarray, seed: np.ndarray, row_axes: int) -> jax.Array:
-    if x.itemsize > 4:  # JAX would narrow it.
-        x = np.ascontiguousarray(x)[..., None].view(np.uint32)
     # The hash may be reading the caller's own memory, which the caller is free to change next.
-    return jax.block_until_ready(_hash_rows(x, seed, row_axes))
+    return jax.block_until_ready(_hash_rows(_as_words(x), seed, row_axes))
+
+
+def _as_words(x: np.ndarray) -> np.ndarray:
+    """JAX would narrow an array of wider values."""
+    return np.ascontiguousarray(x)[..., None].view(np.uint32) if x.itemsize > 4 else x
+
+
+@jax.jit
+def _terms(x: jax.Array, parts: jax.Array) -> jax.Array:
+    """What each of these adds to the hash of a row, of whose equal parts it is one."""
+    words = as_integers(x).astype(jnp.uint32)
+    skipped = parts.astype(jnp.uint32) * np.uint32(math.prod(words.shape[1:]) % 2**32)
+    return _sums(words, 1, 1, per_row(skipped, words))
 
 
 @jax.jit(static_argnums=2)
@@ -87,9 +116,11 @@ def _hash_rows(x: jax.Array, seed: jax.Array, row_axes: int) -> jax.Array:
     return _sums(words, 1, row_axes) + shares * jnp.expand_dims(seed, range(row_axes))
 
 
-def _sums(words: jax.Array, first_counted: int, first_summed: int) -> jax.Array:
-    """A word's position counts over the axes from `first_counted` on."""
-    axes, positions = range(first_summed, words.ndim), jnp.ones_like(words)
+def _sums(
+    words: jax.Array, first_counted: int, first_summed: int, skipped: jax.Array | int = 0
+) -> jax.Array:
+    """A word's position counts over the axes from `first_counted` on, after `skipped` others."""
+    axes, positions = range(first_summed, words.ndim), jnp.ones_like(words) + skipped
     for axis in range(first_counted, words.ndim):
         index = lax.broadcasted_iota(jnp.uint32, words.shape, axis)
         stride = jnp.asarray(math.prod(words.shape[axis + 1 :]), jnp.uint32)

@@ -12,8 +12,10 @@ from jax import lax
 
 from jaxops import _checks, _dtypes
 from jaxops._types import Ids, Leaf
+from jaxops.backends.cuda.offload import in_place, why_not_available
 from jaxops.rows.indexing import PAD, gather, scatter
-from jaxops.sharding import mesh
+from jaxops.rows.write import write_rows
+from jaxops.sharding import memory, mesh
 
 Array = jax.Array | np.ndarray
 
@@ -32,10 +34,9 @@ def as_array(name: str, leaf: Leaf) -> Array:
     if _checks.is_array(leaf) or is_number(leaf):
         array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
         if jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool:
-            if isinstance(array, jax.Array):
-                is_on_host = jax.typeof(array).memory_space == jax.memory.Space.Host
-                return np.asarray(array) if is_on_host else array
-            return _narrowed(array) if is_number(leaf) else array
+            if memory.is_offloaded(array):
+                return np.asarray(array)
+            return _narrowed(np.asarray(array)) if is_number(leaf) else array
     found = f"has dtype {leaf.dtype}" if _checks.is_array(leaf) else f"is {leaf!r:.60}"
     raise TypeError(f"{name} must be a numeric array or a number, but {found}; save it separately")
 
@@ -45,6 +46,8 @@ def as_leaf(array: Array, like: Leaf) -> Leaf:
     if _checks.is_key(like):
         data = as_leaf(array, jax.random.key_data(like))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like))
+    if memory.is_offloaded(like) and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
+        return memory.offloaded(array, like.sharding)
     # On a CPU, even a JAX array may share the memory of the NumPy array that it is made from.
     array = array.copy() if isinstance(array, np.ndarray) else array
     if isinstance(like, jax.Array) and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
@@ -69,19 +72,24 @@ def read(x: Array, ids: np.ndarray, row_axes: int) -> np.ndarray:
     )
     for first in range(0, len(ids), size):
         part = rows[first : first + size]
-        bits = to_host(_read_bits(x, _padded(ids[first : first + size], size, PAD), row_axes))
+        bits = to_host(_read_bits(x, padded(ids[first : first + size], size, PAD), row_axes))
         part[:] = np.ascontiguousarray(bits[: len(part)]).view(x.dtype).reshape(part.shape)
     return rows
 
 
-def written(x: Array, ids: np.ndarray, rows: np.ndarray) -> Array:
-    """A copy of `x` with these rows. The ids are distinct."""
-    if isinstance(x, np.ndarray):
-        x = x.copy()
-        x[np.unravel_index(ids, x.shape[: x.ndim - rows.ndim + 1])] = rows
-        return x
+def written(leaf: Leaf, ids: np.ndarray, rows: np.ndarray, may_overwrite: bool) -> Leaf:
+    """The leaf with these rows, of distinct ids. It may be the leaf's own memory, if allowed."""
     size = 1 << (len(ids) - 1).bit_length()  # Few sizes need few compilations.
-    return _written(x, _padded(ids, size, PAD), _padded(rows, size, 0))
+    batch = padded(ids, size, PAD), padded(rows, size, 0)
+    has_kernel = memory.is_offloaded(leaf) and leaf.dtype in _dtypes.KERNEL_FLOATS
+    if may_overwrite and has_kernel and not (mesh.has_mesh(leaf) or why_not_available()):
+        return _written_on_host(leaf, *batch)
+    x = as_array("leaf", leaf)
+    if isinstance(x, jax.Array):
+        return as_leaf((_overwritten if may_overwrite else _written)(x, *batch), leaf)
+    x = x if may_overwrite and x is leaf and x.flags.writeable else x.copy()
+    x[np.unravel_index(ids, x.shape[: x.ndim - rows.ndim + 1])] = rows
+    return x if isinstance(leaf, np.ndarray) else as_leaf(x, leaf)
 
 
 def as_integers(x: jax.Array) -> jax.Array:
@@ -96,6 +104,16 @@ def as_integers(x: jax.Array) -> jax.Array:
 @jax.jit(static_argnums=2)
 def _read_bits(x: jax.Array, ids: Ids, row_axes: int) -> jax.Array:
     return gather(as_integers(x), ids, row_axes)
+
+
+@jax.jit(donate_argnums=0)
+def _written_on_host(x: jax.Array, ids: Ids, rows: jax.Array) -> jax.Array:
+    return in_place(write_rows, x, ids, rows)
+
+
+@jax.jit(donate_argnums=0)
+def _overwritten(x: jax.Array, ids: Ids, rows: jax.Array) -> jax.Array:
+    return _written(x, ids, rows)
 
 
 @jax.jit
@@ -119,5 +137,5 @@ def _narrowed(number: np.ndarray) -> np.ndarray:
     return narrow if narrow.astype(number.dtype).tobytes() == number.tobytes() else number
 
 
-def _padded(x: np.ndarray, length: int, fill: int) -> np.ndarray:
+def padded(x: np.ndarray, length: int, fill: int) -> np.ndarray:
     return np.concatenate([x, np.full((length - len(x), *x.shape[1:]), fill, x.dtype)])

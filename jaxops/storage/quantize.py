@@ -15,9 +15,11 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxops import _checks, _dtypes
-from jaxops.sharding import mesh
+from jaxops.sharding import memory, mesh
 
 _SCALE_DTYPES: dict[int, np.dtype] = {8: np.dtype("float32"), 4: np.dtype("float16")}
+# A table in the host's memory comes to the device this many values at a time.
+_CHUNK_VALUES = 2**24
 
 
 def quantize_rows(table: ArrayLike, bits: int = 8) -> jax.Array:
@@ -30,7 +32,8 @@ def quantize_rows(table: ArrayLike, bits: int = 8) -> jax.Array:
         code = round((value - minimum) / scale)
 
     Args:
-        table: Real floats, of shape `[rows, width]`. It may have more leading axes.
+        table: Real floats, of shape `[rows, width]`. It may have more leading axes. If it is in
+            the host's memory, so is the result, and the device needs room for neither.
         bits: 8 or 4. With 4 the width must be even, and the scale and minimum are float16, so the
             minimum must be within ±65,504.
 
@@ -60,7 +63,7 @@ def quantize_rows(table: ArrayLike, bits: int = 8) -> jax.Array:
             f"table has the odd width {table.shape[-1]}, but 4-bit codes come in pairs; use 8 "
             "bits, or repeat the last column"
         )
-    packed, fits = _quantize(table, bits)
+    packed, fits = (_in_chunks if memory.is_offloaded(table) else _quantize)(table, bits)
     rule = f"must be finite, with a minimum and a scale that fit in {_SCALE_DTYPES[bits]}"
     if _checks.is_traced(fits):
         _checks.report(fits, f"each row of table {rule}")
@@ -106,6 +109,21 @@ def _check_bits(bits: int) -> int:
     if (bits := _checks.static_int("bits", bits, 0)) not in _SCALE_DTYPES:
         raise ValueError(f"bits must be 8 or 4, but is {bits}")
     return bits
+
+
+def _in_chunks(table: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
+    if _checks.is_traced(table):
+        raise TypeError("table is in the host's memory, and traced; call quantize_rows outside jit")
+    rows, size = (
+        np.asarray(table).reshape(-1, table.shape[-1]),
+        _CHUNK_VALUES // table.shape[-1] + 1,
+    )
+    types = jax.eval_shape(lambda x: _quantize(x, bits), rows)
+    packed, fits = (np.empty(x.shape, x.dtype) for x in types)
+    for i in range(0, len(rows), size):
+        packed[i : i + size], fits[i : i + size] = _quantize(rows[i : i + size], bits)
+    packed = packed.reshape(*table.shape[:-1], packed.shape[-1])
+    return memory.offloaded(packed, table.sharding), _checks.on_host(fits.reshape(table.shape[:-1]))
 
 
 @jax.jit(static_argnums=1)

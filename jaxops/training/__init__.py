@@ -12,7 +12,8 @@ out of sight. Every way to look at them, or to change them, first catches up the
 
     optimizer                    our wrappers around the user's optimizer
     plan, dense_step             what is known of the loss, and which step each table takes
-    moving                       moving arrays into a run
+    moving, owning               moving arrays into a run, with or without copying them
+    offload                      keeping tables in the host's memory
     checks, arguments            refusing what would go wrong
     donation, signals            keeping a run through an interrupt
     resuming, seals              meeting a run that was made under other settings

@@ -16,10 +16,10 @@ from jaxops.transforms.exact import catching_up
 _THROUGH_AUX = "pass it to step as an argument, and return its new value with has_aux"
 
 
-def check_tables(tables: Tables) -> Tables:
+def check_tables(name: str, tables: Tables) -> Tables:
     if is_nnx_filter(tables):
         raise TypeError(
-            f"tables is {tables!r}, but a Trainer takes no nnx filter or module class; pass a key "
+            f"{name} is {tables!r}, but a Trainer takes no nnx filter or module class; pass a key "
             'name, such as "embedding" for nnx.Embed'
         )
     return tables
@@ -71,7 +71,7 @@ def check_run(run: Run) -> None:
     notes = run._notes
     if notes.successors or (is_deleted(run.count) if notes.checked_by else is_consumed(run)):
         raise ValueError(
-            "this run was donated to an earlier call of step or evaluate, which reused its memory. "
+            "this run was donated to an earlier call, such as a step, which reused its memory. "
             "Go on with the run that the call returned: run, loss = trainer.step(run, batch). If "
             "an interrupt or an error kept that from you, call run = trainer.recover(run). To keep "
             "an earlier run, copy it first, with jax.tree.map(jnp.copy, run)"

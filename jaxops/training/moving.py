@@ -1,24 +1,28 @@
 """Moving the user's arrays into a run, and a run's own state on to edited or grown params.
 
-A run is donated, so each of its arrays is a copy that nothing else holds. States are lined up by
-the paths of their leaves, since their structures also record shapes and settings.
+States are lined up by the paths of their leaves, since their structures also record shapes and
+settings. The results may share memory with the arguments, which `owning.py` then deals with.
 """
 
-from collections.abc import Callable
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 
-from jaxops import _checks
+from jaxops import _checks, _dtypes
 from jaxops._tree import FlatTree, key_names, map_records
-from jaxops._types import Ids, Leaf, Params, PyTree, Shape
+from jaxops._types import Ids, Leaf, Params, Shape
 from jaxops.ops.accumulator_rules import with_rows_moved
 from jaxops.ops.accumulator_state import AccumulatorState
 from jaxops.rows.indexing import PAD, gather, per_row, scatter
-from jaxops.sharding import mesh
+from jaxops.sharding import memory, mesh
+from jaxops.training import offload
 from jaxops.training.optimizer import Optimizer
+from jaxops.training.owning import beside, home_of, own, placed_like
+from jaxops.training.programs import types_of
 from jaxops.training.run import Run, windows_of
 from jaxops.training.vocabularies import Moves
 from jaxops.transforms.exact_state import Ring
@@ -31,29 +35,27 @@ _NEW_RUN = (
 )
 
 
-def copied(make: Callable[[], PyTree], params: Params) -> PyTree:
-    """`make()` in arrays of its own. Those that have no device yet go where the params are."""
-    placed = [x for x in jax.tree.leaves(params) if _is_placed(x)]
-    leaves, treedef = jax.tree.flatten(make())
-    for i, x in enumerate(leaves):  # Each array is freed as soon as it has been copied.
-        if placed and not (_is_placed(x) or isinstance(x, jax.core.Tracer)):
-            x = jax.device_put(x, mesh.whole_copies(placed[0].sharding))
-        leaves[i] = _copy(x)
-    return jax.tree.unflatten(treedef, leaves)
+def fresh_state(
+    optimizer: Optimizer, params: Params, unneeded: Collection[str] = ()
+) -> optax.OptState:
+    """The state of `init`. It may have only the types of the leaves at the `unneeded` paths.
 
-
-def fresh_state(optimizer: Optimizer, params: Params) -> optax.OptState:
-    """One program takes less time to compile than one for each shape of zeros.
-
-    But on a mesh, only zeros that are made outside `jit` are sure to be sharded as their param is.
+    One program takes less time to compile than one for each shape of zeros. But on a mesh, only
+    zeros that are made outside `jit` are sure to be sharded as their param is.
     """
     if any(_checks.is_traced(x) or mesh.has_mesh(x) for x in jax.tree.leaves(params)):
-        return copied(lambda: optimizer.tx.init(params), params)
-    return optimizer.compiled_init(params)
+        return own(beside(optimizer.tx.init(params), params), params)
+    on_host, types = optimizer.offloaded_slots.keys(), _by_path(optimizer.state_types)
+    state = FlatTree("state", optimizer.compiled_init(params, frozenset({*unneeded, *on_host})))
+    others = offload.fresh_slots(optimizer, params, on_host - set(unneeded))
+    for path in unneeded:
+        place = offload.host_of(params) if path in on_host else home_of(params)
+        others[path] = jax.ShapeDtypeStruct(types[path].shape, types[path].dtype, sharding=place)
+    return state.unflatten(map(others.get, state.paths, state.leaves))
 
 
 def edited(new: Params, old: Params) -> Params:
-    """Copies of the new params, sharded as the old ones are."""
+    """The new params, placed as the old ones are."""
     flat = FlatTree("the run's params", old)
 
     def take(path: str, x: jax.Array, like: jax.Array) -> jax.Array:
@@ -62,15 +64,9 @@ def edited(new: Params, old: Params) -> Params:
                 f"params{path} is {x.dtype}{list(x.shape)}, but the run has {like.dtype}"
                 f"{list(like.shape)}; keep its dtype and rank, or {_NEW_RUN}"
             )
-        return _copy_like(x, like)
+        return placed_like(x, like)
 
     return flat.unflatten(map(take, flat.paths, flat.flatten("params", new), flat.leaves))
-
-
-def beside(tree: PyTree, params: Params) -> PyTree:
-    """Copies of the small arrays in `tree`, on each device that has a part of the params."""
-    placed = [mesh.whole_copies(x.sharding) for x in jax.tree.leaves(params) if _is_placed(x)]
-    return jax.tree.map(lambda x: _copy(jax.device_put(x, placed[0]) if placed else x), tree)
 
 
 def with_rows(params: Params, moves: Moves) -> Params:
@@ -81,60 +77,126 @@ def with_rows(params: Params, moves: Moves) -> Params:
     return jax.tree.unflatten(treedef, leaves)
 
 
-def started(
-    optimizer: Optimizer,
-    fresh: optax.OptState,
-    given: optax.OptState | None,
-    params: Params,
-    moves: Moves,
-    except_at: tuple[str, ...] = (),
-) -> optax.OptState:
-    """The state `fresh`, with the user's `given` state in its place, after the `moves`.
-
-    The parts at the paths `except_at`, which include any window, are left as they are in `fresh`.
-    """
+def taken_from(
+    given: optax.OptState | None, optimizer: Optimizer, except_at: tuple[str, ...] = ()
+) -> dict[str, jax.Array]:
+    """The leaves of the user's state, by their paths in a run's, but for the parts `except_at`."""
     if given is None:
-        return fresh
-    flat, taken = FlatTree("state", fresh), _taken(optimizer, fresh, given, except_at)
-    for path, i in _slots(optimizer, params, moves).items():
-        if path in taken:
-            taken[path] = _rows(taken[path], moves[i], taken[path])
-    state = flat.unflatten(map(taken.get, flat.paths, flat.leaves))
-    return state if except_at else _with_held_rows(state, params, moves)
+        return {}
+    wanted, found = FlatTree("", optimizer.own_state(optimizer.state_types)), FlatTree("", given)
+    names, by_name = _names(wanted), dict(zip(_names(found), found.leaves, strict=True))
+    if odd := sorted(by_name.keys() ^ set(names)):
+        raise ValueError(
+            f"opt_state and optimizer.init(params) differ at {'/'.join(odd[0])}; pass a state of "
+            "the optimizer that Trainer was given, for these params"
+        )
+    items = zip(_own_paths(optimizer), wanted.paths, names, wanted.leaves, strict=True)
+    return {
+        own: _checked(path, by_name[name], like)
+        for own, path, name, like in items
+        if not own.startswith(except_at)
+    }
 
 
-def continued(
-    optimizer: Optimizer,
-    fresh: optax.OptState,
-    given: optax.OptState | None,
-    params: Params,
-    moves: Moves,
-    old: Run,
-    old_moves: Moves,
+def started(
+    optimizer: Optimizer, params: Params, taken: dict[str, jax.Array], moves: Moves
 ) -> optax.OptState:
-    """As `started`, with all else from a run that is up to date, after its `old_moves`."""
-    old = old._replace(_opt_state=_with_held_rows(old._opt_state, old._params, old_moves))
-    shapes = [
-        (len(old_moves[i]), *x.shape[1:]) if i in old_moves else x.shape
-        for i, x in enumerate(jax.tree.leaves(old._params))
-    ]
-    kept, growth = _kept(old, shapes, params), _growth(shapes, params)
-    flat, slots = FlatTree("state", fresh), _slots(optimizer, params, old_moves)
-    counts = (f"{path}.count" for path in find_states(fresh, StochasticRoundingState))
-    always_kept, own_paths = (*windows_of(fresh), *counts), set(_own_paths(optimizer, flat))
+    """A new state, with the leaves that were `taken` from the user's, after the `moves`."""
+    state = _with_taken(optimizer, params, fresh_state(optimizer, params, taken), taken, moves)
+    return _with_held_rows(state, params, moves) if taken else state
 
-    def leaf(path: str, new: jax.Array) -> jax.Array:
-        is_own = path in own_paths
-        if path not in kept or (given is not None and is_own and not path.startswith(always_kept)):
-            return new
-        x = _rows(kept[path], old_moves[slots[path]], new) if path in slots else kept[path]
-        return _grown(x, new, growth, path, is_own)
 
-    # New rows have missed no step. The old state has to borrow the structure of the new one.
-    now = flat.unflatten(jax.tree.leaves(old._opt_state))
-    fresh = up_to_date(fresh, now)
-    state = started(optimizer, fresh, given, params, moves, always_kept)
-    return flat.unflatten(map(leaf, flat.paths, jax.tree.leaves(state)))
+class Continuation:
+    """How a run's state goes on to new params. Making one raises if it cannot, and changes nothing.
+
+    Args:
+        optimizer: That of the new params.
+        params: The new params.
+        given: The user's state, if any, whose rows have to make the `moves` as the params' have.
+        moves: Those of the user's rows.
+        old: The run so far.
+        old_moves: Those of the run's rows.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        params: Params,
+        given: optax.OptState | None,
+        moves: Moves,
+        old: Run,
+        old_moves: Moves,
+    ):
+        self._optimizer, self._params = optimizer, params
+        self._moves, self._old_moves = moves, old_moves
+        self._slots, types = _slots(optimizer, params, old_moves), optimizer.state_types
+        counts = (f"{path}.count" for path in find_states(types, StochasticRoundingState))
+        shapes = [
+            _shape_after(x, old_moves.get(i)) for i, x in enumerate(jax.tree.leaves(old._params))
+        ]
+        kept, growth = _kept(old, shapes, params), _growth(shapes, params)
+        self._taken = taken_from(given, optimizer, (*windows_of(types), *counts))
+        self._kept, self._unchanged = set[str](), set[str]()
+        for path, new in _by_path(types).items():
+            if path in kept and path not in self._taken:
+                shape = _shape_after(kept[path], old_moves.get(self._slots.get(path, -1)))
+                if shape != new.shape and (shape, new.shape) not in growth:
+                    raise _cannot_keep(path, shape, new.shape, path in _own_paths(optimizer))
+                self._kept.add(path)
+                if shape == new.shape and path not in self._slots:
+                    self._unchanged.add(path)
+
+    def state(self, now: Run) -> optax.OptState:
+        """The new state, given the old run with every row up to date. It shares their arrays."""
+        optimizer, params, old_moves = self._optimizer, self._params, self._old_moves
+        old = _with_held_rows(now._opt_state, now._params, old_moves)
+        # With the same types, the old state serves as the pattern, and no new one need be made.
+        if old_moves or types_of(old) != types_of(optimizer.state_types):
+            types, known = _by_path(optimizer.state_types), self._unchanged | self._taken.keys()
+            unneeded = [x for x in known if _dtypes.is_inexact(types[x].dtype)]
+            flat = FlatTree("state", fresh_state(optimizer, params, unneeded))
+        else:
+            flat = FlatTree("state", old)
+        # New rows have missed no step. The old state has to borrow the structure of the new one.
+        fresh = up_to_date(*map(flat.unflatten, (flat.leaves, jax.tree.leaves(old))))
+        state = _with_taken(optimizer, params, fresh, self._taken, self._moves)
+        old_leaves = _by_path(old)
+
+        def leaf(path: str, new: jax.Array) -> jax.Array:
+            if path not in self._kept:
+                return new
+            if path in self._slots:
+                return _grown(_rows(old_leaves[path], old_moves[self._slots[path]], new), new)
+            return _grown(old_leaves[path], new)
+
+        return flat.unflatten(map(leaf, flat.paths, jax.tree.leaves(state)))
+
+
+def _with_taken(
+    optimizer: Optimizer,
+    params: Params,
+    fresh: optax.OptState,
+    taken: dict[str, jax.Array],
+    moves: Moves,
+) -> optax.OptState:
+    flat, slots = FlatTree("state", fresh), _slots(optimizer, params, moves) if taken else {}
+
+    def leaf(path: str, like: Leaf) -> jax.Array:
+        if path not in taken:
+            return like
+        x = placed_like(taken[path], like)
+        return _rows(x, moves[slots[path]], x) if path in slots else x
+
+    return flat.unflatten(map(leaf, flat.paths, flat.leaves))
+
+
+def _by_path(state: optax.OptState) -> dict[str, Leaf]:
+    flat = FlatTree("state", state)
+    return dict(zip(flat.paths, flat.leaves, strict=True))
+
+
+def _shape_after(x: jax.Array, ids: Ids | None) -> Shape:
+    return x.shape if ids is None else (len(ids), *x.shape[1:])
 
 
 def _slots(optimizer: Optimizer, params: Params, moves: Moves) -> dict[str, int]:
@@ -146,11 +208,17 @@ def _slots(optimizer: Optimizer, params: Params, moves: Moves) -> dict[str, int]
 
 def _rows(x: jax.Array, ids: Ids, fresh: jax.Array) -> jax.Array:
     """`x[ids]`, sharded as `fresh` is, and with the row of `fresh` where an id is `PAD`."""
-    if any(a > b for a, b in zip(x.shape[1:], fresh.shape[1:], strict=True)):
-        return x  # It has lost columns, which `_grown` refuses.
+    if not memory.is_offloaded(fresh):
+        return placed_like(_picked(x, ids, fresh), fresh)
+    is_new, rows = np.asarray(ids) == PAD, np.asarray(x).take(np.asarray(ids), 0, mode="clip")
+    rows[is_new] = np.asarray(fresh)[is_new, *map(slice, x.shape[1:])]
+    return placed_like(rows, fresh)
+
+
+@jax.jit
+def _picked(x: jax.Array, ids: Ids, fresh: jax.Array) -> jax.Array:
     rows = mesh.retype(gather(x, ids), jax.typeof(fresh))
-    others = fresh[:, *map(slice, x.shape[1:])]
-    return _copy_like(jnp.where(per_row(ids == PAD, rows), others, rows), fresh)
+    return jnp.where(per_row(ids == PAD, rows), fresh[:, *map(slice, x.shape[1:])], rows)
 
 
 def _with_held_rows(state: optax.OptState, params: Params, moves: Moves) -> optax.OptState:
@@ -160,30 +228,12 @@ def _with_held_rows(state: optax.OptState, params: Params, moves: Moves) -> opta
         nowhere = jnp.full_like(ids, PAD, shape=len(flat.leaves[i]))
         places[flat.paths[i]] = scatter(nowhere, ids, "min", lax.iota(jnp.int32, len(ids)))
     moved = map_records(lambda x: with_rows_moved(x, places), AccumulatorState, state)
-    return jax.tree.map(lambda x, y: x if x is y else _copy_like(x, y), moved, state)
+    return jax.tree.map(lambda x, y: x if x is y else placed_like(x, y), moved, state)
 
 
-def _taken(
-    optimizer: Optimizer, fresh: optax.OptState, given: optax.OptState, except_at: tuple[str, ...]
-) -> dict[str, jax.Array]:
-    """Copies of the leaves of the user's state, by their paths in `fresh`."""
-    wanted, found = FlatTree("", optimizer.own_state(fresh)), FlatTree("", given)
-    names, by_name = _names(wanted), dict(zip(_names(found), found.leaves, strict=True))
-    if odd := sorted(by_name.keys() ^ set(names)):
-        raise ValueError(
-            f"opt_state and optimizer.init(params) differ at {'/'.join(odd[0])}; pass a state of "
-            "the optimizer that Trainer was given, for these params"
-        )
-    own_paths = _own_paths(optimizer, FlatTree("state", fresh))
-    return {
-        own: _copy_like(_checked(path, by_name[name], like), like)
-        for own, path, name, like in zip(own_paths, wanted.paths, names, wanted.leaves, strict=True)
-        if not own.startswith(except_at)
-    }
-
-
-def _own_paths(optimizer: Optimizer, state: FlatTree) -> list[str]:
+def _own_paths(optimizer: Optimizer) -> list[str]:
     """Where each leaf of the user's optimizer's state is, in the whole state."""
+    state = FlatTree("state", optimizer.state_types)
     return jax.tree.leaves(optimizer.own_state(state.unflatten(state.paths)))
 
 
@@ -194,7 +244,7 @@ def _names(state: FlatTree) -> list[tuple[str, ...]]:
 
 
 def _checked(path: str, x: Leaf, like: jax.Array) -> jax.Array:
-    """A leaf of the user's state. It takes the run's width, which widens 16-bit slots."""
+    """A leaf of the user's state. Its width may differ from the run's, as a 16-bit slot's does."""
     name = f"opt_state{path}"
     x = x if isinstance(x, jax.Array) else _checks.as_array(name, x, like.dtype)
     if x.shape != like.shape:
@@ -207,7 +257,7 @@ def _checked(path: str, x: Leaf, like: jax.Array) -> jax.Array:
     kinds = jnp.integer, jnp.floating, jnp.complexfloating
     if not any(jnp.issubdtype(x.dtype, y) and jnp.issubdtype(like.dtype, y) for y in kinds):
         raise TypeError(f"{name} has dtype {x.dtype}, but the optimizer keeps {like.dtype} there")
-    return x.astype(like.dtype)
+    return x
 
 
 def _kept(old: Run, shapes: list[Shape], params: Params) -> dict[str, Leaf]:
@@ -224,8 +274,7 @@ def _kept(old: Run, shapes: list[Shape], params: Params) -> dict[str, Leaf]:
                 'update_args={"flush": True}, and call replace outside jit'
             )
         empty.append(f"{path}.sums")
-    state = FlatTree("state", old._opt_state)
-    items = zip(state.paths, state.leaves, strict=True)
+    items = _by_path(old._opt_state).items()
     return {path: x for path, x in items if not path.startswith(tuple(empty))}
 
 
@@ -239,34 +288,25 @@ def _growth(old: list[Shape], new: Params) -> set[tuple[Shape, Shape]]:
     }
 
 
-def _grown(
-    old: jax.Array, fresh: jax.Array, growth: set[tuple[Shape, Shape]], path: str, is_own: bool
-) -> jax.Array:
-    """The old values, followed on each axis by those of `fresh`."""
+def _cannot_keep(path: str, old: Shape, new: Shape, is_own: bool) -> ValueError:
+    remedy = "pass an opt_state for the new params" if is_own else _NEW_RUN
+    return ValueError(
+        f"replace cannot tell which values to keep of the state at {path}, whose shape goes "
+        f"from {old} to {new}. It can only add to the end of an axis; {remedy}"
+    )
+
+
+def _grown(old: jax.Array, fresh: jax.Array) -> jax.Array:
+    """The old values, followed on each axis by those of `fresh`, which it may consume."""
     if old.shape == fresh.shape:
         return old
-    if (old.shape, fresh.shape) not in growth:
-        remedy = "pass an opt_state for the new params" if is_own else _NEW_RUN
-        raise ValueError(
-            f"replace cannot tell which values to keep of the state at {path}, whose shape goes "
-            f"from {old.shape} to {fresh.shape}. It can only add to the end of an axis; {remedy}"
-        )
-    return _copy_like(lax.dynamic_update_slice(fresh, old, (0,) * old.ndim), fresh)
+    if memory.is_offloaded(fresh):
+        grown = np.array(fresh)
+        grown[*map(slice, old.shape)] = np.asarray(old)
+        return placed_like(grown, fresh)
+    return placed_like(_overwritten(fresh, old), fresh)
 
 
-def _is_placed(x: Leaf) -> bool:
-    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
-
-
-def _copy_like(x: jax.Array, like: jax.Array) -> jax.Array:
-    if isinstance(like, jax.core.Tracer):
-        return _copy(mesh.retype(jnp.asarray(x), jax.typeof(like)))
-    return _copy(jax.device_put(x, like.sharding) if _is_placed(like) else x)
-
-
-def _copy(x: Leaf) -> jax.Array:
-    """With no weak type, which the first step would change, so that the second compiled again."""
-    is_local = isinstance(x, jax.Array) and not _checks.is_traced(x) and x.is_fully_addressable
-    # Unlike `jnp.array`, this copy is not compiled anew for each shape.
-    x = jax.device_put(x, may_alias=False) if is_local else jnp.array(x)
-    return x.astype(x.dtype) if jax.typeof(x).weak_type else x
+@jax.jit(donate_argnums=0)
+def _overwritten(x: jax.Array, start: jax.Array) -> jax.Array:
+    return lax.dynamic_update_slice(x, start, (0,) * x.ndim)

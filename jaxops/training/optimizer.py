@@ -7,7 +7,7 @@ From the outside in, with each part there only if it is needed:
 
 import functools
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -18,6 +18,7 @@ from jaxops import _checks, _dtypes
 from jaxops._tree import FlatTree, pick_row_axes, pick_tables
 from jaxops._types import Ids, Leaf, Params, PyTree, Scalar
 from jaxops.autodiff.loss import Options
+from jaxops.backends.cuda.offload import in_place
 from jaxops.sparse.guard import is_refusal
 from jaxops.sparse.row_sparse import unchecked
 from jaxops.sparse.shapes import table_shape
@@ -40,8 +41,9 @@ class Optimizer(NamedTuple):
     """All that a trainer knows of its optimizer, for params of certain shapes and dtypes."""
 
     tx: _Transform
-    compiled_init: Callable[[Params], optax.OptState]
-    """Its arrays are new, and have no weak types, which the first step would change."""
+    compiled_init: Callable[[Params, frozenset[str]], optax.OptState]
+    """It leaves a scalar in place of each leaf at these paths. Its other arrays are new, and have
+    no weak types, which the first step would change."""
     state_types: optax.OptState
     options: Options
     """Its `tables` is a tree of bools."""
@@ -54,6 +56,10 @@ class Optimizer(NamedTuple):
     adds_average: bool
     is_in_window: bool
     """Whether the added `exact` is inside the user's `accumulate_gradients`."""
+    offloaded: Mapping[int, int] = {}
+    """The tables in the host's memory, each with its `row_axes`."""
+    offloaded_slots: Mapping[str, int] = {}
+    """The slots in the host's memory, by their paths in the state, each with its table."""
 
     @property
     def trusts_trainer(self) -> bool:
@@ -184,11 +190,20 @@ def _build(
     _try_update(tx, gradients, state, types, adds_exact)
     wrappers = adds_rounding, adds_exact, average is not None, window is not None
 
-    @jax.jit(keep_unused=True)  # The state then goes to the params' device.
-    def init(params: Params) -> optax.OptState:
-        return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), tx.init(params))
-
+    # With its params kept, the program runs on their device.
+    init = jax.jit(functools.partial(_state_without, tx), static_argnums=1, keep_unused=True)
     return Optimizer(tx, init, state, options, moving, frozenset(answers.rates), *wrappers)
+
+
+def _state_without(tx: _Transform, params: Params, paths: frozenset[str]) -> optax.OptState:
+    def init(params: Params) -> optax.OptState:
+        flat = FlatTree("state", tx.init(params))
+        leaves = (
+            0 if path in paths else x for path, x in zip(flat.paths, flat.leaves, strict=True)
+        )
+        return flat.unflatten(jnp.asarray(x, jnp.result_type(x)) for x in leaves)
+
+    return in_place(init, params)
 
 
 def _weight_average(decay: Scalar) -> optax.GradientTransformation:

@@ -44,19 +44,23 @@ class Plan:
             leaves, treedef = jax.tree.flatten((params, given.arguments))
             return fun(*jax.tree.unflatten(treedef, replace(leaves, self._batch_at, batch)))
 
-        views, dense_at = sort_leaves(params, optimizer.options, watched=optimizer.moving)
+        watched = {*optimizer.moving, *optimizer.offloaded}
+        views, dense_at = sort_leaves(params, optimizer.options, watched)
         leaves, trained = jax.tree.leaves((params, given.arguments)), {*views, *dense_at}
         self._batch_at = [i for i, x in enumerate(leaves) if is_dynamic(x) and i not in trained]
         batch = self.batch(params, given.arguments)
         traced = trace_loss(on_batch, params, views, dense_at, *batch)
         self.optimizer = optimizer
         self.loss = rewrite_loss(pair_lookups(traced, params, batch, given.features, raw_tables))
+        for use in self.loss.dense_uses.values():
+            if use.table.table in optimizer.offloaded:
+                raise ValueError(diagnosis.explain_offloaded(self.loss, use))
         self.reads = Reads(self.loss, params, batch)
         # The user's own `exact` may have tables that the trainer takes for dense params.
         others = optimizer.moving - views.keys()
-        self.whole = {*self.reads.whole, *others}
+        self.whole = optimizer.moving & {*self.reads.whole, *others}
         """The tables of which every row must be up to date."""
-        self.choosers = {*self.reads.choosers, *others}
+        self.choosers = optimizer.moving & {*self.reads.choosers, *others}
         """Those of them that the ids of the rest may depend on."""
 
     def batch(self, params: Params, arguments: PyTree) -> list[Leaf]:
@@ -77,7 +81,7 @@ class Plan:
             sizes = self.loss.sites_of(view), 1 + len(form.slots), num_swept
             if view in self.loss.dense_uses or dense_step.is_cheaper(view, *sizes, platform):
                 dense.add(i)
-        return frozenset(dense)
+        return frozenset(dense - self.optimizer.offloaded.keys())
 
     def warn_of_waste(self) -> None:
         uses = [x for x in self.loss.dense_uses.values() if x.has_gradient]
@@ -89,7 +93,7 @@ class Plan:
                 + diagnosis.explain(self.loss, largest),
                 stacklevel=1,
             )
-        for i in self.reads.whole.keys() - {x.table.table for x in uses}:
+        for i in (self.whole & self.reads.whole.keys()) - {x.table.table for x in uses}:
             warnings.warn(
                 f"loss_fn {self.reads.whole[i]}, so every step makes a pass over that table; do "
                 "that part with trainer.evaluate or outside the trainer, and pass its result to "

@@ -10,15 +10,16 @@ import optax
 from jax import lax
 
 from jaxops import _dtypes
-from jaxops._types import Flag, Ids, Leaf, Params, PyTree, Scalar, TreeDef
+from jaxops._types import Flag, Ids, Leaf, Params, PyTree, Scalar, Tables, TreeDef
 from jaxops.autodiff.differentiate import differentiate
 from jaxops.autodiff.loss import Options
 from jaxops.autodiff.sparse_grad import call_loss
+from jaxops.backends.cuda.offload import in_place
 from jaxops.lowering.loops import run_if
 from jaxops.lowering.scalars import with_scalars_together
 from jaxops.ops.vocabulary import VocabularyState
 from jaxops.sparse.row_sparse import all_rows, is_sparse
-from jaxops.training import checks, seals
+from jaxops.training import checks, offload, seals
 from jaxops.training.arguments import StaticValues
 from jaxops.training.features import Features
 from jaxops.training.optimizer import Optimizer, assemble, zero_gradients
@@ -44,10 +45,14 @@ class Programs:
         decay: Scalar | None,
         options: Options,
         raw_ids: tuple[RawIds, ...],
+        offloaded: Tables | None,
     ):
         @functools.cache
         def for_types(treedef: TreeDef, *types: jax.ShapeDtypeStruct) -> Optimizer:
-            return assemble(optimizer, decay, options, treedef.unflatten(types))
+            params = treedef.unflatten(types)
+            return offload.with_offload(
+                assemble(optimizer, decay, options, params), offloaded, params
+            )
 
         self._loss_fn, self._has_aux = loss_fn, has_aux
         self._row_axes, self._raw_ids = options.row_axes, raw_ids
@@ -83,7 +88,10 @@ class Programs:
 
         run, _ = catch_up(run, dict.fromkeys(plan.whole - dense))
         ids = plan.reads.ids(run._params, batch)
-        params, state = optimizer.catch_up(run._params, run._opt_state, ids, dense)
+        params, state = offload.fetched(
+            optimizer, run._params, run._opt_state, ids, catches_up=True
+        )
+        params, state = optimizer.catch_up(params, state, ids, dense)
 
         skip_zeros = optimizer.options.skip_zeros
         (loss, aux), grads = differentiate(plan.loss, params, batch, skip_zeros, as_dense=dense)
@@ -122,18 +130,22 @@ class Programs:
     ) -> Any:
         """The result of `fun`, once its `reads` are caught up."""
         plan = self.plan(run, arguments, fun)
-        result = plan.loss.aux(run._params, self._batch(plan, run, arguments))
+        batch = self._batch(plan, run, arguments)
+        ids = plan.reads.ids(run._params, batch) if plan.optimizer.offloaded else {}
+        params, _ = offload.fetched(plan.optimizer, run._params, None, ids, catches_up=False)
+        result = plan.loss.aux(params, batch)
         return jax.tree.map(lambda x: _or_nan(is_in_place, jnp.copy(x)), result)
 
     def params(self, run: Run, averaged: bool, dense: frozenset[int]) -> Params:
-        def in_place_of(x: jax.Array, average: jax.Array) -> jax.Array:
-            return average.astype(x.dtype) if _dtypes.is_inexact(x.dtype) else x
-
         now = current(run, dense)
-        if not averaged:
-            return now._params
+        return self.average(now, lambda x, like: x.astype(like.dtype)) if averaged else now._params
+
+    def average(self, now: Run, cast: Callable[[Leaf, Leaf], Leaf]) -> Params:
+        """Of a run that is up to date. `cast` gives an array the dtype of its param."""
         average = self.optimizer(now._params).average(now._opt_state)
-        return jax.tree.map(in_place_of, now._params, average)
+        return jax.tree.map(
+            lambda x, y: cast(x, y) if _dtypes.is_inexact(y.dtype) else y, average, now._params
+        )
 
     def forecast(
         self, run: Run, extra: dict[str, Any], num_steps: int = _FORECAST_STEPS
@@ -205,6 +217,19 @@ def current(run: Run, dense: frozenset[int]) -> Run:
         run._params, seals.without_seals(run._opt_state), dense
     )
     return jax.tree.map(jnp.copy, run._replace(_params=params, _opt_state=state))
+
+
+def settle(run: Run, dense: frozenset[int]) -> tuple[Run, None]:
+    """As `current`, in place."""
+    owed = catching_up.moving_tables(run._params, run._opt_state).keys() - dense
+    return catch_up(
+        run._replace(_opt_state=seals.without_seals(run._opt_state)), dict.fromkeys(owed)
+    )
+
+
+def on_tables_in_place(program: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """The program, for a run whose tables may be offloaded."""
+    return lambda run, **arguments: in_place(functools.partial(program, **arguments), run)
 
 
 def types_of(tree: PyTree) -> tuple[Any, ...]:

@@ -70,7 +70,7 @@ class RawIds:
         self.features = tuple(table_names(features))
         if not self.features:
             raise TypeError(f"features must be one name or several, but is {features!r}")
-        self.tables = check_tables(tables)
+        self.tables = check_tables("tables", tables)
         self.min_count = _checks.static_int("min_count", min_count, 1)
         self.num_shared = (
             None if num_shared is None else _checks.static_int("num_shared", num_shared, 1)

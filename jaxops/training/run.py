@@ -7,12 +7,14 @@ from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxops._static import exportable
 from jaxops._types import Params, TreeDef
 from jaxops.ops.accumulator_state import AccumulatorState, Refusals
 from jaxops.ops.vocabulary import VocabularyState
+from jaxops.sharding import memory
 from jaxops.sharding.layout import Placement
 from jaxops.transforms.accumulate_gradients import AccumulateGradientsState, HeldLosses
 from jaxops.transforms.exact_state import ExactState
@@ -102,7 +104,11 @@ class Run(tuple):
         return Run(**self._asdict() | changes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Run, tuple(self._asdict().values())
+        # JAX would unpickle an offloaded array onto the device, where it may not fit.
+        fields = tuple(self._asdict().values())
+        if any(map(memory.is_offloaded, jax.tree.leaves(fields))):
+            fields = jax.tree.map(lambda x: np.asarray(x) if memory.is_offloaded(x) else x, fields)
+        return Run, fields
 
     def __getitem__(self, *position: Any) -> NoReturn:
         raise TypeError(f"a run cannot be indexed or unpacked, since {_INSTEAD['params']}")

@@ -15,11 +15,19 @@ from jaxops.autodiff.loss import check_options
 from jaxops.ops.vocabulary import VocabularyState
 from jaxops.sharding import mesh
 from jaxops.sharding.layout import Placement, placement_of, placing
-from jaxops.training import checks, donation, moving, resuming, seals
+from jaxops.training import checks, donation, moving, owning, resuming, seals
+from jaxops.training import offload as offloading
 from jaxops.training import vocabularies as keyed
 from jaxops.training.arguments import check_arguments, signature
 from jaxops.training.features import Features
-from jaxops.training.programs import Programs, catch_up, caught_up_if_owed, current, types_of
+from jaxops.training.programs import (
+    Programs,
+    catch_up,
+    caught_up_if_owed,
+    current,
+    on_tables_in_place,
+    settle,
+)
 from jaxops.training.raw_ids import RawIds, check_raw_ids
 from jaxops.training.run import Run, noted, windows_of
 from jaxops.transforms.accumulate_gradients import HeldLosses
@@ -50,6 +58,8 @@ class Trainer:
             step becomes `average * itself + (1 - average) * params`. It needs a stock optimizer.
         raw_ids: A `RawIds` for each vocabulary. Its features then hold keys in the arguments of
             `step` and `evaluate`, and rows in those of the functions that they call.
+        offload: Which tables stay in the host's memory with their slots, so that they may be
+            larger than the GPU. It picks them as `tables` does. On a CPU, it changes nothing.
         row_axes: As in `value_and_sparse_grad`.
         skip_zeros: As in `value_and_sparse_grad`.
         keep_sharded: As in `value_and_sparse_grad`.
@@ -74,23 +84,32 @@ class Trainer:
         has_aux: bool = False,
         average: ArrayLike | None = None,
         raw_ids: RawIds | Sequence[RawIds] = (),
+        offload: Tables | None = None,
         row_axes: RowAxesSpec = 1,
         skip_zeros: bool = False,
         keep_sharded: bool = False,
     ):
         loss_fn, has_aux = _checks.function("loss_fn", loss_fn), _checks.flag("has_aux", has_aux)
-        options = check_options(checks.check_tables(tables), row_axes, skip_zeros, keep_sharded)
+        tables = checks.check_tables("tables", tables)
+        options = check_options(tables, row_axes, skip_zeros, keep_sharded)
+        offload = None if offload is None else checks.check_tables("offload", offload)
         self._decay = None if average is None else _checks.real_scalar("average", average, 0, 1)[0]
         self._raw_ids, self._checked_features = check_raw_ids(raw_ids), set[Hashable]()
         optimizer = check_transformation(optimizer, "optimizer")
-        programs = Programs(loss_fn, has_aux, optimizer, self._decay, options, self._raw_ids)
+        programs = Programs(
+            loss_fn, has_aux, optimizer, self._decay, options, self._raw_ids, offload
+        )
         self._optimizer, self._raw_tables = programs.optimizer, programs.raw_tables
-        self._plan = programs.plan
+        self._plan, self._average = on_tables_in_place(programs.plan), programs.average
         donations = donation.Donations()
-        self._step, self._catch_up = donations.compile(programs.step), donations.compile(catch_up)
-        self._reads = jit_with_static_leaves(programs.reads)
-        self._result = jit_with_static_leaves(programs.result)
-        self._forecast = jit_with_static_leaves(programs.forecast)
+        self._step, self._catch_up, self._settle, self._take = (
+            donations.compile(on_tables_in_place(x))
+            for x in (programs.step, catch_up, settle, lambda run: (run, None))
+        )
+        self._reads, self._result, self._forecast = (
+            jit_with_static_leaves(on_tables_in_place(x))
+            for x in (programs.reads, programs.result, programs.forecast)
+        )
         self._params = jax.jit(programs.params, static_argnums=(1, 2))
         self._current = jax.jit(current, static_argnums=1)
         self._last_placement: Placement | None = None
@@ -101,6 +120,7 @@ class Trainer:
         opt_state: optax.OptState | None = None,
         *,
         vocabularies: Sequence[VocabularyState] | None = None,
+        donate: bool = False,
     ) -> Run:
         """Starts a run, on copies of the arrays, which keep their shardings.
 
@@ -113,6 +133,8 @@ class Trainer:
                 belong to, as from `trainer.vocabularies`. If a table is longer than its vocabulary,
                 or `num_shared` has changed, the keys move to new rows, and take their values along.
                 By default there are no keys, and the tables of `raw_ids` give only their shapes.
+            donate: Whether the arrays of `params` and `opt_state` become the run's, with no copy.
+                They are then deleted, unless they are NumPy's or the call is refused.
 
         Raises:
             ValueError: If `tables` matches nothing, `params` holds something that is not trained,
@@ -128,17 +150,21 @@ class Trainer:
                 "that the params and opt_state come from"
             )
         optimizer, tables = self._optimizer(params), self._raw_tables(params)
-        params = moving.copied(lambda: params, params)
+        given, donates = (params, opt_state), _donates(donate, params, opt_state)
+        taken, kept = moving.taken_from(opt_state, optimizer), () if donates else given
+        params = offloading.placed_params(params, optimizer)
+        params = owning.own(owning.beside(params, params), kept)
         if vocabularies is None:
             params, vocabularies = keyed.with_no_keys(params, self._raw_ids, tables)
         own, moves = keyed.fitted(vocabularies, self._raw_ids, tables)
         params = moving.with_rows(params, moves)
-        state = moving.started(
-            optimizer, moving.fresh_state(optimizer, params), opt_state, params, moves
-        )
+        state = moving.started(optimizer, params, taken, moves)
         no_losses = HeldLosses(jnp.zeros(()), jnp.zeros(())) if windows_of(state) else None
-        count, own, held_losses = moving.beside((jnp.int32(0), own, no_losses), params)
-        run = Run(count, own, params, state, held_losses)
+        count, own, held_losses = owning.moved_beside((jnp.int32(0), own, no_losses), params)
+        run = owning.own(Run(count, own, params, state, held_losses), kept)
+        if donates:
+            run, _ = self._take(run, run)
+            owning.discard(given, but=run)
         self._placement(params)
         return noted(run, self if opt_state is None else None)
 
@@ -187,7 +213,9 @@ class Trainer:
         )
         with placing(placement):
             if not is_as_before:
-                dense = self._plan(ready, tuple(arguments)).dense_tables(_platform_of(ready))
+                dense = self._plan(ready, arguments=tuple(arguments)).dense_tables(
+                    _platform_of(ready)
+                )
                 ready = caught_up_if_owed(ready, dense - notes.dense)
             new, result = self._step(
                 run,
@@ -248,25 +276,38 @@ class Trainer:
         checks.check_is_run(run)
         return donation.recover(run)
 
-    def params(self, run: Run, averaged: bool = False) -> Params:
-        """The params as dense optax would have them, or their average, in new arrays.
+    def params(self, run: Run, averaged: bool = False, *, donate: bool = False) -> Params:
+        """The params as dense optax would have them, or their average.
 
-        It makes one pass over each table and its slots, and leaves the run as it is.
+        It makes one pass over each table and its slots. An offloaded table stays on the host.
+
+        Args:
+            run: It is left as it is, and the result is in new arrays.
+            averaged: Whether to give the average of the weights.
+            donate: Whether to consume the run instead, and give its own arrays. Its slots are freed
+                when you drop `run`. Until then, `recover` can give it back.
 
         Raises:
             ValueError: As `evaluate` does, or for `averaged` if the trainer has no `average`.
         """
-        run = self._readable(run)
+        ready, donates = self._readable(run), _donates(donate, run)
         if _checks.flag("averaged", averaged) and self._decay is None:
             raise ValueError("this trainer keeps no average; make it with a decay: average=0.999")
-        return self._params(run, bool(averaged), run._notes.dense)
+        optimizer = self._optimizer(ready._params)
+        if not (donates or optimizer.offloaded):
+            return self._params(ready, bool(averaged), ready._notes.dense)
+        if not (donates or averaged or optimizer.moving):
+            return jax.tree.map(owning.copy, ready._params)
+        now = self._now(run, ready, donates)
+        return self._average(now, owning.placed_like) if averaged else now._params
 
-    def unwrap(self, run: Run) -> tuple[Params, optax.OptState]:
-        """`params(run)`, and the state of the optimizer that the trainer was given, in new arrays.
+    def unwrap(self, run: Run, *, donate: bool = False) -> tuple[Params, optax.OptState]:
+        """`params(run)`, and the state of the optimizer that the trainer was given.
 
-        With a stock optimizer, dense optax can go on from these. It raises as `params` does.
+        With a stock optimizer, dense optax can go on from these. It donates and raises as `params`
+        does.
         """
-        now = self._current(self._readable(run), run._notes.dense)
+        now = self._now(run, self._readable(run), _donates(donate, run))
         return now._params, self._optimizer(now._params).own_state(now._opt_state)
 
     def vocabularies(self, run: Run) -> tuple[VocabularyState, ...]:
@@ -286,6 +327,7 @@ class Trainer:
         opt_state: optax.OptState | None = None,
         *,
         vocabularies: Sequence[VocabularyState] | None = None,
+        donate: bool = False,
     ) -> Run:
         """A run that goes on from other params: to edit or grow them, or to change a setting.
 
@@ -300,6 +342,7 @@ class Trainer:
                 run lacks, start with new slots, and are their own average.
             opt_state: As in `init`. By default, the run's own is kept.
             vocabularies: As in `init`. With `raw_ids`, they are required.
+            donate: Whether to consume the old run, `params` and `opt_state`, to reuse their memory.
 
         Raises:
             ValueError: As `init` and `params` do, or if part of the state cannot be kept. That is
@@ -312,19 +355,36 @@ class Trainer:
                 "rows change hands; pass vocabularies=trainer.vocabularies(run), taken at the same "
                 "step as the params"
             )
-        params = moving.edited(checks.check_params(params), run._params)
+        params = checks.check_params(params)
+        given, donates = (params, opt_state), _donates(donate, run, params, opt_state)
+        params = moving.edited(params, old._params)
         optimizer, tables = self._optimizer(params), self._raw_tables(params)
         own, moves = keyed.fitted(vocabularies or (), self._raw_ids, tables)
-        params, own = moving.with_rows(params, moves), moving.beside(own, params)
-        old = self._current(old, run._notes.dense)
+        params, own = moving.with_rows(params, moves), owning.moved_beside(own, params)
         old_moves = keyed.moves_between(old.vocabularies, own, tables)
-        # With the same types, the old state serves as the pattern, and no new one need be made.
-        is_same = not old_moves and types_of(old._opt_state) == types_of(optimizer.state_types)
-        fresh = old._opt_state if is_same else moving.fresh_state(optimizer, params)
-        state = moving.continued(optimizer, fresh, opt_state, params, moves, old, old_moves)
-        new = old._replace(vocabularies=own, _params=params, _opt_state=state)
+        continuation = moving.Continuation(optimizer, params, opt_state, moves, old, old_moves)
+        now = self._now(run, owning.own(old, given) if donates else old, donates)
+        new = now._replace(vocabularies=own, _params=params, _opt_state=continuation.state(now))
+        new = owning.own(new, () if donates else given)
+        if donates:
+            new, _ = self._take(run, new)
+            owning.discard((given, now), but=new)
         self._placement(params)
         return noted(new, self if run._notes.checked_by is self and opt_state is None else None)
+
+    def _now(self, held: Run, run: Run, donates: bool) -> Run:
+        """The run with every row up to date: a copy, or else in the memory of the `held` run."""
+        dense = held._notes.dense
+        if donates:
+            return self._settle(held, resuming.with_own_arrays(run), dense=dense)[0]
+        if not self._optimizer(run._params).offloaded:
+            return self._current(run, dense)
+        if _checks.is_traced(run.count):
+            raise ValueError(
+                "an offloaded table cannot be copied under jit; make this call outside it"
+            )
+        copy = jax.tree.map(owning.copy, run)
+        return self._settle(copy, copy, dense=dense)[0]
 
     def _placement(self, params: Params) -> Placement | None:
         """How the tables lie on an Auto mesh. Traced ones are taken to lie as the last ones did."""
@@ -357,7 +417,7 @@ class Trainer:
         optimizer = self._optimizer(run._params)
         resuming.check_state(run, optimizer)
         resuming.check_order(run, self._raw_tables(run._params))
-        return resuming.with_windows(run, optimizer)
+        return offloading.placed_run(resuming.with_windows(run, optimizer), optimizer)
 
     def _resumed(self, run: Run) -> tuple[Run, Flag]:
         """The run under this trainer's settings, and `resuming.is_in_place`."""
@@ -377,9 +437,8 @@ class Trainer:
         error = self._forecast(run, extra=extra)
         if _checks.is_traced(error) or not error > MAX_FIT_ERROR:
             return run
-        if (
-            error := self._forecast(run := self._current(run, frozenset()), extra=extra)
-        ) > MAX_FIT_ERROR:
+        run = self._now(run, run, donates=False)
+        if (error := self._forecast(run, extra=extra)) > MAX_FIT_ERROR:
             raise ValueError(
                 "at the rates that Adam now has, exact would follow its idle steps with a relative "
                 f"error of {error:.1e}, and its limit is {MAX_FIT_ERROR}; lower b1 or raise b2. If "
@@ -397,3 +456,11 @@ def _platform_of(run: Run) -> str:
     """Under a transformation, the run is taken to be where JAX puts new arrays."""
     is_placed = isinstance(run.count, jax.Array) and not _checks.is_traced(run.count)
     return next(iter(run.count.devices())).platform if is_placed else jax.default_backend()
+
+
+def _donates(donate: bool, *arguments: PyTree) -> bool:
+    """Under a transformation, only its caller can donate."""
+    leaves = jnp.zeros(()), *jax.tree.leaves(arguments)
+    return _checks.flag("donate", donate) and not any(
+        isinstance(x, jax.core.Tracer) for x in leaves
+    )

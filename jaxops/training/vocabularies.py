@@ -9,9 +9,11 @@ import numpy as np
 
 from jaxops import _checks
 from jaxops._types import Ids, Params, Rows
+from jaxops.backends.cuda.offload import in_place
 from jaxops.keys.vocabulary import check_vocabulary, vocabulary, with_min_count
 from jaxops.ops.vocabulary import VocabularyState
-from jaxops.rows.indexing import PAD, scatter
+from jaxops.rows.indexing import PAD
+from jaxops.rows.write import write_rows
 from jaxops.training import growth, seals
 from jaxops.training.raw_ids import RawIds, Table, num_shared_for
 
@@ -23,7 +25,10 @@ Moves = dict[int, Ids]
 def with_no_keys(
     params: Params, raw_ids: Sequence[RawIds], tables: list[list[Table]]
 ) -> tuple[Params, Vocabularies]:
-    """The params, with shared rows that start as a new key's row does, and empty vocabularies."""
+    """The params, with shared rows that start as a new key's row does, and empty vocabularies.
+
+    It consumes those tables.
+    """
     (leaves, treedef), sizes = jax.tree.flatten(params), []
     for settings, own in zip(raw_ids, tables, strict=True):
         num_shared = num_shared_for(settings, num_rows := own[0].type.shape[0])
@@ -40,10 +45,10 @@ def _empty(sizes: tuple[tuple[int, int, int], ...]) -> Vocabularies:
     return tuple(vocabulary(rows, min_count=count, num_shared=n) for rows, count, n in sizes)
 
 
-@jax.jit
+@jax.jit(donate_argnums=0)
 def _with_last_rows(table: jax.Array, rows: Rows) -> jax.Array:
     ids = jnp.arange(len(table) - len(rows), len(table), dtype=jnp.int32)
-    return scatter(table, ids, "set", rows.astype(table.dtype))
+    return in_place(write_rows, table, ids, rows)
 
 
 def fitted(

@@ -19,7 +19,7 @@ from unittest import mock
 
 import jax
 
-from jaxops.backends.cuda import nvrtc
+from jaxops.backends.cuda import nvrtc, offload
 from jaxops.backends.cuda.tuning import TUNING
 from jaxops.lowering import loops
 from jaxops.lowering.operation import Implementation
@@ -103,6 +103,7 @@ def emulating():
     with (
         mock.patch.object(Implementation, "serves", lambda self, _: serves(self, "cuda")),
         mock.patch.object(nvrtc, "library"),
+        mock.patch.object(offload, "EMULATED", True),
         mock.patch.object(nvrtc, "to_ptx", _to_library),
     ):
         yield

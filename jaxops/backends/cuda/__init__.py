@@ -16,7 +16,17 @@ reordered, so the batch alone fixes every bit. That lets `tests/cuda/` run the s
 
 Each module that is imported below adds the kernels of one subject, and says what they accept.
 `update.py` and `generate.py` make the update's kernel, `runs.py` sorts, `launch.py` and `nvrtc.py`
-run source, and `readiness.py` says whether they may.
+run source, and `readiness.py` says whether they may. `offload.py` runs them on tables in the host's
+memory.
 """
 
-from jaxops.backends.cuda import accumulator, bags, kernels, resets, scalars, sets, vocabulary  # noqa: F401
+from jaxops.backends.cuda import (  # noqa: F401
+    accumulator,
+    bags,
+    kernels,
+    resets,
+    scalars,
+    sets,
+    transfers,
+    vocabulary,
+)

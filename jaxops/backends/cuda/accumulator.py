@@ -24,7 +24,7 @@ from jaxops.rows.batch import Batch
 from jaxops.rows.indexing import PAD, is_row
 from jaxops.rows.write import write_rows
 
-_CONSTANTS = {"kLanes": 1, "kPad": PAD}
+_CONSTANTS = {"kLanes": 1}
 _FIND = Kernel("find", "buckets.cuh", "FindHeld(task, group);", _CONSTANTS)
 _NUMBER = Kernel("number", "buckets.cuh", "NumberNew(task, group);", _CONSTANTS | {"kLanes": WARP})
 _INSERT = Kernel("insert", "buckets.cuh", "InsertHeld(task, group);", _CONSTANTS)

@@ -11,6 +11,7 @@ from jaxops._types import Rows
 from jaxops.backends.cuda.call import implements
 from jaxops.backends.cuda.kernels import can_sum, with_sums
 from jaxops.backends.cuda.launch import Argument, Kernel, Output, Task, launch
+from jaxops.backends.cuda.offloaded import is_offloaded
 from jaxops.backends.cuda.runs import terms_of
 from jaxops.backends.cuda.tuning import TUNING, row_layout
 from jaxops.backends.cuda.update import update_tables
@@ -26,7 +27,7 @@ _SET = VectorProgram((Extent.FULL,) * 2, 1, (Instruction(Op.COPY, (0,)),), ((0, 
 
 def _is_small(x: Pool) -> bool:
     size = math.prod((*x.ids.shape, *x.table.shape[1:]))
-    return x.num_bags is None and size <= TUNING.small_lookup
+    return x.num_bags is None and size <= TUNING.small_lookup and not is_offloaded(x.table)
 
 
 def _can_pool(pools: Sequence[Pool]) -> bool:

@@ -17,15 +17,19 @@ import hashlib
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias, TypeGuard
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxops._tree import chunks
+from jaxops._types import PyTree
 from jaxops.backends.cuda import nvrtc
+from jaxops.backends.cuda.offloaded import Offloaded
 from jaxops.backends.cuda.tuning import TUNING, WARP
+from jaxops.rows.indexing import PAD
+from jaxops.sharding import memory
 
 MAX_POINTERS = 512
 """A kernel's parameters may take 4 KiB."""
@@ -64,8 +68,19 @@ class Offset(NamedTuple):
     start: int
 
 
-Argument: TypeAlias = int | jax.Array | Output | Offset | None
-"""An int is unsigned in the source, and None is `Absent`."""
+class _Fetched(NamedTuple):
+    """The struct of `device/fetched.cuh`."""
+
+    host: Offset
+    rows: Offset
+    ids: Offset
+    length: int
+    set: Offset
+    set_size: int
+
+
+Argument: TypeAlias = int | jax.Array | Output | Offset | _Fetched | None
+"""An int is unsigned in the source, and None is `Absent`. An array may be an `Offloaded`."""
 
 
 class Kernel(NamedTuple):
@@ -91,14 +106,37 @@ class Task(NamedTuple):
 
 def launch(tasks: Sequence[Task]) -> None:
     """Runs the tasks, in no set order."""
-    alike = collections.defaultdict[str, list[Task]](list)
+    alike, parts = collections.defaultdict[str, list[Task]](list), dict[Output, PyTree]()
     for task in tasks:
+        task = task._replace(args={name: _opened(x, parts) for name, x in task.args.items()})
         alike[_definitions(task)].append(task)
     for definitions, same in alike.items():
-        pointers = [x.array for x in map(_as_pointer, same[0].args.values()) if x]
-        count = len(pointers) + sum(isinstance(x, Output) for x in pointers)
+        count = sum(1 + isinstance(x, Output) for x in _arrays(same[0]))
         for some in chunks(same, MAX_POINTERS // count):
             _launch_as_one(definitions, _with_small_arrays_joined(some))
+    for output, own in parts.items():
+        output.value = jax.tree.map(lambda x: x.value if isinstance(x, Output) else x, own)
+
+
+def _opened(arg: Argument, parts: dict[Output, PyTree]) -> Argument:
+    """For an `Offloaded`, pointers to its arrays. If it is written, `parts` gets their outputs."""
+    array = pointer.array if (pointer := _as_pointer(arg)) else None
+    table: PyTree = array.value if isinstance(array, Output) else array
+    if not isinstance(table, Offloaded):
+        return arg
+    if isinstance(array, Output):
+        fetched: PyTree = table.fetched
+        fetched = fetched and fetched._replace(rows=Output(fetched.rows))
+        table = parts.setdefault(array, table.replace(host=Output(table.host), fetched=fetched))
+    if not table.fetched:
+        return Offset(table.host, 0)
+    host, rows, ids, found = (Offset(x, 0) for x in (table.host, *table.fetched))
+    return _Fetched(host, rows, ids, len(table.fetched.ids), found, len(table.fetched.set) - 1)
+
+
+def _arrays(task: Task) -> list[jax.Array | Output]:
+    fields = (y for x in task.args.values() for y in (x if isinstance(x, _Fetched) else [x]))
+    return [x.array for x in map(_as_pointer, fields) if x]
 
 
 def _with_small_arrays_joined(tasks: Sequence[Task]) -> list[Task]:
@@ -119,7 +157,7 @@ def _is_small(arg: Argument) -> TypeGuard[jax.Array]:
 
 
 def _as_pointer(arg: Argument) -> Offset | None:
-    if arg is None or isinstance(arg, int):
+    if arg is None or isinstance(arg, int | _Fetched):
         return None
     return arg if isinstance(arg, Offset) else Offset(arg, 0)
 
@@ -134,14 +172,18 @@ def _definitions(task: Task) -> str:
     """The source, but for its entry point, which alone knows the arguments' values."""
 
     def type_of(arg: Argument) -> str:
+        if isinstance(arg, _Fetched):
+            return f"Fetched<{type_of(arg.host).removesuffix('*')}>"
         pointer = _as_pointer(arg)
         return _pointer_type(pointer.array) if pointer else "Absent" if arg is None else "unsigned"
 
     _, header, body, constants = task.kernel
-    numbers = {"kBlock": task.kernel.block, **constants}
+    numbers = {"kBlock": task.kernel.block, "kPad": PAD, **constants}
+    has_fetched = any(isinstance(x, _Fetched) for x in task.args.values())
     lines = [
         *(f"[[maybe_unused]] constexpr int {name} = {int(x)};" for name, x in numbers.items()),
         f'#include "{header}"',
+        *['#include "fetched.cuh"'] * has_fetched,
         "struct Task {",
         *(f"  {type_of(arg)} {name};" for name, arg in task.args.items()),
         "};",
@@ -153,8 +195,7 @@ def _definitions(task: Task) -> str:
 
 
 def _launch_as_one(definitions: str, tasks: Sequence[Task]) -> None:
-    pointers = (_as_pointer(arg) for task in tasks for arg in task.args.values())
-    arrays = {id(x.array): x.array for x in pointers if x}.values()
+    arrays = {id(x): x for task in tasks for x in _arrays(task)}.values()
     inputs = [x for x in arrays if not isinstance(x, Output)]
     outputs = [x for x in arrays if isinstance(x, Output)]
     in_place = [i for i, x in enumerate(outputs) if not isinstance(x.value, jax.ShapeDtypeStruct)]
@@ -173,9 +214,13 @@ def _launch_as_one(definitions: str, tasks: Sequence[Task]) -> None:
     # XLA may keep a kernel by its name, so different code must have different names.
     name = f"jaxops_{tasks[0].kernel.name}_{hashlib.sha256(ptx.encode()).hexdigest()[:16]}"
 
+    def result_type(x: jax.Array) -> PyTree:
+        """A result stays in the host's memory only if its type says so."""
+        return jax.typeof(x) if memory.is_offloaded(x) else jax.ShapeDtypeStruct(x.shape, x.dtype)
+
     call = jax.ffi.ffi_call(
         _TARGET,
-        [jax.ShapeDtypeStruct(x.value.shape, x.value.dtype) for x in outputs],
+        [result_type(x.value) for x in outputs],
         input_output_aliases=dict(enumerate(in_place, len(inputs))),
     )
     sizes = {"grid_x": starts[-1], "block_x": block, "shared_mem_bytes": 0}
@@ -201,6 +246,8 @@ def _entry_point(
     """`starts` has each task's first block, and `names` each array's parameter, by its identity."""
 
     def value(arg: Argument) -> str:
+        if isinstance(arg, _Fetched):
+            return f"{{{', '.join(map(value, list[Any](arg)))}}}"
         if pointer := _as_pointer(arg):
             return f"{names[id(pointer.array)]} + {pointer.start}"
         return "{}" if arg is None else f"{arg}u"

@@ -10,6 +10,7 @@ from jaxops import _compat
 from jaxops._types import Aval, Ids, Jaxpr, Rows, Table
 from jaxops.backends.cuda.call import MAX_LENGTH, implements
 from jaxops.backends.cuda.launch import TYPES, Argument, Kernel, Offset, Output, Task, launch
+from jaxops.backends.cuda.offloaded import is_offloaded
 from jaxops.backends.cuda.tuning import TUNING, row_layout
 from jaxops.jaxpr.graph import graph_of
 from jaxops.jaxpr.primitives import Trait, has
@@ -24,13 +25,13 @@ _CHUNK = 32
 _FUSIBLE = Trait.ELEMENTWISE | Trait.MOVES_AXES | Trait.RESHAPES | Trait.RANDOM | Trait.WINDOW
 
 
-def _can_fill(ids: Aval, *arrays: list[Aval]) -> bool:
+def can_fill(ids: Aval, *arrays: list[Aval]) -> bool:
     are_known = all(x.dtype.name in TYPES and x.size > 0 for x in jax.tree.leaves(arrays))
     return are_known and 0 < ids.size <= MAX_LENGTH
 
 
 def _can_draw(ids: Aval, seeds: Aval, consts: list[Aval], tables: list[Aval], jaxpr: Jaxpr) -> bool:
-    return _is_fusible(jaxpr) and _can_fill(ids, tables)
+    return _is_fusible(jaxpr) and can_fill(ids, tables) and not any(map(is_offloaded, tables))
 
 
 def _is_fusible(jaxpr: Jaxpr) -> bool:
@@ -43,15 +44,17 @@ def _is_fusible(jaxpr: Jaxpr) -> bool:
     )
 
 
-@implements(fill_rows, _can_fill)
+@implements(fill_rows, can_fill)
 def _fill(ids: Ids, tables: list[Table], values: list[Rows]) -> list[Table]:
     pairs = list(zip(tables, values, strict=True))
     if all(len(x) == 1 for x in values):  # Repeats of an id then write the same row.
-        return _filled(pairs, ids, None)
-    return _filled(pairs, *in_turns(ids, *pairs[0]))
+        return filled(pairs, ids, None)
+    return filled(pairs, *in_turns(ids, *pairs[0]))
 
 
-def _filled(pairs: Sequence[tuple[Table, Rows]], ids: Ids, turns: Ids | None) -> list[Table]:
+def filled(pairs: Sequence[tuple[Table, Rows]], ids: Ids, turns: Ids | None) -> list[Table]:
+    """Each table gets the row `turns[i]` of its values at `ids[i]`. By default, that is row `i`."""
+
     def task(table: Output, values: Rows) -> Task:
         layout = row_layout(math.prod(values.shape[1:]))
         chunk = 1 if len(ids) * layout["kLanes"] <= TUNING.few_threads else _CHUNK
@@ -84,5 +87,5 @@ def _draw(
             results[i] = write_rows(table, ids, rows_for(jaxpr, consts, own)[i])
         else:
             alike[i] = table, rows_for(jaxpr, consts, seeds[:1])[i]
-    results |= zip(alike, _filled(list(alike.values()), ids, None), strict=True)
+    results |= zip(alike, filled(list(alike.values()), ids, None), strict=True)
     return [results[i] for i in range(len(tables))]

@@ -1,7 +1,9 @@
 """The operations that find distinct ids, with the hash sets of `device/sets.cuh`."""
 
 import itertools
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jaxops._types import Ids, Shaped
@@ -11,7 +13,7 @@ from jaxops.rows.group import Groups, find_groups, groups_from_firsts
 from jaxops.rows.indexing import PAD
 from jaxops.rows.stale import Query, Stale, stale_rows
 
-_CONSTANTS = {"kLanes": 1, "kPad": PAD}
+_CONSTANTS = {"kLanes": 1}
 _ENTER = Kernel("enter", "sets.cuh", "EnterId(task, group);", _CONSTANTS)
 _FIRST = Kernel("first", "sets.cuh", "ListIfFirst(task, group);", _CONSTANTS)
 _STALE = Kernel("stale", "sets.cuh", "ListIfStale(task, group);", _CONSTANTS)
@@ -26,8 +28,16 @@ def fits_a_set(items: Shaped, *_: object, **__: object) -> bool:
     return 0 < items.shape[0] <= 2**27
 
 
-@implements(find_groups, fits_a_set)
-def _group(ids: Ids, *, num_rows: int, may_have_gaps: bool) -> Groups:
+class Entered(NamedTuple):
+    distinct: Ids
+    """Each id at its first position, and `PAD` everywhere else."""
+    firsts: Ids
+    """For each id, its first position."""
+    set: jax.Array
+    """The hash set, followed by the number of distinct ids."""
+
+
+def enter(ids: Ids, num_rows: int) -> Entered:
     size = set_size(len(ids))
     zeros = Output(jnp.zeros(size + 1, jnp.int32))
     slots, firsts, distinct = (Output.new(ids.shape, jnp.int32) for _ in range(3))
@@ -35,9 +45,15 @@ def _group(ids: Ids, *, num_rows: int, may_have_gaps: bool) -> Groups:
     args |= {"set": zeros, "set_size": size, "number": Offset(zeros, size), "slots": slots}
     launch([Task(_ENTER, len(ids), args)])
     launch([Task(_FIRST, len(ids), args | {"firsts": firsts, "distinct": distinct})])
+    return Entered(distinct.value, firsts.value, zeros.value)
+
+
+@implements(find_groups, fits_a_set)
+def _group(ids: Ids, *, num_rows: int, may_have_gaps: bool) -> Groups:
+    distinct, firsts, found = enter(ids, num_rows)
     if may_have_gaps:
-        return Groups(distinct.value, firsts.value, zeros.value[size])
-    return groups_from_firsts(jnp.where(firsts.value == PAD, PAD, ids), firsts.value)
+        return Groups(distinct, firsts, found[-1])
+    return groups_from_firsts(jnp.where(firsts == PAD, PAD, ids), firsts)
 
 
 @implements(stale_rows, lambda queries: all(fits_a_set(x.ids) and x.stamps.size for x in queries))

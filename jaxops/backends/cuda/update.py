@@ -15,7 +15,6 @@ from jaxops.backends.cuda.runs import Runs, to_runs
 from jaxops.backends.cuda.tuning import TUNING, row_layout
 from jaxops.engine.run_rows import Rowwise, Written
 from jaxops.engine.vector_program import Extent, Op
-from jaxops.rows.indexing import PAD
 
 
 def update_tables(works: Sequence[Rowwise]) -> list[Written]:
@@ -64,7 +63,7 @@ def _task(
 ) -> Task:
     program, layout = work.program, _layout(work)
     body = generate(work, is_one_tile=layout["kWidth"] <= layout["kLanes"] * layout["kOwn"])
-    constants = layout | runs.constants | {"kChunk": chunk, "kPad": PAD}
+    constants = layout | runs.constants | {"kChunk": chunk}
     kernel = Kernel("update", "instructions.cuh", body, constants)
 
     inputs = enumerate(list[Argument]([*(Offset(x, 0) for x in work.tables), *work.operands]), 1)

@@ -23,7 +23,7 @@ _STATE = (
     *("own_keys", "own_tags", "own_stamps", "capacity"),
     *("waiting_keys", "waiting_tags", "waiting_stamps", "waiting_counts", "min_count"),
 )
-_LOOK_UP = Kernel("look_up", "directory.cuh", "LookUpKey(task, group);", {"kLanes": 1, "kPad": PAD})
+_LOOK_UP = Kernel("look_up", "directory.cuh", "LookUpKey(task, group);", {"kLanes": 1})
 _CONSTANTS = {
     "kPad": PAD,
     "kLists": _LANES,

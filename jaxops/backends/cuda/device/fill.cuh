@@ -1,4 +1,4 @@
-// The kernel that sets rows of a table to a few values in turn. Its ids are distinct.
+// The kernel that sets rows of a table to some values in turn. Its ids are distinct.
 
 #pragma once
 
@@ -19,6 +19,6 @@ DEVICE void Fill(const Task& task, int group) {
     const unsigned id = task.ids[position];
     if (id >= task.num_rows) continue;
     const unsigned turn = Through(task.turns, position) % task.num_values;
-    CopyRow(task.table + 1ll * id * kWidth, task.values + 1ll * turn * kWidth);
+    CopyRow(RowOf(task.table, id), RowOf(task.values, turn));
   }
 }

@@ -64,10 +64,11 @@ DEVICE float LookUp(const Task& task, int index, int list, int num_lists) {
   return __int_as_float(task.lists[entry * num_lists + list]);
 }
 
-// jaxops/rows/round.py explains the arithmetic. The pointer is there for the table's type.
-template <class T, class Value>
-DEVICE Tile RoundAtRandom(const Value& updates, const T*, const Tile& row, int key,
+// jaxops/rows/round.py explains the arithmetic. The table is there for its type.
+template <class Value, class Array>
+DEVICE Tile RoundAtRandom(const Value& updates, const Array& table, const Tile& row, int key,
                           unsigned first_row, unsigned first_column, int id, int tile) {
+  using T = decltype(ValueAt(RowOf(table, id)));
   constexpr float kLargest = T::kLargest, kHalfSteps = 1 << (T::kMantissa - 1);
   const unsigned row_key = Mix(Mix(first_row + id) ^ key) + first_column * 0x9E3779B9u;
   Tile x;

@@ -60,6 +60,16 @@ DEVICE void ListIfFirst(const Task& task, int position) {
   if (first == position) atomicAdd(task.number, 1);
 }
 
+// Where an id first appears, once EnterId has entered them all; -1 if it does not.
+template <class Task>
+DEVICE int FirstPosition(const Task& task, int id) {
+  for (unsigned hash = Mix(id);; hash += Mix(Mix(id)) | 1) {
+    const int found = task.set[hash & (task.set_size - 1)];
+    if (found == 0) return -1;
+    if (task.ids[task.length - found] == id) return task.length - found;
+  }
+}
+
 // The kernel that lists the distinct stale rows, each at any one of its positions.
 template <class Task>
 DEVICE void ListIfStale(const Task& task, int position) {

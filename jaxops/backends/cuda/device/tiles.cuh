@@ -32,15 +32,26 @@ DEVICE int Column(int tile, int i) {
 
 DEVICE bool IsInRow(int column) { return kWidth % kTile == 0 || column < kWidth; }
 
-// Gives zeros, and reads nothing, unless the row `is_real`.
+// Where a row begins. fetched.cuh has the one other kind of array.
 template <class T>
-DEVICE Tile Load(const T* array, long long row, int tile, bool is_real = true) {
+DEVICE T* RowOf(T* array, long long row) {
+  return array + row * kWidth;
+}
+
+// Only the type of its result is used, to name the type of an array's values.
+template <class T>
+T ValueAt(const T*);
+
+// Gives zeros, and reads nothing, unless the row `is_real`.
+template <class Array>
+DEVICE Tile Load(const Array& array, long long row, int tile, bool is_real = true) {
+  using T = decltype(ValueAt(RowOf(array, row)));
   Tile x;
   UNROLLED
   for (int i = 0; i < kOwn; i += kVector) {
     Vector<T> part = {};
     if (is_real && IsInRow(Column(tile, i))) {
-      part = *reinterpret_cast<const Vector<T>*>(array + row * kWidth + Column(tile, i));
+      part = *reinterpret_cast<const Vector<T>*>(RowOf(array, row) + Column(tile, i));
     }
     UNROLLED
     for (int j = 0; j < kVector; ++j) x.values[i + j] = Widened(part.values[j]);
@@ -48,15 +59,16 @@ DEVICE Tile Load(const T* array, long long row, int tile, bool is_real = true) {
   return x;
 }
 
-template <class T, class Value>
-DEVICE void Store(T* array, long long row, int tile, const Value& x) {
+template <class Array, class Value>
+DEVICE void Store(const Array& array, long long row, int tile, const Value& x) {
+  using T = decltype(ValueAt(RowOf(array, row)));
   UNROLLED
   for (int i = 0; i < kOwn; i += kVector) {
     Vector<T> part;
     UNROLLED
     for (int j = 0; j < kVector; ++j) Narrow(part.values[j], At(x, i + j));
     if (IsInRow(Column(tile, i))) {
-      *reinterpret_cast<Vector<T>*>(array + row * kWidth + Column(tile, i)) = part;
+      *reinterpret_cast<Vector<T>*>(RowOf(array, row) + Column(tile, i)) = part;
     }
   }
 }

@@ -1,0 +1,44 @@
+"""Where an array's memory is. An *offloaded* array has a device, but lies in the host's memory."""
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from jaxops._types import Leaf
+
+HOST, DEVICE = "pinned_host", "device"
+
+
+def is_offloaded(x: Leaf) -> bool:
+    if not isinstance(x, jax.Array):
+        return False
+    return getattr(jax.typeof(x), "memory_space", None) == jax.memory.Space.Host
+
+
+def offloaded(x: Leaf, sharding: Sharding) -> jax.Array:
+    """A copy of `x` in the host's memory. It goes by NumPy, so the device needs no room for it."""
+    try:
+        copy = jax.device_put(np.asarray(x), sharding.with_memory_kind(HOST), may_alias=False)
+        return copy.block_until_ready()  # The caller is free to change `x` next.
+    except jax.errors.JaxRuntimeError as error:
+        error.add_note(
+            f"jaxops asked for {x.nbytes / 1e9:.1f} GB of pinned host memory. XLA's pool of that "
+            "holds 64 GB by default, and grows in powers of two, so it may need twice the size of "
+            "the arrays. Raise its limit before JAX starts, with the environment variable "
+            "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB."
+        )
+        raise
+
+
+def address(x: Leaf) -> int | None:
+    """Where the first shard of a JAX array lies; None unless it is concrete and alive."""
+    if not isinstance(x, jax.Array) or isinstance(x, jax.core.Tracer) or x.is_deleted():
+        return None
+    return x.addressable_data(0).unsafe_buffer_pointer()
+
+
+def is_shared(x: Leaf, y: Leaf) -> bool:
+    """Whether overwriting `x` might change `y`, or delete it."""
+    if isinstance(x, np.ndarray) and isinstance(y, np.ndarray):
+        return np.may_share_memory(x, y)
+    return address(x) is not None and address(x) == address(y)
