@@ -40,7 +40,7 @@ DEVICE T* RowOf(T* array, long long row) {
 
 // Only the type of its result is used, to name the type of an array's values.
 template <class T>
-T ValueAt(const T*);
+__device__ T ValueAt(const T*);
 
 // Gives zeros, and reads nothing, unless the row `is_real`.
 template <class Array>
