@@ -41,6 +41,11 @@ class Case:
     """The size of that mesh, if it is not to have all the devices."""
     source: Callable[[], Iterator[np.ndarray]] | None = None
     """Its batches, if they are not the standard work's."""
+    offloaded: tuple[int, ...] | None = None
+    """The shape of the floats in its state that are in the host's memory."""
+
+    def start(self) -> Any:
+        return self.init() if self.offloaded else jax.jit(self.init)()
 
     def batches(self) -> Iterator[np.ndarray]:
         source = self.source or Work(self.num_rows, ids=math.prod(self.ids)).batches
@@ -62,7 +67,7 @@ class Case:
         The largest `fit_error` of `exact` comes apart. It is itself mostly rounding, so two runs
         that agree in all else differ in its third digit.
         """
-        state = start = jax.jit(self.init)()
+        state = start = self.start()
         for ids in itertools.islice(self.batches(), 5):
             state = step(state, self.placed(ids))
         changes, fit_errors = [], [0.0]
@@ -122,10 +127,12 @@ def with_trainer(case: Case, loss_fn: Any = models.pairs, tx: Any = ADAMW, **opt
     """The same model, under a `Trainer`."""
     trainer = jaxops.Trainer(loss_fn, tx, "table", **options)
     given = keys_of if "raw_ids" in options else jnp.asarray
+    shape = jax.eval_shape(case.init)[0]["table"].shape if options.get("offload") else None
     return dataclasses.replace(
         case,
         init=lambda: trainer.init(case.init()[0]),
         step=lambda run, ids: trainer.step(run, ids=given(ids))[0],
+        offloaded=shape,
     )
 
 

@@ -60,7 +60,7 @@ def _per_step(contenders: dict[str, Contender]) -> Times:
 def _time_variants(case: Case, variants: dict[str, Variant]) -> tuple[Times, str]:
     """Also gives the first one's temporaries, in MiB. They take turns on one state."""
     with case.on(jax.devices()):
-        state = jax.jit(case.init)()
+        state = case.start()
         batches = list(map(case.placed, itertools.islice(case.batches(), DEPTH)))
 
         def compiled(form: str, changes: dict[str, int]) -> Any:
@@ -86,6 +86,12 @@ def _time_variants(case: Case, variants: dict[str, Variant]) -> tuple[Times, str
 
 def _time_plain(case: Case) -> np.ndarray:
     return _time_variants(case, {PLAIN: (PLAIN, {})})[0][PLAIN]
+
+
+def time_with_kernels(case: Case) -> tuple[np.ndarray, str]:
+    """Also gives its temporaries, in MiB."""
+    times, temporaries = _time_variants(case, {KERNELS: (KERNELS, {})})
+    return times[KERNELS], temporaries
 
 
 def _cells(case: Case) -> list[str]:

@@ -12,6 +12,7 @@ import math
 import re
 import time
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +22,12 @@ import numpy as np
 from cases import ADAMW, Case, all_cases
 from harness import header, row
 from jax.experimental import topologies
+from jax.extend.mlir import ir
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
+from jaxops.backends.cuda import offload, readiness
 
 ROWS, NUM_DEVICES, MIB = 10_000_000, 8, 2**20
 
@@ -82,6 +85,17 @@ class Compiled(NamedTuple):
         return sum("unique_indices=true" not in line for line in scatters)
 
     @property
+    def on_host(self) -> set[str]:
+        """The kinds of instruction that give or take an array in the host's memory."""
+        instructions = re.findall(r"(%\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)", self.text)
+        names = {name for name, shape, _, _ in instructions if "S(5)" in shape}
+        return {
+            opcode
+            for name, _, opcode, operands in instructions
+            if names & {name, *re.findall(r"%[\w.-]+", operands)}
+        }
+
+    @property
     def largest_copy(self) -> int:
         """In values."""
         shapes = re.findall(r"= \(?\w+\[([\d,]+)\].* copy(?:-start)?\(", self.text)
@@ -128,21 +142,41 @@ def compile_case(case: Case, **options: object) -> Compiled:
     )
     mesh = Mesh(np.array(topology.devices), ("x",), (AxisType.Explicit,))
 
-    def placed(x: jax.ShapeDtypeStruct, spec: P) -> jax.ShapeDtypeStruct:
+    def placed(x: jax.ShapeDtypeStruct, spec: P) -> Any:
+        if x.shape == case.offloaded and jnp.issubdtype(x.dtype, jnp.floating):
+            return jax.core.ShapedArray(x.shape, x.dtype, memory_space=jax.memory.Space.Host)
         on_one = jax.sharding.make_single_device_sharding(topology.devices[0])
         return x.update(sharding=NamedSharding(mesh, spec) if case.is_on_mesh else on_one)
 
     on_mesh = jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
-    with on_mesh if case.is_on_mesh else contextlib.nullcontext():
+    with (
+        on_mesh if case.is_on_mesh else contextlib.nullcontext(),
+        mock.patch.object(offload, "EMULATED", True),
+    ):
         types = jax.eval_shape(case.init)
         state = jax.tree.map(lambda x: placed(x, getattr(x.sharding, "spec", P())), types)
         ids = placed(jax.ShapeDtypeStruct(case.ids, np.int32), P("x"))
         start = time.perf_counter()
         # A function of its own is lowered afresh, so with the CUDA kernels only if they are on now.
-        traced = jax.jit(lambda *args: case.step(*args), donate_argnums=0).trace(state, ids)
-        compiled = traced.lower(lowering_platforms=("cuda",)).compile(options)
+        step = jax.jit(lambda *args: case.step(*args), donate_argnums=0, keep_unused=True)
+        traced = step.trace(state, ids)
+        lowered = traced.lower(lowering_platforms=("cuda",))
+        _mark_host_arrays(lowered.compiler_ir(), traced.jaxpr)
+        compiled = lowered.compile(options)
     seconds = time.perf_counter() - start
     return Compiled(compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes, seconds)
+
+
+def _mark_host_arrays(module: ir.Module, jaxpr: Any) -> None:
+    """JAX says which arguments and results are on the host only if it has a real device."""
+    main = ir.SymbolTable(module.operation)["main"]
+    with module.context:
+        mark = {"mhlo.memory_kind": ir.StringAttr.get("pinned_host")}
+        for key, types in {"arg_attrs": jaxpr.in_avals, "res_attrs": jaxpr.out_avals}.items():
+            attributes = [{x.name: x.attr for x in own} for own in main.attributes[key]]
+            for own, x in zip(attributes, types, strict=True):
+                own |= mark if x.memory_space == jax.memory.Space.Host else {}
+            main.attributes[key] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
 
 
 def main() -> None:
@@ -153,7 +187,10 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     columns = "Temporaries, MiB", "Launches", "Loops", "Branches", "Compiling, s"
     header(f"Compiled for an H100 by JAX {jax.__version__}", "Step", *columns)
-    for name, case in (every_case() | mesh_cases()).items():
+    named = every_case() | mesh_cases()
+    if readiness.IS_WANTED and jax.__version_info__ >= offload.OLDEST_JAX:
+        named |= {name: x.case for name, x in large_cases.offloaded_cases().items()}
+    for name, case in named.items():
         for title, own in [(name, case), ("The same in dense optax", args.dense and case.dense)]:
             if own and args.only in name:
                 x = compile_case(own)

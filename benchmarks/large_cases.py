@@ -54,6 +54,10 @@ class Lookups:
         """The number of ids in each table."""
         return [self.count * x for x in self.lengths]
 
+    def scaled(self, scale: float) -> "Lookups":
+        rows = [max(int(scale * x), 1) for x in self.rows]
+        return dataclasses.replace(self, rows=rows, count=int(scale * self.count))
+
     def offsets(self) -> np.ndarray:
         """Where each bag starts among all the ids, and then where the last ends."""
         return np.cumsum([0, *np.repeat(self.lengths, self.count)])
@@ -72,6 +76,11 @@ class Lookups:
         """The same ids, as rows of one array."""
         starts = np.cumsum([0, *self.rows[:-1]], dtype=np.int32).repeat(self.sizes)
         return (ids + starts for ids in self.own_ids())
+
+
+_REFERENCE = Lookups([1_677_721] * 10, [1] * 10, 104_857, exponent=1.05)
+_BAGS, _WIDE = Lookups([10_000_000], [20], 65_536), Lookups([262_144], [1], 16_384, width=2048)
+_MLPERF = Lookups([min(x, 4_000_000) for x in MLPERF_ROWS], _MLPERF_LENGTHS, 8192)
 
 
 class Large(NamedTuple):
@@ -125,7 +134,8 @@ def _given_gradient(
 
     dense = peer and _given_gradient(work, peer, how="dense")
     source = work.own_ids if is_pooled else work.batches
-    return Case(init, step, (sum(work.sizes),), max(shapes)[0], dense, source=source)
+    case = Case(init, step, (sum(work.sizes),), max(shapes)[0], dense, source=source)
+    return dataclasses.replace(case, offloaded=shapes[0] if options.get("offload") else None)
 
 
 def _stepping(
@@ -148,25 +158,18 @@ def _stepping(
     return (trainer.init, by_trainer) if how == "Trainer" else (lambda x: (x, tx.init(x)), by_hand)
 
 
+def _pooled(bags: Lookups, tx: Any, peer: Any, **options: Any) -> Case:
+    shape, ids = (*bags.rows, bags.width), (bags.count, *bags.lengths)
+    return cases.training(tx, peer, shape, models.bags, ids, has_matrix=False, **options)
+
+
 def all_cases(scale: float = 1) -> dict[str, Large]:
     """`scale` shrinks the tables and the batches alike."""
-
-    def lookups(rows: Sequence[int], lengths: Sequence[int], count: int, **rest: Any) -> Lookups:
-        return Lookups([max(int(scale * x), 1) for x in rows], lengths, int(scale * count), **rest)
-
-    reference = lookups([1_677_721] * 10, [1] * 10, 104_857, exponent=1.05)
-    bags, wide = lookups([10_000_000], [20], 65_536), lookups([262_144], [1], 16_384, width=2048)
-    mlperf = lookups([min(x, 4_000_000) for x in MLPERF_ROWS], _MLPERF_LENGTHS, 8192)
+    reference, bags, wide, mlperf = (x.scaled(scale) for x in (_REFERENCE, _BAGS, _WIDE, _MLPERF))
     adam, sgd, adagrad = (x(models.LR) for x in (optax.adam, optax.sgd, optax.adagrad))
     rowwise, lazy = jaxops.rowwise_adagrad(models.LR), jaxops.lazy
     clipped = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)
-    pooled = functools.partial(
-        cases.training,
-        shape=(*bags.rows, bags.width),
-        loss_fn=models.bags,
-        ids=(bags.count, *bags.lengths),
-        has_matrix=False,
-    )
+    pooled = functools.partial(_pooled, bags)
     exact = _given_gradient(reference, jaxops.exact(ADAMW, True), ADAMW, "catch_up")
     rounded = pooled(jaxops.stochastic_rounding(rowwise), adagrad, dtype="bfloat16")
     exact_bags = pooled(jaxops.exact(ADAMW, "table"), ADAMW, is_exact=True)
@@ -193,4 +196,20 @@ def all_cases(scale: float = 1) -> dict[str, Large]:
         "Bags, clipped `lazy(adamw)`": Large(pooled(lazy(clipped), clipped), bags, 28),
         "Bags, `exact(adamw)`": Large(exact_bags, bags, 52),
         "Bags, `Trainer`": Large(cases.with_trainer(exact_bags, models.bags), bags, 52),
+    }
+
+
+def offloaded_cases(scale: float = 1, offload: bool = True) -> dict[str, Large]:
+    """Their traffic is what crosses the link: the table and its slots, once in each direction."""
+    reference, bags = _REFERENCE.scaled(scale), _BAGS.scaled(scale)
+    sgd, adam = (
+        _given_gradient(reference, jaxops.lazy(x(models.LR)), how="Trainer", offload=offload)
+        for x in (optax.sgd, optax.adam)
+    )
+    rowwise = jaxops.rowwise_adagrad(models.LR)
+    pooled = cases.with_trainer(_pooled(bags, rowwise, None), models.bags, rowwise, offload=offload)
+    return {
+        "Offloaded reference, `lazy(sgd)`": Large(sgd, reference, 8, target="8.5 ms"),
+        "Offloaded reference, `lazy(adam)`": Large(adam, reference, 24, target="17.5 ms"),
+        "Offloaded bags, `rowwise_adagrad`": Large(pooled, bags, 8, target="6.0 ms"),
     }

@@ -79,8 +79,8 @@ def _runtime():
     return library
 
 
-def _to_library(source):
-    flags = "-O1", "-Wno-unknown-pragmas", "-Wno-pass-failed", "-I", nvrtc.HEADERS
+def _to_library(source, extra=()):
+    flags = "-O1", "-Wno-unknown-pragmas", "-Wno-pass-failed", "-I", nvrtc.HEADERS, *extra
     return _build(source + ENTRY, *flags, "-include", HERE / "builtins.h")
 
 
@@ -117,3 +117,24 @@ def in_order(order):
         yield
     finally:
         _runtime().SetOrder(ORDERS.index("shuffled"))
+
+
+@contextlib.contextmanager
+def counting(size):
+    """Inside `emulating`, counts the bytes that kernels move in arrays of `size` bytes.
+
+    It gives a function that returns the bytes read and the bytes written since its last call.
+    """
+    library = _runtime()
+
+    def take():
+        names = "bytes_read", "bytes_written"
+        counts = tuple(ctypes.c_size_t.in_dll(library, x).value for x in names)
+        library.CountArraysOf(ctypes.c_size_t(size))
+        return counts
+
+    take()
+    # With this flag the compiler reports each access, and runtime.cc stands in for its library.
+    build = functools.partial(_to_library, extra=("-fsanitize=thread", "-nodefaultlibs"))
+    with mock.patch.object(nvrtc, "to_ptx", build):
+        yield take

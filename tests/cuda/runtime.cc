@@ -136,6 +136,14 @@ bool RunGrid(unsigned num_blocks, unsigned block_size) {
   return true;
 }
 
+// The arrays of this size stand for those in the host's memory, whose bytes cross the link.
+size_t counted_size = -1;
+std::vector<const char*> counted;
+
+void Count(const char* at, size_t size, size_t& total) {
+  for (const char* start : counted) total += size_t(at - start) < counted_size ? size : 0;
+}
+
 // Each array gets an allocation of its exact size, whose ends AddressSanitizer can guard, and with
 // no more alignment than XLA promises. A new result starts as NaN, or as -1.
 class DeviceMemory {
@@ -146,13 +154,25 @@ class DeviceMemory {
       if (copy.host == host) return copy.device.get();
     }
     const size_t size = buffer.size_bytes();
-    char* device = copies_.emplace_back(Copy{host, std::make_unique<char[]>(size)}).device.get();
+    char* device =
+        copies_.emplace_back(Copy{host, size, std::make_unique<char[]>(size)}).device.get();
+    if (size == counted_size) counted.push_back(device);
     return is_given ? std::memcpy(device, host, size) : std::memset(device, 0xFF, size);
   }
+
+  // Not only results change: custom_call.py may pass an offloaded array as an operand alone.
+  void WriteBack() const {
+    for (const auto& [host, size, device] : copies_) {
+      if (size && std::memcmp(host, device.get(), size)) std::memcpy(host, device.get(), size);
+    }
+  }
+
+  ~DeviceMemory() { counted.clear(); }
 
  private:
   struct Copy {
     void* host;
+    size_t size;
     std::unique_ptr<char[]> device;
   };
   std::vector<Copy> copies_;
@@ -193,10 +213,7 @@ ffi::Error Launch(ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dict
 
   if (!is_called) return ffi::Error::InvalidArgument("the kernel takes another number of pointers");
   if (!has_ended) return ffi::Error::Internal("a lane waits for one that never comes");
-  for (size_t i = 0; i < results.size(); ++i) {
-    const ffi::AnyBuffer result = **results.get<ffi::AnyBuffer>(i);
-    std::memcpy(result.untyped_data(), pointers[args.size() + i], result.size_bytes());
-  }
+  memory.WriteBack();
   return ffi::Error::Success();
 }
 
@@ -218,6 +235,21 @@ void __syncthreads() {
 extern "C" void SetOrder(int number) {
   order = static_cast<Order>(number);
   has_gpu_nans = order != kForwards;
+}
+
+// Compiled with -fsanitize=thread, a kernel calls these at each access to memory. Here they count.
+extern "C" {
+size_t bytes_read, bytes_written;
+void CountArraysOf(size_t size) { counted_size = size, bytes_read = bytes_written = 0; }
+void __tsan_init() {}
+void __tsan_func_entry(void*) {}
+void __tsan_func_exit() {}
+void __tsan_read_range(char* at, size_t size) { Count(at, size, bytes_read); }
+void __tsan_write_range(char* at, size_t size) { Count(at, size, bytes_written); }
+#define HOOKS(size)                                                 \
+  void __tsan_read##size(char* at) { __tsan_read_range(at, size); } \
+  void __tsan_write##size(char* at) { __tsan_write_range(at, size); }
+HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
 }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(LaunchPtx, Launch,

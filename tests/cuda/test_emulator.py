@@ -5,21 +5,24 @@ import numpy as np
 import pytest
 
 from jaxops.backends.cuda.launch import Kernel, Output, Task, launch
-from tests.back_ends import needs_cuda, on_cuda
+from tests.back_ends import needs_cuda, on_cuda, with_cuda_kernels
+from tests.cuda import emulator
 from tests.helpers import IS_ON_CPU
 
 pytestmark = [needs_cuda, pytest.mark.skipif(not IS_ON_CPU, reason="a GPU is not emulated")]
 
 
-def run(body, start=(0,) * 256, lanes=4):
-    def fun(x):
-        output = Output(x)
-        source = f"const int i = group * kLanes + Lane(); int* const x = task.x; {body}"
-        kernel = Kernel("test", "groups.cuh", source, {"kLanes": lanes})
-        launch([Task(kernel, 256 // lanes, {"x": output})])
-        return output.value
+def launched(body, x, lanes=4):
+    output = Output(x)
+    source = f"const int i = group * kLanes + Lane(); int* const x = task.x; {body}"
+    launch(
+        [Task(Kernel("test", "groups.cuh", source, {"kLanes": lanes}), 256 // lanes, {"x": output})]
+    )
+    return output.value
 
-    return on_cuda(fun, np.int32(start))
+
+def run(body, start=(0,) * 256, lanes=4):
+    return on_cuda(lambda x: launched(body, x, lanes), np.int32(start))
 
 
 def test_lanes_that_do_not_wait_for_each_other_race():
@@ -57,3 +60,11 @@ def test_the_warps_of_a_block_race_unless_all_wait_for_each_other():
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="never comes"):
         run("if (Lane() >= 32) x[i] = SumOverLanes(1);", lanes=128)
     assert (run("x[i] = SumOverLanes(SumOverLanes(1));", lanes=128) == 128**2).all()
+
+
+@pytest.mark.parametrize(("length", "expected"), [(256, (4 * 100, 4 * 50)), (300, (0, 0))])
+def test_the_bytes_that_move_in_arrays_of_one_size_are_counted(length, expected):
+    step = jax.jit(lambda x: launched("if (i < 50) x[i] = x[i + 100] + x[i + 200];", x))
+    with with_cuda_kernels(), emulator.counting(4 * 256) as take:
+        step(np.zeros(length, np.int32)).block_until_ready()
+        assert take() == expected

@@ -1,6 +1,5 @@
 """A run is the same whether or not its tables are in the host's memory."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

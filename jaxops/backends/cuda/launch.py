@@ -13,7 +13,6 @@ of the blocks. That is how a model's many tables come to cost as few launches as
 
 import collections
 import dataclasses
-import hashlib
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -21,22 +20,17 @@ from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxops._tree import chunks
 from jaxops._types import PyTree
-from jaxops.backends.cuda import nvrtc
+from jaxops.backends.cuda.custom_call import ENTRY, Grid, call_kernel
 from jaxops.backends.cuda.offloaded import Offloaded
 from jaxops.backends.cuda.tuning import TUNING, WARP
 from jaxops.rows.indexing import PAD
-from jaxops.sharding import memory
 
 MAX_POINTERS = 512
 """A kernel's parameters may take 4 KiB."""
 
-# XLA loads this custom call's PTX, and passes it a pointer for each operand and then each result.
-_TARGET = "__gpu$xla.gpu.ptx"
-_ENTRY = "JAXOPS_ENTRY"
 TYPES = {
     "float32": "float",
     "bfloat16": "Bfloat16",
@@ -195,46 +189,24 @@ def _definitions(task: Task) -> str:
 
 
 def _launch_as_one(definitions: str, tasks: Sequence[Task]) -> None:
-    arrays = {id(x): x for task in tasks for x in _arrays(task)}.values()
-    inputs = [x for x in arrays if not isinstance(x, Output)]
-    outputs = [x for x in arrays if isinstance(x, Output)]
-    in_place = [i for i, x in enumerate(outputs) if not isinstance(x.value, jax.ShapeDtypeStruct)]
-    names = {id(x): f"array{i}" for i, x in enumerate([*inputs, *outputs])}
-
-    def parameter(array: jax.Array | Output) -> str:
-        return f"{_pointer_type(array)} __restrict__ {names[id(array)]}"
-
-    # An array that is overwritten comes twice, as an operand and as a result. We use the second.
-    parameters = [*map(parameter, inputs), *["void*"] * len(in_place), *map(parameter, outputs)]
+    arrays = {id(x): x for task in tasks for x in _arrays(task)}
+    names = {key: f"array{i}" for i, key in enumerate(arrays)}
+    inputs = {names[key]: x for key, x in arrays.items() if not isinstance(x, Output)}
+    outputs = {names[key]: x for key, x in arrays.items() if isinstance(x, Output)}
     threads = (task.num_groups * task.kernel.constants["kLanes"] for task in tasks)
     block = tasks[0].kernel.block
     starts = list(itertools.accumulate((math.ceil(x / block) for x in threads), initial=0))
-    source = f"{definitions}\n{_entry_point(parameters, tasks, starts, names)}"
-    ptx = nvrtc.to_ptx(source)
-    # XLA may keep a kernel by its name, so different code must have different names.
-    name = f"jaxops_{tasks[0].kernel.name}_{hashlib.sha256(ptx.encode()).hexdigest()[:16]}"
 
-    def result_type(x: jax.Array) -> PyTree:
-        """A result stays in the host's memory only if its type says so."""
-        return jax.typeof(x) if memory.is_offloaded(x) else jax.ShapeDtypeStruct(x.shape, x.dtype)
+    def source(order: Sequence[str | None]) -> str:
+        types = {name: _pointer_type(x) for name, x in (inputs | outputs).items()}
+        parameters = [f"{types[x]} __restrict__ {x}" if x else "void*" for x in order]
+        return f"{definitions}\n{_entry_point(parameters, tasks, starts, names)}"
 
-    call = jax.ffi.ffi_call(
-        _TARGET,
-        [result_type(x.value) for x in outputs],
-        input_output_aliases=dict(enumerate(in_place, len(inputs))),
-    )
-    sizes = {"grid_x": starts[-1], "block_x": block, "shared_mem_bytes": 0}
-    sizes |= dict.fromkeys(["grid_y", "grid_z", "block_y", "block_z"], 1)
-    results = call(
-        *inputs,
-        *(outputs[i].value for i in in_place),
-        name=name,
-        kernel_type="ptx",
-        kernel_data=ptx.replace(_ENTRY, name),
-        **{key: np.int32(size) for key, size in sizes.items()},
-    )
-    for output, result in zip(outputs, results, strict=True):
-        output.value = result
+    values = {name: x.value for name, x in outputs.items()}
+    grid = Grid(starts[-1], block)
+    results = call_kernel(f"jaxops_{tasks[0].kernel.name}", source, inputs, values, grid)
+    for name, output in outputs.items():
+        output.value = results[name]
 
 
 def _entry_point(
@@ -260,7 +232,7 @@ def _entry_point(
     choices = "\n  else ".join(map(str.__add__, tests, map(choice, tasks, starts)))
     # Without the second bound, ptxas would spill a few values in order to fit one more block.
     return f"""\
-extern "C" __global__ void __launch_bounds__(kBlock, 1) {_ENTRY}({", ".join(parameters)}) {{
+extern "C" __global__ void __launch_bounds__(kBlock, 1) {ENTRY}({", ".join(parameters)}) {{
   Task task;
   unsigned first_block, num_groups;
   {choices}

@@ -36,6 +36,8 @@ from jaxops.sharding import memory
 
 EMULATED = False
 """For tests: whether a CPU offloads tables as a GPU does."""
+OLDEST_JAX = 0, 11, 2
+"""An older XLA aborts on a kernel that has two results in the host's memory."""
 _Values = list[Any]
 
 
@@ -45,8 +47,8 @@ def why_not_available() -> str | None:
         return None
     if jax.default_backend() != "gpu" or not (readiness.gpus() and readiness.is_ready()):
         return "an NVIDIA GPU on which jaxops's kernels run, as jaxops.has_kernels tells"
-    if jax.__version_info__ < (0, 11, 2):
-        return f"JAX 0.11.2 or later, and not {jax.__version__}"  # That aborts on two host results.
+    if jax.__version_info__ < OLDEST_JAX:
+        return f"JAX {'.'.join(map(str, OLDEST_JAX))} or later, and not {jax.__version__}"
     return None
 
 
