@@ -10,6 +10,7 @@ nav:
   - recipes.md
   - accumulation.md
   - gpu.md
+  - large-tables.md
   - scaling.md
   - own-step.md
   - vocabulary.md

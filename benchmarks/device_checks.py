@@ -32,7 +32,7 @@ def jit_as(form: str, fun: Callable[..., Any]) -> Callable[..., Any]:
     return lowered_as(form)(jax.jit(lambda *args: fun(*args)))
 
 
-def _verdict(has_passed: bool) -> str:
+def verdict(has_passed: bool) -> str:
     return "passed" if has_passed else "**FAILED**"
 
 
@@ -57,7 +57,7 @@ def check_kernels() -> bool:
         digests = set(map(kernel_checks.digest, runs))
         results.append(digests == {emulated[name]} and distance < cases.TOLERANCE)
         bits = "the emulator's" if digests == {emulated[name]} else " then ".join(digests)
-        row(name, f"{distance:.1e}", bits, _verdict(results[-1]))
+        row(name, f"{distance:.1e}", bits, verdict(results[-1]))
     return all(results)
 
 
@@ -87,5 +87,5 @@ def check_steps(named: dict[str, cases.Case]) -> bool:
             distance, repeats = cases.distance(first, expected), cases.distance(second, first) == 0
             results.append(repeats and distance < cases.TOLERANCE and fit_error <= MAX_FIT_ERROR)
             again = "the same" if repeats else "differs"
-            row(name, form, f"{distance:.1e}", f"{fit_error:.1e}", again, _verdict(results[-1]))
+            row(name, form, f"{distance:.1e}", f"{fit_error:.1e}", again, verdict(results[-1]))
     return all(results)

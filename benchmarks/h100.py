@@ -158,24 +158,25 @@ def compile_case(case: Case, **options: object) -> Compiled:
         ids = placed(jax.ShapeDtypeStruct(case.ids, np.int32), P("x"))
         start = time.perf_counter()
         # A function of its own is lowered afresh, so with the CUDA kernels only if they are on now.
-        step = jax.jit(lambda *args: case.step(*args), donate_argnums=0, keep_unused=True)
-        traced = step.trace(state, ids)
+        traced = jax.jit(lambda *args: case.step(*args), donate_argnums=0).trace(state, ids)
         lowered = traced.lower(lowering_platforms=("cuda",))
-        _mark_host_arrays(lowered.compiler_ir(), traced.jaxpr)
+        if case.offloaded:
+            _mark_host_arrays(lowered.compiler_ir(), case.offloaded)
         compiled = lowered.compile(options)
     seconds = time.perf_counter() - start
     return Compiled(compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes, seconds)
 
 
-def _mark_host_arrays(module: ir.Module, jaxpr: Any) -> None:
+def _mark_host_arrays(module: ir.Module, shape: tuple[int, ...]) -> None:
     """JAX says which arguments and results are on the host only if it has a real device."""
     main = ir.SymbolTable(module.operation)["main"]
     with module.context:
         mark = {"mhlo.memory_kind": ir.StringAttr.get("pinned_host")}
-        for key, types in {"arg_attrs": jaxpr.in_avals, "res_attrs": jaxpr.out_avals}.items():
+        for key, types in {"arg_attrs": main.type.inputs, "res_attrs": main.type.results}.items():
             attributes = [{x.name: x.attr for x in own} for own in main.attributes[key]]
             for own, x in zip(attributes, types, strict=True):
-                own |= mark if x.memory_space == jax.memory.Space.Host else {}
+                if tuple(x.shape) == shape and isinstance(x.element_type, ir.FloatType):
+                    own |= mark
             main.attributes[key] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
 
 

@@ -15,13 +15,16 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch share
 
 import cases
 import device_checks
+import device_offload
 import device_times
 import jax
 import large_cases
 from harness import Work, describe_machine
 
+from jaxops.backends.cuda.offload import why_not_available
+
 T = TypeVar("T")
-PARTS = "checks", "large", "tuning", "small", "peers"
+PARTS = "checks", "large", "offload", "tuning", "small", "peers"
 
 
 def main() -> None:
@@ -30,6 +33,12 @@ def main() -> None:
     parser.add_argument("--only", default="", help="of the whole steps, those that have this text")
     parser.add_argument("--scale", type=float, default=1, help="shrinks the tables that are timed")
     parser.add_argument("--minutes", type=float, default=7, help="no timing starts after this")
+    parser.add_argument(
+        "--device-share",
+        type=float,
+        default=0.1,
+        help="of the GPU's memory, what JAX gets while it trains a table larger than that",
+    )
     args = parser.parse_args()
     deadline = time.monotonic() + 60 * args.minutes
 
@@ -59,6 +68,14 @@ def main() -> None:
     if "large" in args.parts:
         peers = device_times.time_large_peers(in_time(large))
         device_times.time_large(in_time(large), peers)
+    if "offload" in args.parts and (lack := why_not_available()):
+        print(f"\nNothing is offloaded, since that needs {lack}.", flush=True)
+    elif "offload" in args.parts:
+        if not (
+            device_offload.check_results() and device_offload.check_in_a_process(args.device_share)
+        ):
+            raise SystemExit("An offloaded run failed its check. Please report this output.")
+        device_offload.time_steps(in_time(large_cases.offloaded_cases(args.scale)))
     if "tuning" in args.parts:
         every = small | {name: x.case for name, x in large.items()}
         device_times.try_tunings(in_time({name: every[name] for name in device_times.TUNINGS}))

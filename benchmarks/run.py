@@ -4,7 +4,7 @@ import argparse
 import pathlib
 
 from harness import describe_machine
-from parts import against_dense, idle_steps, overheads, raw_ids, stacks, storage, sweeps
+from parts import against_dense, idle_steps, overheads, peaks, raw_ids, stacks, storage, sweeps
 
 
 def main() -> None:
@@ -30,6 +30,7 @@ def main() -> None:
         "independence": sweeps.table_independence,
         "stages": sweeps.stages,
         "memory": overheads.memory,
+        "peaks": peaks.run,
         "compile": overheads.compile_time,
         "tables": overheads.compile_many_tables,
         "eager": overheads.eager_calls,

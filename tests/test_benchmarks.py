@@ -7,6 +7,7 @@ import sys
 
 import cases
 import device_checks
+import device_offload
 import device_times
 import harness
 import kernel_checks
@@ -67,8 +68,22 @@ def run_command(monkeypatch, *options):
 def test_it_checks_the_kernels_and_times_each_tuning(on_emulated_kernels, monkeypatch):
     name = "Bags, `rowwise_adagrad`"
     changes = {str({key: x}) for key, values in device_times.TUNINGS[name].items() for x in values}
-    assert run_command(monkeypatch, "--only", name) >= {(name, x) for x in changes}
+    parts = "--parts", "checks", "large", "tuning"
+    assert run_command(monkeypatch, "--only", name, *parts) >= {(name, x) for x in changes}
     assert not run_command(monkeypatch, "--parts", "small", "--minutes", "0")
+
+
+@needs_cuda
+@pytest.mark.sweep
+def test_it_checks_and_times_offloaded_tables(on_emulated_kernels, monkeypatch, capsys):
+    monkeypatch.setattr(device_offload, "CHECKED_SCALE", 0.001)
+    monkeypatch.setattr(
+        device_offload, "check_in_a_process", lambda _: device_offload.check_larger_than(10**6)
+    )
+    run_command(monkeypatch, "--parts", "offload", "--only", "bags")
+    output = capsys.readouterr().out
+    assert output.count("| passed |") == 4
+    assert "6.0 ms" in output
 
 
 @needs_cuda

@@ -10,8 +10,22 @@ HOST, DEVICE = "pinned_host", "device"
 
 
 def is_offloaded(x: Leaf) -> bool:
-    if not isinstance(x, jax.Array):
-        return False
+    if isinstance(x, jax.core.Tracer):
+        return _has_host_type(x)
+    return isinstance(x, jax.Array) and x.sharding.memory_kind == HOST
+
+
+def with_host_type(x: jax.Array) -> jax.Array:
+    """An offloaded array, in the same memory, which `jit` then knows to be the host's.
+
+    An array that was put together from shards, as orbax restores one, has the type of the device's
+    memory wherever it lies. Only a donating `device_put` mends that with no copy. It moves nothing,
+    so it leaves `x` alive.
+    """
+    return x if _has_host_type(x) else jax.device_put(x, x.sharding, donate=True)
+
+
+def _has_host_type(x: jax.Array) -> bool:
     return getattr(jax.typeof(x), "memory_space", None) == jax.memory.Space.Host
 
 

@@ -5,6 +5,8 @@ sharded table by adding zeros, which loses -0.0. So floats are moved as integers
 stays in NumPy, where it keeps its 64 bits.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,10 +16,11 @@ from jaxops import _checks, _dtypes
 from jaxops._types import Ids, Leaf
 from jaxops.backends.cuda.offload import in_place, why_not_available
 from jaxops.rows.indexing import PAD, gather, scatter
-from jaxops.rows.write import write_rows
+from jaxops.rows.write import write, write_rows
 from jaxops.sharding import memory, mesh
 
 Array = jax.Array | np.ndarray
+_Writer = Callable[[jax.Array, Ids, jax.Array], jax.Array]
 
 # Rows are read in chunks of at most this size, so that one compilation serves any number of them.
 _CHUNK_ROWS, _CHUNK_BYTES = 8192, 2**22
@@ -34,7 +37,7 @@ def as_array(name: str, leaf: Leaf) -> Array:
     if _checks.is_array(leaf) or is_number(leaf):
         array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
         if jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool:
-            if memory.is_offloaded(array):
+            if memory.is_offloaded(array) and not _checks.is_traced(array):
                 return np.asarray(array)
             return _narrowed(np.asarray(array)) if is_number(leaf) else array
     found = f"has dtype {leaf.dtype}" if _checks.is_array(leaf) else f"is {leaf!r:.60}"
@@ -83,10 +86,11 @@ def written(leaf: Leaf, ids: np.ndarray, rows: np.ndarray, may_overwrite: bool) 
     batch = padded(ids, size, PAD), padded(rows, size, 0)
     has_kernel = memory.is_offloaded(leaf) and leaf.dtype in _dtypes.KERNEL_FLOATS
     if may_overwrite and has_kernel and not (mesh.has_mesh(leaf) or why_not_available()):
-        return _written_on_host(leaf, *batch)
+        return _written_on_host(memory.with_host_type(leaf), *batch)
     x = as_array("leaf", leaf)
     if isinstance(x, jax.Array):
-        return as_leaf((_overwritten if may_overwrite else _written)(x, *batch), leaf)
+        compiled = _overwritten if may_overwrite else _written
+        return as_leaf(compiled(x, *batch, _writer(x, *batch)), leaf)
     x = x if may_overwrite and x is leaf and x.flags.writeable else x.copy()
     x[np.unravel_index(ids, x.shape[: x.ndim - rows.ndim + 1])] = rows
     return x if isinstance(leaf, np.ndarray) else as_leaf(x, leaf)
@@ -111,13 +115,25 @@ def _written_on_host(x: jax.Array, ids: Ids, rows: jax.Array) -> jax.Array:
     return in_place(write_rows, x, ids, rows)
 
 
-@jax.jit(donate_argnums=0)
-def _overwritten(x: jax.Array, ids: Ids, rows: jax.Array) -> jax.Array:
-    return _written(x, ids, rows)
+def _writer(x: jax.Array, ids: np.ndarray, rows: np.ndarray) -> _Writer:
+    """A CPU copies a whole array to see it as integers, so that is the last resort."""
+    if x.dtype in (jnp.float32, jnp.float64):
+        return write.reference  # XLA scatters these as they are.
+    is_on_one_cpu = not mesh.has_mesh(x) and {y.platform for y in x.devices()} == {"cpu"}
+    return (is_on_one_cpu and write.kernel_for("cpu", x, ids, rows)) or _write_bits
 
 
-@jax.jit
-def _written(x: jax.Array, ids: Ids, rows: jax.Array) -> jax.Array:
+@jax.jit(static_argnums=3, donate_argnums=0)
+def _overwritten(x: jax.Array, ids: Ids, rows: jax.Array, writer: _Writer) -> jax.Array:
+    return writer(x, ids, rows)
+
+
+@jax.jit(static_argnums=3)
+def _written(x: jax.Array, ids: Ids, rows: jax.Array, writer: _Writer) -> jax.Array:
+    return writer(x, ids, rows)
+
+
+def _write_bits(x: jax.Array, ids: Ids, rows: jax.Array) -> jax.Array:
     bits = scatter(as_integers(x), ids, "set", as_integers(rows))
     if not _dtypes.is_inexact(x.dtype):
         return bits

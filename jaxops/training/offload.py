@@ -94,10 +94,10 @@ def placed(leaves: Mapping[Leaf, Leaf], on_host: Collection[Leaf], params: Param
     """The leaves, of which those with the keys `on_host` are there, and no others."""
 
     def moved(x: Leaf, is_wanted: bool) -> Leaf:
-        if memory.is_offloaded(x) == is_wanted:
-            return x
         if not is_wanted:
-            return jax.device_put(x, jax.memory.Space.Device)
+            return jax.device_put(x, jax.memory.Space.Device) if memory.is_offloaded(x) else x
+        if memory.is_offloaded(x):
+            return memory.with_host_type(x)
         return _only_as_a_type(x) if _is_staged(x) else memory.offloaded(x, host_of(params))
 
     return [moved(x, key in on_host) for key, x in leaves.items()]

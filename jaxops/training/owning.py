@@ -71,8 +71,9 @@ def placed_like(x: Leaf, like: Leaf) -> jax.Array:
         return mesh.retype(jnp.asarray(x, like.dtype), jax.typeof(like))
     sharding = like.sharding if isinstance(like, jax.ShapeDtypeStruct) or is_placed(like) else None
     if sharding and sharding.memory_kind == memory.HOST and not isinstance(x, jax.core.Tracer):
-        is_there = memory.is_offloaded(x) and (x.dtype, x.sharding) == (like.dtype, sharding)
-        return x if is_there else memory.offloaded(np.asarray(x, like.dtype), sharding)
+        if memory.is_offloaded(x) and (x.dtype, x.sharding) == (like.dtype, sharding):
+            return memory.with_host_type(x)
+        return memory.offloaded(np.asarray(x, like.dtype), sharding)
     if memory.is_offloaded(x) and not sharding:
         x = jax.device_put(x, jax.memory.Space.Device)
     x = _put(x, sharding)

@@ -18,7 +18,7 @@ from jaxops._tree import FlatTree, map_records
 from jaxops._types import Flag
 from jaxops.keys.vocabulary import check_vocabulary, with_min_count
 from jaxops.ops.accumulator_state import AccumulatorState
-from jaxops.training import seals
+from jaxops.training import owning, seals
 from jaxops.training.optimizer import Optimizer
 from jaxops.training.raw_ids import RawIds, Table
 from jaxops.training.run import Run, windows_of
@@ -109,7 +109,7 @@ def with_own_arrays(run: Run) -> Run:
     """XLA refuses to donate an array twice, and `optax.tree.set` puts one in several places."""
     leaves, treedef = jax.tree.flatten(run)
     firsts = {id(x): i for i, x in reversed(list(enumerate(leaves)))}
-    own = (x if firsts[id(x)] == i else jnp.copy(x) for i, x in enumerate(leaves))
+    own = (x if firsts[id(x)] == i else owning.copy(x) for i, x in enumerate(leaves))
     return jax.tree.unflatten(treedef, own)
 
 

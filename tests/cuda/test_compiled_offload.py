@@ -96,7 +96,7 @@ def test_so_it_is_in_a_trainers_other_programs(name):
 
 def test_the_measure_sees_any_other_operation():
     def step(table, ids):
-        return table, table  # XLA has to copy it.
+        return table, table, ids + 1  # XLA has to copy it.
 
     case = cases.Case(lambda: jnp.zeros((ROWS, 8)), step, (4,), ROWS, offloaded=(ROWS, 8))
     assert h100.compile_case(case).on_host - PASSING - {"custom-call"}

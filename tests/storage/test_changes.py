@@ -14,10 +14,12 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from jaxops import RowSparse, apply_changes, changes_since, fingerprints
+from jaxops import RowSparse, apply_changes, changes_since, fingerprints, has_kernels
+from jaxops.sharding.memory import address
 from jaxops.storage import hashing, leaves
 from tests.back_ends import as_for_a_gpu
 from tests.helpers import (
+    IS_ON_CPU,
     MB,
     ROOT,
     assert_identical,
@@ -73,6 +75,7 @@ def check_round_trip(old, new, place):
     assert_identical(marks, fingerprints(new))
     for start in (place(old), old):
         assert_identical(apply_changes(start, changes), new)
+    assert_identical(apply_changes(place(old.copy()), changes, donate=True), new)
     ids = [i for i in range(len(old)) if old[i : i + 1].tobytes() != new[i : i + 1].tobytes()]
     expected = {"ids": np.int32(ids), "rows": new[ids]} if len(ids) < len(old) else {"whole": new}
     assert_identical(changes.get("leaf_0"), expected if ids else None)
@@ -210,6 +213,37 @@ def test_a_missing_repeated_misordered_or_damaged_delta_never_loads():
     for entry in ({}, first["leaf_0"] | {"rows": np.array([7])}, second["leaf_0"]):
         with pytest.raises(ValueError, match="damaged"):
             apply_changes(trees[0], first | {"leaf_0": entry})
+
+
+@pytest.mark.parametrize("place", [np.array, jnp.array])
+def test_a_donated_tree_is_overwritten_unless_the_changes_are_refused(place):
+    old, new = np.zeros((9, 2), "f4"), np.eye(9, 2, dtype="f4")
+    changes, _ = changes_since([new, new], fingerprints([old, old]))
+    tree = [place(old), place(old)]
+    with pytest.raises(ValueError, match="damaged"):
+        apply_changes(tree, changes | {"leaf_1": {}}, donate=True)
+    assert_identical(tree, [old, old])
+    addresses = [x.ctypes.data if place is np.array else address(x) for x in tree]
+    result = apply_changes(tree, changes, donate=True)
+    assert [x.ctypes.data if place is np.array else address(x) for x in result] == addresses
+    assert_identical(result, [new, new])
+
+
+@pytest.mark.parametrize("place", [np.array, jnp.array])
+def test_a_donated_array_that_is_in_the_tree_twice_changes_only_where_it_should(place):
+    old, new = np.zeros((9, 2), "f4"), np.eye(9, 2, dtype="f4")
+    changes, _ = changes_since([new, old, -new], fingerprints([old] * 3))
+    assert_identical(apply_changes([place(old)] * 3, changes, donate=True), [new, old, -new])
+
+
+@pytest.mark.memory
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32"])
+def test_overwriting_needs_no_second_table(dtype):
+    if dtype == "bfloat16" and IS_ON_CPU and not has_kernels():
+        pytest.skip("without its kernel, a CPU has to copy 16-bit floats to keep their bits")
+    args = jnp.zeros((2**16, 64), dtype), np.zeros(8, "i4"), np.zeros((8, 64), dtype)
+    writer = leaves._writer(*args)
+    assert temporary_bytes(lambda *x: leaves._overwritten(*x, writer), *args, donate=0) < MB
 
 
 def test_changes_share_no_memory_with_the_tree():

@@ -1,7 +1,8 @@
 """Whatever befalls a run, it stays dense optax's run on a table with a row for each raw id.
 
 It may be stepped, evaluated, read, edited and grown; be interrupted, or have a call fail; be moved
-to another optimizer; and be restored under other settings.
+to another optimizer; be restored under other settings; and with the emulated CUDA kernels, have its
+tables moved to the host's memory and back.
 """
 
 import pickle
@@ -16,6 +17,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 import jaxops
+from jaxops.sharding import memory
+from tests.helpers import IS_EMULATING
 from tests.training.dense import Dense, steps, with_more_rows
 from tests.training.keyed import restored
 from tests.training.test_recovering import failing, failure, interrupted_at
@@ -57,11 +60,12 @@ SETTINGS = {
     "momentum": (optax.inject_hyperparams(momentum)(0.01, 0.5), 1),
 }
 TRAINERS = {
-    name: jaxops.Trainer(
+    (name, offloads): jaxops.Trainer(
         loss,
         tx,
         ["table", "words"],
         average=0.9,
+        offload=offloads,
         raw_ids=jaxops.RawIds(
             "word",
             "words",
@@ -72,6 +76,7 @@ TRAINERS = {
         ),
     )
     for name, (tx, min_count) in SETTINGS.items()
+    for offloads in (False, True)
 }
 seeds = st.integers(0, 2**16)
 
@@ -101,7 +106,7 @@ def of_words(fun, *trees):
 class Machine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.name, self.count = "adam", 0
+        self.name, self.count, self.donates, self.offloads = "adam", 0, False, IS_EMULATING
         self.run = self.trainer.init(start() | {"words": np.zeros((30, 4), np.float32)})
         params = start() | {"words": np.full((MODEL_ROWS, 4), NEW_VALUE, np.float32)}
         self.dense = Dense(SETTINGS["adam"][0], params, model_loss, decay=0.9)
@@ -109,7 +114,7 @@ class Machine(RuleBasedStateMachine):
 
     @property
     def trainer(self):
-        return TRAINERS[self.name]
+        return TRAINERS[self.name, self.offloads]
 
     @property
     def num_rows(self):
@@ -158,6 +163,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(fun=st.sampled_from([some_rows, all_rows]), seed=seeds)
     def evaluate(self, fun, seed):
+        fun = some_rows if self.offloads else fun
         ids = np.random.default_rng(seed).integers(self.num_rows, size=40)
         self.run, result = self.trainer.evaluate(self.run, fun, ids, word=KEYS[:20])
         params = of_words(lambda x: x * (np.arange(MODEL_ROWS) > 0)[:, None], self.dense.params)
@@ -175,8 +181,22 @@ class Machine(RuleBasedStateMachine):
         self.run = self.trainer.recover(self.run)
 
     def replace(self, params, opt_state=None):
-        keys = self.trainer.vocabularies(self.run)
-        self.run = self.trainer.replace(self.run, params, opt_state, vocabularies=keys)
+        options = {"vocabularies": self.trainer.vocabularies(self.run), "donate": self.donates}
+        self.run = self.trainer.replace(self.run, params, opt_state, **options)
+
+    @rule()
+    def start_or_stop_donating(self):
+        self.donates = not self.donates
+
+    @precondition(lambda _: IS_EMULATING)
+    @rule()
+    def start_or_stop_offloading(self):
+        self.offloads = not self.offloads
+
+    @rule()
+    def read_in_place(self):
+        self.trainer.params(self.run, donate=True)
+        self.run = self.trainer.recover(self.run)
 
     @rule(seed=seeds)
     def edit(self, seed):
@@ -184,7 +204,8 @@ class Machine(RuleBasedStateMachine):
         factors = np.random.default_rng(seed).choice(choices, (self.num_rows, 1))
 
         def edited(params):
-            return params | {"table": params["table"] * factors, "words": -params["words"]}
+            table, words = (np.asarray(params[x]) for x in ("table", "words"))
+            return params | {"table": table * factors, "words": -words}
 
         self.replace(edited(self.trainer.params(self.run)))
         self.dense.params = edited(self.dense.params)
@@ -202,14 +223,15 @@ class Machine(RuleBasedStateMachine):
         self.replace(of_words(lambda x: np.pad(x, ((0, 110), (0, 0))), params))
         self.dense.grow(with_more_rows(self.dense.params, 300))
 
-    @rule(name=st.sampled_from(list(TRAINERS)))
+    @rule(name=st.sampled_from(list(SETTINGS)))
     def move_to_a_new_optimizer(self, name):
-        params, keys = self.trainer.params(self.run), self.trainer.vocabularies(self.run)
+        keys = self.trainer.vocabularies(self.run)
+        params = self.trainer.params(self.run, donate=self.donates)
         self.name, self.count = name, 0
-        self.run = self.trainer.init(params, vocabularies=keys)
+        self.run = self.trainer.init(params, vocabularies=keys, donate=self.donates)
         self.dense = Dense(SETTINGS[name][0], self.dense.params, model_loss, decay=0.9)
 
-    @rule(name=st.sampled_from(list(TRAINERS)), by_flax=st.booleans())
+    @rule(name=st.sampled_from(list(SETTINGS)), by_flax=st.booleans())
     def restore(self, name, by_flax):
         if by_flax:
             self.run = restored(self.run, jax.tree.map(np.zeros_like, self.run))
@@ -219,7 +241,7 @@ class Machine(RuleBasedStateMachine):
             self.name, self.dense.tx = name, SETTINGS[name][0]
         else:
             with pytest.raises(ValueError, match="another optimizer"):
-                TRAINERS[name].step(self.run, self.batch(0))
+                TRAINERS[name, self.offloads].step(self.run, self.batch(0))
 
     @invariant()
     def it_is_the_dense_run(self):
@@ -229,6 +251,7 @@ class Machine(RuleBasedStateMachine):
         dense = (self.dense.params, self.dense.state), self.dense.average
         assert_near(of_words(lambda x: x[rows], ours), of_words(lambda x: x[self.rows[1:]], dense))
         assert self.run.count == self.count
+        assert memory.is_offloaded(ours[1]["words"]) == self.offloads
 
 
 TestMachine = Machine.TestCase

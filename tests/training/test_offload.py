@@ -1,15 +1,34 @@
 """A run is the same whether or not its tables are in the host's memory."""
 
+import contextlib
+import pickle
+import re
+from unittest import mock
+
+import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 
 import jaxops
+from jaxops.backends.cuda import offload
 from jaxops.sharding import memory
+from jaxops.storage import quantize
+from jaxops.training import dense_step
 from tests.back_ends import assert_same, needs_cuda, with_cuda_kernels
-from tests.helpers import assert_close, sweep
+from tests.helpers import (
+    IS_ON_CPU,
+    assert_close,
+    assert_identical,
+    count_compiles,
+    make_mesh,
+    sweep,
+)
+from tests.scaling.test_checkpoints import through_orbax
+from tests.storage.test_changes import any_bits, edited
 
 pytestmark = [needs_cuda, pytest.mark.usefixtures("standard_promotion", "cuda_kernels")]
 
@@ -155,3 +174,250 @@ def test_offloading_changes_no_result(name):
     assert not shapes_on_host(plain)
     assert_same(results[0][:2], plain[:2])
     assert_close(results[0][2], plain[2])
+
+
+def trained(trainer, is_raw=False):
+    return train(trainer, trainer.init(start()), batches(4, is_raw))
+
+
+def addresses_on_host(tree):
+    return [memory.address(x) for x in jax.tree.leaves(tree) if memory.is_offloaded(x)]
+
+
+def test_steps_work_in_place_and_compile_once_and_never_take_the_dense_step(monkeypatch):
+    monkeypatch.setattr(dense_step, "FORCED", True)
+    trainer, _ = trainers()
+    run = trained(trainer)
+    addresses = addresses_on_host(run)
+    with count_compiles() as compiles:
+        run = train(trainer, run, batches(2))
+    assert compiles == []
+    assert addresses_on_host(run) == addresses
+    assert addresses_on_host(trainer.unwrap(run, donate=True)) == addresses
+
+
+def test_only_the_table_and_the_slots_of_its_shape_are_on_the_host():
+    for tx, count in [(ADAMW, 3), (jaxops.rowwise_adagrad(0.1), 1)]:
+        run = trainers(two_tables, tx)[0].init(start())
+        assert shapes_on_host(run) == [(ROWS, WIDTH)] * count
+
+
+def test_slots_start_as_the_optimizer_has_them_in_any_number_of_chunks(monkeypatch):
+    monkeypatch.setattr("jaxops.training.offload._CHUNK_VALUES", 7 * WIDTH)
+    assert_same(*(x.init(start()) for x in trainers(tx=optax.adagrad(0.1, 0.3), average=0.9)))
+
+
+def test_a_memory_map_is_read_and_never_written(tmp_path):
+    np.save(tmp_path / "table.npy", start()["table"])
+    params, (ours, plain) = start() | {"table": np.load(tmp_path / "table.npy", "r+")}, trainers()
+    assert_same(train(ours, ours.init(params, donate=True), batches(4)), trained(plain))
+    assert_identical(np.asarray(params["table"]), start()["table"])
+
+
+@pytest.mark.sweep
+def test_a_scan_of_steps():
+    scanned = (
+        jax.jit(lambda *x, t=t: jax.lax.scan(t.step, *x))(t.init(start()), batches(4))
+        for t in trainers()
+    )
+    ours, plain = scanned
+    assert len(shapes_on_host(ours)) == 3
+    assert_same(ours, plain)
+
+
+def through_flax(run, target, _):
+    return flax.serialization.from_bytes(target, flax.serialization.to_bytes(run))
+
+
+def through_pickle(run, *_):
+    return pickle.loads(pickle.dumps(run))
+
+
+@pytest.mark.parametrize(
+    "round_trip",
+    sweep([through_orbax, through_flax, through_pickle], ["orbax"], ["orbax", "flax", "pickle"]),
+)
+def test_either_kind_of_checkpoint_opens_as_the_other(round_trip, tmp_path):
+    both = ours, plain = trainers(average=0.9)
+    expected = train(plain, trained(plain), batches(2, seed=1))
+    for i, (saver, loader) in enumerate([both, both[::-1], (ours, ours)]):
+        restored = round_trip(trained(saver), loader.init(start()), tmp_path / str(i))
+        run = train(loader, restored, batches(2, seed=1))
+        assert len(shapes_on_host(run)) == 4 * (loader is ours)
+        assert_same(run, expected)
+
+
+def test_a_run_that_orbax_restores_onto_the_host_is_used_where_it_lies(tmp_path):
+    trainer, _ = trainers()
+    types = jax.tree.map(ocp.utils.to_shape_dtype_struct, trainer.init(start()))
+    restored, run = through_orbax(trained(trainer), types, tmp_path), trained(trainer)
+    addresses, marks = addresses_on_host(restored), jaxops.fingerprints(restored)
+    assert len(addresses) == 3
+    assert addresses_on_host(trainer._resumed(restored)[0]) == addresses
+    assert_same(trainer.unwrap(restored), trainer.unwrap(run))
+    run = train(trainer, run, batches(1, seed=1))
+    changes, _ = jaxops.changes_since(run, marks)
+    restored = train(trainer, jaxops.apply_changes(restored, changes, donate=True), batches(1))
+    assert_same(restored, train(trainer, run, batches(1)))
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_delta_is_the_plain_runs_and_applies_on_the_host(donate):
+    deltas, runs = [], []
+    for trainer in trainers(tx=jaxops.lazy(ADAMW)):
+        marks = jaxops.fingerprints(trainer.init(start()))
+        runs.append(trained(trainer))
+        deltas.append(jaxops.changes_since(runs[-1], marks)[0])
+    assert_identical(*deltas)
+    old = trainers(tx=jaxops.lazy(ADAMW))[0].init(start())
+    addresses = addresses_on_host(old)
+    new = jaxops.apply_changes(old, deltas[1], donate=donate)
+    assert (addresses_on_host(new) == addresses) == donate
+    assert len(shapes_on_host(new)) == 3
+    assert_same(new, runs[0])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_delta_on_the_host_keeps_every_bit(dtype):
+    old = any_bits(rng := np.random.default_rng(0), dtype, 40, 4)
+    new, on_host = edited(rng, old, 0.5), jax.device_put(old.copy(), jax.memory.Space.Host)
+    changes, _ = jaxops.changes_since(new, jaxops.fingerprints(on_host))
+    assert_identical(np.asarray(jaxops.apply_changes(on_host, changes, donate=True)), new)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantized_rows_are_the_same_and_stay_on_the_host(bits, monkeypatch):
+    monkeypatch.setattr(quantize, "_CHUNK_VALUES", 70 * WIDTH)
+    table = start((3, 100, WIDTH))["table"]
+    packed = jaxops.quantize_rows(jax.device_put(table, jax.memory.Space.Host), bits)
+    assert memory.is_offloaded(packed)
+    assert_same(packed, jaxops.quantize_rows(table, bits))
+    table[2, 5, 1] = np.nan
+    with pytest.raises(ValueError, match=r"must be finite"):
+        jaxops.quantize_rows(jax.device_put(table, jax.memory.Space.Host), bits)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("options", [{}, {"raw_ids": RAW_IDS}], ids=["rows", "raw ids"])
+def test_a_table_grows_on_the_host_with_or_without_its_state(options, donate):
+    results = []
+    for trainer in trainers(average=0.9, **options):
+        run, data = trained(trainer, bool(options)), batches(2, bool(options), seed=1)
+        keys = {"vocabularies": trainer.vocabularies(run), "donate": donate}
+        params = trainer.params(run)
+        params["table"] = np.pad(params["table"], ((0, 100), (0, 0)), constant_values=1)
+        run = train(trainer, trainer.replace(run, params, **keys), data)
+        keys["vocabularies"] = trainer.vocabularies(run)
+        run = trainer.init(*trainer.unwrap(run, donate=donate), **keys)
+        results.append(train(trainer, run, data))
+    assert shapes_on_host(results[0]) == [(ROWS + 100, WIDTH)] * 4
+    assert_close(*results)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["raw ids", "float16 in a window"])
+def test_no_method_has_a_whole_table_on_the_device(name, tmp_path, monkeypatch):
+    """A CPU could compute on the host's arrays, so this reads each program that is compiled."""
+    monkeypatch.setattr("jaxops.training.offload._CHUNK_VALUES", 2**12)
+    monkeypatch.setattr("jaxops.storage.hashing._CHUNK_BYTES", 2**16)
+    monkeypatch.setattr(quantize, "_CHUNK_VALUES", 2**16)
+    loss, tx, _, dtype, options = CASES[name]
+    trainer, data = trainers(loss, tx, **options)[0], batches(2, "raw_ids" in options)
+    whole = re.compile(r"<2000[01]3x8x")
+
+    def check(result):
+        on_device = (x for x in jax.live_arrays() if x.sharding.memory_kind != memory.HOST)
+        assert not {(200_003, WIDTH), (200_013, WIDTH)} & {x.shape for x in on_device}
+        return result
+
+    with dumping_programs(tmp_path):
+        run = check(train(trainer, trainer.init(start((200_003, WIDTH), dtype)), data))
+        marks, old = jaxops.fingerprints(run), through_pickle(run)
+        run, _ = check(trainer.evaluate(train(trainer, run, data), loss, ids=data[0]))
+        changes, _ = check(jaxops.changes_since(run, marks))
+        run = check(train(trainer, jaxops.apply_changes(old, changes), data))
+        check(jaxops.quantize_rows(trainer.params(run, "average" in options)["table"]))
+        for donate in (False, True):
+            keys = {"vocabularies": trainer.vocabularies(run), "donate": donate}
+            run = check(trainer.init(*check(trainer.unwrap(run, donate=donate)), **keys))
+            run = check(trainer.replace(run, start((200_013, WIDTH), dtype), **keys))
+    lines = [x for path in tmp_path.glob("*.mlir") for x in path.read_text().splitlines()]
+    uses = (
+        re.search(r"[a-z]+\.[a-z_]+|call|return|\^bb|\}\)", x) for x in lines if whole.search(x)
+    )
+    handing_on = {"func.func", "stablehlo.while", "stablehlo.return", "call", "func.call", "return"}
+    assert {x[0] for x in uses} - handing_on - {"})"} == {"stablehlo.custom_call"}
+
+
+@contextlib.contextmanager
+def dumping_programs(folder):
+    jax.config.update("jax_dump_ir_to", str(folder))
+    try:
+        yield
+    finally:
+        jax.config.update("jax_dump_ir_to", "")
+
+
+def tied(params, ids):
+    return jnp.sum(params["table"][ids] @ params["table"].T)
+
+
+def test_a_dense_use_is_refused_with_its_line_and_the_run_lives_on():
+    (ours, plain), (ids,) = trainers(), batches(1)
+    run, remedy = trained(ours), r"test_offload\.py.*leave (it|.* table) out of offload"
+    with pytest.raises(ValueError, match=remedy):
+        ours.evaluate(run, tied, ids)
+    with pytest.raises(ValueError, match=remedy):
+        trainers(tied)[0].step(run, ids)
+    assert_same(run, trained(plain))
+
+
+def test_an_optimizer_that_passes_over_the_whole_table_is_refused():
+    trainer = trainers(tx=optax.chain(jaxops.lazy(ADAMW), optax.ema(0.9)))[0]
+    with pytest.raises((TypeError, ValueError), match=r"offload|outside"):
+        trained(trainer)
+
+
+@pytest.mark.parametrize(
+    ("picked", "dtype", "error", "message"),
+    [
+        ("w", "float32", ValueError, r"offload picks params\['w'\], which is not among tables"),
+        ("tabel", "float32", ValueError, "offload"),
+        (3, "float32", TypeError, "offload"),
+        ("table", "complex64", TypeError, "must be float32, bfloat16 or float16"),
+    ],
+)
+def test_bad_settings_get_a_clear_error(picked, dtype, error, message):
+    with pytest.raises(error, match=message):
+        jaxops.Trainer(bags, jaxops.lazy(ADAMW), "table", offload=picked).init(start(dtype=dtype))
+
+
+def test_a_mesh_is_refused_and_so_is_a_jit_that_would_copy_the_table():
+    trainer, _ = trainers()
+    whole = jax.NamedSharding(make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,)), jax.P())
+    with pytest.raises(ValueError, match="offload works on one GPU"):
+        trainer.init(jax.device_put(start(), whole))
+    with pytest.raises(ValueError, match=r"call trainer\.init and trainer\.replace outside jit"):
+        jax.jit(trainer.init)(start())
+    with pytest.raises(ValueError, match="cannot be copied under jit"):
+        jax.jit(trainer.unwrap)(trainer.init(start()))
+
+
+@pytest.mark.skipif(not IS_ON_CPU, reason="it is about a CPU")
+def test_on_a_cpu_it_changes_nothing_and_other_devices_without_the_kernels_refuse():
+    with mock.patch.object(offload, "EMULATED", False):
+        assert not shapes_on_host(trainers()[0].init(start()))
+        with (
+            mock.patch.object(jax, "default_backend", return_value="tpu"),
+            pytest.raises(ValueError, match="offload needs an NVIDIA GPU"),
+        ):
+            trainers()[0].init(start())
+
+
+def test_a_failed_allocation_names_the_limit():
+    with (
+        mock.patch.object(jax, "device_put", side_effect=jax.errors.JaxRuntimeError("no memory")),
+        pytest.raises(jax.errors.JaxRuntimeError, match="XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"),
+    ):
+        trainers()[0].init(start())
