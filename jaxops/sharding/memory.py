@@ -1,4 +1,11 @@
-"""Where an array's memory is. An *offloaded* array has a device, but lies in the host's memory."""
+"""Where an array's memory is. An *offloaded* array has a device, but lies in the host's memory.
+
+NumPy's view of such an array costs nothing, but the array cannot be donated while the view lives.
+JAX holds on to a NumPy argument until Python next collects garbage. So code that gives JAX a view
+must either copy it first, or collect afterwards.
+"""
+
+import gc
 
 import jax
 import numpy as np
@@ -33,7 +40,7 @@ def offloaded(x: Leaf, sharding: Sharding) -> jax.Array:
     """A copy of `x` in the host's memory. It goes by NumPy, so the device needs no room for it."""
     try:
         copy = jax.device_put(np.asarray(x), sharding.with_memory_kind(HOST), may_alias=False)
-        return copy.block_until_ready()  # The caller is free to change `x` next.
+        copy.block_until_ready()  # The caller is free to change `x` next.
     except jax.errors.JaxRuntimeError as error:
         error.add_note(
             f"jaxops asked for {x.nbytes / 1e9:.1f} GB of pinned host memory. XLA's pool of that "
@@ -42,6 +49,8 @@ def offloaded(x: Leaf, sharding: Sharding) -> jax.Array:
             "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB."
         )
         raise
+    gc.collect(0)
+    return copy
 
 
 def address(x: Leaf) -> int | None:

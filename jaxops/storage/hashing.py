@@ -89,6 +89,7 @@ def _row_axes(shape: Shape) -> int:
 
 
 def _hash_from_host(x: np.ndarray, seed: np.ndarray, row_axes: int) -> jax.Array:
+    x = x if x.flags.writeable else x.copy()  # It may be a view; see `sharding/memory.py`.
     # The hash may be reading the caller's own memory, which the caller is free to change next.
     return jax.block_until_ready(_hash_rows(_as_words(x), seed, row_axes))
 

@@ -118,10 +118,10 @@ def _in_chunks(table: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
         np.asarray(table).reshape(-1, table.shape[-1]),
         _CHUNK_VALUES // table.shape[-1] + 1,
     )
-    types = jax.eval_shape(lambda x: _quantize(x, bits), rows)
+    types = jax.eval_shape(lambda: _quantize(jnp.zeros(rows.shape, rows.dtype), bits))
     packed, fits = (np.empty(x.shape, x.dtype) for x in types)
     for i in range(0, len(rows), size):
-        packed[i : i + size], fits[i : i + size] = _quantize(rows[i : i + size], bits)
+        packed[i : i + size], fits[i : i + size] = _quantize(rows[i : i + size].copy(), bits)
     packed = packed.reshape(*table.shape[:-1], packed.shape[-1])
     return memory.offloaded(packed, table.sharding), _checks.on_host(fits.reshape(table.shape[:-1]))
 

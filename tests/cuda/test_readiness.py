@@ -13,7 +13,7 @@ import pytest
 
 import jaxops
 from jaxops.backends.cpu import library
-from jaxops.backends.cuda import launch, nvrtc, readiness, trial, update
+from jaxops.backends.cuda import custom_call, nvrtc, readiness, trial, update
 from tests.back_ends import needs_cuda, with_cuda_kernels
 from tests.helpers import ROOT, make_mesh
 
@@ -42,7 +42,7 @@ FAULTS = {
     ),
     # A driver that refuses the PTX also fails only when the kernel is to run.
     "refused": lambda: mock.patch.object(nvrtc, "to_ptx", return_value="/refused"),
-    "__gpu.gone": lambda: mock.patch.object(launch, "_TARGET", "__gpu.gone"),
+    "__gpu.gone": lambda: mock.patch.object(custom_call, "_TARGET", "__gpu.gone"),
     "addition gave a wrong result": lambda: mock.patch.object(trial, "addition", lambda *x: x[1:]),
     "update gave a wrong result": with_an_inexact_division,
 }

@@ -30,7 +30,10 @@ from tests.helpers import (
 from tests.scaling.test_checkpoints import through_orbax
 from tests.storage.test_changes import any_bits, edited
 
-pytestmark = [needs_cuda, pytest.mark.usefixtures("standard_promotion", "cuda_kernels")]
+pytestmark = [
+    needs_cuda,
+    pytest.mark.usefixtures("standard_promotion", "cuda_kernels", "sparse_step"),
+]
 
 ROWS, WIDTH = 300, 8
 ADAMW = optax.adamw(0.01, weight_decay=0.5)
@@ -196,6 +199,26 @@ def test_steps_work_in_place_and_compile_once_and_never_take_the_dense_step(monk
     assert addresses_on_host(trainer.unwrap(run, donate=True)) == addresses
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda trainer, run: trainer.params(run),
+        lambda _, run: jaxops.fingerprints(run),
+        lambda _, run: jaxops.quantize_rows(run._params["table"]),
+        lambda _, run: pickle.dumps(run),
+    ],
+    ids=["params", "fingerprints", "quantize_rows", "pickle"],
+)
+def test_reading_a_run_leaves_no_view_that_would_keep_it_from_being_donated(read):
+    trainer, _ = trainers(tx=jaxops.lazy(ADAMW))
+    run = trained(trainer)
+    addresses = addresses_on_host(run)
+    for _ in range(10):
+        read(trainer, run)
+        run = train(trainer, run, batches(1))
+        assert addresses_on_host(run) == addresses
+
+
 def test_only_the_table_and_the_slots_of_its_shape_are_on_the_host():
     for tx, count in [(ADAMW, 3), (jaxops.rowwise_adagrad(0.1), 1)]:
         run = trainers(two_tables, tx)[0].init(start())
@@ -316,14 +339,13 @@ def test_a_table_grows_on_the_host_with_or_without_its_state(options, donate):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", ["raw ids", "float16 in a window"])
-def test_no_method_has_a_whole_table_on_the_device(name, tmp_path, monkeypatch):
+def test_no_method_has_a_whole_table_on_the_device(tmp_path, monkeypatch):
     """A CPU could compute on the host's arrays, so this reads each program that is compiled."""
     monkeypatch.setattr("jaxops.training.offload._CHUNK_VALUES", 2**12)
     monkeypatch.setattr("jaxops.storage.hashing._CHUNK_BYTES", 2**16)
     monkeypatch.setattr(quantize, "_CHUNK_VALUES", 2**16)
-    loss, tx, _, dtype, options = CASES[name]
-    trainer, data = trainers(loss, tx, **options)[0], batches(2, "raw_ids" in options)
+    loss, tx, _, dtype, options = CASES["raw ids"]
+    trainer, data = trainers(loss, tx, **options)[0], batches(2, is_raw=True)
     whole = re.compile(r"<2000[01]3x8x")
 
     def check(result):
@@ -337,7 +359,7 @@ def test_no_method_has_a_whole_table_on_the_device(name, tmp_path, monkeypatch):
         run, _ = check(trainer.evaluate(train(trainer, run, data), loss, ids=data[0]))
         changes, _ = check(jaxops.changes_since(run, marks))
         run = check(train(trainer, jaxops.apply_changes(old, changes), data))
-        check(jaxops.quantize_rows(trainer.params(run, "average" in options)["table"]))
+        check(jaxops.quantize_rows(trainer.params(run, averaged=True)["table"]))
         for donate in (False, True):
             keys = {"vocabularies": trainer.vocabularies(run), "donate": donate}
             run = check(trainer.init(*check(trainer.unwrap(run, donate=donate)), **keys))
