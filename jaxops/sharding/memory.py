@@ -38,8 +38,11 @@ def _has_host_type(x: jax.Array) -> bool:
 
 def offloaded(x: Leaf, sharding: Sharding) -> jax.Array:
     """A copy of `x` in the host's memory. It goes by NumPy, so the device needs no room for it."""
+    source, host = np.asarray(x), sharding.with_memory_kind(HOST)
     try:
-        copy = jax.device_put(np.asarray(x), sharding.with_memory_kind(HOST), may_alias=False)
+        copy = jax.device_put(source, host, may_alias=False)
+        if address(copy) == source.ctypes.data:  # A CPU shares an aligned array all the same.
+            copy = jax.device_put(copy, host, may_alias=False)
         copy.block_until_ready()  # The caller is free to change `x` next.
     except jax.errors.JaxRuntimeError as error:
         error.add_note(

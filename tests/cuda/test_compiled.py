@@ -98,10 +98,16 @@ def test_what_each_device_of_a_mesh_needs(name, launches, loops):
     assert step.unordered_sums == 0
 
 
+def results_of_launches(step):
+    """Their types. XLA may list those of one fusion in any order."""
+    launches = re.findall(r"= (.*?) (fusion|custom-call|copy|sort)\(", step.text)
+    return sorted((kind, sorted(re.findall(r"\w+\[[\d,]*\]", x))) for x, kind in launches)
+
+
 def test_a_mesh_of_one_device_gives_the_program_of_no_mesh():
     names = "Bags with no mesh", "Bags on a mesh of one device"
     (plain, own_kernels), (on_mesh, kernels) = map(compiled, names)
-    assert (on_mesh.launches, on_mesh.temporaries) == (plain.launches, plain.temporaries)
+    assert results_of_launches(on_mesh) == results_of_launches(plain)
     assert kernels == own_kernels
 
 

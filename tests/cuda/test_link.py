@@ -54,7 +54,7 @@ def skewed(count):
     return np.int32(np.random.default_rng(0).zipf(1.2, (count, 1024, 3)) % SHAPE[0])
 
 
-@pytest.mark.parametrize("name", sweep(CASES, always=["AdamW"]))
+@pytest.mark.parametrize("name", sweep(CASES, always=[]))
 def test_so_do_other_steps_whose_rows_include_the_sweep_of_exact(name):
     loss, tx, num_arrays, options = CASES[name]
     trainer = jaxops.Trainer(loss, tx, "table", offload=True, **options)

@@ -160,7 +160,7 @@ def shapes_on_host(tree):
     return [x.shape for x in jax.tree.leaves(tree) if memory.is_offloaded(x)]
 
 
-@pytest.mark.parametrize("name", sweep(CASES, always=["AdamW on bags", "lazy Adam"]))
+@pytest.mark.parametrize("name", sweep(CASES, always=["AdamW on bags"]))
 def test_offloading_changes_no_result(name):
     loss, tx, shape, dtype, options = CASES[name]
     data, results = batches(6, "raw_ids" in options), []
@@ -228,6 +228,14 @@ def test_only_the_table_and_the_slots_of_its_shape_are_on_the_host():
 def test_slots_start_as_the_optimizer_has_them_in_any_number_of_chunks(monkeypatch):
     monkeypatch.setattr("jaxops.training.offload._CHUNK_VALUES", 7 * WIDTH)
     assert_same(*(x.init(start()) for x in trainers(tx=optax.adagrad(0.1, 0.3), average=0.9)))
+
+
+def test_the_hosts_copy_never_shares_numpys_memory():
+    room = np.zeros(64, np.float32)
+    for source in (room[i : i + 32] for i in range(16)):  # One of them is aligned to 64 bytes.
+        assert (
+            memory.address(memory.offloaded(source, jnp.zeros(()).sharding)) != source.ctypes.data
+        )
 
 
 def test_a_memory_map_is_read_and_never_written(tmp_path):

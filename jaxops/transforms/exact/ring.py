@@ -181,16 +181,22 @@ def missed(ring: Ring, form: Form, stamps: jax.Array, arrays: Sequence[Rows]) ->
         if any(map(operator.gt, by_entry[1:], row)):
             probes = [x[:, *map(slice, row)] for x in probes]
 
+        @functools.cache
+        def factor(probe: int) -> Rows:
+            return entries(probes[probe])
+
         def term(j: int) -> Rows:
             if j == QUOTIENT:
-                return point.effect([*map(entries, probes[count + 1 :][: quotient.NUM_NODES])])
-            return entries(probes[count]) if j == CONSTANT else entries(probes[j]) * old(j)
+                return point.effect(
+                    [*map(factor, range(count + 1, num_probes)[: quotient.NUM_NODES])]
+                )
+            return factor(count) if j == CONSTANT else factor(j) * old(j)
 
         def unlisted(j: int) -> Rows:
             """A term that the form lacks. With a factor of 0, even an infinite value adds 0."""
             if j == CONSTANT:
                 return term(j)
-            return jnp.where(entries(probes[count + 1 if j == QUOTIENT else j]) == 0, 0, term(j))
+            return jnp.where(factor(count + 1 if j == QUOTIENT else j) == 0, 0, term(j))
 
         others = [] if k in (form.quotient or ()) else sources(old(k).shape)
         terms = [
