@@ -12,7 +12,7 @@ import jaxops
 from jaxops.sparse.row_sparse import batch_of
 from tests.back_ends import BackEnds, launches_of, needs_cuda
 from tests.batches import ids_for
-from tests.helpers import assert_close, densify, normal, sweep
+from tests.helpers import assert_close, densify, normal
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -57,7 +57,8 @@ def loss_for(join):
     return loss_fn
 
 
-@pytest.mark.parametrize("name", sweep(JOINS, always=["in another order"]))
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", JOINS)
 def test_a_step_is_jax_grads_however_the_rows_are_joined(name):
     loss_fn, tx = loss_for(JOINS[name][0]), jaxops.lazy(optax.sgd(0.5))
 

@@ -84,7 +84,7 @@ def test_the_switch_turns_the_kernels_off_without_a_word():
 
 
 @pytest.mark.parametrize(
-    "content", sweep([None, b"not a library"], always=["missing"], ids=["missing", "damaged"])
+    "content", sweep([None, b"not a library"], always=[], ids=["missing", "damaged"])
 )
 def test_a_library_that_does_not_load_is_reported_once(content, tmp_path):
     path = tmp_path / "library.so"

@@ -81,7 +81,8 @@ def _runtime():
 
 def _to_library(source, extra=()):
     flags = "-O1", "-Wno-unknown-pragmas", "-Wno-pass-failed", "-I", nvrtc.HEADERS, *extra
-    return _build(source + ENTRY, *flags, "-include", HERE / "builtins.h")
+    # The process has the few library functions that a kernel calls, and linking them takes time.
+    return _build(source + ENTRY, *flags, "-nostdlib", "-include", HERE / "builtins.h")
 
 
 def with_low_thresholds():
@@ -135,6 +136,6 @@ def counting(size):
 
     take()
     # With this flag the compiler reports each access, and runtime.cc stands in for its library.
-    build = functools.partial(_to_library, extra=("-fsanitize=thread", "-nodefaultlibs"))
+    build = functools.partial(_to_library, extra=["-fsanitize=thread"])
     with mock.patch.object(nvrtc, "to_ptx", build):
         yield take

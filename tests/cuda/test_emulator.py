@@ -25,6 +25,7 @@ def run(body, start=(0,) * 256, lanes=4):
     return on_cuda(lambda x: launched(body, x, lanes), np.int32(start))
 
 
+@pytest.mark.sweep
 def test_lanes_that_do_not_wait_for_each_other_race():
     swap = "const int other = x[i ^ 1]; {} x[i] = other;"
     assert (run(swap.format("__syncwarp(GroupMask());"), range(256)) == np.arange(256) ^ 1).all()

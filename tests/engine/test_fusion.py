@@ -99,7 +99,7 @@ def test_a_rule_that_no_program_can_express_still_has_native_reads_and_writes():
     assert " gather(" not in program.as_text()
 
 
-@pytest.mark.parametrize("name", sweep([*FUSED, "clipped"], ["adamw", "clipped"]))
+@pytest.mark.parametrize("name", sweep([*FUSED, "clipped"], ["clipped"]))
 def test_fused_steps_equal_the_stock_optimizer_on_the_listed_rows(name):
     inner, table = FUSED.get(name, CLIPPED), normal(0, 3000, 33)
     listed = np.random.default_rng(0).permutation(3000)[:2100]

@@ -99,6 +99,7 @@ def test_every_entry_of_the_table_is_here():
     assert {x.name for x in (*fusion._EXACT, *fusion._ROUNDED)} == set(ENTRIES)
 
 
+@pytest.mark.sweep
 def test_the_values_tell_the_entries_apart():
     results = dict(all_entries()[1])
     del results["integer_pow"]  # It is `square`.

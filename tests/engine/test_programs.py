@@ -167,7 +167,8 @@ SAMPLE = VectorProgram(
 )
 
 
-@pytest.mark.parametrize("dtype", sweep(DTYPES, DTYPES[:1]), ids=str)
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @given(data=st.data())
 def test_an_update_of_rows_with_every_kind_of_table_and_operand(dtype, data):
     batch = data.draw(batches(dtype, SIZES[2:]))

@@ -81,6 +81,7 @@ def test_pooling_and_the_gradient_of_its_weights(dtype, data, is_ragged):
             np.testing.assert_array_equal(result[1].ravel(), dots)
 
 
+@pytest.mark.sweep
 @each_dtype
 @given(data=st.data())
 def test_a_gradient_in_bags_merges_and_adds_as_its_expansion_does(dtype, data):

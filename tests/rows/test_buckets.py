@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -23,6 +24,7 @@ def _hold(held, ids):
 HOLD = BackEnds(_hold)
 
 
+@pytest.mark.sweep
 @given(
     st.sampled_from([(1, 1), (16, 7), (2048, 700)]), st.sampled_from([40, 3000, PAD - 1]), st.data()
 )

@@ -61,6 +61,7 @@ def test_an_add_sums_repeats_and_rounds_once(dtype, data):
     check_add(data.draw(batches(dtype)))
 
 
+@pytest.mark.sweep
 @settings(max_examples=2)
 @given(batches(DTYPES[0], [((140_000, 61), 3000), ((1_700_000, 5), 30_000)]))
 def test_threads_share_an_add_to_a_large_table(batch):
@@ -78,6 +79,7 @@ def test_a_merge_lists_each_row_once_in_order_of_appearance(dtype, data):
         assert_same((result.ids, result.values), expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(IS_EMULATING, reason="this is the order of the CPU's sums")
 def test_sums_that_depend_on_their_order_follow_the_batch():
     rng = np.random.default_rng(0)
@@ -90,6 +92,7 @@ def test_sums_that_depend_on_their_order_follow_the_batch():
     assert_same(result.values[result.ids != PAD], expected[merged(Batch(table, ids, rows))[0]])
 
 
+@pytest.mark.sweep
 @each_dtype
 @given(st.sampled_from([(5,), (7, 3), (3000, 65), (33_000, 64)]), st.data())
 @settings(max_examples=12)

@@ -69,7 +69,7 @@ def test_it_has_the_derivative_and_the_batching_of_a_plain_sum():
     assert_close(actual, slopes(lambda i, x: jax.ops.segment_sum(x, i, 3))(rows, ids), atol=1e-5)
 
 
-@pytest.mark.parametrize("in_order", [True, False])
+@pytest.mark.parametrize("in_order", sweep([True, False], always=[False]))
 @given(st.integers(0, 2**16))
 @settings(max_examples=5)
 def test_batches_that_share_a_merge_keep_their_own_rows_and_their_own_limits(in_order, seed):

@@ -237,7 +237,7 @@ def bad_arguments(run):
     return trainer, follow(MOVE_OVER, step(trainer, run), trainer=trainer, old=TRAINER, run=run)
 
 
-@pytest.mark.parametrize("name", sweep(CASES, always=["another optimizer", "a donated run"]))
+@pytest.mark.parametrize("name", sweep(CASES, always=["a donated run"]))
 def test_following_the_advice_loses_nothing(name):
     expected = learned(TRAINER, run := trained())
     trainer, run = CASES[name](run)

@@ -84,6 +84,7 @@ CALLS = {
 }
 
 
+@pytest.mark.sweep
 @settings(max_examples=12)
 @given(
     st.lists(st.tuples(st.sampled_from([8, 16, 24]), st.sampled_from(list(CALLS))), max_size=40),

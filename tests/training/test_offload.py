@@ -292,7 +292,7 @@ def test_a_run_that_orbax_restores_onto_the_host_is_used_where_it_lies(tmp_path)
     assert_same(restored, train(trainer, run, batches(1)))
 
 
-@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("donate", sweep([False, True], always=[True]))
 def test_a_delta_is_the_plain_runs_and_applies_on_the_host(donate):
     deltas, runs = [], []
     for trainer in trainers(tx=jaxops.lazy(ADAMW)):

@@ -85,8 +85,8 @@ LOOKUPS = {
 }
 
 
-@pytest.mark.parametrize("tables", [True, "a"])
-@pytest.mark.parametrize("name", LOOKUPS)
+@pytest.mark.parametrize("tables", sweep([True, "a"], always=[True]))
+@pytest.mark.parametrize("name", sweep(LOOKUPS, always=["indexing", "one-hot", "in a loop"]))
 def test_a_table_that_the_rows_index_cannot_be_left_out(name, tables):
     def loss(params, user):
         return params["a"][user].sum() + LOOKUPS[name](params["b"], user).sum()
@@ -198,7 +198,7 @@ DECAY = jaxops.lazy(optax.chain(optax.add_decayed_weights(0.5), optax.sgd(1.0)))
 
 
 @pytest.mark.parametrize("is_sparse", sweep([True, False], always=[True]))
-@pytest.mark.parametrize("name", sweep(PADDED, always=["indexing", "flax", "in a loop"]))
+@pytest.mark.parametrize("name", sweep(PADDED, always=["flax"]))
 def test_padding_gives_zeros_and_no_gradient_and_other_ids_give_what_jax_gives(name, is_sparse):
     def loss(params, word, weights, is_real=None):
         rows = PADDED[name](params["table"], word)

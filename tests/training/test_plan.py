@@ -56,6 +56,7 @@ def test_more_tables_add_no_arithmetic_on_rings():
     assert num_products(4) == num_products(1) > 0
 
 
+@pytest.mark.sweep
 def test_tables_with_rings_of_other_lengths_rates_and_forms_each_give_the_dense_run():
     parts = {
         "a": optax.adamw(0.01, weight_decay=0.5),

@@ -149,6 +149,7 @@ def test_so_does_an_optimizer_of_ours(name):
     assert_near(trainer.params(train(trainer, trainer.init(start()), range(24))), dense.params)
 
 
+@pytest.mark.sweep
 def test_evaluate_finds_any_of_the_features_and_admits_none():
     def item_tower(params, *, item):
         return item, params["items"][item]

@@ -82,7 +82,7 @@ def mined(params, batch):
     return params["w"][jnp.argmax(params["table"][:, 0]) % 4]
 
 
-@pytest.mark.parametrize("call", ["step", "evaluate"])
+@pytest.mark.parametrize("call", sweep(["step", "evaluate"], always=["step"]))
 def test_an_interrupt_at_any_instruction_leaves_a_run_from_before_the_call_or_after_it(call):
     trainer = jaxops.Trainer(with_aux, ADAMW, True, has_aux=True)
     method = getattr(trainer, call)

@@ -41,6 +41,7 @@ def everything(trainer, run, ids=WITH_UNSEEN):
     return by_id((trainer.unwrap(run), trainer.params(run, True)), run.vocabularies, ids)
 
 
+@pytest.mark.sweep
 def test_params_state_and_vocabularies_make_the_run_again():
     run = trained()
     keys, (params, state) = TRAINER.vocabularies(run), TRAINER.unwrap(run)

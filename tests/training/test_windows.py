@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from tests.helpers import assert_close, make_mesh, sweep
+from tests.helpers import assert_close, make_mesh
 from tests.scaling.test_exact import loss as sharded_loss
 from tests.training.dense import ADAMW, Dense, steps, train, with_more_rows
 from tests.transforms.exact.runs import assert_near, loss, start
@@ -78,7 +78,8 @@ def test_a_stock_optimizer_that_leaves_the_tables_alone_keeps_its_own_state_in_a
     assert jax.tree.structure(run._opt_state) == jax.tree.structure(tx.init(start()))
 
 
-@pytest.mark.parametrize("state", sweep(["kept", "unwrapped", "new"], always=["new"]))
+@pytest.mark.sweep
+@pytest.mark.parametrize("state", ["kept", "unwrapped", "new"])
 def test_an_open_window_outlasts_replace_and_growth(state):
     data, dense = steps(9), Dense(INNER)
     run = train(TRAINER, TRAINER.init(start()), data[:2])
@@ -159,6 +160,7 @@ def test_a_16_bit_table_in_a_window_is_rounded_and_follows_the_float32_run():
     assert not any(run.refused)
 
 
+@pytest.mark.sweep
 def test_a_last_gradient_that_overflows_is_applied_with_its_window():
     trainer = jaxops.Trainer(loss, windowed(jaxops.exact(INNER, "table"), capacity=8), "table")
     data = [(np.arange(8, dtype=np.int32) + 5 * i, x) for i, (_, x) in enumerate(steps(2))]

@@ -127,6 +127,7 @@ def test_batches_that_threads_share(name):
     assert pair.vocab.num_evicted > 0 or len(pair.vocab.keys) == 3
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("min_count", [1, 2])
 def test_keys_that_are_picked_to_share_both_buckets_and_a_tag(min_count):
     pair, rng = Pair(133, min_count, 3), np.random.default_rng(0)

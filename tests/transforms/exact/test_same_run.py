@@ -263,7 +263,8 @@ SETTINGS = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize("family", sweep(FAMILIES, always=["nadamw"]))
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", FAMILIES)
 @given(SETTINGS, schedules(200), patterns(200))
 def test_random_settings_schedules_and_ids(family, settings, rates, data):
     if family == "sgd":  # Its step grows with the gradient.
